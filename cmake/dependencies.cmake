@@ -1,0 +1,26 @@
+# Every dependency is a system package; `./dev` knows their Debian names.
+
+find_package(Threads REQUIRED)
+find_package(Protobuf REQUIRED)
+find_package(OpenSSL 3 REQUIRED)
+find_package(ZLIB REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json 3 REQUIRED)
+find_package(hwy 1 REQUIRED)
+find_package(CLI11 2 REQUIRED)
+find_path(TROUPE_DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
+
+function(troupe_import target library header)
+  find_library(TROUPE_${library}_LIBRARY ${library} REQUIRED)
+  find_path(TROUPE_${library}_INCLUDE ${header} REQUIRED)
+  add_library(${target} UNKNOWN IMPORTED GLOBAL)
+  set_target_properties(${target} PROPERTIES
+    IMPORTED_LOCATION ${TROUPE_${library}_LIBRARY}
+    INTERFACE_INCLUDE_DIRECTORIES ${TROUPE_${library}_INCLUDE})
+endfunction()
+
+# CAF 0.17 ships no CMake package, and oneDNN's demands OpenCL's development files.
+troupe_import(CAF::core caf_core caf/actor_system.hpp)
+troupe_import(CAF::io caf_io caf/io/middleman.hpp)
+troupe_import(oneDNN::dnnl dnnl oneapi/dnnl/dnnl.h)
+find_package(OpenMP REQUIRED COMPONENTS CXX)

@@ -1,0 +1,80 @@
+# Helpers for the CMakeLists.txt of each folder.
+
+set(TROUPE_INCLUDE_DIR ${PROJECT_BINARY_DIR}/include)
+set(TROUPE_GENERATED_DIR ${PROJECT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${TROUPE_INCLUDE_DIR}/troupe ${TROUPE_GENERATED_DIR})
+
+function(troupe_compile_flags target)
+  target_link_libraries(${target} PRIVATE fmt::fmt)
+  # The compiler may not fuse a multiplication with an addition: results would differ between CPUs.
+  target_compile_options(${target} PRIVATE
+    -ffp-contract=off -fno-math-errno -fPIC -fno-semantic-interposition
+    -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion -Wno-missing-field-initializers
+    $<$<BOOL:${TROUPE_WARNINGS_AS_ERRORS}>:-Werror>)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+    # g++ 12 reports overlapping copies in plain std::string concatenation (GCC bug 105329).
+    target_compile_options(${target} PRIVATE -Wno-restrict)
+  endif()
+  if(TROUPE_SANITIZE)
+    target_compile_options(${target} PUBLIC
+      -fsanitize=${TROUPE_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+    target_link_options(${target} PUBLIC -fsanitize=${TROUPE_SANITIZE})
+  endif()
+endfunction()
+
+# One precompiled header serves every target. It halves the time of a build.
+file(CONFIGURE OUTPUT ${TROUPE_GENERATED_DIR}/precompiled.cpp CONTENT "")
+add_library(troupe_precompiled OBJECT ${TROUPE_GENERATED_DIR}/precompiled.cpp)
+troupe_compile_flags(troupe_precompiled)
+target_compile_features(troupe_precompiled PRIVATE cxx_std_20)
+target_link_libraries(troupe_precompiled PRIVATE protobuf::libprotobuf CAF::core Threads::Threads)
+target_precompile_headers(troupe_precompiled PRIVATE ${CMAKE_CURRENT_LIST_DIR}/precompiled.hpp)
+
+function(troupe_compile_options target)
+  troupe_compile_flags(${target})
+  target_precompile_headers(${target} REUSE_FROM troupe_precompiled)
+endfunction()
+
+# troupe_vectorise(sources...) leaves their loops to the compiler's vectoriser. Neither option changes a value.
+function(troupe_vectorise)
+  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
+endfunction()
+
+# Headers sit beside their sources. A link in the build tree lets them be included as <troupe/LAYER/...>.
+function(troupe_add_layer layer)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${layer} ${TROUPE_INCLUDE_DIR}/troupe/${layer} SYMBOLIC)
+  include(${layer}/sources.cmake)
+endfunction()
+
+# troupe_sources(TARGET FOLDER [PUBLIC headers...] [PRIVATE sources...]). The PUBLIC headers are the API.
+function(troupe_sources target folder)
+  cmake_parse_arguments(PARSE_ARGV 2 ARG "" "" "PUBLIC;PRIVATE")
+  list(TRANSFORM ARG_PUBLIC PREPEND ${TROUPE_INCLUDE_DIR}/troupe/${folder}/)
+  list(TRANSFORM ARG_PRIVATE PREPEND ${PROJECT_SOURCE_DIR}/${folder}/)
+  target_sources(${target} PRIVATE ${ARG_PRIVATE})
+  if(ARG_PUBLIC)
+    target_sources(${target} PUBLIC FILE_SET HEADERS BASE_DIRS ${TROUPE_INCLUDE_DIR} FILES ${ARG_PUBLIC})
+  endif()
+endfunction()
+
+# troupe_protos(TARGET ROOT files...) compiles ROOT/a/b.proto to a header included as <a/b.pb.h>.
+function(troupe_protos target root)
+  foreach(proto IN LISTS ARGN)
+    string(REGEX REPLACE "\\.proto$" ".pb" stem ${TROUPE_GENERATED_DIR}/${proto})
+    add_custom_command(OUTPUT ${stem}.cc ${stem}.h
+      COMMAND protobuf::protoc --cpp_out=${TROUPE_GENERATED_DIR} -I${root} -I${TROUPE_INCLUDE_DIR} ${root}/${proto}
+      DEPENDS ${root}/${proto}
+      COMMENT "Compiling ${proto}")
+    target_sources(${target} PRIVATE ${stem}.cc ${stem}.h)
+    set_source_files_properties(${stem}.cc TARGET_DIRECTORY ${target} PROPERTIES COMPILE_OPTIONS -w)
+  endforeach()
+  target_include_directories(${target} SYSTEM PUBLIC $<BUILD_INTERFACE:${TROUPE_GENERATED_DIR}>)
+endfunction()
+
+# troupe_program(NAME sources... [LINK libraries...])
+function(troupe_program name)
+  cmake_parse_arguments(PARSE_ARGV 1 ARG "" "" "LINK")
+  add_executable(${name} ${ARG_UNPARSED_ARGUMENTS})
+  troupe_compile_options(${name})
+  target_link_libraries(${name} PRIVATE troupe::troupe ${ARG_LINK})
+endfunction()

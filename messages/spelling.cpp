@@ -1,0 +1,44 @@
+#include <troupe/messages/spelling.hpp>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <numeric>
+#include <utility>
+
+namespace troupe {
+namespace {
+
+bool same_letter(unsigned char left, unsigned char right) {
+  return std::tolower(left) == std::tolower(right);
+}
+
+std::size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::size_t> row(to.size() + 1);
+  std::iota(row.begin(), row.end(), std::size_t{0});
+  for (const char letter : from) {
+    std::size_t diagonal = row[0]++;
+    for (std::size_t j = 1; j < row.size(); ++j) {
+      const std::size_t replaced = diagonal + (same_letter(letter, to[j - 1]) ? 0 : 1);
+      diagonal = std::exchange(row[j], std::min({replaced, row[j] + 1, row[j - 1] + 1}));
+    }
+  }
+  return row.back();
+}
+
+}  // namespace
+
+std::string suggest(std::string_view word, const std::vector<std::string>& known) {
+  if (known.empty()) {
+    return {};
+  }
+  const auto distance = [&](const std::string& other) { return edit_distance(word, other); };
+  const auto nearest = std::ranges::min_element(known, {}, distance);
+  if (distance(*nearest) <= std::max(word.size(), nearest->size()) / 2) {
+    return fmt::format("; did you mean '{}'?", *nearest);
+  }
+  return fmt::format("; expected one of: {}", fmt::join(known, ", "));
+}
+
+}  // namespace troupe

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace troupe {
+
+/// The end of a message about an unknown `word`: "; did you mean 'x'?" when a known word is close, and
+/// otherwise the list of known words.
+[[nodiscard]] std::string suggest(std::string_view word, const std::vector<std::string>& known);
+
+}  // namespace troupe
