@@ -1,0 +1,56 @@
+#pragma once
+
+// The conversion of one element from any type to any other.
+
+#include <troupe/messages/element_type.hpp>
+
+#include <cmath>
+#include <concepts>
+#include <cstdint>
+#include <limits>
+
+namespace troupe {
+
+/// Narrows to float, and makes the last bit odd if anything was lost. Rounding that float to 16 bits gives
+/// what rounding `value` directly would, where rounding to nearest twice might not.
+template <class From>
+float round_to_odd(From value) {
+  // On x86-64 and AArch64 a long double holds every 64-bit integer.
+  using exact = std::conditional_t<std::integral<From> && sizeof(From) == 8, long double, double>;
+  const auto nearest = static_cast<float>(value);
+  const auto wide = static_cast<exact>(value);
+  if (std::isnan(nearest) || static_cast<exact>(nearest) == wide) {
+    return nearest;
+  }
+  const std::uint32_t overshoot = std::abs(static_cast<exact>(nearest)) > std::abs(wide) ? 1 : 0;
+  return detail::same_bits<float>((detail::same_bits<std::uint32_t>(nearest) - overshoot) | 1U);
+}
+
+/// To a float type: rounds once, to nearest even. Float to integer: drops the fraction, saturates, and turns
+/// NaN into 0. Integer to integer: keeps the low bits.
+template <class To, class From>
+inline To convert(From value) {
+  if constexpr (std::same_as<To, From>) {
+    return value;
+  } else if constexpr (half_float<From>) {
+    return convert<To>(static_cast<float>(value));
+  } else if constexpr (half_float<To> && std::same_as<From, float>) {
+    return To::from(value);
+  } else if constexpr (half_float<To>) {
+    return To::from(round_to_odd(value));
+  } else if constexpr (std::integral<To> && std::floating_point<From>) {
+    using limits = std::numeric_limits<To>;
+    constexpr From too_large = static_cast<From>((limits::max() / 2) + 1) * 2;
+    if (value >= too_large) {
+      return limits::max();
+    }
+    if (value <= static_cast<From>(limits::min())) {
+      return limits::min();
+    }
+    return std::isnan(value) ? To{0} : static_cast<To>(value);
+  } else {
+    return static_cast<To>(value);  // NOLINT(bugprone-signed-char-misuse): int8 holds numbers, not text.
+  }
+}
+
+}  // namespace troupe

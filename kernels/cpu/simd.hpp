@@ -1,0 +1,60 @@
+#pragma once
+
+// The CPU's arithmetic. Each function picks its instruction set when it is first called, and gives the same
+// bits on all of them (NaN payloads aside), whatever floating-point mode its thread is in. Memory needs only
+// the alignment of its elements.
+
+#include <troupe/kernels/reduce_op.hpp>
+#include <troupe/kernels/sum_tree.hpp>
+#include <troupe/kernels/update_rule.hpp>
+#include <troupe/messages/element_type.hpp>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+namespace troupe::cpu {
+
+/// The number of elements that is worth a thread's waking up.
+inline constexpr std::int64_t part_size = std::int64_t{1} << 18;
+
+struct reduction {
+  reduce_op op;
+  element_type type;
+  const sum_tree& tree;
+  std::span<const std::byte* const> inputs;
+  std::byte* output;  ///< May be one of the inputs.
+};
+
+/// Throws if `op` has no meaning for `type`.
+void check_reduction(reduce_op op, element_type type);
+
+/// Combines elements `[first, first + count)` of the inputs. 16-bit floats are combined as float32 and
+/// rounded once.
+void reduce(const reduction& work, std::int64_t first, std::int64_t count);
+
+struct weight_update {
+  update_rule rule;
+  update_constants<float> constants;
+  const sum_tree& tree;
+  std::span<const float* const> gradients;
+  float* weights;
+  std::array<float*, 2> state;
+  std::span<float* const> copies;  ///< Each gets the new weights too.
+};
+
+/// Sums the gradients, applies the rule and writes the copies, in one pass over elements
+/// `[first, first + count)`.
+void update(const weight_update& work, std::int64_t first, std::int64_t count);
+
+/// Converts as convert.hpp says.
+void cast(element_type from, const std::byte* source, element_type to, std::byte* target, std::int64_t count);
+
+[[nodiscard]] bool all_finite(std::span<const float> values);
+
+/// Such as "AVX-512".
+[[nodiscard]] std::string_view instruction_set();
+
+}  // namespace troupe::cpu

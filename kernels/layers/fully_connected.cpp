@@ -1,0 +1,154 @@
+#include <troupe/kernels/backward.hpp>
+#include <troupe/kernels/device_backend.hpp>
+#include <troupe/kernels/layers.hpp>
+#include <troupe/kernels/operators/built_in.hpp>
+
+#include <omp.h>
+#include <oneapi/dnnl/dnnl.h>
+
+#include <algorithm>
+
+namespace troupe {
+namespace {
+
+/// A row-major matrix, or its transpose.
+struct factor {
+  const array_view& matrix;
+  bool transposed = false;
+
+  [[nodiscard]] const float* data() const { return matrix.values<const float>().data(); }
+  [[nodiscard]] std::int64_t stride() const { return matrix.shape()[1]; }
+  [[nodiscard]] std::int64_t columns() const { return matrix.shape()[transposed ? 0 : 1]; }
+  [[nodiscard]] char code() const { return transposed ? 'T' : 'N'; }
+};
+
+/// product = left * right + keep * product, where `keep` is 0 or 1.
+///
+/// oneDNN's own threads would sum in an order that depends on their number. So it runs on one thread, and
+/// large products are cut into bands of rows by their shape alone.
+void multiply(factor left, factor right, float keep, const array_view& product, device_backend& device) {
+  const std::span output = product.values<float>();
+  const std::int64_t depth = left.columns();
+  if (output.empty() || depth == 0) {
+    std::ranges::fill(output.first(keep == 0 ? output.size() : 0), 0.0F);
+    return;
+  }
+  const std::int64_t columns = product.shape()[1];
+  constexpr std::int64_t band_multiplications = std::int64_t{1} << 26;
+  const std::int64_t band = std::max<std::int64_t>(256, band_multiplications / (columns * depth));
+  device.for_each_part(product.shape()[0], band, [&](std::int64_t first, std::int64_t rows) {
+    const int threads = omp_get_max_threads();
+    omp_set_num_threads(1);
+    const dnnl_status_t status =
+        dnnl_sgemm(left.code(), right.code(), rows, columns, depth, 1,
+                   left.data() + (left.transposed ? first : first * left.stride()), left.stride(),
+                   right.data(), right.stride(), keep, &output[first * columns], columns);
+    omp_set_num_threads(threads);
+    if (status != dnnl_success) {
+      fail(errc::system, "oneDNN's matrix product failed with status {}", static_cast<int>(status));
+    }
+  });
+}
+
+/// Checks X and W, and returns the spec of Y.
+array_spec infer_product(const operands<array_spec>& specs) {
+  const auto inputs = specs.inputs("X");
+  const auto weights = specs.inputs("W");
+  if (inputs.size() != weights.size()) {
+    refuse("'X' has {} variables and 'W' has {}, but they go in pairs", inputs.size(), weights.size());
+  }
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    expect_matrix("X", inputs[i]);
+    expect_matrix("W", weights[i]);
+    expect_spec("X", inputs[i], {element_type::float32, {inputs[0].shape[0], inputs[i].shape[1]}});
+    expect_spec("W", weights[i], {element_type::float32, {weights[0].shape[0], inputs[i].shape[1]}});
+  }
+  return {element_type::float32, {inputs[0].shape[0], weights[0].shape[0]}};
+}
+
+void infer_forward(operands<array_spec>& specs) {
+  specs.output("Y") = infer_product(specs);
+  expect_spec("b", specs.input("b"), {element_type::float32, {specs.output("Y").shape[1]}});
+}
+
+void run_forward(operands<array_view>& views, device_backend& device) {
+  const std::span bias = views.input("b").values<const float>();
+  const std::span output = views.output("Y").values<float>();
+  for (std::size_t row = 0; row < output.size(); row += bias.size()) {
+    std::ranges::copy(bias, &output[row]);
+  }
+  const auto inputs = views.inputs("X");
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    multiply({inputs[i]}, {views.inputs("W")[i], true}, 1, views.output("Y"), device);
+  }
+}
+
+void infer_backward(operands<array_spec>& specs) {
+  expect_spec("dY", specs.input("dY"), infer_product(specs));
+  const auto like = [&](std::string_view gradient, std::string_view slot) {
+    if (!specs.outputs(gradient).empty()) {
+      if (specs.outputs(gradient).size() != specs.inputs(slot).size()) {
+        refuse("'{}' needs one variable for each in '{}'", gradient, slot);
+      }
+      std::ranges::copy(specs.inputs(slot), specs.outputs(gradient).begin());
+    }
+  };
+  like("dX", "X");
+  like("dW", "W");
+  specs.output("db") = {element_type::float32, {specs.input("dY").shape[1]}};
+}
+
+void run_backward(operands<array_view>& views, device_backend& device) {
+  const array_view& upstream = views.input("dY");
+  for (std::size_t i = 0; i < views.outputs("dX").size(); ++i) {
+    multiply({upstream}, {views.inputs("W")[i]}, 0, views.outputs("dX")[i], device);
+  }
+  for (std::size_t i = 0; i < views.outputs("dW").size(); ++i) {
+    multiply({upstream, true}, {views.inputs("X")[i]}, 0, views.outputs("dW")[i], device);
+  }
+  const std::span bias = views.output("db").values<float>();
+  const std::span rows = upstream.values<const float>();
+  std::ranges::fill(bias, 0.0F);
+  for (std::size_t row = 0; !bias.empty() && row < rows.size(); row += bias.size()) {
+    std::ranges::transform(bias, rows.subspan(row, bias.size()), bias.begin(), std::plus{});
+  }
+}
+
+void derive(derivation& pass) {
+  pass.add("fc_grad", {{"X", pass.forward().inputs("X")},
+                       {"W", pass.forward().inputs("W")},
+                       {"dY", pass.output_gradient("Y")},
+                       {"dX", pass.input_gradients("X")},
+                       {"dW", pass.input_gradients("W")},
+                       {"db", pass.input_gradients("b")}});
+}
+
+}  // namespace
+
+void add_fully_connected(operator_registry& registry) {
+  registry.add({.schema = schema_builder{"fc", "A fully connected layer over one input or several."}
+                              .input("X", "float32 [samples, in].", {.list = true})
+                              .input("W", "float32 [out, in], one for each X.", {.list = true})
+                              .input("b", "float32 [out].")
+                              .output("Y", "b plus the sum of each X times the transpose of its W."),
+                .infer = infer_forward,
+                .kernels = {{"CPU", run_forward}},
+                .gradient = derive});
+  registry.add({.schema = schema_builder{"fc_grad", "The gradient of fc."}
+                              .input("X", "As given to fc.", {.list = true})
+                              .input("W", "As given to fc.", {.list = true})
+                              .input("dY", "The gradient of Y.")
+                              .output("dX", "The gradient of each X.", {.list = true, .optional = true})
+                              .output("dW", "The gradient of each W.", {.list = true, .optional = true})
+                              .output("db", "The gradient of b.", {.optional = true}),
+                .infer = infer_backward,
+                .kernels = {{"CPU", run_backward}}});
+}
+
+void add_layers(operator_registry& registry) {
+  add_fully_connected(registry);
+  add_activations(registry);
+  add_losses(registry);
+}
+
+}  // namespace troupe

@@ -1,0 +1,38 @@
+// The arithmetic of one optimizer step on one element, or on one vector of elements. The formulas are
+// PyTorch's. Every operation is a single IEEE operation, in the order written.
+//
+// Code for an instruction set must be compiled inside that set's namespace, so this file is included once in
+// each, after update_rule.hpp and a function `root` that takes the square root of a V.
+
+template <update_rule Rule, class V>
+inline void apply_rule(const update_constants<V>& c, V gradient_sum, V& weight, V& first, V& second) {
+  V gradient = gradient_sum / c.divisor;
+  if (c.has_decay) {
+    if constexpr (Rule == update_rule::adamw) {
+      weight = weight * c.decay;
+    } else {
+      gradient = gradient + (c.decay * weight);
+    }
+  }
+
+  V direction = gradient;
+  if constexpr (Rule == update_rule::momentum || Rule == update_rule::nesterov) {
+    first = (c.keep_first * first) + gradient;
+    direction = Rule == update_rule::nesterov ? gradient + (c.keep_first * first) : first;
+  } else if constexpr (Rule == update_rule::adagrad) {
+    first = first + (gradient * gradient);
+    direction = gradient / (root(first) + c.epsilon);
+  } else if constexpr (Rule == update_rule::rmsprop) {
+    first = (c.keep_first * first) + ((c.take_first * gradient) * gradient);
+    direction = gradient / (root(first) + c.epsilon);
+  } else if constexpr (Rule == update_rule::adadelta) {
+    first = (c.keep_first * first) + ((c.take_first * gradient) * gradient);
+    direction = (root(second + c.epsilon) / root(first + c.epsilon)) * gradient;
+    second = (c.keep_first * second) + ((c.take_first * direction) * direction);
+  } else if constexpr (Rule == update_rule::adam || Rule == update_rule::adamw) {
+    first = first + (c.take_first * (gradient - first));
+    second = (c.keep_second * second) + ((c.take_second * gradient) * gradient);
+    direction = first / ((root(second) * c.root_scale) + c.epsilon);
+  }
+  weight = weight - (c.rate * direction);
+}
