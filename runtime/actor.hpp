@@ -1,0 +1,184 @@
+#pragma once
+
+// Spawning actors, and calling them. docs/actors.md is the guide.
+
+#include <troupe/runtime/actor_context.hpp>
+#include <troupe/runtime/future.hpp>
+#include <troupe/runtime/interface.hpp>
+#include <troupe/runtime/node.hpp>
+
+#include <caf/actor_cast.hpp>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+
+namespace troupe {
+namespace detail {
+
+using any_actor = caf::strong_actor_ptr;
+
+struct actor_parts {
+  std::shared_ptr<void> state;
+  caf::behavior behavior;
+};
+
+struct actor_recipe {
+  std::string name;
+  codec_list codecs;
+  std::function<actor_parts(actor_context&)> make;
+};
+
+/// A call that its actor has yet to answer. Dropping the last copy unanswered fails the call.
+class open_call {
+public:
+  open_call() = default;
+  explicit open_call(actor_context& self);
+
+  void answer(caf::message content) const;
+
+private:
+  struct state;
+  std::shared_ptr<state> state_;
+};
+
+enum class patience : std::uint8_t { node_timeout, unlimited };
+
+[[nodiscard]] std::string readable_name(const std::type_info& type);
+[[nodiscard]] any_actor spawn(node& home, const actor_recipe& recipe);
+[[nodiscard]] future<caf::message> call(node& home, const any_actor& receiver, caf::message content,
+                                        patience limit);
+[[nodiscard]] future<void> ended(node& home, const any_actor& watched);
+[[nodiscard]] future<void> stop(node& home, const any_actor& stopped);
+
+template <class Interface>
+any_actor erase(const Interface& handle) {
+  return caf::actor_cast<any_actor>(handle);
+}
+
+template <class State>
+std::string name_of() {
+  if constexpr (requires { std::string{State::name}; }) {
+    return std::string{State::name};
+  } else {
+    return readable_name(typeid(State));
+  }
+}
+
+template <class State, class... Arguments>
+actor_parts make_parts(actor_context& self, Arguments&&... arguments) {
+  auto state = std::make_shared<State>(self, std::forward<Arguments>(arguments)...);
+  typename State::interface::behavior_type behavior = state->make_behavior();
+  return {std::move(state), std::move(behavior.unbox())};
+}
+
+/// The recipe refers to `arguments`, so use it at once.
+template <class State, class... Arguments>
+actor_recipe recipe_for(Arguments&&... arguments) {
+  return {name_of<State>(), interface_parts<typename State::interface>::codecs(), [&](actor_context& self) {
+            return make_parts<State>(self, std::forward<Arguments>(arguments)...);
+          }};
+}
+
+template <class Reply>
+Reply unpack(result<caf::message> outcome) {
+  caf::message& content = outcome.value();
+  if constexpr (!std::is_void_v<Reply>) {
+    if (!content.match_elements<Reply>()) {
+      throw error{errc::invalid_argument,
+                  "the actor's reply is not of the type that the handle's interface promises"};
+    }
+    return std::move(content.get_mutable_as<Reply>(0));
+  }
+}
+
+template <class Interface, class Request>
+future<reply_of<Interface, Request>> typed_call(node& home, const Interface& receiver,
+                                                message<Request> request, patience limit) {
+  return future_access::transform(call(home, erase(receiver), caf::make_message(std::move(request)), limit),
+                                  unpack<reply_of<Interface, Request>>);
+}
+
+}  // namespace detail
+
+/// Starts an actor on this node. `State` holds all its data, and has
+///
+///     using interface = troupe::actor<...>;
+///     State(troupe::actor_context& self, arguments...);
+///     interface::behavior_type make_behavior();
+///
+/// The constructor runs before `spawn` returns, and its exception is `spawn`'s. The actor lives until it
+/// quits, fails or is stopped, or its node leaves the job.
+template <class State, class... Arguments>
+typename State::interface spawn(node& home, Arguments&&... arguments) {
+  return caf::actor_cast<typename State::interface>(
+      detail::spawn(home, detail::recipe_for<State>(std::forward<Arguments>(arguments)...)));
+}
+
+/// Sends `request`, whose arrays are frozen from now on. Calls from one node to one actor arrive in order,
+/// and at most once. If the actor has ended or its node is lost, the future fails at once.
+///
+/// A sender with 1,024 calls or 64 MiB unanswered on one handle is slowed down: a thread blocks here, and an
+/// actor gets no further message until there is room.
+template <class Interface, class Request>
+  requires accepts<Interface, Request>
+[[nodiscard]] future<reply_of<Interface, Request>> call_async(node& home, const Interface& receiver,
+                                                              message<Request> request) {
+  return detail::typed_call(home, receiver, std::move(request), detail::patience::node_timeout);
+}
+
+template <class Interface, class Request>
+  requires accepts<Interface, Request>
+reply_of<Interface, Request> call(node& home, const Interface& receiver, message<Request> request) {
+  return call_async(home, receiver, std::move(request)).get();
+}
+
+/// A call whose outcome nobody looks at.
+template <class Interface, class Request>
+  requires accepts<Interface, Request>
+void send(node& home, const Interface& receiver, message<Request> request) {
+  std::ignore = detail::call(home, detail::erase(receiver), caf::make_message(std::move(request)),
+                             detail::patience::unlimited);
+}
+
+/// Ready when the actor has ended; it fails with the actor's first cause if that failed. It has no time
+/// limit.
+template <class... Signatures>
+[[nodiscard]] future<void> ended(node& home, const actor<Signatures...>& watched) {
+  return detail::ended(home, detail::erase(watched));
+}
+
+/// Ends the actor normally, after the calls that this node has made to it.
+template <class... Signatures>
+future<void> stop(node& home, const actor<Signatures...>& stopped) {
+  return detail::stop(home, detail::erase(stopped));
+}
+
+/// The right to answer a call after its handler has returned. Use it only inside that actor.
+template <class Reply = void>
+class deferred {
+public:
+  deferred() = default;
+
+  /// Takes over the call that is being handled. The handler then returns `later<Reply>`.
+  explicit deferred(actor_context& self) : call_{self} {}
+
+  template <std::same_as<Reply> Body = Reply>
+  void reply(message<Body> content) const {
+    call_.answer(caf::make_message(std::move(content)));
+  }
+
+  void reply() const
+    requires std::is_void_v<Reply>
+  {
+    call_.answer({});
+  }
+
+  void fail(const error& failure) const { call_.answer(caf::make_message(reject(failure))); }
+
+private:
+  detail::open_call call_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <troupe/messages/error.hpp>
+#include <troupe/runtime/time.hpp>
+
+#include <functional>
+#include <random>
+
+namespace troupe {
+
+class node;
+
+/// An actor as its own code sees it. Use it only inside that actor: in its constructor, its handlers, and the
+/// functions given to `then` and `after`.
+class actor_context {
+public:
+  using task = std::function<void()>;
+
+  virtual ~actor_context() = default;
+
+  [[nodiscard]] virtual troupe::node& node() = 0;
+
+  /// So that `self` can stand wherever a node is asked for.
+  operator troupe::node&() { return node(); }
+
+  /// Runs `work` inside the actor after `delay`, unless it has ended. Calling the result cancels that.
+  virtual std::function<void()> after(duration delay, task work) = 0;
+
+  /// This actor's own generator. Its seed comes from the node's, so a simulation replays it.
+  [[nodiscard]] virtual std::mt19937_64& random() = 0;
+
+  /// Ends the actor when the current handler returns. With an error it counts as failed, as it does when a
+  /// handler throws.
+  virtual void quit(result<void> outcome = {}) = 0;
+
+  /// A function that queues a task to run inside this actor. It may be called from any thread and at any
+  /// time; once the actor has ended it does nothing.
+  [[nodiscard]] virtual std::function<void(task)> mailbox() = 0;
+};
+
+}  // namespace troupe

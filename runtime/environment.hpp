@@ -1,0 +1,121 @@
+#pragma once
+
+#include <troupe/messages/array.hpp>
+#include <troupe/messages/wire.pb.h>
+#include <troupe/runtime/disk.hpp>
+#include <troupe/runtime/event_loop.hpp>
+#include <troupe/runtime/stream.hpp>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace troupe {
+
+class poller;
+
+struct process_info {
+  std::int64_t pid = 0;
+  std::string host;
+  int processors = 1;  ///< How many this process may use.
+};
+
+/// A message as it reaches an actor, or a reply as it reaches its caller.
+struct delivery {
+  std::string_view receiver;  ///< Empty for a reply.
+  int sender_rank;
+  const google::protobuf::MessageLite* body;  ///< Null for an empty reply or a failure.
+  std::span<const array> arrays;
+  const error* failure;
+};
+
+/// Everything that reaches a node from outside: time, randomness, the network, the disk, threads and waiting.
+/// There is one for the operating system and one for the simulator.
+///
+/// A node's state has no locks of its own. Only the thread that holds the node's *baton* touches it, and that
+/// thread alone runs the node's actors. Unless they say otherwise, these functions need the baton.
+class environment {
+public:
+  virtual ~environment() = default;
+
+  [[nodiscard]] event_loop& loop() noexcept { return loop_; }
+
+  /// The first four need no baton.
+  [[nodiscard]] virtual time_point now() const = 0;
+  [[nodiscard]] virtual process_info process() const = 0;
+  [[nodiscard]] virtual troupe::disk& disk() = 0;
+
+  /// From now on the loop turns even while no thread waits in the node.
+  virtual void start() = 0;
+
+  /// Undoes `start`, and waits for offloaded work. Call it without the baton.
+  virtual void stop() = 0;
+
+  /// Unpredictable, except in a simulation.
+  virtual void random_bytes(std::span<std::byte> target) = 0;
+
+  /// Addresses are HOST:PORT. Port 0 lets the system pick.
+  [[nodiscard]] virtual std::unique_ptr<listener> listen(const std::string& address,
+                                                         listener::accept_function accept) = 0;
+
+  /// Returns at once. If the connection fails, reading from it says why.
+  [[nodiscard]] virtual std::unique_ptr<stream> connect(const std::string& address) = 0;
+
+  /// Runs `work` on another thread without the baton, and then `done` with it. Neither may throw.
+  virtual void offload(std::function<void()> work, std::function<void()> done) = 0;
+
+  /// Turns the loop on the calling thread until `done()`.
+  virtual void wait_until(const std::function<bool()>& done) = 0;
+
+  /// Null where there are no file descriptors, and so no shared memory.
+  [[nodiscard]] virtual poller* descriptors() { return nullptr; }
+
+  /// Whether the node has crashed, which only a simulated one lives to see. Its actors then take no more
+  /// messages, and `wait_until` throws, or returns early if an exception is on its way already.
+  [[nodiscard]] virtual bool halted() const { return false; }
+
+  /// If set, sees every delivery.
+  std::function<void(const delivery&)> observer;
+
+  /// Set while a node lives here. Gives one line for each of its calls that is unanswered.
+  std::function<std::vector<std::string>()> list_waits;
+
+  /// The environment whose baton the calling thread holds, if any.
+  [[nodiscard]] static environment*& held() noexcept;
+
+  /// Use `baton_guard` instead.
+  virtual void take_baton() = 0;
+  virtual void release_baton() = 0;
+
+  /// Starts a timer that is due in `delay`, however long that is.
+  event_loop::timer after(duration delay, event_loop::task work,
+                          event_loop::timer_kind kind = event_loop::timer_kind::ordinary) {
+    const time_point start = now();
+    return loop_.start_timer(start + std::min(delay, time_point::max() - start), std::move(work), kind);
+  }
+
+  /// `wait_until` with a time limit. Returns `done()`.
+  bool wait_at_most(duration limit, const std::function<bool()>& done,
+                    event_loop::timer_kind kind = event_loop::timer_kind::ordinary) {
+    const auto late = std::make_shared<bool>();  // The timer outlives a wait that throws.
+    const event_loop::timer timer = after(limit, [late] { *late = true; }, kind);
+    wait_until([&] { return *late || done(); });
+    loop_.cancel(timer);
+    return done();
+  }
+
+  [[nodiscard]] std::uint64_t random_number() {
+    std::uint64_t number = 0;
+    random_bytes(std::as_writable_bytes(std::span{&number, 1}));
+    return number;
+  }
+
+private:
+  event_loop loop_;
+};
+
+}  // namespace troupe

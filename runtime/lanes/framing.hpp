@@ -1,0 +1,61 @@
+#pragma once
+
+// Whole messages over a lane's bytes. wire.proto gives the layout.
+
+#include <troupe/runtime/lanes/lane.hpp>
+
+#include <array>
+#include <deque>
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace troupe {
+
+/// The most that a frame's header and body may hold together. Arrays have no limit.
+inline constexpr std::size_t max_frame_head = std::size_t{64} << 20;
+
+struct frame {
+  proto::Frame header;
+  std::string_view body;
+  std::vector<array> arrays;
+};
+
+class frame_writer {
+public:
+  /// Queues a frame, which keeps `arrays` alive until they are written. Throws if the body is too large.
+  void add(lane& pipe, proto::Frame header, const google::protobuf::MessageLite* body,
+           std::span<const array> arrays);
+
+  /// Writes as much as the lane takes.
+  void pump(lane& pipe);
+
+private:
+  struct piece {
+    std::string head;
+    array memory;  // Used if `head` is empty.
+  };
+
+  std::deque<piece> queue_;
+  std::size_t written_ = 0;  // Of the first piece.
+};
+
+class frame_reader {
+public:
+  /// Calls `deliver` for each frame that `bytes` completes. Throws on a malformed frame.
+  void feed(lane& pipe, std::span<const std::byte> bytes, const std::function<void(frame&)>& deliver);
+
+private:
+  enum class stage : std::uint8_t { sizes, head, arrays };
+
+  void read_head(lane& pipe);
+
+  stage stage_ = stage::sizes;
+  std::array<std::uint32_t, 2> sizes_{};
+  std::string head_;
+  frame frame_;
+  std::size_t next_array_ = 0;
+  std::span<std::byte> missing_ = std::as_writable_bytes(std::span{sizes_});  // Where the next bytes go.
+};
+
+}  // namespace troupe

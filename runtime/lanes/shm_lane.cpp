@@ -1,0 +1,237 @@
+// Each direction is a ring of bytes with one writer and one reader. While both sides are awake no system call
+// is made. A side that goes to sleep says so in the ring, and the other then rings its bell: a packet on the
+// Unix socket, which also carries the descriptors of lent segments.
+
+#include <troupe/messages/array_sharing.hpp>
+#include <troupe/runtime/lanes/shm_lane.hpp>
+#include <troupe/runtime/os/local_socket.hpp>
+#include <troupe/runtime/os/poller.hpp>
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <map>
+
+namespace troupe {
+namespace {
+
+constexpr std::size_t ring_size = std::size_t{256}
+                                  << 10;  // With source and target, it fits a second-level cache.
+constexpr std::size_t stride =
+    ring_size / 4;  // Progress is published this often, so both sides copy at once.
+
+/// Starts as zeros. The counters are totals since the start, each on a cache line pair of its own.
+struct ring {
+  alignas(128) std::atomic<std::uint64_t> written;
+  alignas(128) std::atomic<std::uint64_t> consumed;
+  alignas(128) std::atomic<bool> reader_asleep;  // Until there are bytes.
+  std::atomic<bool> writer_asleep;               // Until there is room.
+  alignas(128) std::array<std::byte, ring_size> bytes;
+};
+
+class shm_lane final : public lane, private polled_source {
+public:
+  shm_lane(const shm_context& context, descriptor socket, const descriptor& file, int side)
+      : context_{context},
+        socket_{std::move(socket)},
+        memory_{file},
+        out_{ring_at(side)},
+        in_{ring_at(1 - side)},
+        subscription_{context.home.descriptors()->watch(socket_.get(), [this] { read_socket(); }, false)} {
+    context_.home.loop().add_source(*this);
+  }
+
+  ~shm_lane() override { context_.home.loop().remove_source(*this); }
+
+  [[nodiscard]] std::string_view name() const override { return "shm"; }
+  [[nodiscard]] bool shares_memory() const override { return true; }
+
+  std::size_t write(std::span<const std::byte> bytes) override {
+    std::size_t taken = 0;
+    while (taken < bytes.size() && has_room()) {
+      const std::size_t at = written_ % ring_size;
+      const std::size_t count =
+          std::min({bytes.size() - taken, room_until_ - written_, ring_size - at, stride});
+      std::memcpy(&out_.bytes[at], &bytes[taken], count);
+      taken += count;
+      written_ += count;
+      if (written_ - published_ >= stride) {
+        flush();
+      }
+    }
+    blocked_ = taken < bytes.size();
+    return taken;
+  }
+
+  void flush() override {
+    if (published_ != written_) {
+      out_.written = published_ = written_;
+      wake(out_.reader_asleep);
+    }
+  }
+
+  void drain() override { consume(); }
+
+  void lend(const array& memory, proto::Frame& frame) override {
+    const auto home = memory.size() > 0 ? context_.segments.find(memory.bytes()) : nullptr;
+    if (!home || (!announced_.contains(home->id) && !announce(home, frame))) {
+      return;
+    }
+    proto::ArrayHeader& place = *frame.mutable_arrays()->rbegin();
+    place.set_segment(home->id);
+    place.set_offset(memory.bytes().data() - home->memory.bytes().data());
+    place.set_writable(array_sharing::is_writable(memory));
+  }
+
+  array borrow(const proto::ArrayHeader& place, array_spec spec) override {
+    if (!borrowed_.contains(place.segment())) {
+      read_socket();  // The descriptor was sent before the frame.
+    }
+    std::shared_ptr<mapping>& mapped = borrowed_[place.segment()].mapped;
+    if (!mapped) {
+      mapped = std::make_shared<mapping>(std::exchange(borrowed_[place.segment()].file, {}));
+    }
+    const std::span bytes = mapped->bytes();
+    if (place.offset() > bytes.size() || std::cmp_greater(spec.size_bytes(), bytes.size() - place.offset())) {
+      refuse("a lent {} lies outside its segment", to_string(spec));
+    }
+    return array::adopt({bytes.data() + place.offset(), std::move(spec), {.read_only = !place.writable()}},
+                        mapped);
+  }
+
+  void forget(std::uint64_t segment) override { borrowed_.erase(segment); }
+
+private:
+  struct peer_segment {
+    descriptor file;  // Until it is mapped.
+    std::shared_ptr<mapping> mapped;
+  };
+
+  ring& ring_at(int index) {
+    if (memory_.bytes().size() != 2 * sizeof(ring)) {
+      refuse("the shared memory of a lane has the wrong size");
+    }
+    return reinterpret_cast<ring*>(memory_.bytes().data())[index];
+  }
+
+  bool has_room() {
+    if (written_ == room_until_) {
+      room_until_ = out_.consumed + ring_size;
+    }
+    return written_ < room_until_;
+  }
+
+  // A counter is stored and then this flag is read, while the sleeper sets the flag and then reads the
+  // counter. All four are sequentially consistent, so at least one side sees the other.
+  void wake(std::atomic<bool>& asleep) {
+    if (asleep && asleep.exchange(false)) {
+      send_local(socket_, "!");  // If the socket is full, the peer has been woken already.
+    }
+  }
+
+  bool announce(const std::shared_ptr<const segment>& added, proto::Frame& frame) {
+    std::erase_if(announced_, [&](const auto& entry) {
+      const bool freed = entry.second.expired();
+      if (freed) {
+        frame.add_freed_segments(entry.first);
+      }
+      return freed;
+    });
+    const bool sent =
+        send_local(socket_, {reinterpret_cast<const char*>(&added->id), sizeof added->id}, added->file);
+    if (sent) {
+      announced_.emplace(added->id, added);
+    }
+    return sent;
+  }
+
+  void read_socket() {
+    while (auto packet = receive_local(socket_)) {
+      if (std::uint64_t id = 0; packet->bytes.size() == sizeof id) {
+        std::memcpy(&id, packet->bytes.data(), sizeof id);
+        borrowed_[id].file = std::move(packet->file);
+      }
+    }
+  }
+
+  bool consume() {
+    const std::uint64_t available = in_.written;
+    const bool any = consumed_ < available;
+    while (consumed_ < available) {
+      const std::size_t at = consumed_ % ring_size;
+      const std::size_t count = std::min({available - consumed_, ring_size - at, stride});
+      consumed_ += count;
+      context_.events.on_bytes(std::span{in_.bytes}.subspan(at, count));
+      in_.consumed = consumed_;
+      wake(in_.writer_asleep);
+    }
+    return any;
+  }
+
+  bool poll() override {
+    const bool unblocked = blocked_ && has_room();
+    if (unblocked) {
+      context_.events.on_room();
+    }
+    return consume() || unblocked;
+  }
+
+  bool prepare_to_sleep() override {
+    in_.reader_asleep = true;
+    if (blocked_) {
+      out_.writer_asleep = true;
+    }
+    return in_.written == consumed_ && !(blocked_ && has_room());
+  }
+
+  void woke_up() override {
+    in_.reader_asleep.store(false, std::memory_order_relaxed);
+    out_.writer_asleep.store(false, std::memory_order_relaxed);
+  }
+
+  shm_context context_;
+  descriptor socket_;
+  mapping memory_;
+  ring& out_;
+  ring& in_;
+  std::uint64_t written_ = 0;
+  std::uint64_t published_ = 0;
+  std::uint64_t room_until_ = ring_size;
+  std::uint64_t consumed_ = 0;
+  bool blocked_ = false;
+  std::map<std::uint64_t, std::weak_ptr<const segment>> announced_;
+  std::map<std::uint64_t, peer_segment> borrowed_;
+  poller::subscription subscription_;
+};
+
+}  // namespace
+
+shm_offer::shm_offer(environment& home, proto::LinkPacket::Hello& hello) : nonce_(16, '\0') {
+  home.random_bytes(std::as_writable_bytes(std::span{nonce_}));
+  hello.set_nonce(nonce_);
+  hello.set_socket(fmt::format("troupe-{:016x}{:016x}", home.random_number(), home.random_number()));
+  listening_ = listen_local(hello.socket());
+}
+
+std::unique_ptr<lane> shm_offer::complete(const shm_context& context) {
+  while (descriptor socket = accept_local(listening_)) {
+    if (const auto packet = receive_local(socket); packet && packet->bytes == nonce_) {
+      return std::make_unique<shm_lane>(context, std::move(socket), packet->file, 0);
+    }
+  }
+  fail(errc::system, "the peer's shared memory did not arrive");
+}
+
+std::unique_ptr<lane> take_shm_offer(const proto::LinkPacket::Hello& hello, const shm_context& context) {
+  descriptor socket = hello.socket().empty() ? descriptor{} : connect_local(hello.socket());
+  if (!socket) {
+    return nullptr;
+  }
+  const descriptor file = make_memory_file(2 * sizeof(ring));
+  if (!send_local(socket, hello.nonce(), file)) {
+    return nullptr;
+  }
+  return std::make_unique<shm_lane>(context, std::move(socket), file, 1);
+}
+
+}  // namespace troupe

@@ -1,0 +1,117 @@
+#pragma once
+
+#include <troupe/runtime/caf/channel.hpp>
+#include <troupe/runtime/lanes/caf_lane.hpp>
+#include <troupe/runtime/lanes/framing.hpp>
+#include <troupe/runtime/lanes/shm_lane.hpp>
+#include <troupe/runtime/links/handshake.hpp>
+#include <troupe/runtime/membership/member.hpp>
+#include <troupe/runtime/node.hpp>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+namespace troupe {
+
+class link;
+
+/// What links tell their node.
+class link_events {
+public:
+  virtual ~link_events() = default;
+
+  /// Throws to turn the peer away.
+  virtual void admit(const proto::Member& peer) = 0;
+
+  /// Frames can flow.
+  virtual void on_open(link& opened) = 0;
+
+  virtual void on_frame(link& source, frame& received) = 0;
+
+  /// The last event of every link, open or not. The link may be destroyed in a later task.
+  virtual void on_close(link& closed, const error& reason) = 0;
+};
+
+/// What all links of a node share.
+struct link_context {
+  environment& home;
+  channel_factory& channels;
+  const segment_table& segments;
+  link_events& events;
+  const proto::Member& self;
+  std::string secret;
+  lane_choice lanes;
+};
+
+/// The connection to one other node. It authenticates, hands the stream to CAF, agrees on a lane, and then
+/// carries frames in order.
+class link final : private channel_events, private lane_events {
+public:
+  /// The time that a new connection has for all of that. Dialled links wait for as long as their owner does.
+  static constexpr duration opening_limit = std::chrono::seconds{30};
+
+  link(const link_context& context, std::unique_ptr<stream> connection, link_role role);
+  ~link() override;
+
+  /// Starts the handshake. Events may follow at once.
+  void start();
+
+  [[nodiscard]] link_role role() const noexcept { return role_; }
+  [[nodiscard]] bool is_open() const noexcept { return opened_ && !closed_; }
+  [[nodiscard]] bool was_opened() const noexcept { return opened_; }
+  [[nodiscard]] bool is_authenticating() const noexcept { return connection_ != nullptr; }
+  [[nodiscard]] bool was_greeted() const noexcept { return handshake_.greeted(); }
+
+  /// Whether the peer said goodbye.
+  [[nodiscard]] bool peer_left() const noexcept { return peer_left_; }
+
+  /// The following need a link that was opened.
+  [[nodiscard]] const proto::Member& peer() const noexcept { return peer_; }
+  [[nodiscard]] const lane& pipe() const noexcept { return *lane_; }
+  [[nodiscard]] const std::string& local_host() const noexcept { return local_host_; }
+
+  /// Does nothing once the link is closed. Throws if the message is too large.
+  void send(proto::Frame header, const google::protobuf::MessageLite* body = nullptr,
+            std::span<const array> arrays = {});
+
+  void close(const error& reason);
+
+  /// Delivers the frames that have reached the lane, and then closes.
+  void drain_and_close(const error& reason);
+
+private:
+  void authenticate();
+  void welcome(const proto::LinkPacket::Hello& hello);
+  void open(const proto::Member& peer, std::unique_ptr<lane> shared);
+  [[nodiscard]] bool may_share_memory() const;
+  [[nodiscard]] shm_context shared_context() { return {context_.home, context_.segments, *this}; }
+
+  /// Calls `work`, and closes the link if it throws.
+  template <class Work>
+  void guarded(const Work& work);
+
+  void on_connected() override;
+  void on_packet(const proto::LinkPacket& packet, std::span<const std::byte> bytes) override;
+  void on_disconnected(const error& reason) override { drain_and_close(reason); }
+  void on_bytes(std::span<const std::byte> bytes) override;
+  void on_room() override;
+
+  const link_context& context_;
+  link_role role_;
+  std::unique_ptr<stream> connection_;  // Until CAF takes it.
+  handshake handshake_;
+  std::optional<event_loop::timer> opening_timer_;
+  std::unique_ptr<channel> channel_;
+  std::optional<shm_offer> offer_;
+  std::unique_ptr<lane> lane_;
+  frame_writer writer_;
+  frame_reader reader_;
+  proto::Member peer_;
+  std::string local_host_;
+  bool opened_ = false;
+  bool closed_ = false;
+  bool peer_left_ = false;
+};
+
+}  // namespace troupe

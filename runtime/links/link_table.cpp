@@ -1,0 +1,84 @@
+#include <troupe/runtime/links/link_table.hpp>
+
+#include <algorithm>
+
+namespace troupe {
+
+link_table::link_table(environment& home, channel_factory& channels, const proto::Member& self,
+                       std::string secret, lane_choice lanes, handlers events)
+    : context_{home, channels, segments_, *this, self, std::move(secret), lanes},
+      handlers_{std::move(events)} {}
+
+std::string link_table::listen(const std::string& address) {
+  listener_ = context_.home.listen(address, [this](std::unique_ptr<stream> connection) {
+    const auto stranger = [](const entry& other) {
+      return other.connection->role() == link_role::acceptor && other.connection->is_authenticating();
+    };
+    if (std::cmp_greater_equal(std::ranges::count_if(links_, stranger), max_strangers)) {
+      std::ranges::find_if(links_, stranger)->connection->close({errc::out_of_memory, "too many strangers"});
+    }
+    add(std::move(connection), link_role::acceptor, nullptr);
+  });
+  return listener_->address();
+}
+
+void link_table::dial(const std::string& address, dial_callback done) {
+  add(context_.home.connect(address), link_role::dialler, std::move(done));
+}
+
+void link_table::add(std::unique_ptr<stream> connection, link_role role, dial_callback done) {
+  links_.emplace_back(std::make_shared<link>(context_, std::move(connection), role), std::move(done))
+      .connection->start();
+}
+
+std::list<link_table::entry>::iterator link_table::find(const link& wanted) {
+  return std::ranges::find(links_, &wanted, [](const entry& other) { return other.connection.get(); });
+}
+
+void link_table::admit(const proto::Member& peer) {
+  if (is_known(peer.node())) {
+    fail(errc::lost_peer, "{} has had a link to this node before", to_string(peer));
+  }
+}
+
+void link_table::on_open(link& opened) {
+  open_.emplace(opened.peer().node(), &opened);
+  handlers_.on_open(opened);
+  if (const dial_callback done = std::exchange(find(opened)->on_dialled, nullptr)) {
+    done(opened, {});
+  }
+}
+
+void link_table::on_close(link& closed, const error& reason) {
+  const auto position = find(closed);
+  const entry removed = std::move(*position);
+  links_.erase(position);
+  context_.home.loop().post([keep = removed.connection] {});  // Its own code is still running.
+  if (closed.was_opened()) {
+    open_.erase(closed.peer().node());
+    banned_.insert(closed.peer().node());
+    handlers_.on_close(closed, reason);
+  } else if (removed.on_dialled) {
+    removed.on_dialled(closed, reason);
+  }
+}
+
+void link_table::ban(std::uint64_t node, const error& reason) {
+  banned_.insert(node);
+  if (const auto found = open_.find(node); found != open_.end()) {
+    found->second->drain_and_close(reason);
+  }
+}
+
+void link_table::close(const error& reason, const std::function<bool(const link&)>& keep) {
+  listener_.reset();
+  std::vector<std::shared_ptr<link>> all;
+  std::ranges::transform(links_, std::back_inserter(all), &entry::connection);
+  for (const auto& connection : all) {
+    if (!keep || !keep(*connection)) {
+      connection->close(reason);
+    }
+  }
+}
+
+}  // namespace troupe

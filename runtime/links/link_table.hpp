@@ -1,0 +1,75 @@
+#pragma once
+
+#include <troupe/runtime/links/link.hpp>
+
+#include <functional>
+#include <list>
+#include <map>
+#include <memory>
+#include <set>
+
+namespace troupe {
+
+/// All links of a node, from the first byte to the last.
+class link_table final : private link_events {
+public:
+  /// Connections that have not authenticated yet. Beyond this, the oldest is closed.
+  static constexpr std::size_t max_strangers = 256;
+
+  /// These concern only links that opened.
+  struct handlers {
+    std::function<void(link&)> on_open;
+    std::function<void(link&, frame&)> on_frame;
+    std::function<void(link&, const error&)> on_close;
+  };
+
+  /// Gets the link when it has opened, or with the error when it has failed to.
+  using dial_callback = std::function<void(link&, const result<void>&)>;
+
+  link_table(environment& home, channel_factory& channels, const proto::Member& self, std::string secret,
+             lane_choice lanes, handlers events);
+
+  /// Returns the address that it listens on.
+  std::string listen(const std::string& address);
+
+  void dial(const std::string& address, dial_callback done);
+
+  /// Closes the link to a node, and refuses it from now on.
+  void ban(std::uint64_t node, const error& reason);
+
+  /// Stops listening, and closes every link for which `keep` is false.
+  void close(const error& reason, const std::function<bool(const link&)>& keep = nullptr);
+
+  /// By node id.
+  [[nodiscard]] const std::map<std::uint64_t, link*>& open_links() const noexcept { return open_; }
+
+  [[nodiscard]] bool is_known(std::uint64_t node) const {
+    return open_.contains(node) || banned_.contains(node);
+  }
+
+  [[nodiscard]] segment_table& segments() noexcept { return segments_; }
+
+private:
+  struct entry {
+    std::shared_ptr<link> connection;
+    dial_callback on_dialled;
+  };
+
+  void add(std::unique_ptr<stream> connection, link_role role, dial_callback done);
+  std::list<entry>::iterator find(const link& wanted);
+
+  void admit(const proto::Member& peer) override;
+  void on_open(link& opened) override;
+  void on_frame(link& source, frame& received) override { handlers_.on_frame(source, received); }
+  void on_close(link& closed, const error& reason) override;
+
+  segment_table segments_;
+  link_context context_;
+  handlers handlers_;
+  std::unique_ptr<listener> listener_;
+  std::list<entry> links_;  // Oldest first.
+  std::map<std::uint64_t, link*> open_;
+  std::set<std::uint64_t> banned_;  // A node has one link to another in its life.
+};
+
+}  // namespace troupe

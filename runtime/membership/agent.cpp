@@ -1,0 +1,91 @@
+// The actor through which the job reaches a node: it hears of losses, and spawns actors for other nodes.
+
+#include <troupe/runtime/membership/membership.hpp>
+#include <troupe/runtime/messaging/addresses.hpp>
+#include <troupe/runtime/supervision.hpp>
+
+#include <map>
+
+namespace troupe {
+namespace {
+
+/// The types that a node lets others spawn.
+struct offers {
+  std::map<std::string, detail::spawn_function> types;
+  std::function<void()> on_added;
+};
+
+class agent_state {
+public:
+  using interface = agent_actor;
+  static constexpr const char* name = "agent";
+
+  explicit agent_state(actor_context& self) : self_{self}, offers_{node_core::of(self).service<offers>()} {
+    offers_.on_added = [this, post = self.mailbox()] { post([this] { serve_spawns(); }); };
+  }
+
+  interface::behavior_type make_behavior() {
+    return {[this](const message<proto::Departure>& notice) { node_core::of(self_).on_dropped(notice.body); },
+            [this](message<proto::Spawn>& request) {
+              waiting_.emplace_back(std::move(request), deferred<proto::ActorAddress>{self_});
+              serve_spawns();
+              return later<proto::ActorAddress>;
+            }};
+  }
+
+private:
+  void serve_spawns() {
+    for (auto& [request, call] : std::exchange(waiting_, {})) {
+      const auto offered = offers_.types.find(request.body.type());
+      if (offered == offers_.types.end()) {
+        waiting_.emplace_back(std::move(request), std::move(call));
+        continue;
+      }
+      try {
+        call.reply(
+            {address_of(self_, offered->second(self_, request.body.arguments(), std::move(request.arrays)))});
+      } catch (const error& failure) {
+        call.fail(failure);
+      }
+    }
+  }
+
+  actor_context& self_;
+  offers& offers_;
+  std::vector<std::pair<message<proto::Spawn>, deferred<proto::ActorAddress>>> waiting_;
+};
+
+}  // namespace
+
+void spawn_agent(node& home) {
+  node_core::of(home).messaging().spawn(detail::recipe_for<agent_state>(), router::agent_number);
+}
+
+void detail::offer(node& home, const std::string& type, spawn_function start) {
+  const node_access core{home};
+  auto& offered = core->service<offers>();
+  if (offered.types.emplace(type, std::move(start)).second) {
+    offered.on_added();
+  }
+}
+
+future<detail::any_actor> detail::spawn_on(node& home, int rank, const spawn_request& request) {
+  const node_access core{home};
+  const result<std::uint64_t> host = core->node_of_rank(rank);
+  if (!host) {
+    return core->failed<any_actor>(host.failure());
+  }
+  core->messaging().codecs().learn(request.codecs);
+  message<proto::Spawn> spawn{{}, request.arrays};
+  spawn.body.set_type(request.type);
+  spawn.body.set_arguments(request.arguments);
+  return future_access::transform(
+      call_async(home, handle_at<agent_actor>(home, {host.value(), router::agent_number}, "agent"),
+                 std::move(spawn)),
+      [&messaging = core->messaging(), type = request.type](result<message<proto::ActorAddress>> started) {
+        const actor_address address = from_proto(started.value().body);
+        return messaging.resolve(address, type);
+      });
+}
+
+}  // namespace troupe

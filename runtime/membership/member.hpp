@@ -1,0 +1,18 @@
+#pragma once
+
+#include <troupe/messages/wire.pb.h>
+
+#include <fmt/format.h>
+
+#include <string>
+
+namespace troupe {
+
+/// Such as "rank 2 (pid 311 on host b)".
+[[nodiscard]] inline std::string to_string(const proto::Member& member) {
+  return fmt::format("{} (pid {} on host {})",
+                     member.rank() < 0 ? "the launcher" : fmt::format("rank {}", member.rank()), member.pid(),
+                     member.host());
+}
+
+}  // namespace troupe

@@ -1,0 +1,96 @@
+#include <troupe/runtime/membership/membership.hpp>
+#include <troupe/runtime/membership/name_book.hpp>
+#include <troupe/runtime/membership/roster.hpp>
+#include <troupe/runtime/messaging/addresses.hpp>
+
+namespace troupe {
+namespace {
+
+class membership_state {
+public:
+  using interface = membership_actor;
+  static constexpr const char* name = "membership";
+
+  membership_state(actor_context& self, int size)
+      : self_{self}, head_{core().self().node()}, roster_{size, head_} {}
+
+  interface::behavior_type make_behavior() {
+    return {[this](const message<proto::Join>& request) {
+              roster_.join(request.body, respond_later<proto::Roster>());
+              return later<proto::Roster>;
+            },
+            [this](const message<proto::Departure>& report) { depart(report.body); },
+            [this](const message<proto::Gather>& request) {
+              roster_.gather(request.body, respond_later<proto::Gathered>());
+              return later<proto::Gathered>;
+            },
+            [this](const message<proto::Publish>& entry) -> answer<> {
+              const result<void> published = names_.publish(entry.body);
+              return published ? answer<>{} : reject(published.failure());
+            },
+            [this](const message<proto::Lookup>& request) {
+              names_.look_up(request.body, respond_later<proto::Publish>());
+              return later<proto::Publish>;
+            },
+            [this](const message<proto::Recovered>& notice) { roster_.recovered(notice.body.rank()); },
+            [this](const message<proto::ListDepartures>&) {
+              message<proto::Departures> all;
+              all.body.mutable_departures()->Add(roster_.departures().begin(), roster_.departures().end());
+              return all;
+            }};
+  }
+
+private:
+  node_core& core() { return node_core::of(self_); }
+
+  template <class Reply>
+  responder<Reply> respond_later() {
+    return [call = deferred<Reply>{self_}](result<Reply> outcome) {
+      if (outcome) {
+        call.reply({std::move(outcome).value()});
+      } else {
+        call.fail(outcome.failure());
+      }
+    };
+  }
+
+  void depart(const proto::Departure& report) {
+    const std::optional<proto::Departure> departure = roster_.depart(report);
+    if (!departure) {
+      return;
+    }
+    names_.owner_gone(departure->member().node(), describe(*departure));
+    if (departure->left()) {  // It says goodbye to everyone itself.
+      return;
+    }
+    const auto tell = [&](std::uint64_t node) {
+      send(self_, handle_at<agent_actor>(self_, {node, router::agent_number}, "agent"),
+           message<proto::Departure>{*departure});
+    };
+    tell(head_);
+    for (const auto& [rank, member] : roster_.members()) {
+      if (member.node() != head_) {
+        tell(member.node());
+      }
+    }
+  }
+
+  actor_context& self_;
+  std::uint64_t head_;
+  roster roster_;
+  name_book names_;
+};
+
+}  // namespace
+
+membership_actor membership_of(node& home) {
+  return handle_at<membership_actor>(home, {node_core::of(home).head(), router::membership_number},
+                                     membership_state::name);
+}
+
+void spawn_membership(node& head, int size) {
+  node_core::of(head).messaging().spawn(detail::recipe_for<membership_state>(size),
+                                        router::membership_number);
+}
+
+}  // namespace troupe

@@ -1,0 +1,135 @@
+#include <troupe/messages/fail.hpp>
+#include <troupe/runtime/membership/member.hpp>
+#include <troupe/runtime/membership/roster.hpp>
+
+#include <algorithm>
+#include <utility>
+
+namespace troupe {
+
+error describe(const proto::Departure& departure) {
+  const std::string who = to_string(departure.member());
+  return departure.left() ? make_error(errc::lost_peer, "{} has left the job", who)
+                          : make_error(errc::lost_peer, "{} was lost: {}", who, departure.reason());
+}
+
+const proto::Member* roster::find(std::uint64_t node) const {
+  const auto found = std::ranges::find(members_, node, [](const auto& entry) { return entry.second.node(); });
+  return found == members_.end() ? nullptr : &found->second;
+}
+
+proto::Roster roster::snapshot() const {
+  proto::Roster all;
+  all.set_formed_before(formed_);
+  for (const auto& [rank, member] : members_) {
+    *all.add_members() = member;
+  }
+  return all;
+}
+
+void roster::join(const proto::Join& request, responder<proto::Roster> respond) {
+  const int rank = request.member().rank();
+  if (abandoned_) {
+    respond(*abandoned_);
+  } else if (request.size() != size_ || rank < 0 || rank >= size_) {
+    respond(make_error(errc::invalid_argument, "rank {} of {} cannot join a job of {}", rank, request.size(),
+                       size_));
+  } else if (const auto [holder, added] = members_.emplace(rank, request.member()); !added) {
+    respond(make_error(errc::invalid_argument, "duplicate rank: {} is in the job already",
+                       to_string(holder->second)));
+  } else if (formed_) {
+    respond(snapshot());
+  } else {
+    joining_.push_back(std::move(respond));
+    if (std::cmp_equal(members_.size(), size_)) {
+      const proto::Roster all = snapshot();
+      formed_ = true;
+      for (const auto& waiting : std::exchange(joining_, {})) {
+        waiting(all);
+      }
+    }
+  }
+}
+
+void roster::abandon(const error& reason) {
+  abandoned_ = abandoned_.value_or(reason.during("the job cannot form"));
+  for (const auto& waiting : std::exchange(joining_, {})) {
+    waiting(*abandoned_);
+  }
+}
+
+std::optional<proto::Departure> roster::depart(const proto::Departure& report) {
+  if (report.reporter() != head_ && find(report.reporter()) == nullptr) {
+    return std::nullopt;
+  }
+  const proto::Member* member = find(report.member().node());
+  // A launcher reports the processes that end. It knows their pids and no node ids, and one may not have
+  // joined yet.
+  const bool from_launcher = report.member().node() == 0;
+  const auto holder = members_.find(report.member().rank());
+  if (from_launcher && holder != members_.end() && holder->second.pid() == report.member().pid()) {
+    member = &holder->second;
+  }
+  if (!formed_ && (member != nullptr || from_launcher)) {
+    abandon(describe(report));
+  }
+  if (member == nullptr) {
+    return std::nullopt;
+  }
+  proto::Departure departure = report;
+  *departure.mutable_member() = *member;
+  const int rank = member->rank();
+  members_.erase(rank);
+  departures_.push_back(departure);
+  for (auto& [key, waiting] : gatherings_) {
+    waiting.arrivals.erase(rank);
+  }
+  std::erase_if(gatherings_, [this](const auto& entry) { return settle(entry.second); });
+  return departure;
+}
+
+void roster::gather(const proto::Gather& request, responder<proto::Gathered> respond) {
+  const proto::Member* member = find(request.node());
+  if (member == nullptr) {
+    respond(error{errc::lost_peer, "this node is not in the job"});
+    return;
+  }
+  gathering& waiting = gatherings_.try_emplace(request.key(), request.survivors()).first->second;
+  if (waiting.arrivals.contains(member->rank())) {
+    respond(
+        make_error(errc::invalid_state, "rank {} is waiting at '{}' already", member->rank(), request.key()));
+    return;
+  }
+  waiting.arrivals.emplace(member->rank(), arrival{request.value(), std::move(respond)});
+  if (settle(waiting)) {
+    gatherings_.erase(request.key());
+  }
+}
+
+bool roster::settle(const gathering& waiting) const {
+  result<proto::Gathered> outcome = proto::Gathered{};
+  const auto vacancy = std::ranges::find_if(
+      departures_, [this](const proto::Departure& gone) { return !members_.contains(gone.member().rank()); });
+  if (!waiting.survivors && vacancy != departures_.end()) {
+    outcome = describe(*vacancy);
+  } else if (waiting.arrivals.size() < members_.size()) {
+    return false;
+  } else {
+    for (int rank = 0; rank < size_; ++rank) {
+      const auto found = waiting.arrivals.find(rank);
+      outcome.value().add_values(found != waiting.arrivals.end() ? found->second.value : std::string{});
+    }
+  }
+  for (const auto& [rank, arrived] : waiting.arrivals) {
+    arrived.respond(outcome);
+  }
+  return true;
+}
+
+void roster::recovered(int rank) {
+  for (proto::Departure& departure : departures_) {
+    departure.set_recovered(departure.recovered() || departure.member().rank() == rank);
+  }
+}
+
+}  // namespace troupe

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <troupe/messages/error.hpp>
+#include <troupe/messages/membership.pb.h>
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace troupe {
+
+/// Takes the answer to a request that may have to wait.
+template <class T>
+using responder = std::function<void(result<T>)>;
+
+/// Who is in the job, and the gatherings that wait for all of them.
+class roster {
+public:
+  /// `head` is the node that holds this roster. Its reports count even if it has no rank.
+  roster(int size, std::uint64_t head) : size_{size}, head_{head} {}
+
+  /// Answers when every rank has joined. After that, a process may take the rank of one that is gone.
+  void join(const proto::Join& request, responder<proto::Roster> respond);
+
+  /// Removes a member, and returns who it was. Returns nothing if it is gone already, or if its reporter is:
+  /// of two members that report each other, only one is dropped.
+  std::optional<proto::Departure> depart(const proto::Departure& report);
+
+  /// Answers when every member has brought its value for that key.
+  void gather(const proto::Gather& request, responder<proto::Gathered> respond);
+
+  void recovered(int rank);
+
+  /// Earliest first.
+  [[nodiscard]] const std::vector<proto::Departure>& departures() const noexcept { return departures_; }
+
+  /// By rank.
+  [[nodiscard]] const std::map<int, proto::Member>& members() const noexcept { return members_; }
+
+private:
+  struct arrival {
+    std::string value;
+    responder<proto::Gathered> respond;
+  };
+
+  struct gathering {
+    bool survivors;
+    std::map<int, arrival> arrivals;
+  };
+
+  [[nodiscard]] const proto::Member* find(std::uint64_t node) const;
+  [[nodiscard]] proto::Roster snapshot() const;
+  void abandon(const error& reason);
+  [[nodiscard]] bool settle(const gathering& waiting) const;
+
+  int size_;
+  std::uint64_t head_;
+  bool formed_ = false;
+  std::optional<error> abandoned_;  // Why the job can never form.
+  std::map<int, proto::Member> members_;
+  std::vector<responder<proto::Roster>> joining_;
+  std::vector<proto::Departure> departures_;
+  std::map<std::string, gathering> gatherings_;
+};
+
+/// Such as "rank 2 (pid 311 on host b) was lost: the connection was closed".
+[[nodiscard]] error describe(const proto::Departure& departure);
+
+}  // namespace troupe

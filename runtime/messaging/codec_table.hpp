@@ -1,0 +1,53 @@
+#pragma once
+
+#include <troupe/messages/fail.hpp>
+#include <troupe/runtime/interface.hpp>
+
+#include <string>
+#include <typeindex>
+#include <unordered_map>
+
+namespace troupe {
+
+/// The types of message that a node has met, in the interfaces of its actors and handles.
+class codec_table {
+public:
+  void learn(const detail::codec_list& codecs) {
+    for (const detail::message_codec* codec : codecs) {
+      by_name_.emplace(codec->name, codec);
+      by_type_.emplace(*codec->type, codec);
+    }
+  }
+
+  /// Null if `content` is not one message of a known type.
+  [[nodiscard]] const detail::message_codec* find(const caf::message& content) const {
+    const std::type_info* type = content.size() == 1 ? content.type(0).second : nullptr;
+    const auto found = type != nullptr ? by_type_.find(*type) : by_type_.end();
+    return found == by_type_.end() ? nullptr : found->second;
+  }
+
+  /// Empty unless `find` finds it.
+  [[nodiscard]] detail::open_message open(const caf::message& content) const {
+    const detail::message_codec* codec = find(content);
+    return codec != nullptr ? codec->open(content) : detail::open_message{};
+  }
+
+  [[nodiscard]] result<caf::message> decode(const std::string& name, std::string_view body,
+                                            std::vector<array> arrays) const {
+    const auto found = by_name_.find(name);
+    if (found == by_name_.end()) {
+      return make_error(errc::invalid_argument, "the receiver does not take {}", name);
+    }
+    caf::message content = found->second->decode(body, std::move(arrays));
+    if (content.empty()) {
+      return make_error(errc::invalid_argument, "a {} does not parse at the receiver", name);
+    }
+    return content;
+  }
+
+private:
+  std::unordered_map<std::string, const detail::message_codec*> by_name_;
+  std::unordered_map<std::type_index, const detail::message_codec*> by_type_;
+};
+
+}  // namespace troupe

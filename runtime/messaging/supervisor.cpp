@@ -1,0 +1,145 @@
+#include <troupe/runtime/messaging/local_actor.hpp>
+#include <troupe/runtime/messaging/name_claim.hpp>
+#include <troupe/runtime/messaging/router.hpp>
+#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/supervision.hpp>
+
+#include <algorithm>
+
+namespace troupe {
+namespace {
+
+using detail::future_access;
+
+/// Keeps one named actor running. It lives for as long as a callback of its own is pending.
+class supervisor final : public std::enable_shared_from_this<supervisor> {
+public:
+  supervisor(node& home, const std::string& name, detail::spawn_request request, supervision_options options)
+      : core_{node_core::of(home)},
+        claim_{home, name},
+        name_{name},
+        request_{std::move(request)},
+        options_{std::move(options)} {}
+
+  void adopt_by(actor_context& parent) {
+    fail_parent_ = [&parent, post = parent.mailbox()](const error& cause) {
+      post([&parent, cause] { parent.quit(cause); });
+    };
+    static_cast<local_actor&>(parent).watch([self = weak_from_this()](const result<void>&) {
+      if (const auto alive = self.lock()) {
+        alive->finish({});
+      }
+    });
+  }
+
+  void start() {
+    future_access::when_ready(claim_.publish(std::nullopt),
+                              [self = shared_from_this()](const result<void>& claimed) {
+                                if (claimed) {
+                                  self->spawn_child();
+                                } else {
+                                  self->finish(claimed);
+                                }
+                              });
+  }
+
+private:
+  [[nodiscard]] bool in_job(int rank) const { return static_cast<bool>(core_.node_of_rank(rank)); }
+
+  void spawn_child() {
+    if (finished_) {
+      return;
+    }
+    const auto usable = std::ranges::find_if(options_.ranks, [this](int rank) { return in_job(rank); });
+    rank_ = usable != options_.ranks.end() ? *usable : core_.self().rank();
+    future_access::when_ready(detail::spawn_on(core_.handle(), rank_, request_),
+                              [self = shared_from_this()](const result<detail::any_actor>& started) {
+                                if (started) {
+                                  self->on_started(started.value());
+                                } else {
+                                  self->on_ended(started.failure());
+                                }
+                              });
+  }
+
+  void on_started(const detail::any_actor& child) {
+    child_ = child;
+    if (finished_) {
+      stop_child();
+      return;
+    }
+    for (const int rank : std::exchange(abandoned_ranks_, {})) {
+      core_.handle().recovered(rank);
+    }
+    endpoint& target = *core_.messaging().endpoint_of(child);
+    std::ignore = claim_.publish(target.address());
+    target.watch([self = shared_from_this()](const result<void>& outcome) { self->on_ended(outcome); });
+  }
+
+  void on_ended(const result<void>& outcome) {
+    child_ = nullptr;
+    if (outcome || core_.messaging().closing()) {
+      finish(outcome);
+      return;
+    }
+    const error cause = first_cause_.emplace(first_cause_.value_or(outcome.failure()));
+    if (restarts_++ >= options_.max_restarts) {
+      finish(cause.during(fmt::format("gave up on '{}' after {} restarts", name_, options_.max_restarts)));
+      return;
+    }
+    if (!in_job(rank_)) {
+      abandoned_ranks_.push_back(rank_);
+    }
+    spawn_child();
+  }
+
+  void finish(const result<void>& outcome) {
+    if (std::exchange(finished_, true)) {
+      return;
+    }
+    claim_.end(outcome);
+    stop_child();
+    if (!outcome && fail_parent_) {
+      fail_parent_(outcome.failure());
+    }
+  }
+
+  void stop_child() {
+    if (child_) {
+      std::ignore = detail::stop(core_.handle(), std::exchange(child_, nullptr));
+    }
+  }
+
+  node_core& core_;
+  name_claim claim_;
+  std::string name_;
+  detail::spawn_request request_;
+  supervision_options options_;
+  std::function<void(const error&)> fail_parent_;
+
+  detail::any_actor child_;
+  int rank_ = 0;
+  int restarts_ = 0;
+  std::optional<error> first_cause_;
+  std::vector<int> abandoned_ranks_;  // Lost with the child on them, and not yet made up for.
+  bool finished_ = false;
+};
+
+}  // namespace
+
+void detail::supervise(node& home, actor_context* parent, const std::string& name, spawn_request request,
+                       supervision_options options) {
+  const node_access core{home};
+  for (const int rank : options.ranks) {
+    if (rank < 0 || rank >= home.size()) {
+      refuse("cannot run '{}' on rank {} of a job of {}", name, rank, home.size());
+    }
+  }
+  const auto made = std::make_shared<supervisor>(home, name, std::move(request), std::move(options));
+  if (parent != nullptr) {
+    made->adopt_by(*parent);
+  }
+  made->start();
+}
+
+}  // namespace troupe

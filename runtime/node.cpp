@@ -1,0 +1,91 @@
+#include <troupe/runtime/links/link.hpp>
+#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/os/os_environment.hpp>
+
+#include <cstdlib>
+
+namespace troupe {
+
+std::function<node(const node_options&)>& node_core::join_override() {
+  thread_local std::function<node(const node_options&)> join;
+  return join;
+}
+
+node node::join(const node_options& options) {
+  if (const auto& simulated = node_core::join_override()) {
+    return simulated(options);
+  }
+  return node_core::start(make_os_environment(), job_settings::from_variables(std::getenv), options);
+}
+
+node::~node() {
+  if (owner_ && core_) {
+    core_->leave();
+  }
+}
+
+int node::rank() const {
+  return node_core::of(*this).job().rank;
+}
+
+int node::size() const {
+  return node_core::of(*this).job().size;
+}
+
+std::vector<int> node::members() const {
+  std::vector<int> ranks;
+  for (const auto& [rank, member] : node_access { *this } -> members()) {
+    ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+std::string_view node::lane_to(int rank) const {
+  const node_access core{*this};
+  const link* connection = core->link_to(rank);
+  return connection != nullptr ? connection->pipe().name() : "none";
+}
+
+future<void> node::barrier_async() {
+  return detail::future_access::transform(
+      node_core::of(*this).gather("barrier", {}, true),
+      [](const result<std::vector<std::string>>& all) { std::ignore = all.value(); });
+}
+
+future<loss> node::next_loss() {
+  return node_access {
+    *this
+  } -> next_loss();
+}
+
+void node::recovered(int rank) {
+  node_core::of(*this).report_recovery(rank);
+}
+
+time_point node::now() const {
+  return home()->now();
+}
+
+void node::sleep(duration delay) {
+  const auto woken = std::make_shared<detail::future_state<void>>(home());
+  node_access {
+    *this
+  } -> home()->after(delay, [woken] { woken->complete({}); });
+  future{woken}.get();
+}
+
+disk& node::disk() {
+  return home()->disk();
+}
+
+const std::shared_ptr<environment>& node::home() const {
+  return node_core::of(*this).home();
+}
+
+void node::start_offload(std::function<void()> work, std::function<void()> done) {
+  const node_access core{*this};
+  std::ignore = core->messaging();
+  core->home()->offload(std::move(work), std::move(done));
+}
+
+}  // namespace troupe

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <troupe/runtime/disk.hpp>
+#include <troupe/runtime/future.hpp>
+#include <troupe/runtime/time.hpp>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace troupe {
+
+class node_core;
+
+/// How arrays travel between two nodes.
+enum class lane_choice : std::uint8_t {
+  automatic,  ///< The best lane that works.
+  shm,        ///< Shared memory, or an error.
+  caf,        ///< CAF's network layer.
+};
+
+struct node_options {
+  /// Overrides the launcher's `--lane`.
+  std::optional<lane_choice> lane;
+
+  /// How long a call may go unanswered, unless `future::within` says otherwise.
+  duration timeout = std::chrono::minutes{30};
+
+  /// Seeds the generators of this node's actors, together with the rank. The default is a random seed.
+  std::optional<std::uint64_t> seed;
+};
+
+/// A member that ended without leaving the job.
+struct loss {
+  int rank;
+  std::string reason;
+};
+
+/// One member of a job, and the home of its actors. Any thread may use it. Destroying it stops its actors and
+/// leaves the job.
+class node {
+public:
+  /// Joins the job that the launcher describes in the environment, and returns when all its members are
+  /// connected. Without a launcher this is a job of one.
+  [[nodiscard]] static node join(const node_options& options = {});
+
+  node(node&&) noexcept = default;
+  node& operator=(node&&) = delete;
+  ~node();
+
+  [[nodiscard]] int rank() const;
+
+  /// The number of ranks that the job started with.
+  [[nodiscard]] int size() const;
+
+  /// The ranks that are still in the job, as far as this node knows, in rising order.
+  [[nodiscard]] std::vector<int> members() const;
+
+  /// "shm" or "caf", or "none" for this node's own rank.
+  [[nodiscard]] std::string_view lane_to(int rank) const;
+
+  /// Returns when every member that is still in the job has called it. It has no time limit.
+  void barrier() { barrier_async().get(); }
+  [[nodiscard]] future<void> barrier_async();
+
+  /// The earliest loss that this function has not given yet. It has no time limit.
+  [[nodiscard]] future<loss> next_loss();
+
+  /// Declares that the job has made up for the loss of `rank`, so that the launcher does not count it as a
+  /// failure.
+  void recovered(int rank);
+
+  [[nodiscard]] time_point now() const;
+
+  /// Waits on the node's clock, which is virtual in a simulation.
+  void sleep(duration delay);
+
+  [[nodiscard]] troupe::disk& disk();
+
+  /// Runs `work`, which may block or take long, on another thread. It should own what it uses: it runs to its
+  /// end even if the future is dropped.
+  template <class Work>
+  [[nodiscard]] auto offload(Work work) {
+    using value = std::invoke_result_t<Work>;
+    const auto state = std::make_shared<detail::future_state<value>>(home());
+    const auto outcome = std::make_shared<std::optional<result<value>>>();
+    start_offload([outcome, kept = std::make_shared<Work>(
+                                std::move(work))] { outcome->emplace(detail::attempt(*kept)); },
+                  [outcome, state] { state->complete(std::move(*outcome).value()); });
+    return future<value>{state};
+  }
+
+private:
+  friend class node_core;
+  node(std::shared_ptr<node_core> core, bool owner) : core_{std::move(core)}, owner_{owner} {}
+
+  [[nodiscard]] const std::shared_ptr<environment>& home() const;
+  void start_offload(std::function<void()> work, std::function<void()> done);
+
+  std::shared_ptr<node_core> core_;
+  bool owner_;  // False for the handle that actors are given.
+};
+
+}  // namespace troupe

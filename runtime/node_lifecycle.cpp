@@ -1,0 +1,219 @@
+// Joining a job, and leaving it.
+
+#include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/membership/membership.hpp>
+#include <troupe/runtime/membership/roster.hpp>
+#include <troupe/runtime/messaging/router.hpp>
+#include <troupe/runtime/node_core.hpp>
+
+namespace troupe {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr duration redial_pause = 100ms;
+
+/// How long a head that does not listen yet is tried for.
+constexpr duration head_patience = 60s;
+
+/// How long a leaving node waits for its peers to take its last messages.
+constexpr duration goodbye_limit = 10s;
+
+}  // namespace
+
+node_core::node_core(std::shared_ptr<environment> home, job_settings job, const node_options& options)
+    : home_{std::move(home)},
+      job_{std::move(job)},
+      options_{options},
+      handle_{std::shared_ptr<node_core>{std::shared_ptr<void>{}, this}, false} {}
+
+node_core::~node_core() = default;
+
+node node_core::start(std::shared_ptr<environment> home, job_settings job, const node_options& options) {
+  detail::check_may_block().value();
+  node joined{std::make_shared<node_core>(std::move(home), std::move(job), options), true};
+  explain_failure([] { return "joining the job"; }, [&] { joined.core_->connect(); });
+  return joined;
+}
+
+void node_core::connect() {
+  const auto linked = std::make_shared<detail::future_state<void>>(home_);
+  {
+    const detail::baton_guard guard{home_.get()};
+    const process_info process = home_->process();
+    self_.set_node(home_->random_number() | 1U);
+    self_.set_rank(job_.rank);
+    self_.set_pid(process.pid);
+    self_.set_host(process.host);
+    caf_ = std::make_unique<caf_host>(*home_, self_.node());
+    router_ = std::make_unique<router>(home_, *caf_, handle_, self_, options_);
+    links_ = std::make_unique<link_table>(
+        *home_, *caf_, self_, job_.secret, options_.lane.value_or(job_.lane),
+        link_table::handlers{.on_open =
+                                 [this](link& opened) {
+                                   router_->add_peer(opened);
+                                   check_meshed();
+                                 },
+                             .on_frame = std::bind_front(&router::on_frame, router_.get()),
+                             .on_close = std::bind_front(&node_core::on_link_closed, this)});
+    home_->list_waits = [this] { return router_->describe_calls(); };
+    spawn_agent(handle_);
+    if (job_.head) {
+      head_ = self_.node();
+      spawn_membership(handle_, job_.size);
+      job_.address = job_.address.empty() ? "" : links_->listen(job_.address);
+      self_.set_address(job_.address);
+      linked->complete({});
+    } else {
+      linked->await(std::min(head_patience, options_.timeout),
+                    [this] { return "connecting to " + job_.address; });
+      dial_head(linked);
+    }
+  }
+  home_->start();
+  future{linked}.get();
+  if (job_.rank != launcher_rank) {
+    message<proto::Join> request;
+    *request.body.mutable_member() = self_;
+    request.body.set_size(job_.size);
+    link_up(call(handle_, membership_of(handle_), std::move(request)).body);
+  }
+}
+
+void node_core::dial_head(const std::shared_ptr<detail::future_state<void>>& linked) {
+  links_->dial(job_.address, [this, linked](link& dialled, const result<void>& outcome) {
+    if (outcome) {
+      head_ = dialled.peer().node();
+      // The address by which this node reached the head is the one by which the others can reach it.
+      linked->complete(
+          detail::attempt([&] { self_.set_address(links_->listen(dialled.local_host() + ":0")); }));
+    } else if (dialled.was_greeted()) {
+      linked->fail(outcome.failure().during("connecting to " + job_.address));
+    } else if (!linked->ready()) {
+      linked->await(std::nullopt, [this, outcome] {
+        return fmt::format("connecting to {} ({})", job_.address, outcome.failure().what());
+      });
+      home_->after(redial_pause, [this, linked] {
+        if (!linked->ready()) {
+          if (const result<void> tried = detail::attempt([&] { dial_head(linked); }); !tried) {
+            linked->fail(tried.failure());
+          }
+        }
+      });
+    }
+  });
+}
+
+void node_core::link_up(const proto::Roster& roster) {
+  const auto meshed = std::make_shared<detail::future_state<void>>(home_);
+  {
+    const detail::baton_guard guard{home_.get()};
+    meshed->await(options_.timeout,
+                  [this] { return fmt::format("waiting for links to {} members", unlinked_.size()); });
+    for (const proto::Member& member : roster.members()) {
+      if (cut_off_ || member.node() == self_.node() || links_->is_known(member.node())) {
+        continue;
+      }
+      unlinked_.insert(member.node());
+      if (roster.formed_before() || member.rank() < self_.rank()) {
+        links_->dial(member.address(), [this, member, meshed](link&, const result<void>& outcome) {
+          if (outcome) {
+            return;
+          }
+          if (outcome.failure().code() != errc::lost_peer) {
+            meshed->fail(outcome.failure());
+          }
+          proto::Departure departure;
+          *departure.mutable_member() = member;
+          departure.set_reason(
+              fmt::format("rank {} cannot reach it: {}", self_.rank(), outcome.failure().what()));
+          links_->ban(member.node(), outcome.failure());
+          report(std::move(departure));
+          check_meshed();
+        });
+      }
+    }
+    meshed_ = meshed;
+    check_meshed();
+  }
+  future{meshed}.get();
+}
+
+void node_core::check_meshed() {
+  std::erase_if(unlinked_, [this](std::uint64_t member) { return links_->is_known(member); });
+  if (meshed_ && (cut_off_ || unlinked_.empty())) {
+    std::exchange(meshed_, nullptr)->complete(cut_off_ ? *cut_off_ : result<void>{});
+  }
+}
+
+void node_core::say_goodbye() {
+  // Before anything else, so that membership knows who went first when others fail for want of this node.
+  message<proto::Departure> notice;
+  notice.body.set_reporter(self_.node());
+  *notice.body.mutable_member() = self_;
+  notice.body.set_left(true);
+  std::ignore = call_async(handle_, membership_of(handle_), std::move(notice)).within(goodbye_limit).wait();
+
+  const detail::baton_guard guard{home_.get()};
+  const auto alone = [this] { return links_->open_links().empty(); };
+  constexpr std::uint64_t first_user_actor = router::membership_number + 1;
+  router_->stop_actors(first_user_actor);
+  home_->wait_until([this] { return !router_->has_actors(first_user_actor); });
+  if (job_.head && job_.rank != launcher_rank && std::uncaught_exceptions() == 0) {
+    home_->wait_until(alone);  // The others need membership for as long as they run.
+  }
+  cut_off_ = gone();
+  links_->close(gone(), &link::is_open);
+  proto::Frame goodbye;
+  goodbye.set_kind(proto::Frame::GOODBYE);
+  for (const auto& [peer, connection] : links_->open_links()) {
+    connection->send(goodbye);
+  }
+  home_->wait_at_most(goodbye_limit, alone);
+}
+
+void node_core::leave() noexcept {
+  // A simulation ends a wait with an exception when it crashes the node.
+  if (links_ && !home_->halted()) {
+    std::ignore = detail::attempt([this] { say_goodbye(); });
+  }
+  std::ignore = detail::attempt([this] {
+    close_links();
+    home_->stop();
+  });
+  release();
+}
+
+void node_core::close_links() {
+  const detail::baton_guard guard{home_.get()};
+  cut_off_ = gone();
+  if (links_) {
+    links_->close(gone());
+  }
+}
+
+void node_core::release() {
+  const detail::baton_guard guard{home_.get()};
+  const auto drain = [this] {
+    while (home_->loop().ready_tasks() > 0) {
+      home_->loop().run_task();
+    }
+  };
+  if (router_) {
+    router_->stop_actors(0);
+    drain();
+    router_->fail_all_calls(gone());
+  }
+  for (const auto& watcher : std::exchange(loss_watchers_, {})) {
+    watcher->fail(gone());
+  }
+  drain();
+  home_->list_waits = nullptr;
+  services_.clear();
+  router_.reset();
+  links_.reset();
+  caf_.reset();
+  home_->loop().clear_timers();
+}
+
+}  // namespace troupe

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <troupe/runtime/os/quiet_thread.hpp>
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace troupe {
+
+/// Threads for work that blocks. They start as they are needed.
+class offload_pool {
+public:
+  static constexpr std::size_t max_threads = 32;
+
+  void add(std::function<void()> work) {
+    const std::lock_guard lock{mutex_};
+    queue_.push_back(std::move(work));
+    if (idle_ < queue_.size() && threads_.size() < max_threads) {
+      threads_.push_back(start_quiet_thread("troupe-offload", [this] { serve(); }));
+    }
+    changed_.notify_one();
+  }
+
+  /// Returns when all work is done.
+  void finish() {
+    std::unique_lock lock{mutex_};
+    finishing_ = true;
+    changed_.notify_all();
+    while (!threads_.empty()) {
+      std::thread last = std::move(threads_.back());
+      threads_.pop_back();
+      lock.unlock();
+      last.join();
+      lock.lock();
+    }
+  }
+
+private:
+  void serve() {
+    std::unique_lock lock{mutex_};
+    while (true) {
+      ++idle_;
+      changed_.wait(lock, [&] { return finishing_ || !queue_.empty(); });
+      --idle_;
+      if (queue_.empty()) {
+        return;
+      }
+      std::function<void()> work = std::move(queue_.front());
+      queue_.pop_front();
+      lock.unlock();
+      std::exchange(work, nullptr)();
+      lock.lock();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::function<void()>> queue_;
+  std::vector<std::thread> threads_;
+  std::size_t idle_ = 0;
+  bool finishing_ = false;
+};
+
+}  // namespace troupe

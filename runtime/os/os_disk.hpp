@@ -1,0 +1,19 @@
+#pragma once
+
+#include <troupe/runtime/disk.hpp>
+
+namespace troupe {
+
+/// The machine's own files.
+class os_disk final : public disk {
+public:
+  [[nodiscard]] bool exists(const std::filesystem::path& file) override;
+  [[nodiscard]] std::int64_t size(const std::filesystem::path& file) override;
+  void read(const std::filesystem::path& file, std::int64_t offset, std::span<std::byte> target) override;
+  void write(const std::filesystem::path& file, std::span<const std::byte> contents) override;
+  void sync(const std::filesystem::path& file) override;
+  void rename(const std::filesystem::path& from, const std::filesystem::path& to) override;
+  void remove(const std::filesystem::path& file) override;
+};
+
+}  // namespace troupe

@@ -1,0 +1,250 @@
+// Who turns a node's loop.
+//
+// Waking a thread costs about 40 µs, and a hop between actors on one thread about 1. So a thread that waits
+// in the node turns the loop itself: it is a *lender*. It spins briefly when there is nothing to do, and then
+// sleeps in the poller. The node's own thread, the *steward*, turns the loop only when no lender has come by
+// for a whole tick. A training loop that comes back every few hundred microseconds therefore never changes
+// threads, and its peers never need the kernel to wake it.
+
+#include <troupe/runtime/future_state.hpp>
+#include <troupe/runtime/os/offload_pool.hpp>
+#include <troupe/runtime/os/os_disk.hpp>
+#include <troupe/runtime/os/os_environment.hpp>
+#include <troupe/runtime/os/poller.hpp>
+#include <troupe/runtime/os/processors.hpp>
+#include <troupe/runtime/os/tcp.hpp>
+
+#include <openssl/rand.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <climits>
+
+namespace troupe {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr duration steward_tick = 1ms;
+constexpr duration spin_limit = 400us;  // Longer than trainers that share a host usually wait for each other.
+constexpr duration selfish_spin = 3us;  // After this a spinning thread offers its processor to others.
+constexpr duration socket_interval = 20us;  // How long a busy loop may ignore its sockets.
+
+class os_environment final : public environment {
+public:
+  ~os_environment() override { os_environment::stop(); }
+
+  [[nodiscard]] time_point now() const override { return std::chrono::steady_clock::now(); }
+
+  [[nodiscard]] process_info process() const override {
+    std::array<char, HOST_NAME_MAX + 1> host{};
+    gethostname(host.data(), host.size() - 1);
+    return {.pid = getpid(), .host = host.data(), .processors = usable_processors()};
+  }
+
+  [[nodiscard]] troupe::disk& disk() override { return disk_; }
+  [[nodiscard]] poller* descriptors() override { return &poller_; }
+
+  void random_bytes(std::span<std::byte> target) override {
+    if (RAND_bytes(reinterpret_cast<unsigned char*>(target.data()), static_cast<int>(target.size())) != 1) {
+      fail(errc::system, "the system has no source of randomness");
+    }
+  }
+
+  std::unique_ptr<listener> listen(const std::string& address, listener::accept_function accept) override {
+    return listen_tcp(poller_, address, std::move(accept));
+  }
+
+  std::unique_ptr<stream> connect(const std::string& address) override {
+    return connect_tcp(poller_, address);
+  }
+
+  void offload(std::function<void()> work, std::function<void()> done) override {
+    pool_.add([this, work = std::move(work), done = std::move(done)]() mutable {
+      std::exchange(work, nullptr)();
+      const detail::baton_guard guard{this};
+      std::exchange(done, nullptr)();
+    });
+  }
+
+  void start() override {
+    steward_ = start_quiet_thread("troupe-node", [this] { steward(); });
+  }
+
+  void stop() override {
+    pool_.finish();
+    if (steward_.joinable()) {
+      stopping_ = true;
+      unpark_steward();
+      poller_.interrupt();
+      steward_.join();
+    }
+  }
+
+  void take_baton() override {
+    if (baton_.try_lock()) {
+      return;
+    }
+    ++queueing_;
+    const time_point start = now();
+    while (
+        !baton_.try_lock()) {  // The holder lets go between two tasks, which is usually sooner than a futex.
+      if (now() - start > spin_limit) {
+        baton_.lock();
+        break;
+      }
+      std::this_thread::yield();
+    }
+    --queueing_;
+  }
+
+  void release_baton() override {
+    rouse_others();
+    baton_.unlock();
+  }
+
+  void wait_until(const std::function<bool()>& done) override {
+    ++lenders_;
+    ++visits_;
+    turn_until(done, now());
+    --lenders_;
+    if (parked_) {
+      unpark_steward();
+    }
+  }
+
+private:
+  /// The thread that is asleep in the poller, if any.
+  struct sleeper {
+    const std::function<bool()>* done = nullptr;
+    time_point until;
+    bool interrupted = false;
+  };
+
+  void steward() {
+    std::uint64_t seen = 0;
+    while (!stopping_) {
+      if (const std::uint64_t visits = visits_; visits != seen) {
+        seen = visits;
+        std::this_thread::sleep_for(steward_tick);
+      } else if (lenders_ > 0) {  // One long wait. No need to tick through it.
+        parked_ = true;
+        if (lenders_ > 0 && !stopping_) {
+          parked_.wait(true);
+        }
+        std::this_thread::sleep_for(steward_tick);
+      } else {
+        const detail::baton_guard guard{this};
+        turn_until([&] { return stopping_ || visits_ != seen; }, time_point{});
+      }
+    }
+  }
+
+  void unpark_steward() {
+    parked_ = false;
+    parked_.notify_one();
+  }
+
+  void turn_until(const std::function<bool()>& done, time_point last_work) {
+    bool idle = false;
+    while (!done()) {
+      const time_point moment = now();
+      const bool was_idle = std::exchange(idle, !turn(moment, idle));
+      if (!idle || !was_idle) {
+        last_work = idle && last_work == time_point{} ? last_work : moment;
+        rouse_others();
+        if (queueing_ > 0) {
+          give_way();
+        }
+      } else if (moment - last_work > spin_limit) {
+        sleep(done);
+      } else if (queueing_ > 0 || moment - last_work > selfish_spin) {
+        give_way();
+      }
+    }
+  }
+
+  /// Does a little of each kind of work, and returns whether there was any.
+  bool turn(time_point moment, bool idle) {
+    bool busy = loop().poll_sources();
+    busy = loop().fire_timer(moment) || busy;
+    if (loop().ready_tasks() > 0) {
+      loop().run_task();
+      busy = true;
+    }
+    if (sleeper_.done == nullptr && ((idle && !busy) || moment - sockets_polled_ > socket_interval)) {
+      sockets_polled_ = moment;
+      const auto events = poller_.wait(0);
+      poller_.dispatch(events);
+      busy = busy || !events.empty();
+    }
+    return busy;
+  }
+
+  void give_way() {
+    baton_.unlock();
+    std::this_thread::yield();
+    take_baton();
+  }
+
+  void sleep(const std::function<bool()>& done) {
+    if (sleeper_.done != nullptr) {
+      ++followers_;
+      progress_.wait(baton_);
+      --followers_;
+      return;
+    }
+    std::vector<std::uint64_t> events;
+    if (loop().prepare_to_sleep()) {
+      sleeper_ = {.done = &done, .until = loop().next_timer().value_or(time_point::max())};
+      const auto milliseconds =
+          std::chrono::ceil<std::chrono::milliseconds>(std::min<duration>(sleeper_.until - now(), 1h));
+      baton_.unlock();
+      events = poller_.wait(static_cast<int>(std::max(milliseconds, 0ms).count()));
+      take_baton();
+      sleeper_ = {};
+    }
+    loop().woke_up();
+    poller_.dispatch(events);
+    rouse_others();
+  }
+
+  /// Wakes the threads that what this one has done may concern.
+  void rouse_others() {
+    if (followers_ > 0) {
+      progress_.notify_all();
+    }
+    if (sleeper_.done != nullptr && !sleeper_.interrupted &&
+        ((*sleeper_.done)() || loop().next_timer().value_or(time_point::max()) < sleeper_.until ||
+         !loop().prepare_to_sleep())) {
+      sleeper_.interrupted = true;
+      poller_.interrupt();
+    }
+  }
+
+  poller poller_;
+  os_disk disk_;
+  offload_pool pool_;
+
+  std::mutex baton_;
+  std::atomic<int> queueing_ = 0;  // Threads that want the baton.
+  sleeper sleeper_;
+  std::condition_variable_any progress_;
+  int followers_ = 0;  // Threads that wait for `progress_`, because another has the poller.
+  time_point sockets_polled_;
+
+  std::thread steward_;
+  std::atomic<int> lenders_ = 0;
+  std::atomic<std::uint64_t> visits_ = 0;
+  std::atomic<bool> parked_ = false;
+  std::atomic<bool> stopping_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<environment> make_os_environment() {
+  return std::make_shared<os_environment>();
+}
+
+}  // namespace troupe

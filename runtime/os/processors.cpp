@@ -1,0 +1,62 @@
+#include <troupe/runtime/os/processors.hpp>
+
+#include <sched.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <fstream>
+#include <string>
+#include <thread>
+
+namespace troupe {
+namespace {
+
+/// Reads the quota of one cgroup, of version 2 or 1. "max" and -1 mean none.
+std::optional<int> quota_in(const std::filesystem::path& folder) {
+  std::int64_t quota = 0;
+  std::int64_t period = 0;
+  if (std::ifstream both{folder / "cpu.max"}) {
+    both >> quota >> period;
+  } else {
+    std::ifstream{folder / "cpu.cfs_quota_us"} >> quota;
+    std::ifstream{folder / "cpu.cfs_period_us"} >> period;
+  }
+  if (quota <= 0 || period <= 0) {
+    return std::nullopt;
+  }
+  return static_cast<int>((quota + period - 1) / period);
+}
+
+}  // namespace
+
+std::optional<int> cgroup_processors(const std::filesystem::path& root) {
+  std::optional<int> tightest;
+  std::ifstream memberships{root / "proc/self/cgroup"};
+  std::string number;
+  std::string controllers;
+  std::string group;
+  while (std::getline(memberships, number, ':') && std::getline(memberships, controllers, ':') &&
+         std::getline(memberships, group)) {
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) {
+      continue;
+    }
+    std::filesystem::path folder = root / "sys/fs/cgroup";
+    for (const auto& part : std::filesystem::path{"./" + controllers + group}) {
+      folder /= part;
+      if (const auto quota = quota_in(folder)) {
+        tightest = std::min(*quota, tightest.value_or(*quota));
+      }
+    }
+  }
+  return tightest;
+}
+
+int usable_processors() {
+  cpu_set_t mask;
+  const int allowed = sched_getaffinity(0, sizeof mask, &mask) == 0
+                          ? CPU_COUNT(&mask)
+                          : static_cast<int>(std::thread::hardware_concurrency());
+  return std::max(1, std::min(allowed, cgroup_processors().value_or(allowed)));
+}
+
+}  // namespace troupe

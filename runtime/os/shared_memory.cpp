@@ -1,0 +1,59 @@
+#include <troupe/runtime/os/shared_memory.hpp>
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+namespace troupe {
+
+descriptor make_memory_file(std::size_t bytes) {
+  descriptor file{checked(memfd_create("troupe", MFD_CLOEXEC | MFD_ALLOW_SEALING), "making shared memory")};
+  checked(ftruncate(file.get(), static_cast<off_t>(bytes)), "sizing shared memory");
+  // Shrinking it would turn another process's accesses into SIGBUS.
+  checked(fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK), "sealing shared memory");
+  return file;
+}
+
+mapping::mapping(const descriptor& file, bool writable) {
+  struct stat status{};
+  checked(fstat(file.get(), &status), "measuring shared memory");
+  const auto size = static_cast<std::size_t>(status.st_size);
+  void* start = mmap(nullptr, size, writable ? PROT_READ | PROT_WRITE : PROT_READ, MAP_SHARED, file.get(), 0);
+  if (start == MAP_FAILED) {
+    throw system_failure(fmt::format("mapping {} bytes of shared memory", size));
+  }
+  bytes_ = {static_cast<std::byte*>(start), size};
+}
+
+mapping::~mapping() {
+  munmap(bytes_.data(), bytes_.size());
+}
+
+segment::~segment() {
+  fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, std::ssize(memory.bytes()));
+}
+
+array segment_table::allocate(array_spec spec) {
+  if (spec.size() == 0) {
+    return array::zeros(std::move(spec));
+  }
+  std::erase_if(by_start_, [](const auto& entry) { return entry.second.expired(); });
+  const auto made = std::make_shared<const segment>(++allocated_, spec.size_bytes());
+  std::byte* start = made->memory.bytes().data();
+  by_start_.insert_or_assign(start, made);
+  return array::adopt({start, std::move(spec)}, made);
+}
+
+std::shared_ptr<const segment> segment_table::find(std::span<const std::byte> bytes) const {
+  const auto after = by_start_.upper_bound(bytes.data());
+  if (after == by_start_.begin()) {
+    return nullptr;
+  }
+  auto found = std::prev(after)->second.lock();
+  const bool inside =
+      found && !std::less{}(std::to_address(std::span<const std::byte>{found->memory.bytes()}.end()),
+                            std::to_address(bytes.end()));
+  return inside ? found : nullptr;
+}
+
+}  // namespace troupe

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <troupe/messages/array.hpp>
+#include <troupe/runtime/os/descriptor.hpp>
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+
+namespace troupe {
+
+/// Anonymous shared memory of a fixed size. It has no name, so nothing is left behind, and the size of
+/// /dev/shm does not limit it.
+[[nodiscard]] descriptor make_memory_file(std::size_t bytes);
+
+/// All of a file, mapped shared. It outlives the descriptor.
+class mapping {
+public:
+  explicit mapping(const descriptor& file, bool writable = true);
+  ~mapping();
+
+  mapping(const mapping&) = delete;
+  mapping& operator=(const mapping&) = delete;
+
+  [[nodiscard]] std::span<std::byte> bytes() const noexcept { return bytes_; }
+
+private:
+  std::span<std::byte> bytes_;
+};
+
+/// Memory of this process that peers on its host can map.
+struct segment {
+  segment(std::uint64_t number, std::size_t bytes)
+      : id{number}, file{make_memory_file(bytes)}, memory{file} {}
+
+  /// Gives the pages back at once, though peers may still have them mapped.
+  ~segment();
+
+  std::uint64_t id;
+  descriptor file;
+  mapping memory;
+};
+
+/// The segments of one node.
+class segment_table {
+public:
+  /// Zeros, in a segment of their own that lives as long as the array.
+  [[nodiscard]] array allocate(array_spec spec);
+
+  /// The segment that holds all of `bytes`, or null.
+  [[nodiscard]] std::shared_ptr<const segment> find(std::span<const std::byte> bytes) const;
+
+private:
+  std::map<const std::byte*, std::weak_ptr<const segment>> by_start_;
+  std::uint64_t allocated_ = 0;
+};
+
+}  // namespace troupe

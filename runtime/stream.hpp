@@ -1,0 +1,42 @@
+#pragma once
+
+#include <troupe/messages/error.hpp>
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace troupe {
+
+/// A reliable, ordered, two-way stream of bytes that never blocks: a socket, or a simulated one. Destroying
+/// it closes it.
+class stream {
+public:
+  virtual ~stream() = default;
+
+  /// Both return how many bytes they moved, which is 0 if they would have to wait, or why the stream has
+  /// ended.
+  virtual result<std::size_t> read(std::span<std::byte> target) = 0;
+  virtual result<std::size_t> write(std::span<const std::byte> source) = 0;
+
+  /// `callback` runs when a read or write that returned 0 may do better. It may destroy the stream.
+  virtual void on_ready(std::function<void()> callback) = 0;
+
+  /// The host part of this end's address, as `environment::listen` takes it.
+  [[nodiscard]] virtual std::string local_host() const = 0;
+};
+
+/// Accepts streams until it is destroyed.
+class listener {
+public:
+  using accept_function = std::function<void(std::unique_ptr<stream>)>;
+
+  virtual ~listener() = default;
+
+  /// HOST:PORT, with the port that the system picked.
+  [[nodiscard]] virtual std::string address() const = 0;
+};
+
+}  // namespace troupe
