@@ -1,0 +1,108 @@
+#include <troupe/actors/devices/device.hpp>
+#include <troupe/actors/devices/device_actor.hpp>
+#include <troupe/messages/array_header.hpp>
+#include <troupe/messages/array_sharing.hpp>
+
+#include <algorithm>
+
+namespace troupe {
+namespace {
+
+using request = message<proto::DeviceWork>;
+using outcome = result<message<proto::DeviceDone>>;
+
+/// Submits `work`, and gives what `pick` takes from the answer. Errors name the device.
+template <class Pick>
+auto submit(const device_session& session, const device_name& name, request work, Pick pick) {
+  return detail::future_access::transform(session.submit(std::move(work)), [name, pick](outcome done) {
+    if (!done) {
+      throw done.failure().during(to_string(name));
+    }
+    return pick(done.value());
+  });
+}
+
+void nothing(message<proto::DeviceDone>& /*done*/) {}
+
+request work_of(std::span<const operator_descriptor> operators) {
+  request work;
+  work.body.mutable_operators()->Add(operators.begin(), operators.end());
+  return work;
+}
+
+bool is_written(std::span<const operator_descriptor> operators, const std::string& name) {
+  return std::ranges::any_of(operators, [&](const operator_descriptor& descriptor) {
+    return std::find(descriptor.outputs().begin(), descriptor.outputs().end(), name) !=
+           descriptor.outputs().end();
+  });
+}
+
+}  // namespace
+
+future<void> device::allocate_async(const std::string& name, const array_spec& spec) const {
+  request work;
+  proto::DeviceWork::Allocation& allocation = *work.body.add_allocate();
+  allocation.set_name(name);
+  write_spec(spec, *allocation.mutable_spec());
+  return submit(*session_, info_.name, std::move(work), nothing);
+}
+
+future<void> device::write_async(const std::string& name, const array_view& value) const {
+  request work{{}, {array::copy_of(value)}};
+  work.body.add_write(name);
+  return submit(*session_, info_.name, std::move(work), nothing);
+}
+
+future<array> device::read_async(const std::string& name) const {
+  request work;
+  work.body.add_read(name);
+  return submit(*session_, info_.name, std::move(work),
+                [](message<proto::DeviceDone>& done) { return done.arrays.at(0); });
+}
+
+future<void> device::release_async(const std::string& name) const {
+  request work;
+  work.body.add_release(name);
+  return submit(*session_, info_.name, std::move(work), nothing);
+}
+
+future<void> device::run_async(std::span<const operator_descriptor> operators) const {
+  return submit(*session_, info_.name, work_of(operators), nothing);
+}
+
+future<std::int64_t> device::sync_async() const {
+  return submit(*session_, info_.name, {},
+                [](message<proto::DeviceDone>& done) { return done.body.bytes_in_use(); });
+}
+
+void device::run(std::span<const operator_descriptor> operators, std::span<const binding> bindings) const {
+  // The caller's memory is lent below, so this call must not return before the device has done with it.
+  detail::check_may_block().value();
+  const detail::patience limit =
+      session_->is_local() ? detail::patience::unlimited : detail::patience::node_timeout;
+
+  request work = work_of(operators);
+  std::vector<const array_view*> returned;
+  for (const auto& [name, memory] : bindings) {
+    proto::DeviceWork::Binding& entry = *work.body.add_bind();
+    entry.set_name(name);
+    if (session_->is_local() && memory.contiguous()) {
+      work.arrays.push_back(array_sharing::lend(array::adopt(memory, nullptr)));
+      continue;
+    }
+    work.arrays.push_back(array::copy_of(memory));
+    if (!memory.read_only() && is_written(operators, name)) {
+      entry.set_returned(true);
+      returned.push_back(&memory);
+    }
+  }
+  const outcome done = session_->submit(std::move(work), limit).wait();
+  if (!done) {
+    throw done.failure().during(to_string(info_.name));
+  }
+  for (std::size_t i = 0; i < returned.size(); ++i) {
+    array_view{done.value().arrays.at(i)}.copy_to(*returned[i]);
+  }
+}
+
+}  // namespace troupe

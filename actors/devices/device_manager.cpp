@@ -1,0 +1,155 @@
+#include <troupe/actors/devices/device_actor.hpp>
+#include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/runtime/directory.hpp>
+#include <troupe/runtime/messaging/addresses.hpp>
+
+#include <algorithm>
+
+namespace troupe {
+namespace {
+
+using device_list = message<proto::DeviceList>;
+
+/// May be asked any number of times. The list never changes.
+using manager_actor = actor<takes<proto::ListDevices, proto::DeviceList>>;
+
+constexpr const char* directory_name = "troupe/devices";
+
+/// The processors that this process may use, divided among the job's processes on its host.
+int share_of_processors(node_core& core) {
+  const auto neighbours = std::ranges::count(core.members(), core.self().host(),
+                                             [](const auto& entry) { return entry.second.host(); });
+  return std::max(1, core.home()->process().processors / std::max(1, static_cast<int>(neighbours)));
+}
+
+/// Starts an actor for each device that the factories find.
+proto::DeviceList start_devices(node& home, const device_options& options) {
+  const device_resources resources{.threads = share_of_processors(node_core::of(home))};
+  proto::DeviceList list;
+  for (const std::string& type : options.devices.types()) {
+    int id = 0;
+    for (auto& backend : explain_failure([&] { return "looking for devices of type " + type; },
+                                         [&] { return options.devices.factory(type)(resources); })) {
+      proto::DeviceList::Device& entry = *list.add_devices();
+      entry.set_name(to_string(device_name{"troupe", 0, home.rank(), type, id++}));
+      entry.set_priority(options.devices.priority(type));
+      entry.set_memory_bytes(backend->memory_bytes());
+      entry.set_description(backend->description());
+      for (const operator_schema& schema : options.operators.schemas()) {
+        if (options.operators.at(schema.type()).kernels.contains(type)) {
+          entry.add_kernels(schema.type());
+        }
+      }
+      *entry.mutable_actor() =
+          address_of(home, spawn_device(home, {type, std::move(backend), options.operators}));
+    }
+  }
+  return list;
+}
+
+void add_devices(device_set& set, const proto::DeviceList& list) {
+  for (const proto::DeviceList::Device& entry : list.devices()) {
+    set.add({device_name::parse(entry.name()),
+             entry.priority(),
+             entry.memory_bytes(),
+             entry.description(),
+             {entry.kernels().begin(), entry.kernels().end()}});
+  }
+}
+
+class manager_state {
+public:
+  using interface = manager_actor;
+  static constexpr const char* name = "device manager";
+
+  /// Also tells its starter which devices it found.
+  manager_state(actor_context& self, const device_options& options, device_set& found)
+      : list_{start_devices(self, options)} {
+    add_devices(found, list_);
+  }
+
+  interface::behavior_type make_behavior() {
+    return {[this](const message<proto::ListDevices>&) { return device_list{list_}; }};
+  }
+
+private:
+  proto::DeviceList list_;
+};
+
+}  // namespace
+
+struct device_manager::shared {
+  operator_registry operators;
+  device_set local;
+  manager_actor manager;
+};
+
+device_manager::device_manager(node& home) : core_{node_core::of(home).shared_from_this()} {
+  const node_access core{home};
+  const auto& running = core->service<std::shared_ptr<const shared>>();
+  shared_ = running ? running : start(home, {});
+}
+
+device_manager::device_manager(node& home, device_options options)
+    : core_{node_core::of(home).shared_from_this()}, shared_{start(home, std::move(options))} {}
+
+std::shared_ptr<const device_manager::shared> device_manager::start(node& home, device_options options) {
+  const node_access core{home};
+  auto& running = core->service<std::shared_ptr<const shared>>();
+  if (running) {
+    fail(errc::invalid_state,
+         "this node has a device manager already; give it its options before anything uses a device");
+  }
+  device_set local;
+  manager_actor manager = spawn<manager_state>(home, options, local);
+  std::ignore = give_name_async(home, manager, directory_name, name_scope::node);
+  return running = std::make_shared<const shared>(std::move(options.operators), std::move(local),
+                                                  std::move(manager));
+}
+
+const operator_registry& device_manager::operators() const {
+  return shared_->operators;
+}
+
+const device_set& device_manager::local() const {
+  return shared_->local;
+}
+
+future<device_set> device_manager::all_async() const {
+  return detail::future_access::transform(
+      call_everywhere_async<manager_actor>(core_->handle(), directory_name, message<proto::ListDevices>{}),
+      [](const result<std::vector<device_list>>& lists) {
+        device_set all;
+        for (const device_list& list : lists.value()) {
+          add_devices(all, list.body);
+        }
+        return all;
+      });
+}
+
+future<device> device_manager::open_async(std::string_view name,
+                                          const std::vector<std::string>& operator_types) const {
+  node& home = core_->handle();
+  const device_name wanted = device_name::parse(name);
+  const int rank = wanted.task.value_or(home.rank());
+  if (const result<std::uint64_t> host = node_access { home } -> node_of_rank(rank); !host) {
+    return core_->failed<device>(host.failure().during(fmt::format("no device fits '{}'", name)));
+  }
+  const manager_actor manager =
+      rank == home.rank() ? shared_->manager : find<manager_actor>(home, directory_name, rank);
+  return detail::future_access::transform(
+      call_async(home, manager, message<proto::ListDevices>{}),
+      [&home, wanted, operator_types](const result<device_list>& list) {
+        device_set present;
+        add_devices(present, list.value().body);
+        const device_info& best = present.place(wanted, operator_types);
+        const auto& entries = list.value().body.devices();
+        const auto entry = std::find_if(entries.begin(), entries.end(), [&](const auto& other) {
+          return other.name() == to_string(best.name);
+        });
+        return device_session::open(home, handle_at<device_actor>(home, from_proto(entry->actor()), "device"),
+                                    best);
+      });
+}
+
+}  // namespace troupe

@@ -1,0 +1,52 @@
+#include <troupe/actors/training/partial_sums.hpp>
+#include <troupe/kernels/cpu/simd.hpp>
+
+#include <array>
+#include <utility>
+
+namespace troupe {
+
+void partial_sums::start(std::int64_t slices) {
+  slices_ = slices;
+  for (auto& [first, sum] : std::exchange(sums_, {})) {
+    spare_.push_back(std::move(sum.gradients));
+  }
+}
+
+array partial_sums::take_buffer() {
+  if (spare_.empty()) {
+    return allocate_();
+  }
+  array buffer = std::move(spare_.back());
+  spare_.pop_back();
+  return buffer;
+}
+
+void partial_sums::add(std::int64_t index, partial leaf) {
+  const sum_tree pair{2};
+  std::int64_t first = index;
+  partial grown = std::move(leaf);
+  for (; grown.span < slices_; grown.span *= 2) {
+    const std::int64_t sibling_first = first ^ grown.span;
+    if (sibling_first >= slices_) {
+      continue;  // There is nothing on the right, so this is its parent's sum too.
+    }
+    const auto sibling = sums_.find(sibling_first);
+    if (sibling == sums_.end() || sibling->second.span != grown.span) {
+      break;
+    }
+    partial other = std::move(sums_.extract(sibling).mapped());
+    const std::array terms{grown.gradients.bytes().data(),
+                           other.gradients.bytes().data()};  // IEEE addition commutes.
+    cpu::reduce(
+        {reduce_op::sum, element_type::float32, pair, terms, other.gradients.writable().writable_data()}, 0,
+        other.gradients.size());
+    spare_.push_back(std::exchange(grown.gradients, std::move(other.gradients)));
+    grown.loss += other.loss;
+    grown.weight += other.weight;
+    first = std::min(first, sibling_first);
+  }
+  sums_.emplace(first, std::move(grown));
+}
+
+}  // namespace troupe

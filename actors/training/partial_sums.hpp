@@ -1,0 +1,45 @@
+#pragma once
+
+#include <troupe/messages/array.hpp>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <vector>
+
+namespace troupe {
+
+/// Adds a trainer's slices before they are pushed. It adds only whole subtrees of the fixed tree
+/// (sum_tree.hpp), so the shard's total has the same bits however the slices are shared out. Slices that come
+/// in order need a number of buffers that grows with the logarithm of their number.
+class partial_sums {
+public:
+  struct partial {
+    array gradients;
+    double loss = 0;
+    double weight = 0;
+    std::int64_t span = 1;  ///< The leaves under it, counting those past the last slice.
+  };
+
+  /// `allocate` makes a buffer.
+  explicit partial_sums(std::function<array()> allocate) : allocate_{std::move(allocate)} {}
+
+  /// Starts a step of `slices` slices in all, and takes back the last step's buffers.
+  void start(std::int64_t slices);
+
+  /// A buffer with any contents, to be filled and passed to `add`.
+  [[nodiscard]] array take_buffer();
+
+  void add(std::int64_t index, partial leaf);
+
+  /// By first slice.
+  [[nodiscard]] const std::map<std::int64_t, partial>& sums() const noexcept { return sums_; }
+
+private:
+  std::function<array()> allocate_;
+  std::int64_t slices_ = 0;
+  std::map<std::int64_t, partial> sums_;
+  std::vector<array> spare_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <troupe/messages/array.hpp>
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace troupe {
+
+class training_state;
+
+/// Which samples one slice of one step has. It depends only on the run's options, the step and the index, and
+/// not on the number of trainers or on which of them takes it.
+struct slice_plan {
+  std::int64_t index = 0;  ///< Within its step.
+  std::int64_t epoch = 0;  ///< Counted from 0.
+  std::uint64_t seed = 0;  ///< For anything random about these samples, such as dropout.
+  std::vector<std::int64_t> samples;
+};
+
+/// One share of a step's batch. Write the *sum* of its samples' gradients into `gradients()`, then `report`.
+class slice {
+public:
+  slice(slice&&) noexcept = default;
+  slice& operator=(slice&&) noexcept = default;
+
+  [[nodiscard]] std::int64_t index() const noexcept { return plan_.index; }
+  [[nodiscard]] std::int64_t epoch() const noexcept { return plan_.epoch; }
+  [[nodiscard]] std::uint64_t seed() const noexcept { return plan_.seed; }
+
+  /// Never empty.
+  [[nodiscard]] std::span<const std::int64_t> samples() const noexcept { return plan_.samples; }
+
+  /// All parameters' gradients, laid out like the weights. They start as zeros, and are valid until `report`.
+  [[nodiscard]] std::span<float> gradients();
+
+  /// One parameter's part of them, in its shape.
+  [[nodiscard]] array_view gradient(std::string_view parameter);
+
+  /// Call first to save the zeroing, if every gradient will be overwritten.
+  void skip_zeroing();
+
+  /// Hands the gradients over. The step's gradient and loss are the slices' sums divided by their total
+  /// `weight`, which is the number of samples unless something else, such as tokens, counts. It may be 0.
+  void report(double loss_sum, std::optional<double> weight = std::nullopt);
+
+private:
+  friend class training_state;
+  slice(training_state& owner, slice_plan plan) : owner_{&owner}, plan_{std::move(plan)} {}
+
+  const array& buffer(bool zeroed);
+
+  training_state* owner_;
+  slice_plan plan_;
+  std::optional<array> buffer_;
+  bool reported_ = false;
+};
+
+/// This trainer's part in one step.
+class training_step {
+public:
+  /// Counted from 0 over the whole run.
+  [[nodiscard]] std::int64_t index() const noexcept { return index_; }
+
+  /// All parameters one after another, in the order that they were given.
+  [[nodiscard]] std::span<const float> weights() const;
+  [[nodiscard]] array_view weight(std::string_view parameter) const;
+
+  /// May be empty. Reporting each before starting the next needs the least memory. One thread at a time.
+  [[nodiscard]] std::span<slice> slices() noexcept { return slices_; }
+
+private:
+  friend class training_state;
+  explicit training_step(const training_state& owner) : owner_{&owner} {}
+
+  const training_state* owner_;
+  std::int64_t index_ = 0;
+  std::vector<slice> slices_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,168 @@
+#include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/actors/training/plan.hpp>
+#include <troupe/actors/training/trainer.hpp>
+#include <troupe/actors/training/training_state.hpp>
+#include <troupe/messages/fail.hpp>
+#include <troupe/messages/failure.hpp>
+#include <troupe/runtime/node_core.hpp>
+
+#include <atomic>
+#include <cstdio>
+
+namespace troupe {
+namespace {
+
+using detail::future_access;
+
+/// A shared buffer costs a descriptor. Only a loop that fills many slices before it reports any needs more.
+constexpr int max_shared_buffers = 64;
+
+}  // namespace
+
+struct training::client {
+  enum class phase : std::uint8_t { idle, waiting, failed };
+
+  std::shared_ptr<node_core> core;
+  trainer_actor trainer;
+  training_state state;
+  std::atomic<phase> now = phase::idle;
+
+  void check_idle() const {
+    if (now != phase::idle) {
+      fail(errc::invalid_state, "{}",
+           now == phase::failed ? "the run has failed" : "the run's last call has not finished");
+    }
+  }
+
+  /// Calls the trainer, and gives what `use` makes of its answer.
+  template <class Request, class Use>
+  static auto ask(const std::shared_ptr<client>& self, message<Request> request, Use use) {
+    self->now = phase::waiting;
+    // The trainer's own calls have the time limit, and their errors say more.
+    return future_access::transform(
+        detail::typed_call(self->core->handle(), self->trainer, std::move(request),
+                           detail::patience::unlimited),
+        [self, use](auto outcome) {
+          self->now = outcome ? phase::idle : phase::failed;
+          if (!outcome) {
+            throw outcome.failure().during(fmt::format("step {}", self->state.progress().steps));
+          }
+          return use(self->state, outcome.value().body);
+        });
+  }
+};
+
+future<training> training::start_async(node& home, const std::vector<parameter>& parameters,
+                                       const training_options& options) {
+  const auto core = node_core::of(home).shared_from_this();
+  const parameter_layout layout{parameters};
+  training_state::setup setup{.plan = make_plan(parameters, options, device_manager{home}.operators()),
+                              .layout = layout,
+                              .weights = node_access{home} -> allocate_shared(layout.spec()),
+                              .rank = home.rank()};
+  for (const auto& [name, initial] : parameters) {
+    initial.copy_to(layout.part(setup.weights, name).writable());
+  }
+  setup.allocate_gradients = [core, spec = layout.spec(), made = 0]() mutable {
+    return ++made <= max_shared_buffers ? node_access {
+      core->handle()
+    } -> allocate_shared(spec) : array::allocate(spec);
+  };
+
+  const trainer_actor trainer = spawn_trainer(home, {setup.plan, options.device, setup.weights});
+  return future_access::transform(
+      detail::typed_call(home, trainer, message<proto::StartTraining>{}, detail::patience::unlimited),
+      [core, trainer,
+       setup = std::move(setup)](const result<message<proto::TrainingStarted>>& started) mutable {
+        if (!started) {
+          throw started.failure().during("starting to train");
+        }
+        setup.trainer = started.value().body.trainer();
+        setup.trainers = started.value().body.trainers();
+        setup.plan.set_slices(setup.plan.slices() > 0 ? setup.plan.slices() : setup.trainers);
+        if (setup.trainer == 0 && setup.trainers > setup.plan.slices()) {
+          fmt::print(stderr, "troupe: warning: {} trainers share {} slices, so {} of them will be idle\n",
+                     setup.trainers, setup.plan.slices(), setup.trainers - setup.plan.slices());
+        }
+        return training{std::shared_ptr<client>{new client{core, trainer, training_state{std::move(setup)}}}};
+      });
+}
+
+training::~training() {
+  if (!client_) {
+    return;
+  }
+  const node_access core{client_->core->handle()};
+  const training_progress& reached = progress();
+  message<proto::EndTraining> end;
+  if (reached.steps < reached.total_steps) {
+    *end.body.mutable_cause() =
+        to_proto(make_error(std::uncaught_exceptions() > 0 ? errc::exception : errc::cancelled,
+                            "its loop ended after {} of {} steps", reached.steps, reached.total_steps));
+  }
+  send(core->handle(), client_->trainer, std::move(end));
+}
+
+future<training_step*> training::next_async() {
+  client_->check_idle();
+  if (!client_->state.has_open_step()) {
+    const auto ready = std::make_shared<detail::future_state<training_step*>>(client_->core->home());
+    ready->complete(client_->state.open_step());
+    return future{ready};
+  }
+  return client::ask(client_, client_->state.finish_step(),
+                     [](training_state& state, const proto::Applied& applied) {
+                       state.applied(applied);
+                       return state.open_step();
+                     });
+}
+
+future<std::vector<double>> training::evaluate_async(std::int64_t samples, std::int64_t batch,
+                                                     const metrics_function& metrics) {
+  client_->check_idle();
+  if (samples < 0 || batch < 1) {
+    refuse("cannot evaluate {} samples in slices of {}", samples, batch);
+  }
+  const share mine{samples == 0 ? 0 : ((samples - 1) / batch) + 1, trainers(), trainer()};
+  std::vector<double> table;
+  std::int64_t width = 0;
+  for (std::int64_t index = mine.first; index < mine.first + mine.count; ++index) {
+    const std::vector<double> row = metrics(index * batch, std::min(batch, samples - (index * batch)));
+    if (index > mine.first && std::ssize(row) != width) {
+      refuse("one slice gave {} metrics, and another {}", width, row.size());
+    }
+    width = std::ssize(row);
+    table.insert(table.end(), row.begin(), row.end());
+  }
+  return client::ask(client_,
+                     message<proto::Tally>{{}, {array{std::move(table)}.reshaped({mine.count, width})}},
+                     [](training_state&, const proto::Tallied& tallied) {
+                       return std::vector<double>(tallied.sums().begin(), tallied.sums().end());
+                     });
+}
+
+std::vector<slice_plan> training::upcoming(std::int64_t step) const {
+  return client_->state.slices_for(step);
+}
+
+std::span<const float> training::weights() const {
+  return client_->state.given().weights.values<float>();
+}
+
+array_view training::weight(std::string_view parameter) const {
+  return client_->state.given().layout.part(client_->state.given().weights, parameter);
+}
+
+const training_progress& training::progress() const {
+  return client_->state.progress();
+}
+
+int training::trainer() const {
+  return client_->state.given().trainer;
+}
+
+int training::trainers() const {
+  return client_->state.given().trainers;
+}
+
+}  // namespace troupe
