@@ -1,0 +1,24 @@
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${TROUPE_INCLUDE_DIR}/troupe/cli SYMBOLIC)
+
+# The default network is an ordinary model file, compiled in as a string.
+file(READ train/default_model.txtpb default_model)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS train/default_model.txtpb)
+file(CONFIGURE OUTPUT ${TROUPE_GENERATED_DIR}/troupe/cli/train/default_model.inc
+  CONTENT "R\"model(${default_model})model\"" @ONLY)
+
+# Everything but the flags, so that tests can link it.
+add_library(troupe_cli STATIC
+  listings.cpp run.cpp
+  data/array_file.cpp data/dataset.cpp data/safetensors.cpp
+  launch/child_processes.cpp launch/launcher.cpp
+  train/model_file.cpp train/model_syntax.cpp train/progress_display.cpp train/train.cpp train/worker.cpp)
+troupe_compile_options(troupe_cli)
+troupe_protos(troupe_cli ${TROUPE_INCLUDE_DIR} troupe/cli/train/train.proto)
+target_link_libraries(troupe_cli
+  PUBLIC troupe::layers nlohmann_json::nlohmann_json
+  PRIVATE OpenSSL::Crypto ZLIB::ZLIB)
+set_source_files_properties(train/worker.cpp PROPERTIES COMPILE_OPTIONS -O3)  # Vectorises the scaling of pixels.
+
+troupe_program(troupe_command main.cpp LINK troupe_cli CLI11::CLI11)
+set_target_properties(troupe_command PROPERTIES OUTPUT_NAME troupe)
+target_compile_definitions(troupe_command PRIVATE TROUPE_VERSION="${PROJECT_VERSION}")

@@ -1,0 +1,76 @@
+#pragma once
+
+// The subcommands of `troupe`. Each returns its exit status, and throws `usage_error` if the user's input is
+// at fault and `troupe::error` if anything else is.
+
+#include <troupe/kernels/layers.hpp>
+#include <troupe/messages/error.hpp>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace troupe::cli {
+
+inline constexpr int status_done = 0;
+inline constexpr int status_failed = 1;
+inline constexpr int status_bad_input = 2;
+
+class usage_error : public error {
+public:
+  explicit usage_error(const error& cause) : error{cause} {}
+};
+
+/// Calls `work`, and blames the user's input for its errors.
+template <class Work>
+decltype(auto) checking_input(const Work& work) {
+  try {
+    return work();
+  } catch (const error& failure) {
+    throw usage_error{failure};
+  }
+}
+
+/// Every operator that the command knows.
+[[nodiscard]] inline operator_registry all_operators() {
+  operator_registry operators = operator_registry::built_in();
+  add_layers(operators);
+  return operators;
+}
+
+struct train_flags {
+  int trainers = 1;
+  int shards = 0;
+  std::int64_t slices = 0;
+  std::int64_t batch = 128;
+  std::int64_t epochs = 10;
+  std::string optimizer = "adam";
+  double rate = 0.001;
+  std::uint64_t seed = 0;
+  std::string data = "/usr/share/datasets/fashion-mnist";
+  std::string model;
+  std::string device;
+  std::string save;
+  std::string lane = "auto";
+  bool json = false;
+};
+
+struct run_flags {
+  int processes = 1;
+  std::string lane = "auto";
+  bool fail_fast = false;
+  std::vector<std::string> command;
+};
+
+int train(const train_flags& flags);
+
+/// What each process that `train` starts does.
+int work();
+
+int run(const run_flags& flags);
+int list_devices(bool json);
+
+/// All operators in brief, or one in full, or all in full as the page docs/operators.md.
+int list_operators(const std::string& name, bool markdown);
+
+}  // namespace troupe::cli

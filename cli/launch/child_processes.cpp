@@ -1,0 +1,229 @@
+#include <troupe/cli/launch/child_processes.hpp>
+
+#include <fcntl.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/prctl.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace troupe::cli {
+namespace {
+
+/// A longer line is passed on in pieces.
+constexpr std::size_t max_line = std::size_t{1} << 20;
+
+struct pipe_ends {
+  pipe_ends() {
+    std::array<int, 2> ends{};
+    checked(pipe2(ends.data(), O_CLOEXEC), "making a pipe");
+    reading = descriptor{ends[0]};
+    writing = descriptor{ends[1]};
+  }
+
+  descriptor reading;
+  descriptor writing;
+};
+
+std::vector<char*> pointers_to(const std::vector<std::string>& strings) {
+  std::vector<char*> pointers;
+  std::ranges::transform(strings, std::back_inserter(pointers),
+                         [](const std::string& text) { return const_cast<char*>(text.c_str()); });
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+std::vector<std::string> with_own_variables(std::vector<std::string> variables) {
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view own = *entry;
+    const std::string_view name = own.substr(0, own.find('=') + 1);
+    if (std::ranges::none_of(variables, [&](const std::string& given) { return given.starts_with(name); })) {
+      variables.emplace_back(own);
+    }
+  }
+  return variables;
+}
+
+}  // namespace
+
+std::string child_exit::how() const {
+  if (!WIFSIGNALED(status)) {
+    return fmt::format("exited with status {}", WEXITSTATUS(status));
+  }
+  const char* name = sigabbrev_np(WTERMSIG(status));
+  return name != nullptr ? fmt::format("was killed by SIG{}", name)
+                         : fmt::format("was killed by signal {}", WTERMSIG(status));
+}
+
+child_processes::child_processes()
+    : waker_{checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd")} {
+  sigset_t taken;
+  sigemptyset(&taken);
+  for (const int number : {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2}) {
+    sigaddset(&taken, number);
+  }
+  if (struct sigaction hangup{};
+      sigaction(SIGHUP, nullptr, &hangup) == 0 && hangup.sa_handler != SIG_IGN) {  // nohup
+    sigaddset(&taken, SIGHUP);
+  }
+  std::ignore = std::signal(SIGCHLD, SIG_DFL);  // If it were ignored, there would be no exit status to read.
+  pthread_sigmask(SIG_BLOCK, &taken, &saved_mask_);
+  signals_ = descriptor{checked(signalfd(-1, &taken, SFD_CLOEXEC | SFD_NONBLOCK), "making a signalfd")};
+}
+
+child_processes::~child_processes() {
+  kill_all();
+  pthread_sigmask(SIG_SETMASK, &saved_mask_, nullptr);
+}
+
+pid_t child_processes::start(int rank, const child_command& command) {
+  const std::vector<std::string> variables = with_own_variables(command.variables);
+  const std::vector<char*> argv = pointers_to(command.arguments);
+  const std::vector<char*> envp = pointers_to(variables);
+  const descriptor nothing{checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "/dev/null")};
+  std::vector<pipe_ends> captured(command.capture_output ? 2 : 0);
+  pipe_ends verdict;  // Closed by a successful exec; otherwise it carries errno.
+  const pid_t parent = getpid();
+
+  const pid_t pid = checked(fork(), "starting a process");
+  if (pid == 0) {  // This process has threads, so until exec the child may make only plain system calls.
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent) {
+      dup2(rank == 0 ? STDIN_FILENO : nothing.get(), STDIN_FILENO);
+      for (std::size_t i = 0; i < captured.size(); ++i) {
+        dup2(captured[i].writing.get(), STDOUT_FILENO + static_cast<int>(i));
+      }
+      for (const int number : command.inherited) {
+        fcntl(number, F_SETFD, 0);
+      }
+      pthread_sigmask(SIG_SETMASK, &saved_mask_, nullptr);
+      execvpe(command.program.c_str(), argv.data(), envp.data());
+    }
+    const int cause = errno;
+    std::ignore = write(verdict.writing.get(), &cause, sizeof cause);
+    _exit(127);
+  }
+
+  running_.emplace(pid, rank);
+  verdict.writing = {};
+  if (int cause = 0; read(verdict.reading.get(), &cause, sizeof cause) > 0) {
+    throw error{errc::not_found, system_failure("cannot run " + command.program, cause).what()};
+  }
+  for (std::size_t i = 0; i < captured.size(); ++i) {
+    fcntl(captured[i].reading.get(), F_SETFL, O_NONBLOCK);
+    outputs_.push_back({rank, i == 1, std::move(captured[i].reading), {}});
+  }
+  return pid;
+}
+
+/// Reads once, and returns whether there may be more right now.
+bool child_processes::read_output(output& source) {
+  std::array<char, 1U << 16U> bytes;
+  const ssize_t count = source.pipe ? read(source.pipe.get(), bytes.data(), bytes.size()) : 0;
+  if (count == 0) {
+    close_output(source);
+  }
+  for (const char byte : std::span{bytes}.first(std::max<ssize_t>(count, 0))) {
+    if (byte != '\n') {
+      source.unfinished += byte;
+    }
+    if (byte == '\n' || source.unfinished.size() == max_line) {
+      events_.emplace_back(child_line{source.rank, source.is_error, std::exchange(source.unfinished, {})});
+    }
+  }
+  return count > 0;
+}
+
+void child_processes::close_output(output& source) {
+  if (!source.unfinished.empty()) {
+    events_.emplace_back(child_line{source.rank, source.is_error, std::exchange(source.unfinished, {})});
+  }
+  source.pipe = {};
+}
+
+void child_processes::read_signals() {
+  for (signalfd_siginfo info{}; read(signals_.get(), &info, sizeof info) > 0;) {
+    if (info.ssi_signo != SIGCHLD) {
+      events_.emplace_back(own_signal{static_cast<int>(info.ssi_signo),
+                                      info.ssi_code == SI_KERNEL && info.ssi_signo != SIGHUP});
+    }
+  }
+  int status = 0;
+  for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+    const auto child = running_.extract(pid);
+    for (output& source : outputs_) {
+      if (child && source.rank == child.mapped()) {
+        // A grandchild may hold the pipe open and write for ever, so read no more than a pipe can hold.
+        for (int reads = 0; reads < 16 && read_output(source); ++reads) {
+        }
+        close_output(source);
+      }
+    }
+    if (child) {
+      events_.emplace_back(child_exit{child.mapped(), pid, status});
+    }
+  }
+}
+
+child_event child_processes::next_event(std::optional<duration> limit) {
+  if (events_.empty()) {
+    outputs_.remove_if([](const output& source) { return !source.pipe; });
+    std::vector<pollfd> watched{{signals_.get(), POLLIN, 0}, {waker_.get(), POLLIN, 0}};
+    for (const output& source : outputs_) {
+      watched.push_back({source.pipe.get(), POLLIN, 0});
+    }
+    const auto milliseconds =
+        std::chrono::ceil<std::chrono::milliseconds>(std::max(limit.value_or(duration{}), duration{}));
+    poll(watched.data(), watched.size(), limit ? static_cast<int>(milliseconds.count()) : -1);
+
+    eventfd_t wakes = 0;
+    eventfd_read(waker_.get(), &wakes);
+    auto ready = watched.begin() + 2;
+    for (output& source : outputs_) {
+      if (ready++->revents != 0) {
+        read_output(source);
+      }
+    }
+    read_signals();
+  }
+  if (events_.empty()) {
+    return {};
+  }
+  child_event next = std::move(events_.front());
+  events_.pop_front();
+  return next;
+}
+
+void child_processes::wake() {
+  eventfd_write(waker_.get(), 1);
+}
+
+void child_processes::signal_all(int number) {
+  for (const auto& [pid, rank] : running_) {
+    kill(pid, number);
+  }
+}
+
+void child_processes::kill_all() {
+  signal_all(SIGSTOP);  // So that none lives to report the death of another.
+  signal_all(SIGKILL);
+  for (const auto& [pid, rank] : std::exchange(running_, {})) {
+    waitpid(pid, nullptr, 0);
+  }
+}
+
+void child_processes::die_of(int number) {
+  kill_all();
+  std::ignore = std::fflush(nullptr);
+  std::ignore = std::signal(number, SIG_DFL);
+  sigset_t none;
+  sigemptyset(&none);
+  pthread_sigmask(SIG_SETMASK, &none, nullptr);
+  std::ignore = raise(number);
+  _exit(128 + number);
+}
+
+}  // namespace troupe::cli

@@ -1,0 +1,148 @@
+// The flags of the `troupe` command.
+
+#include <troupe/cli/commands.hpp>
+
+#include <CLI/CLI.hpp>
+
+#include <charconv>
+#include <iostream>
+#include <limits>
+
+namespace {
+
+using namespace troupe::cli;
+
+/// CLI11's own conversion reads "010" as octal, and lets numbers wrap.
+template <class T>
+CLI::Option* add_count(CLI::App& command, const std::string& name, T& value, T least, const std::string& help,
+                       T most = std::numeric_limits<T>::max()) {
+  const auto read = [&value, name, least, most](const std::string& text) {
+    const auto [end, failure] = std::from_chars(text.data(), text.data() + text.size(), value);
+    if (failure != std::errc{} || end != text.data() + text.size() || value < least || value > most) {
+      throw CLI::ValidationError{name, "'" + text + "' is not a whole number from " + std::to_string(least) +
+                                           " to " + std::to_string(most)};
+    }
+  };
+  CLI::Option* option = command.add_option_function<std::string>(name, read, help)->type_name("N");
+  return value >= least ? option->default_str(std::to_string(value)) : option;
+}
+
+constexpr int max_processes = 1024;
+
+std::string not_empty(const std::string& text) {
+  return text.empty() ? "the value is empty" : "";
+}
+
+void add_text(CLI::App& command, const std::string& name, std::string& value, const std::string& kind,
+              const std::string& help) {
+  command.add_option(name, value, help)->type_name(kind)->capture_default_str()->check(not_empty);
+}
+
+void add_lane(CLI::App& command, std::string& lane) {
+  add_text(command, "--lane", lane, "LANE", "How arrays travel: auto, shm or caf");
+}
+
+CLI::App* add_train(CLI::App& app, train_flags& flags) {
+  CLI::App& command =
+      *app.add_subcommand("train", "Train a model of built-in operators, in processes that this starts");
+  add_count(command, "-n", flags.trainers, 1, "Trainer processes", max_processes);
+  add_count(command, "--shards", flags.shards, 0,
+            "Processes that hold only shards; with none, the trainers hold them", max_processes);
+  add_count<std::int64_t>(
+      command, "--slices", flags.slices, 1,
+      "Slices in a batch; the weights depend on this and not on -n [default: one for each trainer]");
+  add_count<std::int64_t>(command, "--batch", flags.batch, 1, "Samples in a step, over all trainers");
+  add_count<std::int64_t>(command, "--epochs", flags.epochs, 0, "Passes over the data");
+  add_text(command, "--optimizer", flags.optimizer, "NAME",
+           "sgd, momentum, adagrad, adadelta, rmsprop, adam or adamw");
+  command.add_option("--lr", flags.rate, "The first learning rate, which falls along a cosine")
+      ->capture_default_str()
+      ->check(not_empty);
+  add_count<std::uint64_t>(command, "--seed", flags.seed, 0,
+                           "Seeds the first weights and the order of the samples");
+  add_text(command, "--data", flags.data, "DIR", "A folder of IDX or NPY files");
+  add_text(command, "--model", flags.model, "FILE",
+           "A model in Protobuf text format [default: a network with two hidden layers]");
+  add_text(command, "--device", flags.device, "NAME",
+           "Such as cpu or gpu:1 [default: the best that can run the model]");
+  add_text(command, "--save", flags.save, "FILE", "Write the final weights as safetensors");
+  add_lane(command, flags.lane);
+  command.add_flag("--json", flags.json, "Print one JSON object for each event");
+  return &command;
+}
+
+CLI::App* add_run(CLI::App& app, run_flags& flags) {
+  CLI::App& command =
+      *app.add_subcommand("run", "Start processes of a program as one job: troupe run -n N -- PROGRAM ...");
+  add_count(command, "-n", flags.processes, 1, "Processes", max_processes);
+  add_lane(command, flags.lane);
+  command.add_flag("--fail-fast", flags.fail_fast, "Stop all processes when one fails");
+  return &command;
+}
+
+int dispatch(std::vector<std::string> words) {
+  if (words == std::vector<std::string>{"worker"}) {  // Started by `train`, and not for people.
+    return work();
+  }
+  CLI::App app{"Troupe: actors for distributed training.", "troupe"};
+  app.set_version_flag("--version", "troupe " TROUPE_VERSION);
+  app.require_subcommand(0, 1);
+
+  train_flags for_train;
+  const CLI::App* train_command = add_train(app, for_train);
+  run_flags for_run;
+  const CLI::App* run_command = add_run(app, for_run);
+
+  bool json = false;
+  CLI::App* devices_command = app.add_subcommand("devices", "List this machine's devices");
+  devices_command->add_flag("--json", json, "Print a JSON list");
+
+  std::string name;
+  bool markdown = false;
+  CLI::App* ops_command = app.add_subcommand("ops", "List the operators, or explain one");
+  CLI::Option* name_option = ops_command->add_option("NAME", name, "The operator to explain");
+  ops_command->add_flag("--markdown", markdown, "Print the reference page of all operators")
+      ->excludes(name_option);
+
+  // What follows "--" is the program's, whatever it looks like.
+  if (const auto dashes = std::ranges::find(words, "--"); dashes != words.end() && words.front() == "run") {
+    for_run.command.assign(dashes + 1, words.end());
+    words.erase(dashes, words.end());
+  }
+  try {
+    app.parse(std::vector(words.rbegin(), words.rend()));
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& mistake) {
+    throw usage_error{{troupe::errc::invalid_argument, std::string{mistake.what()} + " (see --help)"}};
+  }
+
+  if (train_command->parsed()) {
+    return train(for_train);
+  }
+  if (run_command->parsed()) {
+    return run(for_run);
+  }
+  if (devices_command->parsed()) {
+    return list_devices(json);
+  }
+  if (ops_command->parsed()) {
+    return list_operators(name, markdown);
+  }
+  std::cerr << app.help();
+  return status_bad_input;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return dispatch({argv + 1, argv + argc});
+  } catch (const usage_error& mistake) {
+    std::cerr << "troupe: " << mistake.what() << '\n';
+    return status_bad_input;
+  } catch (const std::exception& failure) {
+    std::cerr << "troupe: " << failure.what() << '\n';
+    return status_failed;
+  }
+}

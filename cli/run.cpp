@@ -1,0 +1,136 @@
+// `troupe run`.
+
+#include <troupe/cli/commands.hpp>
+#include <troupe/cli/launch/launcher.hpp>
+#include <troupe/runtime/job_settings.hpp>
+
+#include <algorithm>
+#include <cstdio>
+
+namespace troupe::cli {
+namespace {
+
+using std::chrono::steady_clock;
+
+/// How long processes have to end after --fail-fast has asked them to.
+constexpr duration grace = std::chrono::seconds{3};
+
+class job_watch {
+public:
+  job_watch(launcher& job, bool fail_fast) : job_{job}, fail_fast_{fail_fast} {}
+
+  /// Passes on output and signals until every process has ended.
+  void follow() {
+    while (!job_.children().finished()) {
+      const auto limit = kill_at_ ? std::optional{*kill_at_ - steady_clock::now()} : std::nullopt;
+      std::visit([this](const auto& event) { handle(event); }, job_.next_event(limit));
+      if (kill_at_ && steady_clock::now() >= *kill_at_) {
+        job_.children().signal_all(SIGKILL);
+        kill_at_.reset();
+      }
+    }
+  }
+
+  int conclude() {
+    if (failures_.empty()) {
+      return status_done;
+    }
+    if (ending_signal_ != 0) {
+      job_.children().die_of(ending_signal_);
+    }
+    // Processes exit in any order. Membership knows who went first, and one that never joined went before
+    // that.
+    const proto::Departures all = job_.departures();
+    const auto departure_of = [&](const child_exit& failure) {
+      return std::find_if(all.departures().begin(), all.departures().end(),
+                          [&](const proto::Departure& gone) { return gone.member().rank() == failure.rank; });
+    };
+    std::erase_if(failures_, [&](const child_exit& failure) {
+      const auto gone = departure_of(failure);
+      return gone != all.departures().end() && gone->recovered() && !stopping_;
+    });
+    if (failures_.empty()) {
+      return status_done;
+    }
+    const bool formed = std::cmp_equal(all.departures_size(), job_.head().size());
+    const child_exit first =
+        !formed ? failures_.front() : *std::ranges::min_element(failures_, {}, departure_of);
+    const std::string& said = last_errors_[first.rank];
+    fail(errc::lost_peer, "the job failed, first on rank {} (pid {}), which {}{}{}", first.rank, first.pid,
+         first.how(), said.empty() ? "" : "; its last message: ", said);
+  }
+
+private:
+  void handle(std::monostate /*nothing*/) {}
+
+  void handle(const child_line& line) {
+    std::FILE* stream = line.is_error ? stderr : stdout;
+    fmt::print(stream, "[{}] {}\n", line.rank, line.text);
+    std::ignore = std::fflush(stream);
+    if (const std::size_t start = line.text.find_first_not_of(" \t\r");
+        line.is_error && start != std::string::npos) {
+      last_errors_[line.rank] = line.text.substr(start, 500);
+    }
+  }
+
+  void handle(const child_exit& ended) {
+    const bool stopped_by_us =
+        stopping_ && WIFSIGNALED(ended.status) &&
+        (WTERMSIG(ended.status) == SIGTERM || (!kill_at_ && WTERMSIG(ended.status) == SIGKILL));
+    if (ended.succeeded() || stopped_by_us) {
+      return;
+    }
+    failures_.push_back(ended);
+    if (ending_signal_ == 0) {
+      fmt::print(stderr, "troupe: rank {} (pid {}) {}\n", ended.rank, ended.pid, ended.how());
+    }
+    if (fail_fast_ && !std::exchange(stopping_, true)) {
+      job_.children().signal_all(SIGTERM);
+      kill_at_ = steady_clock::now() + grace;
+    }
+  }
+
+  void handle(const own_signal& signal) {
+    if (signal.number == SIGINT && ending_signal_ == SIGINT) {  // The second Ctrl-C.
+      job_.children().die_of(SIGINT);
+    }
+    if (signal.number != SIGUSR1 && signal.number != SIGUSR2) {
+      ending_signal_ = signal.number;
+    }
+    if (!signal.from_terminal) {
+      job_.children().signal_all(signal.number);
+    }
+  }
+
+  launcher& job_;
+  bool fail_fast_;
+  bool stopping_ = false;
+  std::optional<time_point> kill_at_;
+  int ending_signal_ = 0;
+  std::vector<child_exit> failures_;
+  std::map<int, std::string> last_errors_;
+};
+
+}  // namespace
+
+int run(const run_flags& flags) {
+  if (flags.command.empty()) {
+    throw usage_error{{errc::invalid_argument, "no program to run; write: troupe run -n N -- PROGRAM ..."}};
+  }
+  launcher job{flags.processes, checking_input([&] { return parse_lane(flags.lane); })};
+  for (int rank = 0; rank < flags.processes; ++rank) {
+    try {
+      job.start(rank, {.program = flags.command.front(), .arguments = flags.command, .capture_output = true});
+    } catch (const error& failure) {
+      if (failure.code() == errc::not_found) {
+        throw usage_error{failure};
+      }
+      throw;
+    }
+  }
+  job_watch watch{job, flags.fail_fast};
+  watch.follow();
+  return watch.conclude();
+}
+
+}  // namespace troupe::cli

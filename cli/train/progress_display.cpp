@@ -1,0 +1,141 @@
+#include <troupe/cli/train/progress_display.hpp>
+#include <troupe/messages/fail.hpp>
+
+#include <nlohmann/json.hpp>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+
+namespace troupe::cli {
+namespace {
+
+using json = nlohmann::ordered_json;
+
+void emit(const std::string& text) {
+  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
+    throw system_failure("writing to standard output");
+  }
+}
+
+std::string counted(std::int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+class json_display final : public progress_display {
+public:
+  void start(const job_outline& job) override {
+    json nodes = json::array();
+    for (int rank = 0; rank < std::ssize(job.pids); ++rank) {
+      nodes.push_back(
+          {{"rank", rank}, {"role", rank < job.trainers ? "trainer" : "shard"}, {"pid", job.pids[rank]}});
+    }
+    print({{"event", "start"},
+           {"address", job.address},
+           {"step", 0},
+           {"slices", job.slices},
+           {"nodes", nodes}});
+  }
+
+  void epoch(const proto::TrainReport& report) override {
+    print({{"event", "epoch"},
+           {"epoch", report.epoch()},
+           {"step", report.step()},
+           {"loss", report.loss()},
+           {"test_accuracy", report.test_accuracy()},
+           {"seconds", report.seconds()}});
+  }
+
+  void lost(int rank, const std::string& reason) override {
+    print({{"event", "lost"}, {"rank", rank}, {"reason", reason}});
+  }
+
+  void done(const proto::TrainReport& report, const std::string& weights_sha256) override {
+    print({{"event", "done"},
+           {"step", report.step()},
+           {"test_accuracy", report.test_accuracy()},
+           {"weights_sha256", weights_sha256}});
+  }
+
+private:
+  static void print(const json& event) {
+    emit(event.dump(-1, ' ', false, json::error_handler_t::replace) + "\n");
+  }
+};
+
+class text_display final : public progress_display {
+public:
+  explicit text_display(bool with_bar) : with_bar_{with_bar} {}
+
+  ~text_display() override {
+    if (bar_shown_) {
+      std::ignore = std::fputs(erase_line, stdout);
+      std::ignore = std::fflush(stdout);
+    }
+  }
+
+  void start(const job_outline& job) override {
+    epochs_ = job.epochs;
+    const std::int64_t shards = std::ssize(job.pids) - job.trainers;
+    line(fmt::format("training {} on {} from {}: {}{}, {}", counted(job.weights, "weight"),
+                     counted(job.samples, "sample"), job.data, counted(job.trainers, "trainer"),
+                     shards > 0 ? ", " + counted(shards, "shard") : "", counted(job.slices, "slice")));
+  }
+
+  void progress(const proto::TrainReport& report) override {
+    if (!with_bar_) {
+      return;
+    }
+    const double share = static_cast<double>(report.step()) / static_cast<double>(report.total_steps());
+    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - started_;
+    const auto left =
+        static_cast<std::int64_t>(std::ceil(std::min(elapsed.count() * (1 - share) / share, 1e9)));
+    const std::string before = fmt::format("epoch {}/{} ", report.epoch(), epochs_);
+    const std::string after =
+        fmt::format(" {:3.0f}%  loss {:.4f}  {:.0f} samples/s  {}:{:02} left", 100 * share, report.loss(),
+                    report.samples() / report.seconds(), left / 60, left % 60);
+    winsize size{};
+    const int columns =
+        (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80) - 1;
+    const int cells = std::clamp(columns - static_cast<int>(before.size() + after.size()) - 2, 0, 40);
+    const std::string filled(static_cast<std::size_t>(share * cells), '#');
+    emit(erase_line + fmt::format("{}[{:-<{}}]{}", before, filled, cells, after).substr(0, columns));
+    bar_shown_ = true;
+  }
+
+  void epoch(const proto::TrainReport& report) override {
+    line(fmt::format("epoch {}/{}  loss {:.4f}  test accuracy {:.2f}%  {:.2f} s  {:.0f} samples/s",
+                     report.epoch(), epochs_, report.loss(), 100 * report.test_accuracy(), report.seconds(),
+                     report.samples() / report.seconds()));
+  }
+
+  void done(const proto::TrainReport& report, const std::string& weights_sha256) override {
+    line(fmt::format("done after {}: test accuracy {:.2f}%, weights_sha256 {}",
+                     counted(report.step(), "step"), 100 * report.test_accuracy(), weights_sha256));
+  }
+
+private:
+  static constexpr const char* erase_line = "\r\x1b[K";
+
+  void line(const std::string& text) {
+    emit((std::exchange(bar_shown_, false) ? erase_line : "") + text + "\n");
+  }
+
+  bool with_bar_;
+  bool bar_shown_ = false;
+  std::int64_t epochs_ = 0;
+  std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
+};
+
+}  // namespace
+
+std::unique_ptr<progress_display> progress_display::make(bool json) {
+  if (json) {
+    return std::make_unique<json_display>();
+  }
+  return std::make_unique<text_display>(isatty(STDOUT_FILENO) == 1);
+}
+
+}  // namespace troupe::cli

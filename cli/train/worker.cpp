@@ -1,0 +1,212 @@
+// A process of `troupe train`. It is an ordinary user of troupe::training and troupe::device.
+
+#include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/actors/training/training.hpp>
+#include <troupe/cli/commands.hpp>
+#include <troupe/cli/data/dataset.hpp>
+#include <troupe/cli/train/model_file.hpp>
+#include <troupe/cli/train/monitor.hpp>
+#include <troupe/kernels/backward.hpp>
+#include <troupe/messages/array_header.hpp>
+#include <troupe/messages/failure.hpp>
+
+#include <algorithm>
+#include <csignal>
+#include <numeric>
+#include <random>
+
+namespace troupe::cli {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::int64_t evaluation_batch = 250;
+constexpr duration progress_interval = 100ms;
+
+samples open_samples(const proto::TrainJob::Table& features, const proto::TrainJob::Table& labels) {
+  return {table::open(descriptor{features.file()}, read_spec(features.spec())),
+          table::open(descriptor{labels.file()}, read_spec(labels.spec()))};
+}
+
+training start_training(node& home, const proto::TrainJob& job, std::int64_t sample_count) {
+  std::mt19937_64 random{job.seed()};
+  std::vector<array> values;
+  std::vector<parameter> parameters;
+  for (const proto::Model::Parameter& entry : job.model().parameters()) {
+    const array& made = values.emplace_back(
+        array::allocate({element_type::float32, {entry.shape().begin(), entry.shape().end()}}));
+    // The standard's distributions differ between libraries; its generators do not.
+    std::ranges::generate(made.writable().values<float>(), [&] {
+      const double unit = static_cast<double>(random() >> 11U) * 0x1p-53;
+      return static_cast<float>(entry.mean() + (entry.bound() * ((2 * unit) - 1)));
+    });
+    parameters.push_back({entry.name(), made});
+  }
+  return {home,
+          parameters,
+          {.samples = sample_count,
+           .batch = job.batch(),
+           .epochs = job.epochs(),
+           .slices = job.slices(),
+           .seed = job.seed(),
+           .optimizer = {.type = job.optimizer(), .rate = job.rate(), .schedule = rate_schedule::cosine},
+           .device = job.device()}};
+}
+
+/// Runs a model's passes on a device.
+class network {
+public:
+  network(const proto::Model& model, device on, const training& run)
+      : model_{model}, device_{std::move(on)}, passes_{model.forward().begin(), model.forward().end()} {
+    passes_.insert(passes_.end(), model.backward().begin(), model.backward().end());
+    for (const proto::Model::Parameter& entry : model.parameters()) {
+      weights_.push_back({entry.name(), run.weight(entry.name())});
+    }
+  }
+
+  void learn(const samples& data, slice& part) {
+    std::vector<binding> bindings = bind(data, part.samples());
+    part.skip_zeroing();
+    for (const proto::Model::Parameter& entry : model_.parameters()) {
+      bindings.push_back({gradient_name(entry.name()), part.gradient(entry.name())});
+    }
+    device_.run(passes_, bindings);
+    part.report(std::accumulate(losses_.begin(), losses_.end(), 0.0));
+  }
+
+  std::int64_t count_correct(const samples& data, std::int64_t first, std::int64_t count) {
+    std::vector<std::int64_t> indices(count);
+    std::iota(indices.begin(), indices.end(), first);
+    device_.run(std::span{passes_}.first(model_.forward_size()), bind(data, indices));
+    const array scores = device_.read(model_.scores());
+    const std::int64_t classes = scores.shape()[1];
+    std::int64_t correct = 0;
+    for (std::int64_t sample = 0; sample < count; ++sample) {
+      const std::span row = scores.values<float>().subspan(sample * classes, classes);
+      correct += std::ranges::max_element(row) - row.begin() == labels_[sample] ? 1 : 0;
+    }
+    return correct;
+  }
+
+private:
+  /// Gathers the samples, and binds all that the forward pass needs.
+  std::vector<binding> bind(const samples& data, std::span<const std::int64_t> indices) {
+    const std::int64_t width = data.width();
+    const array& stored = data.features.values;
+    features_.resize(indices.size() * width);
+    labels_.resize(indices.size());
+    losses_.resize(indices.size());
+    for (std::size_t i = 0; i < indices.size(); ++i) {
+      labels_[i] = data.labels.values.values<std::int64_t>()[indices[i]];
+      if (stored.type() == element_type::uint8) {
+        std::ranges::transform(stored.values<std::uint8_t>().subspan(indices[i] * width, width),
+                               &features_[i * width],
+                               [](std::uint8_t pixel) { return static_cast<float>(pixel) / 255; });
+      } else {
+        std::ranges::copy(stored.values<float>().subspan(indices[i] * width, width), &features_[i * width]);
+      }
+    }
+    std::vector<binding> bindings = weights_;
+    bindings.push_back({features_variable, array_view{features_}.reshaped({std::ssize(indices), width})});
+    bindings.push_back({labels_variable, labels_});
+    bindings.push_back({model_.loss(), losses_});
+    return bindings;
+  }
+
+  const proto::Model& model_;
+  device device_;
+  std::vector<operator_descriptor> passes_;  // Forward, then backward.
+  std::vector<binding> weights_;
+  std::vector<float> features_;
+  std::vector<std::int64_t> labels_;
+  std::vector<float> losses_;
+};
+
+void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob& job) {
+  const samples train_data = open_samples(job.train_features(), job.train_labels());
+  const samples test_data = open_samples(job.test_features(), job.test_labels());
+  training run = start_training(home, job, train_data.count());
+  network model{job.model(), device_manager{home}.open(job.device(), operator_types(job.model())), run};
+
+  proto::TrainReport status;
+  const auto report = [&](proto::TrainReport::Kind kind, std::vector<array> arrays = {}) {
+    status.set_kind(kind);
+    if (run.trainer() == 0) {
+      send(home, monitor, message<proto::TrainReport>{status, std::move(arrays)});
+    }
+  };
+  const auto test = [&] {
+    const auto correct =
+        run.evaluate(test_data.count(), evaluation_batch, [&](std::int64_t first, std::int64_t count) {
+          return std::vector{static_cast<double>(model.count_correct(test_data, first, count))};
+        });
+    status.set_test_accuracy(correct.at(0) / static_cast<double>(test_data.count()));
+  };
+
+  status.set_total_steps(run.progress().total_steps);
+  training_step* step = run.next();
+  for (std::int64_t epoch = 1; step != nullptr; ++epoch) {
+    const time_point start = home.now();
+    time_point reported = start;
+    double loss_sum = 0;
+    status.set_epoch(epoch);
+    status.set_samples(0);
+    do {
+      for (slice& part : step->slices()) {
+        model.learn(train_data, part);
+      }
+      step = run.next();
+      loss_sum += run.progress().loss_sum;
+      status.set_step(run.progress().steps);
+      status.set_samples(status.samples() + run.progress().weight);
+      status.set_loss(loss_sum / status.samples());
+      const time_point now = home.now();
+      status.set_seconds(std::chrono::duration<double>{now - start}.count());
+      if (now - reported > progress_interval) {
+        reported = now;
+        report(proto::TrainReport::PROGRESS);
+      }
+    } while (!run.progress().ended_epoch());
+    test();
+    report(proto::TrainReport::EPOCH);
+  }
+  if (job.epochs() == 0) {
+    test();
+  }
+  if (!std::ranges::all_of(run.weights(), [](float weight) { return std::isfinite(weight); })) {
+    fail(errc::not_finite, "step {}: the weights are not finite; try a lower learning rate",
+         status.step() - 1);
+  }
+  report(proto::TrainReport::DONE, {array::copy_of(run.weights())});
+}
+
+}  // namespace
+
+int work() {
+  std::ignore =
+      std::signal(SIGINT, SIG_IGN);  // A terminal sends it to every process, and the launcher acts on it.
+  node home = node::join();
+  if (home.size() == 1 && std::getenv("TROUPE_RANK") == nullptr) {  // NOLINT(concurrency-mt-unsafe)
+    throw usage_error{{errc::invalid_argument, "workers are started by `troupe train`"}};
+  }
+  const device_manager devices{home, {.operators = all_operators()}};
+  const auto monitor = find<monitor_actor>(home, monitor_name);
+  try {
+    const proto::TrainJob job = call(home, monitor, message<proto::GetTrainJob>{}).body;
+    if (home.rank() < job.trainers()) {
+      train_model(home, monitor, job);
+    } else {
+      host_shard(home);
+    }
+    return status_done;
+  } catch (const std::exception&) {
+    message<proto::TrainReport> last;
+    last.body.set_kind(proto::TrainReport::FAILED);
+    last.body.set_rank(home.rank());
+    *last.body.mutable_failure() = to_proto(error::from());
+    std::ignore = call_async(home, monitor, std::move(last)).wait();
+    return status_failed;
+  }
+}
+
+}  // namespace troupe::cli
