@@ -1,0 +1,59 @@
+"""Running contenders in turn, and printing what they took."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).resolve().parent
+BIN = HERE.parent / "build" / "bin"
+TROUPE = BIN / "troupe"
+LIMIT = 1800
+
+
+def peer(script: str) -> tuple[object, ...]:
+    return sys.executable, HERE / "peers" / script
+
+
+def on_loopback_only(*words: object) -> tuple[object, ...]:
+    """The command, in a network namespace from which nothing else can be reached."""
+    unshare = ("unshare", "--net") if os.geteuid() == 0 else ("unshare", "--map-root-user", "--net")
+    return *unshare, "sh", "-c", 'PATH=$PATH:/usr/sbin; ip link set lo up && exec "$@"', "sh", *words
+
+
+def output_of(*words: object) -> str:
+    done = subprocess.run([str(word) for word in words], capture_output=True, text=True, timeout=LIMIT)
+    if done.returncode != 0:
+        sys.exit(f"{' '.join(map(str, words))} failed:\n{done.stdout}{done.stderr}")
+    return done.stdout
+
+
+def records_of(*words: object) -> list[dict[str, Any]]:
+    """The lines of JSON that a command prints, with or without `troupe run`'s prefix for rank 0."""
+    lines = (line.removeprefix("[0] ") for line in output_of(*words).splitlines())
+    return [json.loads(line) for line in lines if line.startswith("{")]
+
+
+def take_turns(contenders: Mapping[str, Callable[[], Sequence[float]]], rounds: int) -> dict[str, list[float]]:
+    """Alternates the contenders, so that the machine's moods reach all of them."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, measure in contenders.items():
+            times[name] += measure()
+    return times
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
+
+
+def compare(title: str, times: Mapping[str, Sequence[float]]) -> None:
+    """Prints a table, with each median as a multiple of the first."""
+    print(f"\n| {title} | Median (range) | Relative |\n|---|---|---|")
+    first = statistics.median(next(iter(times.values())))
+    for name, values in times.items():
+        print(f"| {name} | {spread(values)} | {statistics.median(values) / first:.2f} |", flush=True)

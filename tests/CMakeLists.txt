@@ -1,0 +1,37 @@
+find_package(Boost REQUIRED COMPONENTS unit_test_framework)
+find_package(rapidcheck REQUIRED)
+
+add_library(test_support STATIC support/main.cpp)
+troupe_compile_flags(test_support)
+troupe_protos(test_support ${PROJECT_SOURCE_DIR} tests/support/test.proto)
+target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(test_support PUBLIC troupe::testing troupe_cli Boost::unit_test_framework rapidcheck hwy::hwy)
+# The library is optimised. The tests are not, which more than halves their time to compile.
+target_compile_options(test_support PUBLIC -O0)
+target_precompile_headers(test_support PRIVATE
+  ${PROJECT_SOURCE_DIR}/cmake/precompiled.hpp <boost/test/unit_test.hpp> <rapidcheck.h>)
+
+# Each folder is a program and a CTest label, and each NAME_test.cpp in it a suite and a test.
+foreach(folder IN ITEMS reference unit simulation network)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
+  add_executable(${folder}_tests ${sources})
+  troupe_compile_flags(${folder}_tests)
+  target_link_libraries(${folder}_tests PRIVATE test_support)
+  target_precompile_headers(${folder}_tests REUSE_FROM test_support)
+  foreach(source IN LISTS sources)
+    get_filename_component(suite ${source} NAME_WE)
+    add_test(NAME ${folder}/${suite} COMMAND ${folder}_tests --run_test=${suite})
+    set_tests_properties(${folder}/${suite} PROPERTIES LABELS ${folder} TIMEOUT 900)
+  endforeach()
+endforeach()
+
+# The command and the examples, as real processes.
+troupe_program(test_member command/member.cpp)
+find_program(TROUPE_PYTEST NAMES pytest-3 pytest REQUIRED)
+file(GLOB scripts CONFIGURE_DEPENDS command/test_*.py)
+foreach(script IN LISTS scripts)
+  get_filename_component(name ${script} NAME_WE)
+  add_test(NAME command/${name} COMMAND ${TROUPE_PYTEST} -q -p no:cacheprovider ${script})
+  set_tests_properties(command/${name} PROPERTIES LABELS command TIMEOUT 1800 RUN_SERIAL ON
+    ENVIRONMENT "TROUPE_TEST_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1")
+endforeach()

@@ -1,0 +1,50 @@
+// A program for `troupe run` to start. Its argument says how it behaves; rank 1 is the one that fails.
+
+#include <troupe/runtime/node.hpp>
+
+#include <unistd.h>
+
+#include <csignal>
+#include <iostream>
+#include <string>
+
+namespace {
+
+int behave(const std::string& mode) {
+  troupe::node home = troupe::node::join();
+  std::cout << "rank " << home.rank() << " of " << home.size() << ", pid " << getpid() << '\n' << std::flush;
+  home.barrier();
+  if (mode == "greet") {
+    return 0;
+  }
+  if (home.rank() == 1 && mode == "throw") {
+    throw std::runtime_error{"the first cause"};
+  }
+  if (home.rank() == 1 && mode != "wait") {
+    std::ignore = raise(SIGKILL);
+  }
+  if (mode == "throw") {
+    home.barrier();
+    throw std::runtime_error{"a consequence"};
+  }
+  if (mode == "wait" || mode == "ignore") {
+    home.sleep(std::chrono::minutes{5});
+  }
+  const troupe::loss lost = home.next_loss().get();
+  std::cout << "heard: " << lost.reason << '\n';
+  if (mode == "recover") {
+    home.recovered(lost.rank);
+  }
+  return 0;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    return behave(argc > 1 ? argv[1] : "greet");
+  } catch (const std::exception& thrown) {
+    std::cerr << thrown.what() << '\n';
+    return 3;
+  }
+}

@@ -1,0 +1,69 @@
+import os
+import re
+import signal
+
+import numpy as np
+import pytest
+from commands import BUILD, ROOT, TROUPE, program, run, started
+
+
+def test_hello():
+    assert "[2] hello from rank 2 of 3" in run(TROUPE, "run", "-n", 3, "--", program("hello")).stdout
+
+
+def test_custom_operator():
+    assert run(program("custom_operator")).stdout == "y = 1 8 270\nx@GRAD = 3 12 270\n"
+
+
+def test_logistic_regression_gives_the_same_bits_alone_and_as_a_job(tmp_path):
+    random = np.random.default_rng(0)
+    truth = random.normal(size=8)
+    files = [tmp_path / f"part-{count}" for count in (3000, 0, 17, 801)]
+    for file in files:
+        x = random.normal(size=(int(file.name[5:]), 8))
+        np.c_[x, x @ truth > 0.5].astype("f4").tofile(file)
+    alone = run(program("logistic_regression"), *files).stdout
+    assert float(alone.split()[1]) > 0.97
+    together = run(TROUPE, "run", "-n", 3, "--", program("logistic_regression"), *files).stdout
+    assert together.replace("[0] ", "") == alone
+
+
+def test_cart_pole_is_solved_though_its_only_rollout_process_is_killed():
+    with started(TROUPE, "run", "-n", 2, "--", program("cart_pole")) as job:
+        pids = dict(job.stdout.readline().split(" pid ") for _ in range(2))
+        os.kill(int(pids["[1]"]), signal.SIGKILL)
+        output, errors = job.communicate(timeout=300)
+    assert "was killed by SIGKILL" in errors
+    assert float(re.search(r"solved: the pole stays up for ([\d.]+)", output)[1]) >= 475
+    assert job.returncode == 0, errors
+
+
+def test_the_kit_finds_the_ordering_bug_and_replays_it_in_another_process():
+    def report(**variables):
+        done = run(program("ordering_bug"), "--run_test=announcing_too_early", env={**os.environ, **variables})
+        assert done.returncode != 0
+        return done.stdout
+
+    found = report()
+    assert "[0 != 42]" in found
+    assert "store.Get" in found
+    assert report(TROUPE_SEED=re.search(r"TROUPE_SEED=(\d+)", found)[1]) == found
+    assert run(program("ordering_bug"), "--run_test=waiting_for_the_write").returncode == 0
+
+
+@pytest.mark.parametrize("declaration", ["troupe::actor<troupe::takes<float>>", "troupe::message<std::vector<float>>"])
+def test_a_type_that_cannot_travel_is_a_readable_compile_error(declaration):
+    source = f"#include <troupe/runtime/actor.hpp>\n{declaration} variable;"
+    done = run("c++", "-std=c++20", "-fsyntax-only", f"-I{BUILD}/include", "-xc++", "-", input=source)
+    assert "this type cannot travel" in next(line for line in done.stderr.splitlines() if "error:" in line)
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_snippets_are_cut_from_code_that_is_compiled(page):
+    def squeezed(code):
+        return "".join(re.sub(r"//.*", "", code).split())
+
+    files = [file for folder in ("examples", "tests") for file in (ROOT / folder).rglob("*.[ch]pp")]
+    compiled = squeezed("\n".join(file.read_text() for file in files))
+    for snippet in re.findall(r"```cpp\n(.*?)```", page.read_text(), re.S):
+        assert squeezed(snippet) in compiled, snippet

@@ -1,0 +1,64 @@
+import re
+import signal
+import sys
+
+import pytest
+from commands import TROUPE, must_end, program, refusal, run, started
+
+MEMBER = program("test_member")
+
+
+def job(*words, flags=()):
+    return run(TROUPE, "run", "-n", 3, *flags, "--", *words)
+
+
+def test_a_program_runs_alone_or_as_a_job():
+    assert run(MEMBER).stdout.startswith("rank 0 of 1")
+    done = job(MEMBER)
+    assert done.returncode == 0
+    assert sorted(re.findall(r"\[(\d)\] rank (\d) of 3", done.stdout)) == [(rank, rank) for rank in "012"]
+
+
+def test_output_comes_in_whole_lines():
+    script = "import os\nfor _ in range(3000): os.write(1, os.environ['TROUPE_RANK'].encode() * 30)"
+    lines = job(sys.executable, "-c", script).stdout.splitlines()
+    assert sorted(lines) == [f"[{rank}] " + rank * 90000 for rank in "012"]
+
+
+def test_the_first_cause_comes_last():
+    done = job(MEMBER, "throw")
+    assert done.returncode == 1
+    assert re.search(r"first on rank 1 .* status 3; its last message: the first cause\n$", done.stderr)
+
+
+@pytest.mark.parametrize(("mode", "status"), [("carry-on", 1), ("recover", 0)])
+def test_the_others_hear_of_a_loss_and_may_recover(mode, status):
+    done = job(MEMBER, mode)
+    assert len(re.findall(r"heard: rank 1 \(pid \d+ on host .*\) was lost", done.stdout)) == 2
+    assert done.returncode == status
+
+
+def test_fail_fast_stops_the_others():
+    done = job(MEMBER, "ignore", flags=["--fail-fast"])
+    assert done.returncode == 1
+    assert re.search(r"first on rank 1 .* was killed by SIGKILL\n$", done.stderr)
+
+
+def test_a_process_that_never_joins_fails_the_rest():
+    done = job("sh", "-c", f'[ "$TROUPE_RANK" = 2 ] && exit 7; exec "{MEMBER}"')
+    assert done.returncode == 1
+    assert "the job cannot form" in done.stderr
+    assert "first on rank 2" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_signals_reach_every_process(number):
+    with started(TROUPE, "run", "-n", 2, "--", MEMBER, "wait") as launcher:
+        with must_end([int(launcher.stdout.readline().split()[-1]) for _ in range(2)]):
+            launcher.send_signal(number)
+        assert launcher.wait(30) == -number
+
+
+def test_bad_usage():
+    assert "no program to run" in refusal("run", "-n", 2)
+    assert "cannot run ./absent" in refusal("run", "--", "./absent")

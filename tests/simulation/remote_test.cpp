@@ -1,0 +1,180 @@
+// Actors on other nodes: calls, names, supervision and latest values.
+
+#include <troupe/runtime/latest.hpp>
+#include <troupe/runtime/testing/boost_fixture.hpp>
+
+#include <tests/support/checks.hpp>
+#include <tests/support/counter.hpp>
+
+namespace troupe::test {
+namespace {
+
+using namespace std::chrono_literals;
+using testing::cluster;
+
+constexpr int seeds = 25;
+
+/// Rank 0 runs `test`, and the others host counters until it is done.
+void from_rank_0(cluster& job, const std::function<void(node&)>& test) {
+  job.run([&](node& home) {
+    offer<counter>(home);
+    if (home.rank() == 0) {
+      test(home);
+    }
+    home.barrier();
+  });
+}
+
+struct parent {
+  using interface = actor<takes<Get>>;
+
+  parent(actor_context& self, int restarts) {
+    supervise<counter>(self, "child", number(0), {.ranks = {1}, .max_restarts = restarts});
+  }
+
+  static interface::behavior_type make_behavior() {
+    return {[](const message<Get>&) {}};
+  }
+};
+
+BOOST_FIXTURE_TEST_SUITE(remote_test, testing::boost_fixture)
+
+BOOST_AUTO_TEST_CASE(calls_arrive_in_order_and_exceptions_keep_their_text) {
+  explore({.nodes = 2}, seeds, [](cluster& job) {
+    from_rank_0(job, [](node& home) {
+      const counter_actor remote = spawn_on<counter>(home, 1, number(100));
+      std::vector<future<message<Number>>> totals;
+      totals.reserve(20);
+      for (int i = 0; i < 20; ++i) {
+        totals.push_back(call_async(home, remote, number(1)));
+      }
+      for (std::int64_t expected = 100; const auto& total : when_all(std::move(totals)).get()) {
+        BOOST_TEST(total.body.value() == ++expected);
+      }
+      CHECK_THROWS("counter on rank 1 failed: out of cheese", call(home, remote, text("out of cheese")));
+      CHECK_THROWS("out of cheese", add(home, remote, 1));
+      CHECK_THROWS("a negative start", spawn_on<counter>(home, 1, number(-1)));
+      CHECK_THROWS("rank 7 is not in this job", spawn_on<counter>(home, 7, number(0)));
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_crash_fails_pending_and_later_calls_at_once) {
+  explore({.nodes = 3}, seeds, [](cluster& job) {
+    from_rank_0(job, [&](node& home) {
+      const counter_actor remote = spawn_on<counter>(home, 2, number(0));
+      auto pending = call_async(home, remote, message<Hang>{});
+      job.crash(2);
+      CHECK_THROWS("rank 2 (pid 1003 on host node2) was lost", pending.get());
+      CHECK_THROWS("was lost", add(home, remote, 1));
+      BOOST_TEST(home.next_loss().get().rank == 2);
+      BOOST_TEST(home.members() == (std::vector{0, 1}));
+    });
+    BOOST_CHECK(job.elapsed() < 1s);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(one_name_on_every_node) {
+  explore({.nodes = 4}, seeds, [](cluster& job) {
+    job.run([](node& home) {
+      give_name(home, spawn<counter>(home), "counter", name_scope::node);
+      const auto replies = call_everywhere<counter_actor>(home, "counter", message<Get>{});
+      BOOST_REQUIRE(replies.size() == 4U);
+      for (int rank = 0; rank < 4; ++rank) {
+        BOOST_TEST(replies[rank].body.value() == rank);
+      }
+      CHECK_THROWS("is taken", give_name(home, spawn<counter>(home), "counter", name_scope::node));
+      CHECK_THROWS("calling actor 'nobody'",
+                   call_async(home, find<counter_actor>(home, "nobody"), number(1)).within(1s).get());
+      home.barrier();
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_name_follows_restarts_until_they_run_out) {
+  explore({.nodes = 3}, seeds, [](cluster& job) {
+    from_rank_0(job, [&](node& home) {
+      const counter_actor kept =
+          supervise<counter>(home, "kept", number(10), {.ranks = {1, 2}, .max_restarts = 2});
+      BOOST_TEST(add(home, kept, 1) == 11);
+      CHECK_THROWS("the first cause", call(home, kept, text("the first cause")));
+      BOOST_TEST(add(home, kept, 2) == 12);
+      BOOST_TEST(rank_of(home, kept) == 1);
+
+      job.crash(1);
+      home.next_loss().get();
+      BOOST_TEST(rank_of(home, kept) == 2);
+
+      CHECK_THROWS("the last straw", call(home, kept, text("the last straw")));
+      CHECK_THROWS("gave up on 'kept' after 2 restarts: counter on rank 1 failed: the first cause",
+                   add(home, kept, 1));
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(failures_climb_to_the_parent_and_children_end_with_it) {
+  explore({.nodes = 2}, seeds, [](cluster& job) {
+    from_rank_0(job, [&](node& home) {
+      const auto child = find<counter_actor>(home, "child");
+      const auto supervisor = spawn<parent>(home, 0);
+      BOOST_TEST(rank_of(home, child) == 1);
+      if (job.seed() % 2 == 0) {
+        send(home, child, text("deep down"));
+        CHECK_THROWS("counter on rank 1 failed: deep down", ended(home, supervisor).get());
+      } else {
+        stop(home, supervisor).get();
+        ended(home, child).get();
+      }
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_thread_that_floods_is_slowed_down) {
+  explore({.nodes = 2}, 2, [](cluster& job) {
+    from_rank_0(job, [&](node& home) {
+      const counter_actor remote = spawn_on<counter>(home, 1, number(0));
+      job.freeze(1, 1min);
+      int sent_at_once = 0;
+      for (int i = 0; i < 3000; ++i) {
+        send(home, remote, number(1));
+        sent_at_once += job.elapsed() < 1min ? 1 : 0;
+      }
+      BOOST_TEST(sent_at_once == 1024);
+      BOOST_TEST(add(home, remote, 0) == 3000);
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_publisher_never_waits_for_a_frozen_reader) {
+  explore({.nodes = 2}, 3, [](cluster& job) {
+    std::vector<std::int64_t> read;
+    job.run([&](node& home) {
+      if (home.rank() == 0) {
+        publisher<Number> latest{home, "weights"};
+        latest.publish(number(0));
+        home.barrier();
+        job.freeze(1, 1min);
+        for (int i = 1; i <= 3000; ++i) {
+          latest.publish(number(i));
+        }
+        BOOST_CHECK(job.elapsed() < 1s);
+        home.barrier();
+        return;
+      }
+      subscriber<Number> latest{home, "weights"};
+      read.push_back(latest.next().body.value());
+      home.barrier();
+      while (read.back() < 3000) {
+        read.push_back(latest.next().body.value());
+      }
+      home.barrier();
+      BOOST_CHECK(latest.next_async().wait().failure().code() == errc::lost_peer);
+    });
+    BOOST_TEST(read.size() <= 3U);
+  });
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+}  // namespace
+}  // namespace troupe::test
