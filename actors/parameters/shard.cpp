@@ -47,6 +47,7 @@ public:
 
   interface::behavior_type make_behavior() {
     return {
+        [this](const message<proto::WatchTrainers>& request) { watch(request.body); },
         [this](message<proto::ConfigureShard>& request) { configure(request.body, request.arrays.at(0)); },
         [this](const message<proto::Attach>&) {
           attaching_.emplace_back(self_);
@@ -61,19 +62,22 @@ public:
   }
 
 private:
+  void watch(const proto::WatchTrainers& watched) {
+    for (const proto::ActorAddress& trainer : watched.trainers()) {
+      ended(self_, handle_at<actor<takes<proto::StartTraining>>>(self_, from_proto(trainer), "trainer"))
+          .then(self_, [this] { self_.quit(); }, [this](const error& cause) { self_.quit(cause); });
+    }
+  }
+
   void configure(const proto::ConfigureShard& config, const array& weights) {
     const device_manager devices{self_.node()};
     optimizer_ = devices.operators().at(config.optimizer().type()).schema;
     for (const proto::Attribute& setting : config.optimizer().settings()) {
       settings_.push_back({setting.name(), value_of(setting)});
     }
-    trainers_ = config.trainers_size();
+    trainers_ = config.trainers();
     spec_ = weights.spec();
-    barrier_.emplace(config.trainers_size(), weights.size());
-    for (const proto::ActorAddress& trainer : config.trainers()) {
-      ended(self_, handle_at<actor<takes<proto::StartTraining>>>(self_, from_proto(trainer), "trainer"))
-          .then(self_, [this] { self_.quit(); }, [this](const error& cause) { self_.quit(cause); });
-    }
+    barrier_.emplace(config.trainers(), weights.size());
     devices.open_async(config.device(), {optimizer_.type()}).then(self_, [this, weights](device opened) {
       std::vector<future<void>> made;
       for (const std::string& variable : optimizer_variables(optimizer_)) {

@@ -21,6 +21,10 @@ future<cast_list> introduce(node& home, const shard_actor& shard, proto::Partici
         result<cast_list> cast = detail::attempt([&] { return cast_list{all.value()}; });
         if (!cast || !cast.value().has_shard_on(home.rank())) {
           stop(home, shard);
+        } else {
+          message<proto::WatchTrainers> watched;
+          watched.body.mutable_trainers()->Add(cast.value().trainers.begin(), cast.value().trainers.end());
+          send(home, shard, std::move(watched));
         }
         return std::move(cast).value();
       });
@@ -113,7 +117,7 @@ private:
   /// A shard that cannot be configured fails, and so fails everyone's Attach.
   void configure(const shard_link& shard, const cast_list& cast) {
     message<proto::ConfigureShard> request{{}, {array::copy_of(shard.weights)}};
-    request.body.mutable_trainers()->Add(cast.trainers.begin(), cast.trainers.end());
+    request.body.set_trainers(static_cast<int>(cast.trainers.size()));
     *request.body.mutable_optimizer() = setup_.plan.optimizer();
     request.body.set_device(setup_.device);
     send(self_, shard.actor, std::move(request));

@@ -1,6 +1,7 @@
 // CAF's scheduler, clock and network back end, replaced by the node's event loop.
 
 #include <troupe/runtime/caf/caf_host.hpp>
+#include <troupe/runtime/caf/logger_guard.hpp>
 #include <troupe/runtime/future_state.hpp>
 
 #include <caf/actor_system.hpp>
@@ -28,6 +29,7 @@ public:
   void exec_later(caf::resumable* job) override {
     const detail::baton_guard guard{&home_};
     home_.loop().post([this, job] {
+      const logger_guard spawns;
       // One message a turn, so that a paused actor stops at once and a simulation can interleave finely.
       if (job->resume(this, 1) == caf::resumable::resume_later) {
         exec_later(job);
@@ -150,6 +152,7 @@ caf_host::caf_host(environment& home, std::uint64_t node_id)
   config_->module_factories.emplace_back(
       [&home, node_id](caf::actor_system& system) { return new loop_middleman{system, home, node_id}; });
   register_channel_types(*config_);
+  const logger_guard spawns;
   system_ = std::make_unique<caf::actor_system>(*config_);
   system_->await_actors_before_shutdown(false);
 }

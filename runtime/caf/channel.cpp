@@ -1,6 +1,7 @@
 // The two ends of a channel are CAF actors that find each other through the BASP handshake.
 
 #include <troupe/runtime/caf/caf_host.hpp>
+#include <troupe/runtime/caf/logger_guard.hpp>
 #include <troupe/runtime/caf/stream_scribe.hpp>
 
 #include <caf/actor_system_config.hpp>
@@ -134,6 +135,7 @@ private:
 
 std::unique_ptr<channel> caf_host::open(std::unique_ptr<stream> connection, bool dialled,
                                         channel_events& events) {
+  const logger_guard spawns;
   return std::make_unique<basp_channel>(*this, ++channels_opened_, std::move(connection), dialled, events);
 }
 

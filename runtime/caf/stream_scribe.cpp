@@ -1,3 +1,4 @@
+#include <troupe/runtime/caf/logger_guard.hpp>
 #include <troupe/runtime/caf/stream_scribe.hpp>
 
 #include <caf/io/network/multiplexer.hpp>
@@ -88,6 +89,7 @@ void stream_scribe::receive() {
       }
     }
     if (filled_ == wanted_) {
+      const logger_guard spawns;
       consume(&executor_, message_.data(), std::exchange(filled_, 0));
     }
   }

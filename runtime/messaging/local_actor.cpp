@@ -1,4 +1,5 @@
 #include <troupe/messages/membership.pb.h>
+#include <troupe/runtime/caf/logger_guard.hpp>
 #include <troupe/runtime/messaging/local_actor.hpp>
 #include <troupe/runtime/messaging/router.hpp>
 
@@ -30,6 +31,11 @@ public:
     set_exception_handler([this](std::exception_ptr& thrown) {
       const error failure = error::from(thrown).during(owner_.label() + " failed");
       owner_.planned_outcome_ = failure;
+      // The actor's end answers the call. A reply would come before it, and a caller who then tried again by
+      // name would reach this actor and not its successor.
+      if (caf::mailbox_element* call = current_mailbox_element()) {
+        call->mid = caf::make_message_id();
+      }
       return reject(failure);
     });
   }
@@ -75,6 +81,7 @@ local_actor::shell& local_actor::caf_actor() const {
 }
 
 detail::any_actor local_actor::start(const detail::actor_recipe& recipe) {
+  const logger_guard spawns;
   handle_ =
       caf::actor_cast<detail::any_actor>(owner().caf().system().spawn<shell, caf::hidden>(weak().lock()));
   try {

@@ -94,6 +94,14 @@ BOOST_AUTO_TEST_CASE(many_threads_may_use_one_node) {
   });
 }
 
+BOOST_AUTO_TEST_CASE(a_node_can_leave_while_a_thread_that_spawned_on_it_lives) {
+  node home = node::join();
+  const counter_actor spawned = spawn<counter>(home);
+  const future<void> end = ended(home, spawned);
+  std::thread{[leaving = std::move(home)] {}}.join();
+  BOOST_TEST(end.ready());
+}
+
 BOOST_AUTO_TEST_CASE(what_outlives_its_node_gives_errors) {
   std::optional<training> run;
   future<void> pending;
@@ -103,9 +111,9 @@ BOOST_AUTO_TEST_CASE(what_outlives_its_node_gives_errors) {
     handle = spawn<counter>(home);
     pending = call_async(home, handle, message<Hang>{});
     run.emplace(start_toy(home, {.samples = 2, .batch = 1}));
+    take_toy_step(*run->next());
   }
   CHECK_THROWS("left the job", pending.get());
-  take_toy_step(*run->next());
   CHECK_THROWS("left the job", run->next());
 }
 

@@ -176,8 +176,11 @@ BOOST_AUTO_TEST_CASE(optimizers_follow_pytorch) {
       run(type, arguments);
     }
     BOOST_TEST_CONTEXT(type) {
-      BOOST_TEST(read("Weights") == expected, boost::test_tools::tolerance(2e-6F)
-                                                  << boost::test_tools::per_element());
+      // Two units in the last place of the larger weight. A relative bound would not suit one that passes 0.
+      const floats reached = read("Weights");
+      for (std::size_t i = 0; i < expected.size(); ++i) {
+        BOOST_TEST(std::abs(reached.at(i) - expected[i]) < 5e-7F);
+      }
     }
   }
 }
