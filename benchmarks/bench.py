@@ -28,7 +28,9 @@ def training() -> None:
         megabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
         reloaded = float(output_of(*peer("torch_accuracy.py"), f"{folder}/weights"))
     print(f"\nThe largest process of `troupe train -n 2` peaked at {megabytes:.0f} MB.")
-    print(f"Test accuracy: {done['test_accuracy']:.2%}, and {reloaded:.2%} with the saved weights in PyTorch.")
+    print(
+        f"Test accuracy: {done['test_accuracy']:.2%}, and {reloaded:.2%} with the saved weights in PyTorch."
+    )
     troupe = (TROUPE, "train", "--json", "--epochs", 4)
     torch = on_loopback_only(*peer("torch_training.py"))
     contenders = {

@@ -38,7 +38,9 @@ def records_of(*words: object) -> list[dict[str, Any]]:
     return [json.loads(line) for line in lines if line.startswith("{")]
 
 
-def take_turns(contenders: Mapping[str, Callable[[], Sequence[float]]], rounds: int) -> dict[str, list[float]]:
+def take_turns(
+    contenders: Mapping[str, Callable[[], Sequence[float]]], rounds: int
+) -> dict[str, list[float]]:
     """Alternates the contenders, so that the machine's moods reach all of them."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):

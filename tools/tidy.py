@@ -36,7 +36,9 @@ class Batch:
 
 def flags_of(command: str) -> tuple[str, ...]:
     """What the preprocessor needs. The rest is for GCC, its precompiled header included."""
-    return tuple(word for word in shlex.split(command.replace("-isystem ", "-isystem")) if KEPT_FLAGS.match(word))
+    return tuple(
+        word for word in shlex.split(command.replace("-isystem ", "-isystem")) if KEPT_FLAGS.match(word)
+    )
 
 
 def find_batches(build: Path) -> list[Batch]:
@@ -88,7 +90,9 @@ def main() -> int:
     settings = subprocess.check_output([TIDY, "--version"]) + (ROOT / ".clang-tidy").read_bytes()
     batches = sorted(find_batches(arguments.build), key=lambda batch: -len(batch.sources))
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        outcomes = list(pool.map(lambda batch: check(batch, arguments.build, arguments.cache, settings), batches))
+        outcomes = list(
+            pool.map(lambda batch: check(batch, arguments.build, arguments.cache, settings), batches)
+        )
     return 0 if batches and all(outcomes) else 1
 
 

@@ -17,7 +17,9 @@ def as_idx(blobs, separator="-", suffix=""):
     for part, prefix in (("train", "train"), ("test", "t10k")):
         for axis, name in (("x", f"images{separator}idx3"), ("y", f"labels{separator}idx1")):
             contents = idx(np.load(blobs / f"{part}_{axis}.npy"))
-            (folder / f"{prefix}-{name}-ubyte{suffix}").write_bytes(gzip.compress(contents) if suffix else contents)
+            (folder / f"{prefix}-{name}-ubyte{suffix}").write_bytes(
+                gzip.compress(contents) if suffix else contents
+            )
     return folder
 
 
@@ -80,7 +82,10 @@ def test_bad_arrays(blobs, name, change, cause):
         (lambda contents: contents[:6], "ends inside its header"),
         (lambda contents: contents + b"x", "holds more"),
         (lambda contents: contents[:4] + b"\x7f\xff\xff\xff" + contents[8:], "more than it holds"),
-        (lambda contents: gzip.compress(contents[:4] + b"\x7f\xff\xff\xff" + contents[8:]), "more than it holds"),
+        (
+            lambda contents: gzip.compress(contents[:4] + b"\x7f\xff\xff\xff" + contents[8:]),
+            "more than it holds",
+        ),
         (lambda contents: gzip.compress(contents)[:-20], "truncated"),
         (lambda _: b"<html>Not found</html>", "neither an IDX nor an NPY file"),
     ],

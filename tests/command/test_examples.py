@@ -40,7 +40,9 @@ def test_cart_pole_is_solved_though_its_only_rollout_process_is_killed():
 
 def test_the_kit_finds_the_ordering_bug_and_replays_it_in_another_process():
     def report(**variables):
-        done = run(program("ordering_bug"), "--run_test=announcing_too_early", env={**os.environ, **variables})
+        done = run(
+            program("ordering_bug"), "--run_test=announcing_too_early", env={**os.environ, **variables}
+        )
         assert done.returncode != 0
         return done.stdout
 
@@ -51,14 +53,18 @@ def test_the_kit_finds_the_ordering_bug_and_replays_it_in_another_process():
     assert run(program("ordering_bug"), "--run_test=waiting_for_the_write").returncode == 0
 
 
-@pytest.mark.parametrize("declaration", ["troupe::actor<troupe::takes<float>>", "troupe::message<std::vector<float>>"])
+@pytest.mark.parametrize(
+    "declaration", ["troupe::actor<troupe::takes<float>>", "troupe::message<std::vector<float>>"]
+)
 def test_a_type_that_cannot_travel_is_a_readable_compile_error(declaration):
     source = f"#include <troupe/runtime/actor.hpp>\n{declaration} variable;"
     done = run("c++", "-std=c++20", "-fsyntax-only", f"-I{BUILD}/include", "-xc++", "-", input=source)
     assert "this type cannot travel" in next(line for line in done.stderr.splitlines() if "error:" in line)
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
 def test_snippets_are_cut_from_code_that_is_compiled(page):
     def squeezed(code):
         return "".join(re.sub(r"//.*", "", code).split())

@@ -56,7 +56,9 @@ def test_ops_lists_and_explains():
 
 
 def test_devices_follow_the_affinity_mask():
-    (cpu,) = json.loads(run("taskset", "-c", min(os.sched_getaffinity(0)), TROUPE, "devices", "--json").stdout)
+    (cpu,) = json.loads(
+        run("taskset", "-c", min(os.sched_getaffinity(0)), TROUPE, "devices", "--json").stdout
+    )
     assert (cpu["name"], cpu["priority"]) == ("/job:troupe/replica:0/task:0/device:CPU:0", 60)
     assert cpu["memory_bytes"] > 0
     assert cpu["description"] == f"{cpu['instruction_set']}, 1 thread"
