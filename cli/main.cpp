@@ -39,7 +39,7 @@ void add_text(CLI::App& command, const std::string& name, std::string& value, co
 }
 
 void add_lane(CLI::App& command, std::string& lane) {
-  add_text(command, "--lane", lane, "LANE", "How arrays travel: auto, shm or caf");
+  add_text(command, "--lane", lane, "LANE", "How arrays travel: auto, shm, tcp or caf");
 }
 
 CLI::App* add_train(CLI::App& app, train_flags& flags) {

@@ -90,7 +90,7 @@ void check_value(const attribute_rule& rule, std::integral auto value) {
 
 void check_value(const attribute_rule& rule, const std::string& value) {
   const auto& allowed = rule.allowed();
-  if (!allowed.empty() && std::find(allowed.begin(), allowed.end(), value) == allowed.end()) {
+  if (!allowed.empty() && std::ranges::find(allowed, value) == allowed.end()) {
     refuse("'{}' cannot be '{}'{}", rule.name(), value, suggest(value, {allowed.begin(), allowed.end()}));
   }
 }

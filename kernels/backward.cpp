@@ -48,8 +48,7 @@ public:
   /// Call for each operation in reverse order.
   void differentiate(const operation& op) {
     const auto& outputs = op.descriptor().outputs();
-    if (std::none_of(outputs.begin(), outputs.end(),
-                     [&](const auto& name) { return shares_.contains(name); })) {
+    if (std::ranges::none_of(outputs, [&](const auto& name) { return shares_.contains(name); })) {
       return;
     }
     if (!op.definition().gradient) {
@@ -122,8 +121,7 @@ public:
 private:
   [[nodiscard]] bool reads_parameters(const operation& op) const {
     const auto& inputs = op.descriptor().inputs();
-    return std::any_of(inputs.begin(), inputs.end(),
-                       [&](const auto& name) { return varies_.contains(name); });
+    return std::ranges::any_of(inputs, [&](const auto& name) { return varies_.contains(name); });
   }
 
   std::string next_share(const std::string& variable) {

@@ -40,7 +40,7 @@ inline To convert(From value) {
     return To::from(round_to_odd(value));
   } else if constexpr (std::integral<To> && std::floating_point<From>) {
     using limits = std::numeric_limits<To>;
-    constexpr From too_large = static_cast<From>((limits::max() / 2) + 1) * 2;
+    constexpr From too_large = static_cast<From>(std::uint64_t{1} << (limits::digits - 1)) * 2;
     if (value >= too_large) {
       return limits::max();
     }

@@ -70,7 +70,7 @@ side_layout fill_side(const slot_list& slots, const std::vector<argument>& argum
     }
     layout.totals.push_back(flat.size());
   }
-  if (std::none_of(slots.begin(), slots.end(), [](const auto& slot) { return slot.list(); })) {
+  if (std::ranges::none_of(slots, [](const auto& slot) { return slot.list(); })) {
     layout.totals.clear();
   }
   return layout;

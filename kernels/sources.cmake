@@ -1,7 +1,7 @@
 troupe_sources(troupe kernels
   PUBLIC
     backward.hpp device_backend.hpp device_registry.hpp device_set.hpp operation.hpp operator_descriptor.hpp
-    operator_registry.hpp operator_schema.hpp
+    operator_registry.hpp operator_schema.hpp reduce_op.hpp
   PRIVATE
     attribute.cpp backward.cpp device_registry.cpp device_set.cpp operation.cpp operator_descriptor.cpp
     operator_registry.cpp operator_schema.cpp sum_tree.cpp workspace.cpp

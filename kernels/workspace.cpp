@@ -32,7 +32,7 @@ workspace::variable workspace::make_variable(array_spec spec) {
           block{memory.get(), [memory, bytes, &used = device_.bytes_in_use](void*) { used -= bytes; }}};
 }
 
-void workspace::upload(const array& value, variable& target) {
+void workspace::upload(const array& value, variable& target) const {
   if (value.size() > 0) {
     device_.backend->copy_to_device(value.bytes(), target.view.writable_data());
   }
@@ -156,7 +156,7 @@ void workspace::execute(const operation& op, const std::vector<bool>& scratch) {
   operands<array_view> views{op, {}, {}};
   std::vector<variable> short_lived;
   for (const std::string& name : op.descriptor().inputs()) {
-    if (std::find(outputs.begin(), outputs.end(), name) == outputs.end()) {
+    if (std::ranges::find(outputs, name) == outputs.end()) {
       views.all_inputs.push_back(at(name).view.as_read_only());
     } else {  // The kernel reads a copy, so that none has to allow for an output that is also an input.
       upload(read(name), short_lived.emplace_back(make_variable(at(name).view.spec())));

@@ -62,7 +62,7 @@ private:
   };
 
   variable make_variable(array_spec spec);
-  void upload(const array& value, variable& target);
+  void upload(const array& value, variable& target) const;
   variable* lookup(const std::string& name);
   variable& at(const std::string& name);
   void execute(const operation& op, const std::vector<bool>& scratch);

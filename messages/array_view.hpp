@@ -65,8 +65,8 @@ public:
 
   /// Reads NumPy's `__array_interface__` or CUDA's `__cuda_array_interface__`, version 2 or later, written
   /// as JSON. The text holds an address, so never take it from another process.
-  [[nodiscard]] static array_view from_array_interface(std::string_view json);
-  [[nodiscard]] static array_view from_cuda_array_interface(std::string_view json);
+  [[nodiscard]] static array_view from_array_interface(std::string_view text);
+  [[nodiscard]] static array_view from_cuda_array_interface(std::string_view text);
 
   /// The caller keeps `tensor`, and calls its deleter when the view is no longer used.
   [[nodiscard]] static array_view from_dlpack(const DLManagedTensor& tensor);

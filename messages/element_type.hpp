@@ -38,14 +38,14 @@ concept element = (std::integral<T> && !std::same_as<T, bool> && sizeof(T) <= 8)
 
 template <element T>
 inline constexpr element_type element_type_of = [] {
-  if constexpr (half_float<T>) {
+  if (half_float<T>) {
     return std::same_as<T, float16> ? element_type::float16 : element_type::bfloat16;
-  } else if constexpr (std::floating_point<T>) {
-    return sizeof(T) == 4 ? element_type::float32 : element_type::float64;
-  } else {
-    constexpr int width = int{sizeof(T) > 1} + int{sizeof(T) > 2} + int{sizeof(T) > 4};
-    return static_cast<element_type>(std::is_signed_v<T> && !std::same_as<T, char> ? width : 4 + width);
   }
+  if (std::floating_point<T>) {
+    return sizeof(T) == 4 ? element_type::float32 : element_type::float64;
+  }
+  constexpr int width = int{sizeof(T) > 1} + int{sizeof(T) > 2} + int{sizeof(T) > 4};
+  return static_cast<element_type>(std::is_signed_v<T> && !std::same_as<T, char> ? width : 4 + width);
 }();
 
 /// Calls `visitor` with a zero of the C++ type that `type` stands for.

@@ -4,6 +4,7 @@ troupe_sources(troupe messages
     spelling.cpp)
 
 troupe_protos(troupe ${TROUPE_INCLUDE_DIR}
+  troupe/messages/collectives.proto
   troupe/messages/device.proto
   troupe/messages/membership.proto
   troupe/messages/operator.proto

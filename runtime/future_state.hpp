@@ -116,7 +116,7 @@ result<std::invoke_result_t<Work>> attempt(Work&& work) {
 
 /// Calls `function` with the value in `outcome`, or with nothing if its type is void.
 template <class Function, class T>
-void call_with(Function& function, result<T> outcome) {
+void call_with(Function& function, result<T>&& outcome) {
   if constexpr (std::is_void_v<T>) {
     function();
   } else {

@@ -32,8 +32,9 @@ using message_or_void = std::conditional_t<std::is_void_v<Body>, void, message<B
 
 template <class Request, class Reply>
 struct signature {
-  static_assert(sizeof(message<Request>) > 0);
-  static_assert(sizeof(message<std::conditional_t<std::is_void_v<Reply>, Request, Reply>>) > 0);
+  // These make `message` check its body.
+  static_assert(std::is_aggregate_v<message<Request>>);
+  static_assert(std::is_aggregate_v<message<std::conditional_t<std::is_void_v<Reply>, Request, Reply>>>);
   using type = typename caf::replies_to<message<Request>>::template with<message_or_void<Reply>>;
 };
 

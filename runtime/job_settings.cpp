@@ -9,7 +9,7 @@
 namespace troupe {
 namespace {
 
-constexpr std::array<std::string_view, 3> lane_names{"auto", "shm", "caf"};
+constexpr std::array<std::string_view, 4> lane_names{"auto", "shm", "tcp", "caf"};
 constexpr const char* secret_variable = "TROUPE_TOKEN";
 
 }  // namespace

@@ -30,7 +30,7 @@ struct job_settings {
   [[nodiscard]] std::vector<std::string> variables_for(int member_rank) const;
 };
 
-/// Reads "auto", "shm" or "caf".
+/// Reads "auto", "shm", "tcp" or "caf".
 [[nodiscard]] lane_choice parse_lane(std::string_view name);
 
 /// The secret that the user has set for the job, if any.

@@ -34,7 +34,7 @@ int node::size() const {
 
 std::vector<int> node::members() const {
   std::vector<int> ranks;
-  for (const auto& [rank, member] : node_access { *this } -> members()) {
+  for (const auto& [rank, member] : node_access(*this)->members()) {
     ranks.push_back(rank);
   }
   return ranks;
@@ -46,6 +46,7 @@ std::string_view node::lane_to(int rank) const {
   return connection != nullptr ? connection->pipe().name() : "none";
 }
 
+// NOLINTNEXTLINE(readability-make-member-function-const): it acts on the job.
 future<void> node::barrier_async() {
   return detail::future_access::transform(
       node_core::of(*this).gather("barrier", {}, true),
@@ -53,11 +54,10 @@ future<void> node::barrier_async() {
 }
 
 future<loss> node::next_loss() {
-  return node_access {
-    *this
-  } -> next_loss();
+  return node_access(*this)->next_loss();
 }
 
+// NOLINTNEXTLINE(readability-make-member-function-const): it acts on the job.
 void node::recovered(int rank) {
   node_core::of(*this).report_recovery(rank);
 }
@@ -68,9 +68,7 @@ time_point node::now() const {
 
 void node::sleep(duration delay) {
   const auto woken = std::make_shared<detail::future_state<void>>(home());
-  node_access {
-    *this
-  } -> home()->after(delay, [woken] { woken->complete({}); });
+  node_access(*this)->home()->after(delay, [woken] { woken->complete({}); });
   future{woken}.get();
 }
 

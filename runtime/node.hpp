@@ -20,7 +20,14 @@ class node_core;
 enum class lane_choice : std::uint8_t {
   automatic,  ///< The best lane that works.
   shm,        ///< Shared memory, or an error.
+  tcp,        ///< A direct stream, as between hosts.
   caf,        ///< CAF's network layer.
+};
+
+/// Whom a node is linked to.
+enum class topology : std::uint8_t {
+  peers,  ///< The job's head, and every other member.
+  star,   ///< Only the head. The node listens nowhere, and its groups' data goes through the head.
 };
 
 struct node_options {
@@ -32,6 +39,8 @@ struct node_options {
 
   /// Seeds the generators of this node's actors, together with the rank. The default is a random seed.
   std::optional<std::uint64_t> seed;
+
+  troupe::topology topology = topology::peers;
 };
 
 /// A member that ended without leaving the job.
@@ -57,10 +66,10 @@ public:
   /// The number of ranks that the job started with.
   [[nodiscard]] int size() const;
 
-  /// The ranks that are still in the job, as far as this node knows, in rising order.
+  /// This node's rank and those that it is linked to, in rising order: without a star, all that are left.
   [[nodiscard]] std::vector<int> members() const;
 
-  /// "shm" or "caf", or "none" for this node's own rank.
+  /// "shm", "tcp" or "caf", or "none" for this node's own rank.
   [[nodiscard]] std::string_view lane_to(int rank) const;
 
   /// Returns when every member that is still in the job has called it. It has no time limit.

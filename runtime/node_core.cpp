@@ -22,6 +22,11 @@ router& node_core::messaging() const {
   return *router_;
 }
 
+link_table& node_core::links() const {
+  std::ignore = messaging();
+  return *links_;
+}
+
 std::map<int, proto::Member> node_core::members() const {
   std::ignore = messaging();
   std::map<int, proto::Member> all{{self_.rank(), self_}};

@@ -35,11 +35,12 @@ public:
   node_core(std::shared_ptr<environment> home, job_settings job, const node_options& options);
   ~node_core();
 
-  /// These five need no baton.
+  /// These six need no baton.
   [[nodiscard]] static node_core& of(const node& handle);
   [[nodiscard]] node& handle() noexcept { return handle_; }
   [[nodiscard]] const std::shared_ptr<environment>& home() const noexcept { return home_; }
   [[nodiscard]] const job_settings& job() const noexcept { return job_; }
+  [[nodiscard]] const node_options& options() const noexcept { return options_; }
   [[nodiscard]] const proto::Member& self() const noexcept { return self_; }
 
   /// The error of using a node that has left the job.
@@ -47,6 +48,7 @@ public:
 
   [[nodiscard]] bool has_messaging() const noexcept { return router_ != nullptr; }
   [[nodiscard]] router& messaging() const;
+  [[nodiscard]] link_table& links() const;
 
   /// The id of the node on which membership lives.
   [[nodiscard]] std::uint64_t head() const noexcept { return head_; }
@@ -107,6 +109,7 @@ private:
   void check_meshed();
   void report(proto::Departure departure);
   void on_link_closed(link& closed, const error& reason);
+  void close_boxes();
   void say_goodbye();
   void close_links();
   void release();
@@ -122,8 +125,8 @@ private:
   std::map<std::type_index, std::shared_ptr<void>> services_;
 
   std::uint64_t head_ = 0;
-  std::optional<error> cut_off_;  // Why this node is no longer in a job.
-  std::map<int, error> departed_;
+  std::optional<error> cut_off_;      // Why this node is no longer in a job.
+  std::map<int, error> departed_;     // Why there is no link to a rank.
   std::set<std::uint64_t> unlinked_;  // Members that joining still waits for.
   std::shared_ptr<detail::future_state<void>> meshed_;
   std::deque<loss> losses_;

@@ -56,11 +56,16 @@ void node_core::connect() {
                                  },
                              .on_frame = std::bind_front(&router::on_frame, router_.get()),
                              .on_close = std::bind_front(&node_core::on_link_closed, this)});
-    home_->list_waits = [this] { return router_->describe_calls(); };
+    home_->list_waits = [this] {
+      std::vector<std::string> lines = router_->describe_calls();
+      links_->parcels().for_each_box([&](const parcel_box& box) { box.list_waits(lines); });
+      return lines;
+    };
     spawn_agent(handle_);
     if (job_.head) {
       head_ = self_.node();
       spawn_membership(handle_, job_.size);
+      spawn_registrar(handle_);
       job_.address = job_.address.empty() ? "" : links_->listen(job_.address);
       self_.set_address(job_.address);
       linked->complete({});
@@ -85,8 +90,11 @@ void node_core::dial_head(const std::shared_ptr<detail::future_state<void>>& lin
     if (outcome) {
       head_ = dialled.peer().node();
       // The address by which this node reached the head is the one by which the others can reach it.
-      linked->complete(
-          detail::attempt([&] { self_.set_address(links_->listen(dialled.local_host() + ":0")); }));
+      linked->complete(detail::attempt([&] {
+        if (options_.topology != topology::star) {
+          self_.set_address(links_->listen(dialled.local_host() + ":0"));
+        }
+      }));
     } else if (dialled.was_greeted()) {
       linked->fail(outcome.failure().during("connecting to " + job_.address));
     } else if (!linked->ready()) {
@@ -112,6 +120,14 @@ void node_core::link_up(const proto::Roster& roster) {
                   [this] { return fmt::format("waiting for links to {} members", unlinked_.size()); });
     for (const proto::Member& member : roster.members()) {
       if (cut_off_ || member.node() == self_.node() || links_->is_known(member.node())) {
+        continue;
+      }
+      if (options_.topology == topology::star || member.address().empty()) {
+        departed_.emplace(
+            member.rank(),
+            make_error(errc::invalid_state,
+                       "ranks {} and {} have no link, because a node of a star links only to the head",
+                       self_.rank(), member.rank()));
         continue;
       }
       unlinked_.insert(member.node());
@@ -146,6 +162,12 @@ void node_core::check_meshed() {
   }
 }
 
+void node_core::close_boxes() {
+  if (links_) {
+    links_->parcels().for_each_box([](parcel_box& box) { box.leave(); });
+  }
+}
+
 void node_core::say_goodbye() {
   // Before anything else, so that membership knows who went first when others fail for want of this node.
   message<proto::Departure> notice;
@@ -156,9 +178,9 @@ void node_core::say_goodbye() {
 
   const detail::baton_guard guard{home_.get()};
   const auto alone = [this] { return links_->open_links().empty(); };
-  constexpr std::uint64_t first_user_actor = router::membership_number + 1;
-  router_->stop_actors(first_user_actor);
-  home_->wait_until([this] { return !router_->has_actors(first_user_actor); });
+  close_boxes();
+  router_->stop_actors(router::first_free_number);
+  home_->wait_until([this] { return !router_->has_actors(router::first_free_number); });
   if (job_.head && job_.rank != launcher_rank && std::uncaught_exceptions() == 0) {
     home_->wait_until(alone);  // The others need membership for as long as they run.
   }
@@ -199,6 +221,7 @@ void node_core::release() {
       home_->loop().run_task();
     }
   };
+  close_boxes();
   if (router_) {
     router_->stop_actors(0);
     drain();

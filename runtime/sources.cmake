@@ -5,8 +5,8 @@ troupe_sources(troupe runtime
   PRIVATE
     event_loop.cpp future_state.cpp job_settings.cpp node.cpp node_core.cpp node_lifecycle.cpp
     caf/caf_host.cpp caf/channel.cpp caf/stream_scribe.cpp
-    lanes/framing.cpp lanes/shm_lane.cpp
-    links/handshake.cpp links/link.cpp links/link_table.cpp
+    lanes/framing.cpp lanes/shm_lane.cpp lanes/tcp_lane.cpp
+    links/handshake.cpp links/link.cpp links/link_table.cpp links/parcel.cpp
     membership/agent.cpp membership/membership.cpp membership/roster.cpp
     messaging/actor.cpp messaging/latest.cpp messaging/local_actor.cpp messaging/names.cpp messaging/relay.cpp
     messaging/router.cpp messaging/router_peers.cpp messaging/supervisor.cpp

@@ -21,6 +21,12 @@ public:
   virtual result<std::size_t> read(std::span<std::byte> target) = 0;
   virtual result<std::size_t> write(std::span<const std::byte> source) = 0;
 
+  /// Writes from `first` and then from `second`, at one go where that is cheaper. One may be empty.
+  virtual result<std::size_t> write_both(std::span<const std::byte> first,
+                                         std::span<const std::byte> second) {
+    return write(first.empty() ? second : first);
+  }
+
   /// `callback` runs when a read or write that returned 0 may do better. It may destroy the stream.
   virtual void on_ready(std::function<void()> callback) = 0;
 

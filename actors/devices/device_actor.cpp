@@ -103,7 +103,7 @@ device_session::device_session(node& home, device_actor target)
       target_{std::move(target)},
       local_{address_of(home, target_).node() == core_->self().node()} {
   workspace_.set_node(core_->self().node());
-  workspace_.set_number(++node_access { home } -> service<workspace_counter>().opened);
+  workspace_.set_number(++node_access(home)->service<workspace_counter>().opened);
 }
 
 device_session::~device_session() {

@@ -132,7 +132,7 @@ future<device> device_manager::open_async(std::string_view name,
   node& home = core_->handle();
   const device_name wanted = device_name::parse(name);
   const int rank = wanted.task.value_or(home.rank());
-  if (const result<std::uint64_t> host = node_access { home } -> node_of_rank(rank); !host) {
+  if (const result<std::uint64_t> host = node_access(home)->node_of_rank(rank); !host) {
     return core_->failed<device>(host.failure().during(fmt::format("no device fits '{}'", name)));
   }
   const manager_actor manager =
@@ -144,9 +144,8 @@ future<device> device_manager::open_async(std::string_view name,
         add_devices(present, list.value().body);
         const device_info& best = present.place(wanted, operator_types);
         const auto& entries = list.value().body.devices();
-        const auto entry = std::find_if(entries.begin(), entries.end(), [&](const auto& other) {
-          return other.name() == to_string(best.name);
-        });
+        const auto entry = std::ranges::find_if(
+            entries, [&](const auto& other) { return other.name() == to_string(best.name); });
         return device_session::open(home, handle_at<device_actor>(home, from_proto(entry->actor()), "device"),
                                     best);
       });

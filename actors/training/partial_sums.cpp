@@ -1,7 +1,6 @@
 #include <troupe/actors/training/partial_sums.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 
-#include <array>
 #include <utility>
 
 namespace troupe {
@@ -23,7 +22,6 @@ array partial_sums::take_buffer() {
 }
 
 void partial_sums::add(std::int64_t index, partial leaf) {
-  const sum_tree pair{2};
   std::int64_t first = index;
   partial grown = std::move(leaf);
   for (; grown.span < slices_; grown.span *= 2) {
@@ -36,11 +34,10 @@ void partial_sums::add(std::int64_t index, partial leaf) {
       break;
     }
     partial other = std::move(sums_.extract(sibling).mapped());
-    const std::array terms{grown.gradients.bytes().data(),
-                           other.gradients.bytes().data()};  // IEEE addition commutes.
-    cpu::reduce(
-        {reduce_op::sum, element_type::float32, pair, terms, other.gradients.writable().writable_data()}, 0,
-        other.gradients.size());
+    std::byte* total =
+        other.gradients.writable().writable_data();  // Either order will do: addition commutes.
+    cpu::combine(reduce_op::sum, element_type::float32, grown.gradients.bytes().data(), total, total,
+                 other.gradients.size());
     spare_.push_back(std::exchange(grown.gradients, std::move(other.gradients)));
     grown.loss += other.loss;
     grown.weight += other.weight;

@@ -35,7 +35,7 @@ void slice::skip_zeroing() {
 }
 
 void slice::report(double loss_sum, std::optional<double> weight) {
-  if (weight && !(*weight >= 0 && std::isfinite(*weight))) {
+  if (weight && (!std::isfinite(*weight) || *weight < 0)) {
     refuse("the weight of slice {} is {}, and must be finite and not negative", index(), *weight);
   }
   owner_->report(index(), {buffer(true), loss_sum, weight.value_or(static_cast<double>(samples().size()))});

@@ -22,6 +22,9 @@ constexpr int max_shared_buffers = 64;
 struct training::client {
   enum class phase : std::uint8_t { idle, waiting, failed };
 
+  client(std::shared_ptr<node_core> home, trainer_actor started, training_state::setup given)
+      : core{std::move(home)}, trainer{std::move(started)}, state{std::move(given)} {}
+
   std::shared_ptr<node_core> core;
   trainer_actor trainer;
   training_state state;
@@ -58,15 +61,14 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
   const parameter_layout layout{parameters};
   training_state::setup setup{.plan = make_plan(parameters, options, device_manager{home}.operators()),
                               .layout = layout,
-                              .weights = node_access{home} -> allocate_shared(layout.spec()),
+                              .weights = node_access(home)->allocate_shared(layout.spec()),
                               .rank = home.rank()};
   for (const auto& [name, initial] : parameters) {
     initial.copy_to(layout.part(setup.weights, name).writable());
   }
   setup.allocate_gradients = [core, spec = layout.spec(), made = 0]() mutable {
-    return ++made <= max_shared_buffers ? node_access {
-      core->handle()
-    } -> allocate_shared(spec) : array::allocate(spec);
+    return ++made <= max_shared_buffers ? node_access(core->handle())->allocate_shared(spec)
+                                        : array::allocate(spec);
   };
 
   const trainer_actor trainer = spawn_trainer(home, {setup.plan, options.device, setup.weights});
@@ -84,7 +86,7 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
           fmt::print(stderr, "troupe: warning: {} trainers share {} slices, so {} of them will be idle\n",
                      setup.trainers, setup.plan.slices(), setup.trainers - setup.plan.slices());
         }
-        return training{std::shared_ptr<client>{new client{core, trainer, training_state{std::move(setup)}}}};
+        return training{std::make_shared<client>(core, trainer, std::move(setup))};
       });
 }
 

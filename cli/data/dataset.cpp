@@ -93,7 +93,7 @@ std::int64_t class_of(std::span<const double> row, std::size_t sample) {
     }
     return std::ranges::find(row, 1) - row.begin();
   }
-  if (!(row[0] >= 0 && row[0] < max_classes && row[0] == std::floor(row[0]))) {
+  if (row[0] != std::floor(row[0]) || row[0] < 0 || row[0] >= max_classes) {
     refuse("the label of sample {} is {}, and must be a whole number from 0 to {}", sample, row[0],
            max_classes - 1);
   }

@@ -68,7 +68,7 @@ proto::Model::Parameter check_parameter(const parameter_entry& entry, const std:
   const std::int64_t inputs = spec.size() / entry.shape[0];
   const double bound =
       entry.bound.value_or(entry.shape.size() > 1 ? 1 / std::sqrt(static_cast<double>(inputs)) : 0);
-  if (!(bound >= 0 && bound + std::abs(entry.mean) <= std::numeric_limits<float>::max())) {
+  if (bound < 0 || !std::islessequal(bound + std::abs(entry.mean), std::numeric_limits<float>::max())) {
     refuse("parameter '{}' needs a finite mean, and a finite bound that is not negative", entry.name);
   }
   proto::Model::Parameter parameter;
@@ -199,8 +199,8 @@ proto::Model load_model(const std::filesystem::path& file, const operator_regist
 std::vector<std::string> operator_types(const proto::Model& model) {
   std::vector<std::string> types;
   for (const auto* pass : {&model.forward(), &model.backward()}) {
-    std::transform(pass->begin(), pass->end(), std::back_inserter(types),
-                   [](const operator_descriptor& op) { return op.type(); });
+    std::ranges::transform(*pass, std::back_inserter(types),
+                           [](const operator_descriptor& op) { return op.type(); });
   }
   return types;
 }

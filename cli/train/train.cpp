@@ -54,8 +54,8 @@ struct monitor_state {
   using interface = monitor_actor;
   static constexpr const char* name = "monitor";
 
-  monitor_state(actor_context& /*self*/, const proto::TrainJob& given, std::function<void(report)> forward)
-      : job{given}, on_report{std::move(forward)} {}
+  monitor_state(actor_context& /*self*/, proto::TrainJob given, std::function<void(report)> forward)
+      : job{std::move(given)}, on_report{std::move(forward)} {}
 
   interface::behavior_type make_behavior() {
     return {[this](const message<proto::GetTrainJob>&) { return message<proto::TrainJob>{job}; },
@@ -76,7 +76,7 @@ void check_optimizer(const train_flags& flags, const operator_registry& operator
   if (std::ranges::count(known, flags.optimizer) == 0) {
     refuse("--optimizer: '{}' is not one of {}", flags.optimizer, fmt::join(known, ", "));
   }
-  if (!(flags.rate >= 0 && flags.rate <= std::numeric_limits<float>::max())) {
+  if (std::isnan(flags.rate) || flags.rate < 0 || flags.rate > std::numeric_limits<float>::max()) {
     refuse("--lr: {} is not a finite rate of 0 or more", flags.rate);
   }
 }

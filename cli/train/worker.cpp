@@ -53,6 +53,14 @@ training start_training(node& home, const proto::TrainJob& job, std::int64_t sam
            .device = job.device()}};
 }
 
+/// Shuffled samples are in no cache, and too short for the processor to fetch ahead by itself.
+void prefetch(std::span<const std::byte> row) {
+  constexpr std::size_t line = 64;
+  for (std::size_t at = 0; at < std::min(row.size(), 64 * line); at += line) {
+    __builtin_prefetch(&row[at]);
+  }
+}
+
 /// Runs a model's passes on a device.
 class network {
 public:
@@ -93,10 +101,14 @@ private:
   std::vector<binding> bind(const samples& data, std::span<const std::int64_t> indices) {
     const std::int64_t width = data.width();
     const array& stored = data.features.values;
+    const std::int64_t row_bytes = width * size_of(stored.type());
     features_.resize(indices.size() * width);
     labels_.resize(indices.size());
     losses_.resize(indices.size());
     for (std::size_t i = 0; i < indices.size(); ++i) {
+      if (i + 1 < indices.size()) {
+        prefetch(stored.bytes().subspan(indices[i + 1] * row_bytes, row_bytes));
+      }
       labels_[i] = data.labels.values.values<std::int64_t>()[indices[i]];
       if (stored.type() == element_type::uint8) {
         std::ranges::transform(stored.values<std::uint8_t>().subspan(indices[i] * width, width),

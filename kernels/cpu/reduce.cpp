@@ -24,7 +24,7 @@ using combine_function = void (*)(const std::byte* left, const std::byte* right,
                                   std::int64_t count);
 
 template <reduce_op Op, class T>
-HWY_INLINE T combine(T left, T right) {
+HWY_INLINE T combine_one(T left, T right) {
   using wide = decltype(left + 0U);  // Narrow unsigned types would be promoted to int, and overflow.
   if constexpr (Op == reduce_op::sum) {
     return static_cast<T>(wide{left} + right);
@@ -59,14 +59,13 @@ void combine_all(const std::byte* left, const std::byte* right, std::byte* outpu
 #pragma GCC ivdep
 #endif
   for (std::int64_t i = 0; i < count; ++i) {
-    outputs[i] = combine<Op>(lefts[i], rights[i]);
+    outputs[i] = combine_one<Op>(lefts[i], rights[i]);
   }
 }
 
 template <class T>
 combine_function combiner_for(reduce_op op) {
-  using wrapping =
-      typename std::conditional_t<std::integral<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
+  using wrapping = std::conditional_t<std::integral<T>, hwy::MakeUnsigned<T>, T>;
   switch (op) {
       // clang-format off
     case reduce_op::sum:
@@ -89,27 +88,32 @@ void divide(const std::byte* sum, std::size_t divisor, std::byte* output, std::i
   }
 }
 
+combine_function combiner(reduce_op op, element_type type) {
+  return visit(type,
+               [&]<class T>(T) { return combiner_for<std::conditional_t<half_float<T>, float, T>>(op); });
+}
+
 void reduce_range(const reduction& work, std::int64_t first, std::int64_t end) {
-  const bool half = is_float(work.type) && size_of(work.type) == 2;
-  const element_type wide = half ? element_type::float32 : work.type;
-  const combine_function merge = visit(
-      wide, [&]<class T>(T) { return combiner_for<std::conditional_t<half_float<T>, float, T>>(work.op); });
+  const element_type wide = partial_type(work.type);
+  const element_type output_type = work.partial_output ? wide : work.type;
+  const combine_function merge = combiner(work.op, wide);
 
   constexpr std::int64_t block_bytes = 4096;
   alignas(64) std::array<std::array<std::byte, block_bytes>, sum_tree::max_depth> partials;
   std::array<const std::byte*, sum_tree::max_depth> stack{};
   const std::int64_t block_size = block_bytes / size_of(wide);
-  const std::int64_t element_bytes = size_of(work.type);
 
   for (std::int64_t offset = first; offset < end; offset += block_size) {
     const std::int64_t count = std::min(block_size, end - offset);
-    std::byte* const output = work.output + (offset * element_bytes);
-    std::byte* const total = half ? partials[0].data() : output;
+    std::byte* const output = work.output + (offset * size_of(output_type));
+    std::byte* const total = output_type != wide ? partials[0].data() : output;
     work.tree.walk(
         [&](std::size_t input, std::size_t depth) {
-          stack[depth] = work.inputs[input] + (offset * element_bytes);
-          if (half) {
-            cast(work.type, stack[depth], wide, partials[depth].data(), count);
+          const bool partial = !work.partial_inputs.empty() && work.partial_inputs[input] != 0;
+          const element_type type = partial ? wide : work.type;
+          stack[depth] = work.inputs[input] + (offset * size_of(type));
+          if (type != wide) {
+            cast(type, stack[depth], wide, partials[depth].data(), count);
             stack[depth] = partials[depth].data();
           }
         },
@@ -118,13 +122,13 @@ void reduce_range(const reduction& work, std::int64_t first, std::int64_t end) {
           merge(stack[depth], stack[depth + 1], merged, count);
           stack[depth] = merged;
         });
-    if (work.op == reduce_op::average) {
-      (wide == element_type::float32 ? divide<float> : divide<double>)(stack[0], work.inputs.size(), total,
-                                                                       count);
+    if (work.op == reduce_op::average && !work.partial_output) {
+      const std::size_t divisor = work.leaves != 0 ? work.leaves : work.inputs.size();
+      (wide == element_type::float32 ? divide<float> : divide<double>)(stack[0], divisor, total, count);
       stack[0] = total;
     }
     if (stack[0] != output) {
-      cast(wide, stack[0], work.type, output, count);
+      cast(wide, stack[0], output_type, output, count);
     }
   }
 }
@@ -136,12 +140,19 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace troupe::cpu {
 
+HWY_EXPORT(combiner);
 HWY_EXPORT(reduce_range);
 
 void check_reduction(reduce_op op, element_type type) {
   if (is_float(type) ? op >= reduce_op::bit_and : op == reduce_op::average) {
     refuse("'{}' is not defined for {}", reduce_op_names.at(static_cast<std::size_t>(op)), to_string(type));
   }
+}
+
+void combine(reduce_op op, element_type type, const std::byte* left, const std::byte* right,
+             std::byte* output, std::int64_t count) {
+  const ieee_mode mode;
+  HWY_DYNAMIC_DISPATCH(combiner)(op, type)(left, right, output, count);
 }
 
 void reduce(const reduction& work, std::int64_t first, std::int64_t count) {

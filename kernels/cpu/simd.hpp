@@ -25,8 +25,17 @@ struct reduction {
   element_type type;
   const sum_tree& tree;
   std::span<const std::byte* const> inputs;
-  std::byte* output;  ///< May be one of the inputs.
+  std::byte* output;  ///< May be one of the inputs, if their types are the same.
+
+  /// A reduction may be done in stages. A *partial* result has `partial_type`, and is not yet divided.
+  std::span<const std::uint8_t> partial_inputs;  ///< Not 0 for each that is one. May be empty.
+  bool partial_output = false;
+  std::size_t leaves = 0;  ///< What an average is divided by. 0 means the number of inputs.
 };
+
+[[nodiscard]] constexpr element_type partial_type(element_type type) {
+  return type == element_type::float16 || type == element_type::bfloat16 ? element_type::float32 : type;
+}
 
 /// Throws if `op` has no meaning for `type`.
 void check_reduction(reduce_op op, element_type type);
@@ -34,6 +43,10 @@ void check_reduction(reduce_op op, element_type type);
 /// Combines elements `[first, first + count)` of the inputs. 16-bit floats are combined as float32 and
 /// rounded once.
 void reduce(const reduction& work, std::int64_t first, std::int64_t count);
+
+/// Makes one partial result of two, which have `type`. `output` may be either.
+void combine(reduce_op op, element_type type, const std::byte* left, const std::byte* right,
+             std::byte* output, std::int64_t count);
 
 struct weight_update {
   update_rule rule;

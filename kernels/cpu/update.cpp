@@ -22,6 +22,7 @@ namespace {
 namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr std::size_t block_size = 512;
+constexpr std::size_t prefetch_distance = 256;
 using block = std::array<float, block_size>;
 
 template <class V>
@@ -69,8 +70,15 @@ void update_block(const weight_update& work, const float* left, const float* rig
   const std::span<float* const> copies = work.copies;
   sweep(count, [&](auto tag, std::size_t i) HWY_ATTR {
     const std::size_t at = offset + i;
+    // Other processes have just written some gradients and read the copies, so these lie in other cores'
+    // caches.
+    __builtin_prefetch(left + i + prefetch_distance);
+    for (float* copy : copies) {
+      __builtin_prefetch(copy + at + prefetch_distance, 1);
+    }
     auto gradient = hn::LoadU(tag, left + i);
     if (right != nullptr) {
+      __builtin_prefetch(right + i + prefetch_distance);
       gradient = gradient + hn::LoadU(tag, right + i);
     }
     auto weight = hn::LoadU(tag, weights + at);

@@ -7,12 +7,42 @@
 
 namespace troupe {
 
-void frame_writer::add(lane& pipe, proto::Frame header, const google::protobuf::MessageLite* body,
-                       std::span<const array> arrays) {
+namespace {
+
+/// In the first of a frame's two sizes, this bit says that the rest is the box of a parcel.
+constexpr std::uint32_t parcel_mark = std::uint32_t{1} << 31U;
+
+/// If the peer can use the array in place, says where in the frame's last array header.
+void lend_in_place(lane& pipe, const segment_table& segments, const array& memory, proto::Frame& header) {
+  const auto home = memory.size() > 0 ? segments.find(memory.bytes()) : nullptr;
+  std::vector<std::uint64_t> freed;
+  if (home && pipe.share(home, freed)) {
+    proto::ArrayHeader& place = *header.mutable_arrays()->rbegin();
+    place.set_segment(home->id);
+    place.set_offset(memory.bytes().data() - home->memory.bytes().data());
+    place.set_writable(array_sharing::is_writable(memory));
+  }
+  header.mutable_freed_segments()->Add(freed.begin(), freed.end());
+}
+
+array borrow_in_place(lane& pipe, const proto::ArrayHeader& place, array_spec spec) {
+  const auto mapped = pipe.peer_segment(place.segment());
+  const std::span bytes = mapped ? mapped->bytes() : std::span<std::byte>{};
+  if (place.offset() > bytes.size() || std::cmp_greater(spec.size_bytes(), bytes.size() - place.offset())) {
+    refuse("a lent {} lies outside the shared memory", to_string(spec));
+  }
+  return array_sharing::lend(array::adopt(
+      {bytes.data() + place.offset(), std::move(spec), {.read_only = !place.writable()}}, mapped));
+}
+
+}  // namespace
+
+void frame_writer::add(lane& pipe, const segment_table& segments, proto::Frame header,
+                       const google::protobuf::MessageLite* body, std::span<const array> arrays) {
   for (const array& memory : arrays) {
     write_spec(memory.spec(), *header.add_arrays());
     if (array_sharing::is_lent(memory)) {
-      pipe.lend(memory, header);
+      lend_in_place(pipe, segments, memory, header);
     }
   }
   const std::size_t header_size = header.ByteSizeLong();
@@ -20,8 +50,7 @@ void frame_writer::add(lane& pipe, proto::Frame header, const google::protobuf::
   if (header_size + body_size > max_frame_head) {
     refuse(
         "the message takes {} bytes apart from its arrays' elements, and the limit is {}; put bulk data in a "
-        "few "
-        "large arrays",
+        "few large arrays",
         header_size + body_size, max_frame_head);
   }
 
@@ -41,6 +70,22 @@ void frame_writer::add(lane& pipe, proto::Frame header, const google::protobuf::
   }
 }
 
+void frame_writer::write_parcel(lane& pipe, parcel_office::box_id box, std::span<const std::byte> head,
+                                std::span<const std::byte> payload) {
+  if (head.size() + payload.size() > max_frame_head) {
+    refuse("a parcel takes {} bytes, and the limit is {}", head.size() + payload.size(), max_frame_head);
+  }
+  const std::array sizes{parcel_mark | box, static_cast<std::uint32_t>(head.size() + payload.size())};
+  for (std::span<const std::byte> bytes :
+       {std::span<const std::byte>{std::as_bytes(std::span{sizes})}, head, payload}) {
+    bytes = bytes.subspan(queue_.empty() && !bytes.empty() ? pipe.write(bytes) : 0);
+    if (!bytes.empty()) {
+      queue_.push_back({.head = {reinterpret_cast<const char*>(bytes.data()), bytes.size()}});
+    }
+  }
+  pipe.flush();
+}
+
 void frame_writer::pump(lane& pipe) {
   for (; !queue_.empty(); queue_.pop_front(), written_ = 0) {
     const piece& next = queue_.front();
@@ -53,11 +98,13 @@ void frame_writer::pump(lane& pipe) {
   pipe.flush();
 }
 
-void frame_reader::feed(lane& pipe, std::span<const std::byte> bytes,
+void frame_reader::feed(lane& pipe, std::span<const std::byte> bytes, parcel_office& office,
                         const std::function<void(frame&)>& deliver) {
   while (true) {
     const std::size_t count = std::min(bytes.size(), missing_.size());
-    std::copy_n(bytes.begin(), count, missing_.begin());
+    if (bytes.data() != missing_.data()) {
+      std::copy_n(bytes.begin(), count, missing_.begin());
+    }
     bytes = bytes.subspan(count);
     missing_ = missing_.subspan(count);
     if (!missing_.empty()) {
@@ -65,13 +112,10 @@ void frame_reader::feed(lane& pipe, std::span<const std::byte> bytes,
     }
 
     if (stage_ == stage::sizes) {
-      const std::size_t size = std::size_t{sizes_[0]} + sizes_[1];
-      if (size > max_frame_head) {
-        refuse("a frame claims {} bytes", size);
-      }
-      head_.resize(size);
-      missing_ = std::as_writable_bytes(std::span{head_});
-      stage_ = stage::head;
+      read_sizes(office);
+    } else if (stage_ == stage::parcel) {
+      expect_sizes();
+      office.deliver(sizes_[0] & ~parcel_mark, std::move(parcel_));
     } else if (stage_ == stage::head) {
       read_head(pipe);
       stage_ = stage::arrays;
@@ -81,11 +125,30 @@ void frame_reader::feed(lane& pipe, std::span<const std::byte> bytes,
         array_sharing::freeze(memory);
       }
     } else {
-      stage_ = stage::sizes;
-      missing_ = std::as_writable_bytes(std::span{sizes_});
+      expect_sizes();
       deliver(frame_);
       frame_.arrays.clear();
     }
+  }
+}
+
+void frame_reader::expect_sizes() {
+  stage_ = stage::sizes;
+  missing_ = std::as_writable_bytes(std::span{sizes_});
+}
+
+void frame_reader::read_sizes(parcel_office& office) {
+  stage_ = (sizes_[0] & parcel_mark) != 0 ? stage::parcel : stage::head;
+  const std::size_t size = std::size_t{sizes_[1]} + (stage_ == stage::head ? sizes_[0] : 0);
+  if (size > max_frame_head) {
+    refuse("a frame claims {} bytes", size);
+  }
+  if (stage_ == stage::parcel) {
+    parcel_ = office.make_parcel(size);
+    missing_ = parcel_.writable();
+  } else {
+    head_.resize(size);
+    missing_ = std::as_writable_bytes(std::span{head_});
   }
 }
 
@@ -100,7 +163,7 @@ void frame_reader::read_head(lane& pipe) {
   }
   for (const proto::ArrayHeader& entry : frame_.header.arrays()) {
     array_spec spec = read_spec(entry);
-    frame_.arrays.push_back(entry.segment() != 0 ? array_sharing::lend(pipe.borrow(entry, std::move(spec)))
+    frame_.arrays.push_back(entry.segment() != 0 ? borrow_in_place(pipe, entry, std::move(spec))
                                                  : array::allocate(std::move(spec)));
   }
 }

@@ -3,6 +3,7 @@
 // Whole messages over a lane's bytes. wire.proto gives the layout.
 
 #include <troupe/runtime/lanes/lane.hpp>
+#include <troupe/runtime/links/parcel.hpp>
 
 #include <array>
 #include <deque>
@@ -24,11 +25,17 @@ struct frame {
 class frame_writer {
 public:
   /// Queues a frame, which keeps `arrays` alive until they are written. Throws if the body is too large.
-  void add(lane& pipe, proto::Frame header, const google::protobuf::MessageLite* body,
-           std::span<const array> arrays);
+  void add(lane& pipe, const segment_table& segments, proto::Frame header,
+           const google::protobuf::MessageLite* body, std::span<const array> arrays);
+
+  /// Writes a parcel of `head` and `payload`, and queues a copy of what the lane does not take.
+  void write_parcel(lane& pipe, parcel_office::box_id box, std::span<const std::byte> head,
+                    std::span<const std::byte> payload);
 
   /// Writes as much as the lane takes.
   void pump(lane& pipe);
+
+  [[nodiscard]] bool has_backlog() const noexcept { return !queue_.empty(); }
 
 private:
   struct piece {
@@ -42,18 +49,25 @@ private:
 
 class frame_reader {
 public:
-  /// Calls `deliver` for each frame that `bytes` completes. Throws on a malformed frame.
-  void feed(lane& pipe, std::span<const std::byte> bytes, const std::function<void(frame&)>& deliver);
+  /// Calls `deliver` for each frame that `bytes` completes, and hands each parcel to `office`. Throws on a
+  /// malformed frame.
+  void feed(lane& pipe, std::span<const std::byte> bytes, parcel_office& office,
+            const std::function<void(frame&)>& deliver);
+
+  [[nodiscard]] std::span<std::byte> landing() const noexcept { return missing_; }
 
 private:
-  enum class stage : std::uint8_t { sizes, head, arrays };
+  enum class stage : std::uint8_t { sizes, head, arrays, parcel };
 
+  void read_sizes(parcel_office& office);
   void read_head(lane& pipe);
+  void expect_sizes();
 
   stage stage_ = stage::sizes;
   std::array<std::uint32_t, 2> sizes_{};
   std::string head_;
   frame frame_;
+  parcel parcel_;
   std::size_t next_array_ = 0;
   std::span<std::byte> missing_ = std::as_writable_bytes(std::span{sizes_});  // Where the next bytes go.
 };

@@ -3,10 +3,12 @@
 #include <troupe/messages/array.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/wire.pb.h>
+#include <troupe/runtime/os/shared_memory.hpp>
 
 #include <cstddef>
 #include <span>
 #include <string_view>
+#include <vector>
 
 namespace troupe {
 
@@ -20,6 +22,12 @@ public:
 
   /// A write that fell short can go on.
   virtual void on_room() = 0;
+
+  /// Where the next bytes belong. A lane may put them there itself before it calls `on_bytes`.
+  [[nodiscard]] virtual std::span<std::byte> landing() = 0;
+
+  /// Only from a lane with a stream of its own, after its last bytes.
+  virtual void on_end(const error& reason) = 0;
 };
 
 /// An ordered pipe of bytes to one peer, with a bounded capacity. Frames travel through it (framing.hpp).
@@ -36,16 +44,20 @@ public:
   /// Delivers what has arrived and has not been noticed yet.
   virtual void drain() {}
 
+  /// No events follow.
+  virtual void close() {}
+
   /// Whether the peer can use arrays from `segment_table::allocate` in place.
   [[nodiscard]] virtual bool shares_memory() const { return false; }
 
-  /// If the peer can use a lent array in place, says where in `frame`'s last array header.
-  virtual void lend(const array& /*memory*/, proto::Frame& /*frame*/) {}
-
-  /// The array that the peer lent.
-  [[nodiscard]] virtual array borrow(const proto::ArrayHeader& /*place*/, array_spec /*spec*/) {
-    refuse("the {} lane has no shared memory", name());
+  /// Lets the peer map a segment, and returns whether it can. Adds to `freed` those that it should forget.
+  virtual bool share(const std::shared_ptr<const segment>& /*memory*/,
+                     std::vector<std::uint64_t>& /*freed*/) {
+    return false;
   }
+
+  /// Null unless the peer has shared it.
+  [[nodiscard]] virtual std::shared_ptr<const mapping> peer_segment(std::uint64_t /*id*/) { return nullptr; }
 
   /// The peer has freed one of its segments.
   virtual void forget(std::uint64_t /*segment*/) {}

@@ -2,7 +2,6 @@
 // is made. A side that goes to sleep says so in the ring, and the other then rings its bell: a packet on the
 // Unix socket, which also carries the descriptors of lent segments.
 
-#include <troupe/messages/array_sharing.hpp>
 #include <troupe/runtime/lanes/shm_lane.hpp>
 #include <troupe/runtime/os/local_socket.hpp>
 #include <troupe/runtime/os/poller.hpp>
@@ -15,10 +14,11 @@
 namespace troupe {
 namespace {
 
-constexpr std::size_t ring_size = std::size_t{256}
-                                  << 10;  // With source and target, it fits a second-level cache.
-constexpr std::size_t stride =
-    ring_size / 4;  // Progress is published this often, so both sides copy at once.
+/// With source and target, it fits a second-level cache.
+constexpr std::size_t ring_size = std::size_t{256} << 10;
+
+/// Progress is published this often, so both sides copy at once.
+constexpr std::size_t stride = ring_size / 4;
 
 /// Starts as zeros. The counters are totals since the start, each on a cache line pair of its own.
 struct ring {
@@ -72,37 +72,47 @@ public:
 
   void drain() override { consume(); }
 
-  void lend(const array& memory, proto::Frame& frame) override {
-    const auto home = memory.size() > 0 ? context_.segments.find(memory.bytes()) : nullptr;
-    if (!home || (!announced_.contains(home->id) && !announce(home, frame))) {
-      return;
+  bool share(const std::shared_ptr<const segment>& memory, std::vector<std::uint64_t>& freed) override {
+    if (announced_.contains(memory->id)) {
+      return true;
     }
-    proto::ArrayHeader& place = *frame.mutable_arrays()->rbegin();
-    place.set_segment(home->id);
-    place.set_offset(memory.bytes().data() - home->memory.bytes().data());
-    place.set_writable(array_sharing::is_writable(memory));
+    std::erase_if(announced_, [&](const auto& entry) {
+      const bool expired = entry.second.expired();
+      if (expired) {
+        freed.push_back(entry.first);
+      }
+      return expired;
+    });
+    const bool sent =
+        send_local(socket_, {reinterpret_cast<const char*>(&memory->id), sizeof memory->id}, memory->file);
+    if (sent) {
+      announced_.emplace(memory->id, memory);
+    }
+    return sent;
   }
 
-  array borrow(const proto::ArrayHeader& place, array_spec spec) override {
-    if (!borrowed_.contains(place.segment())) {
-      read_socket();  // The descriptor was sent before the frame.
+  std::shared_ptr<const mapping> peer_segment(std::uint64_t id) override {
+    if (!borrowed_.contains(id)) {
+      read_socket();  // The descriptor was sent before anything that refers to it.
     }
-    std::shared_ptr<mapping>& mapped = borrowed_[place.segment()].mapped;
+    const auto found = borrowed_.find(id);
+    if (found == borrowed_.end()) {
+      return nullptr;
+    }
+    auto& [file, mapped] = found->second;
     if (!mapped) {
-      mapped = std::make_shared<mapping>(std::exchange(borrowed_[place.segment()].file, {}));
+      mapped = std::make_shared<mapping>(std::exchange(file, {}));
     }
-    const std::span bytes = mapped->bytes();
-    if (place.offset() > bytes.size() || std::cmp_greater(spec.size_bytes(), bytes.size() - place.offset())) {
-      refuse("a lent {} lies outside its segment", to_string(spec));
-    }
-    return array::adopt({bytes.data() + place.offset(), std::move(spec), {.read_only = !place.writable()}},
-                        mapped);
+    return mapped;
   }
 
-  void forget(std::uint64_t segment) override { borrowed_.erase(segment); }
+  void forget(std::uint64_t id) override {
+    read_socket();  // Its descriptor may not have been needed yet.
+    borrowed_.erase(id);
+  }
 
 private:
-  struct peer_segment {
+  struct borrowed_segment {
     descriptor file;  // Until it is mapped.
     std::shared_ptr<mapping> mapped;
   };
@@ -127,22 +137,6 @@ private:
     if (asleep && asleep.exchange(false)) {
       send_local(socket_, "!");  // If the socket is full, the peer has been woken already.
     }
-  }
-
-  bool announce(const std::shared_ptr<const segment>& added, proto::Frame& frame) {
-    std::erase_if(announced_, [&](const auto& entry) {
-      const bool freed = entry.second.expired();
-      if (freed) {
-        frame.add_freed_segments(entry.first);
-      }
-      return freed;
-    });
-    const bool sent =
-        send_local(socket_, {reinterpret_cast<const char*>(&added->id), sizeof added->id}, added->file);
-    if (sent) {
-      announced_.emplace(added->id, added);
-    }
-    return sent;
   }
 
   void read_socket() {
@@ -200,7 +194,7 @@ private:
   std::uint64_t consumed_ = 0;
   bool blocked_ = false;
   std::map<std::uint64_t, std::weak_ptr<const segment>> announced_;
-  std::map<std::uint64_t, peer_segment> borrowed_;
+  std::map<std::uint64_t, borrowed_segment> borrowed_;
   poller::subscription subscription_;
 };
 

@@ -16,7 +16,6 @@ namespace troupe {
 
 struct shm_context {
   environment& home;  ///< Must have descriptors.
-  const segment_table& segments;
   lane_events& events;
 };
 

@@ -7,8 +7,8 @@
 
 namespace troupe {
 
-handshake::handshake(environment& home, link_role role, std::string secret)
-    : role_{role}, secret_{std::move(secret)} {
+handshake::handshake(environment& home, link_role role, std::string secret, std::uint64_t ticket)
+    : role_{role}, secret_{std::move(secret)}, mine_{.ticket = ticket} {
   home.random_bytes(mine_.nonce);
   if (role_ == link_role::acceptor) {
     queue(std::as_bytes(std::span{&mine_, 1}));

@@ -1,13 +1,15 @@
 #include <troupe/messages/failure.hpp>
+#include <troupe/runtime/lanes/tcp_lane.hpp>
 #include <troupe/runtime/links/link.hpp>
 
 namespace troupe {
 
-link::link(const link_context& context, std::unique_ptr<stream> connection, link_role role)
+link::link(const link_context& context, std::unique_ptr<stream> connection, link_role role,
+           std::uint64_t ticket)
     : context_{context},
       role_{role},
       connection_{std::move(connection)},
-      handshake_{context.home, role, context.secret} {}
+      handshake_{context.home, role, context.secret, ticket} {}
 
 link::~link() {
   if (opening_timer_) {
@@ -39,7 +41,13 @@ void link::start() {
 
 void link::authenticate() {
   guarded([&] {
-    if (handshake_.advance(*connection_).value()) {
+    if (!handshake_.advance(*connection_).value()) {
+      return;
+    }
+    if (handshake_.ticket() != 0) {
+      context_.events.on_lane_stream(role_, handshake_.ticket(), std::move(connection_));
+      close({errc::cancelled, "the connection has become a lane"});
+    } else {
       local_host_ = connection_->local_host();
       channel_ = context_.channels.open(std::move(connection_), role_ == link_role::dialler, *this);
     }
@@ -47,7 +55,8 @@ void link::authenticate() {
 }
 
 bool link::may_share_memory() const {
-  return context_.lanes != lane_choice::caf && context_.home.descriptors() != nullptr;
+  return (context_.lanes == lane_choice::automatic || context_.lanes == lane_choice::shm) &&
+         context_.home.descriptors() != nullptr;
 }
 
 void link::on_connected() {
@@ -55,7 +64,7 @@ void link::on_connected() {
     proto::LinkPacket packet;
     proto::LinkPacket::Hello& hello = *packet.mutable_hello();
     *hello.mutable_member() = context_.self;
-    hello.set_needs_shared_memory(context_.lanes == lane_choice::shm);
+    hello.set_lane(static_cast<std::uint32_t>(context_.lanes));
     if (may_share_memory()) {
       offer_.emplace(context_.home, hello);
     }
@@ -66,7 +75,10 @@ void link::on_connected() {
 void link::welcome(const proto::LinkPacket::Hello& hello) {
   std::unique_ptr<lane> shared = may_share_memory() ? take_shm_offer(hello, shared_context()) : nullptr;
   proto::LinkPacket answer;
-  if (!shared && (hello.needs_shared_memory() || context_.lanes == lane_choice::shm)) {
+  const auto asked_for = [&](lane_choice choice) {
+    return context_.lanes == choice || static_cast<lane_choice>(hello.lane()) == choice;
+  };
+  if (!shared && asked_for(lane_choice::shm)) {
     *answer.mutable_refusal() = to_proto(
         make_error(errc::invalid_argument, "the shm lane was asked for, but {} and {} cannot share memory",
                    to_string(hello.member()), to_string(context_.self)));
@@ -75,14 +87,40 @@ void link::welcome(const proto::LinkPacket::Hello& hello) {
   }
   *answer.mutable_welcome()->mutable_member() = context_.self;
   answer.mutable_welcome()->set_shared_memory(shared != nullptr);
+  ticket_ = shared || asked_for(lane_choice::caf) ? 0 : context_.home.random_number() | 1U;
+  answer.mutable_welcome()->set_ticket(ticket_);
   channel_->send(answer, {});
-  open(hello.member(), std::move(shared));
+  peer_ = hello.member();
+  if (ticket_ == 0) {
+    open(std::move(shared));
+  }
 }
 
-void link::open(const proto::Member& peer, std::unique_ptr<lane> shared) {
-  peer_ = peer;
+void link::on_welcome(const proto::LinkPacket::Welcome& answer) {
+  peer_ = answer.member();
+  ticket_ = answer.ticket();
+  if (ticket_ != 0) {
+    context_.events.dial_lane(*this, ticket_);
+  } else {
+    open(answer.shared_memory() && offer_ ? offer_->complete(shared_context()) : nullptr);
+  }
+}
+
+void link::take_lane_stream(std::unique_ptr<stream> connection) {
+  guarded([&] {
+    ticket_ = 0;
+    if (role_ == link_role::dialler) {  // The acceptor has its end by now, since it proved the secret last.
+      channel_->close();
+    }
+    open(std::make_unique<tcp_lane>(std::move(connection), static_cast<lane_events&>(*this)));
+    lane_->drain();
+  });
+}
+
+/// Null stands for the caf lane.
+void link::open(std::unique_ptr<lane> chosen) {
   lane_ =
-      shared ? std::move(shared) : std::make_unique<caf_lane>(*channel_, static_cast<lane_events&>(*this));
+      chosen ? std::move(chosen) : std::make_unique<caf_lane>(*channel_, static_cast<lane_events&>(*this));
   offer_.reset();
   if (opening_timer_) {
     context_.home.loop().cancel(*opening_timer_);
@@ -99,13 +137,20 @@ void link::on_packet(const proto::LinkPacket& packet, std::span<const std::byte>
     } else if (!lane_ && packet.has_hello()) {
       welcome(packet.hello());
     } else if (!lane_ && packet.has_welcome()) {
-      const bool shared = packet.welcome().shared_memory() && offer_;
-      open(packet.welcome().member(), shared ? offer_->complete(shared_context()) : nullptr);
+      on_welcome(packet.welcome());
     } else {
       throw packet.has_refusal() ? from_proto(packet.refusal())
                                  : error{errc::invalid_state, "a packet came out of turn"};
     }
   });
+}
+
+void link::on_disconnected(const error& reason) {
+  if (dynamic_cast<tcp_lane*>(lane_.get()) != nullptr) {
+    channel_->close();
+  } else {
+    drain_and_close(reason);
+  }
 }
 
 void link::drain_and_close(const error& reason) {
@@ -117,11 +162,11 @@ void link::drain_and_close(const error& reason) {
 
 void link::on_bytes(std::span<const std::byte> bytes) {
   guarded([&] {
-    reader_.feed(*lane_, bytes, [this](frame& received) {
+    reader_.feed(*lane_, bytes, context_.parcels, [this](frame& received) {
       if (received.header.kind() == proto::Frame::GOODBYE) {
         peer_left_ = true;
         close({errc::lost_peer, "it has left the job"});
-      } else if (!closed_) {
+      } else if (!closed_ && received.header.kind() != proto::Frame::NOTICE) {
         context_.events.on_frame(*this, received);
       }
     });
@@ -129,15 +174,41 @@ void link::on_bytes(std::span<const std::byte> bytes) {
 }
 
 void link::on_room() {
+  const bool was_congested = is_congested();
   writer_.pump(*lane_);
+  if (was_congested && !is_congested()) {
+    context_.parcels.for_each_box([](parcel_box& box) { box.on_room(); });
+  }
 }
 
 void link::send(proto::Frame header, const google::protobuf::MessageLite* body,
                 std::span<const array> arrays) {
   if (!closed_) {
-    writer_.add(*lane_, std::move(header), body, arrays);
-    writer_.pump(*lane_);
+    const bool was_congested = is_congested();
+    writer_.add(*lane_, context_.segments, std::move(header), body, arrays);
+    if (!was_congested) {  // Else the lane calls when it has room.
+      writer_.pump(*lane_);
+    }
   }
+}
+
+void link::send_parcel(parcel_office::box_id box, std::span<const std::byte> head,
+                       std::span<const std::byte> payload) {
+  if (!closed_) {
+    writer_.write_parcel(*lane_, box, head, payload);
+  }
+}
+
+bool link::share(const std::shared_ptr<const segment>& memory) {
+  std::vector<std::uint64_t> freed;
+  const bool shared = lane_->share(memory, freed);
+  if (!freed.empty()) {
+    proto::Frame notice;
+    notice.set_kind(proto::Frame::NOTICE);
+    notice.mutable_freed_segments()->Add(freed.begin(), freed.end());
+    send(std::move(notice));
+  }
+  return shared;
 }
 
 void link::close(const error& reason) {
@@ -145,6 +216,9 @@ void link::close(const error& reason) {
     return;
   }
   connection_.reset();
+  if (lane_) {
+    lane_->close();
+  }
   if (channel_) {
     channel_->close();
   }

@@ -24,6 +24,12 @@ public:
   /// Throws to turn the peer away.
   virtual void admit(const proto::Member& peer) = 0;
 
+  /// The link that was dialled needs a second connection to the same address, with this ticket.
+  virtual void dial_lane(link& dialled, std::uint64_t ticket) = 0;
+
+  /// A connection with a ticket has authenticated. It is for the link of that role that awaits the ticket.
+  virtual void on_lane_stream(link_role role, std::uint64_t ticket, std::unique_ptr<stream> connection) = 0;
+
   /// Frames can flow.
   virtual void on_open(link& opened) = 0;
 
@@ -38,6 +44,7 @@ struct link_context {
   environment& home;
   channel_factory& channels;
   const segment_table& segments;
+  parcel_office& parcels;
   link_events& events;
   const proto::Member& self;
   std::string secret;
@@ -45,13 +52,15 @@ struct link_context {
 };
 
 /// The connection to one other node. It authenticates, hands the stream to CAF, agrees on a lane, and then
-/// carries frames in order.
+/// carries frames and parcels in order. The tcp lane is a second connection, which then replaces the first.
 class link final : private channel_events, private lane_events {
 public:
   /// The time that a new connection has for all of that. Dialled links wait for as long as their owner does.
   static constexpr duration opening_limit = std::chrono::seconds{30};
 
-  link(const link_context& context, std::unique_ptr<stream> connection, link_role role);
+  /// With a `ticket` it only authenticates, hands its stream to the link that awaits it, and closes.
+  link(const link_context& context, std::unique_ptr<stream> connection, link_role role,
+       std::uint64_t ticket = 0);
   ~link() override;
 
   /// Starts the handshake. Events may follow at once.
@@ -62,6 +71,10 @@ public:
   [[nodiscard]] bool was_opened() const noexcept { return opened_; }
   [[nodiscard]] bool is_authenticating() const noexcept { return connection_ != nullptr; }
   [[nodiscard]] bool was_greeted() const noexcept { return handshake_.greeted(); }
+
+  /// 0 unless it waits for the stream of its tcp lane.
+  [[nodiscard]] std::uint64_t awaited_ticket() const noexcept { return ticket_; }
+  void take_lane_stream(std::unique_ptr<stream> connection);
 
   /// Whether the peer said goodbye.
   [[nodiscard]] bool peer_left() const noexcept { return peer_left_; }
@@ -75,6 +88,17 @@ public:
   void send(proto::Frame header, const google::protobuf::MessageLite* body = nullptr,
             std::span<const array> arrays = {});
 
+  /// Never keeps a reference to the bytes. It copies those that have to wait, so hold back while congested.
+  void send_parcel(parcel_office::box_id box, std::span<const std::byte> head,
+                   std::span<const std::byte> payload);
+  [[nodiscard]] bool is_congested() const noexcept { return writer_.has_backlog(); }
+
+  /// Lets the peer map a segment, and returns whether it can.
+  bool share(const std::shared_ptr<const segment>& memory);
+
+  /// Null unless the peer has shared it. Valid until the next frame.
+  [[nodiscard]] const mapping* peer_segment(std::uint64_t id) { return lane_->peer_segment(id).get(); }
+
   void close(const error& reason);
 
   /// Delivers the frames that have reached the lane, and then closes.
@@ -83,9 +107,10 @@ public:
 private:
   void authenticate();
   void welcome(const proto::LinkPacket::Hello& hello);
-  void open(const proto::Member& peer, std::unique_ptr<lane> shared);
+  void on_welcome(const proto::LinkPacket::Welcome& answer);
+  void open(std::unique_ptr<lane> chosen);
   [[nodiscard]] bool may_share_memory() const;
-  [[nodiscard]] shm_context shared_context() { return {context_.home, context_.segments, *this}; }
+  [[nodiscard]] shm_context shared_context() { return {context_.home, *this}; }
 
   /// Calls `work`, and closes the link if it throws.
   template <class Work>
@@ -93,9 +118,11 @@ private:
 
   void on_connected() override;
   void on_packet(const proto::LinkPacket& packet, std::span<const std::byte> bytes) override;
-  void on_disconnected(const error& reason) override { drain_and_close(reason); }
+  void on_disconnected(const error& reason) override;
   void on_bytes(std::span<const std::byte> bytes) override;
   void on_room() override;
+  [[nodiscard]] std::span<std::byte> landing() override { return reader_.landing(); }
+  void on_end(const error& reason) override { close(reason); }
 
   const link_context& context_;
   link_role role_;
@@ -104,6 +131,7 @@ private:
   std::optional<event_loop::timer> opening_timer_;
   std::unique_ptr<channel> channel_;
   std::optional<shm_offer> offer_;
+  std::uint64_t ticket_ = 0;
   std::unique_ptr<lane> lane_;
   frame_writer writer_;
   frame_reader reader_;

@@ -6,7 +6,7 @@ namespace troupe {
 
 link_table::link_table(environment& home, channel_factory& channels, const proto::Member& self,
                        std::string secret, lane_choice lanes, handlers events)
-    : context_{home, channels, segments_, *this, self, std::move(secret), lanes},
+    : context_{home, channels, segments_, parcels_, *this, self, std::move(secret), lanes},
       handlers_{std::move(events)} {}
 
 std::string link_table::listen(const std::string& address) {
@@ -17,18 +17,37 @@ std::string link_table::listen(const std::string& address) {
     if (std::cmp_greater_equal(std::ranges::count_if(links_, stranger), max_strangers)) {
       std::ranges::find_if(links_, stranger)->connection->close({errc::out_of_memory, "too many strangers"});
     }
-    add(std::move(connection), link_role::acceptor, nullptr);
+    links_.emplace_back(std::make_shared<link>(context_, std::move(connection), link_role::acceptor))
+        .connection->start();
   });
   return listener_->address();
 }
 
-void link_table::dial(const std::string& address, dial_callback done) {
-  add(context_.home.connect(address), link_role::dialler, std::move(done));
+void link_table::dial(const std::string& address, dial_callback done, std::uint64_t ticket) {
+  auto dialled = std::make_shared<link>(context_, context_.home.connect(address), link_role::dialler, ticket);
+  links_.emplace_back(std::move(dialled), std::move(done), address).connection->start();
 }
 
-void link_table::add(std::unique_ptr<stream> connection, link_role role, dial_callback done) {
-  links_.emplace_back(std::make_shared<link>(context_, std::move(connection), role), std::move(done))
-      .connection->start();
+link* link_table::awaiting(link_role role, std::uint64_t ticket) const {
+  const auto found = std::ranges::find_if(links_, [&](const entry& other) {
+    return other.connection->role() == role && other.connection->awaited_ticket() == ticket;
+  });
+  return found != links_.end() ? found->connection.get() : nullptr;
+}
+
+void link_table::dial_lane(link& dialled, std::uint64_t ticket) {
+  const auto ended = [this, ticket](link&, const result<void>& outcome) {
+    if (link* owner = awaiting(link_role::dialler, ticket)) {
+      owner->close(outcome.failure());
+    }
+  };
+  dial(find(dialled)->address, ended, ticket);
+}
+
+void link_table::on_lane_stream(link_role role, std::uint64_t ticket, std::unique_ptr<stream> connection) {
+  if (link* owner = awaiting(role, ticket)) {
+    owner->take_lane_stream(std::move(connection));
+  }
 }
 
 std::list<link_table::entry>::iterator link_table::find(const link& wanted) {

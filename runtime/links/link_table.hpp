@@ -32,7 +32,7 @@ public:
   /// Returns the address that it listens on.
   std::string listen(const std::string& address);
 
-  void dial(const std::string& address, dial_callback done);
+  void dial(const std::string& address, dial_callback done) { dial(address, std::move(done), 0); }
 
   /// Closes the link to a node, and refuses it from now on.
   void ban(std::uint64_t node, const error& reason);
@@ -48,22 +48,28 @@ public:
   }
 
   [[nodiscard]] segment_table& segments() noexcept { return segments_; }
+  [[nodiscard]] parcel_office& parcels() noexcept { return parcels_; }
 
 private:
   struct entry {
     std::shared_ptr<link> connection;
     dial_callback on_dialled;
+    std::string address;  // If it was dialled.
   };
 
-  void add(std::unique_ptr<stream> connection, link_role role, dial_callback done);
+  void dial(const std::string& address, dial_callback done, std::uint64_t ticket);
+  [[nodiscard]] link* awaiting(link_role role, std::uint64_t ticket) const;
   std::list<entry>::iterator find(const link& wanted);
 
   void admit(const proto::Member& peer) override;
+  void dial_lane(link& dialled, std::uint64_t ticket) override;
+  void on_lane_stream(link_role role, std::uint64_t ticket, std::unique_ptr<stream> connection) override;
   void on_open(link& opened) override;
   void on_frame(link& source, frame& received) override { handlers_.on_frame(source, received); }
   void on_close(link& closed, const error& reason) override;
 
   segment_table segments_;
+  parcel_office parcels_;
   link_context context_;
   handlers handlers_;
   std::unique_ptr<listener> listener_;

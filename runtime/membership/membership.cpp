@@ -16,12 +16,12 @@ public:
 
   interface::behavior_type make_behavior() {
     return {[this](const message<proto::Join>& request) {
-              roster_.join(request.body, respond_later<proto::Roster>());
+              roster_.join(request.body, respond_later<proto::Roster>(self_));
               return later<proto::Roster>;
             },
             [this](const message<proto::Departure>& report) { depart(report.body); },
             [this](const message<proto::Gather>& request) {
-              roster_.gather(request.body, respond_later<proto::Gathered>());
+              roster_.gather(request.body, respond_later<proto::Gathered>(self_));
               return later<proto::Gathered>;
             },
             [this](const message<proto::Publish>& entry) -> answer<> {
@@ -29,7 +29,7 @@ public:
               return published ? answer<>{} : reject(published.failure());
             },
             [this](const message<proto::Lookup>& request) {
-              names_.look_up(request.body, respond_later<proto::Publish>());
+              names_.look_up(request.body, respond_later<proto::Publish>(self_));
               return later<proto::Publish>;
             },
             [this](const message<proto::Recovered>& notice) { roster_.recovered(notice.body.rank()); },
@@ -42,17 +42,6 @@ public:
 
 private:
   node_core& core() { return node_core::of(self_); }
-
-  template <class Reply>
-  responder<Reply> respond_later() {
-    return [call = deferred<Reply>{self_}](result<Reply> outcome) {
-      if (outcome) {
-        call.reply({std::move(outcome).value()});
-      } else {
-        call.fail(outcome.failure());
-      }
-    };
-  }
 
   void depart(const proto::Departure& report) {
     const std::optional<proto::Departure> departure = roster_.depart(report);

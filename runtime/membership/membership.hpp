@@ -2,6 +2,7 @@
 
 #include <troupe/messages/membership.pb.h>
 #include <troupe/runtime/actor.hpp>
+#include <troupe/runtime/membership/roster.hpp>
 
 namespace troupe {
 
@@ -27,10 +28,25 @@ using agent_actor = actor<
     // Answered when the type has been offered here. Each request starts an actor.
     takes<proto::Spawn, proto::ActorAddress>>;
 
-/// Both have the numbers that the router reserves for them.
+/// These have the numbers that the router reserves for them.
 void spawn_membership(node& head, int size);
 void spawn_agent(node& home);
 
+/// Every head forms the job's groups, whatever program it runs. The collectives define this function.
+void spawn_registrar(node& head);
+
 [[nodiscard]] membership_actor membership_of(node& home);
+
+/// Takes over the call that is being handled, for logic that knows no actor.
+template <class Reply>
+[[nodiscard]] responder<Reply> respond_later(actor_context& self) {
+  return [call = deferred<Reply>{self}](result<Reply> outcome) {
+    if (outcome) {
+      call.reply({std::move(outcome).value()});
+    } else {
+      call.fail(outcome.failure());
+    }
+  };
+}
 
 }  // namespace troupe

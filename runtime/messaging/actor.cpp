@@ -22,9 +22,7 @@ std::string readable_name(const std::type_info& type) {
 }
 
 any_actor spawn(node& home, const actor_recipe& recipe) {
-  return node_access {
-    home
-  } -> messaging().spawn(recipe);
+  return node_access(home)->messaging().spawn(recipe);
 }
 
 future<caf::message> call(node& home, const any_actor& receiver, caf::message content, patience limit) {

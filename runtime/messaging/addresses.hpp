@@ -9,7 +9,7 @@ namespace troupe {
 
 template <class Handle>
 [[nodiscard]] proto::ActorAddress address_of(node& home, const Handle& handle) {
-  return to_proto(node_access { home } -> messaging().endpoint_of(detail::erase(handle))->address());
+  return to_proto(node_access(home)->messaging().endpoint_of(detail::erase(handle))->address());
 }
 
 /// `name` is what errors call the actor.

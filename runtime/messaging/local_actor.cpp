@@ -134,7 +134,7 @@ std::mt19937_64& local_actor::random() {
 
 std::function<void()> local_actor::after(duration delay, task work) {
   const std::uint64_t id = ++timers_started_;
-  const auto forget = [self = weak(), id] {
+  auto forget = [self = weak(), id] {
     const auto actor = self.lock();
     const auto entry = actor ? actor->timers_.extract(id) : decltype(timers_)::node_type{};
     if (entry) {

@@ -25,6 +25,8 @@ public:
   /// Numbers that are known without asking.
   static constexpr std::uint64_t agent_number = 1;
   static constexpr std::uint64_t membership_number = 2;
+  static constexpr std::uint64_t registrar_number = 3;
+  static constexpr std::uint64_t first_free_number = 4;
 
   /// Marks an actor as the one that is running.
   class turn {
@@ -132,7 +134,7 @@ private:
   detail::any_actor reply_relay_;
 
   std::map<std::uint64_t, actor_entry> actors_;
-  std::uint64_t last_actor_ = membership_number;
+  std::uint64_t last_actor_ = first_free_number - 1;
   std::map<std::uint64_t, error> recent_failures_;  // So that a late watcher still learns the cause.
   local_actor* running_ = nullptr;
   bool closing_ = false;

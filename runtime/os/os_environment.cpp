@@ -150,7 +150,7 @@ private:
     bool idle = false;
     while (!done()) {
       const time_point moment = now();
-      const bool was_idle = std::exchange(idle, !turn(moment, idle));
+      const bool was_idle = std::exchange(idle, !turn(moment, idle && moment - last_work > selfish_spin));
       if (!idle || !was_idle) {
         last_work = idle && last_work == time_point{} ? last_work : moment;
         rouse_others();
@@ -166,14 +166,16 @@ private:
   }
 
   /// Does a little of each kind of work, and returns whether there was any.
-  bool turn(time_point moment, bool idle) {
+  /// A system call takes longer than a peer's answer in shared memory, so the sockets wait until it is
+  /// `bored`.
+  bool turn(time_point moment, bool bored) {
     bool busy = loop().poll_sources();
     busy = loop().fire_timer(moment) || busy;
     if (loop().ready_tasks() > 0) {
       loop().run_task();
       busy = true;
     }
-    if (sleeper_.done == nullptr && ((idle && !busy) || moment - sockets_polled_ > socket_interval)) {
+    if (sleeper_.done == nullptr && ((bored && !busy) || moment - sockets_polled_ > socket_interval)) {
       sockets_polled_ = moment;
       const auto events = poller_.wait(0);
       poller_.dispatch(events);

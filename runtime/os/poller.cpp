@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
+#include <algorithm>
 #include <array>
 
 namespace troupe {
@@ -27,9 +28,9 @@ poller::subscription poller::watch(int number, std::function<void()> callback, b
 std::vector<std::uint64_t> poller::wait(int milliseconds) {
   std::array<epoll_event, 64> events;
   const int count = epoll_wait(epoll_.get(), events.data(), events.size(), milliseconds);
-  std::vector<std::uint64_t> ids;
-  for (int i = 0; i < count; ++i) {  // -1 means that a signal came.
-    ids.push_back(std::uint64_t{events[i].data.u64});
+  std::vector<std::uint64_t> ids(std::max(count, 0));  // -1 means that a signal came.
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    ids[i] = events[i].data.u64;
   }
   return ids;
 }

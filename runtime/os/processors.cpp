@@ -41,7 +41,7 @@ std::optional<int> cgroup_processors(const std::filesystem::path& root) {
       continue;
     }
     std::filesystem::path folder = root / "sys/fs/cgroup";
-    for (const auto& part : std::filesystem::path{"./" + controllers + group}) {
+    for (const auto& part : std::filesystem::path{std::string{"./"}.append(controllers).append(group)}) {
       folder /= part;
       if (const auto quota = quota_in(folder)) {
         tightest = std::min(*quota, tightest.value_or(*quota));

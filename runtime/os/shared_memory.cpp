@@ -37,11 +37,15 @@ array segment_table::allocate(array_spec spec) {
   if (spec.size() == 0) {
     return array::zeros(std::move(spec));
   }
+  const auto made = add(spec.size_bytes());
+  return array::adopt({made->memory.bytes().data(), std::move(spec)}, made);
+}
+
+std::shared_ptr<const segment> segment_table::add(std::size_t bytes) {
   std::erase_if(by_start_, [](const auto& entry) { return entry.second.expired(); });
-  const auto made = std::make_shared<const segment>(++allocated_, spec.size_bytes());
-  std::byte* start = made->memory.bytes().data();
-  by_start_.insert_or_assign(start, made);
-  return array::adopt({start, std::move(spec)}, made);
+  auto made = std::make_shared<const segment>(++allocated_, bytes);
+  by_start_.insert_or_assign(made->memory.bytes().data(), made);
+  return made;
 }
 
 std::shared_ptr<const segment> segment_table::find(std::span<const std::byte> bytes) const {

@@ -49,6 +49,9 @@ public:
   /// Zeros, in a segment of their own that lives as long as the array.
   [[nodiscard]] array allocate(array_spec spec);
 
+  /// A segment of zeros, which lives as long as the pointer.
+  [[nodiscard]] std::shared_ptr<const segment> add(std::size_t bytes);
+
   /// The segment that holds all of `bytes`, or null.
   [[nodiscard]] std::shared_ptr<const segment> find(std::span<const std::byte> bytes) const;
 

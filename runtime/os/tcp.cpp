@@ -71,6 +71,14 @@ public:
     return outcome(send(socket_.get(), source.data(), source.size(), MSG_NOSIGNAL));
   }
 
+  result<std::size_t> write_both(std::span<const std::byte> first,
+                                 std::span<const std::byte> second) override {
+    std::array parts{iovec{const_cast<std::byte*>(first.data()), first.size()},
+                     iovec{const_cast<std::byte*>(second.data()), second.size()}};
+    const msghdr whole{.msg_iov = parts.data(), .msg_iovlen = parts.size()};
+    return outcome(sendmsg(socket_.get(), &whole, MSG_NOSIGNAL));
+  }
+
   void on_ready(std::function<void()> callback) override { callback_ = std::move(callback); }
 
   [[nodiscard]] std::string local_host() const override {

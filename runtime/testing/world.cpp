@@ -23,8 +23,7 @@ void world::start_thread(process_state& owner, std::function<void()> work) {
       if (!added.owner.halted) {
         work();
       }
-    } catch (
-        const process_halted&) {  // NOLINT(bugprone-empty-catch): it has done its job, to unwind the stack.
+    } catch (const process_halted&) {  // NOLINT(bugprone-empty-catch): its job was to unwind the stack.
     }
     work = nullptr;
     lock.lock();

@@ -38,10 +38,10 @@ BOOST_AUTO_TEST_CASE(only_the_secret_lets_a_node_in) {
 
 BOOST_AUTO_TEST_CASE(a_stranger_gets_a_greeting_and_nothing_else) {
   const real_job job{1};
-  constexpr std::size_t greeting_size = 40;
+  constexpr std::size_t greeting_size = 48;
   const std::string address = job.settings_for(0).address;
   BOOST_TEST(exchange_with(address, std::string(greeting_size, 'x')).size() == greeting_size);
-  BOOST_TEST(exchange_with(address, "TROUPE\x01" + std::string(65, '\0')).size() == greeting_size);
+  BOOST_TEST(exchange_with(address, "TROUPE\x01" + std::string(73, '\0')).size() == greeting_size);
   BOOST_TEST(join(job.settings_for(0)).size() == 1);
 }
 

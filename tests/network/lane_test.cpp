@@ -11,7 +11,7 @@ namespace {
 
 /// Runs `test` on rank 0 with a counter on rank 1, once for each lane.
 void on_each_lane(const std::function<void(node&, const counter_actor&)>& test) {
-  for (const std::string_view lane : {"shm", "caf"}) {
+  for (const std::string_view lane : {"shm", "tcp", "caf"}) {
     BOOST_TEST_CONTEXT("lane " << lane) {
       const real_job job{2, parse_lane(lane)};
       std::vector<node> nodes = job.join_all();
@@ -122,7 +122,7 @@ BOOST_AUTO_TEST_CASE(training_gives_the_same_bits_on_each_lane) {
       .samples = 50, .batch = 13, .epochs = 3, .slices = 5, .optimizer = {.type = "adam"}};
   node alone = node::join();
   const std::vector<float> expected = train_toy(alone, options);
-  for (const lane_choice lane : {lane_choice::shm, lane_choice::caf}) {
+  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp, lane_choice::caf}) {
     const real_job job{3, lane};
     std::vector<node> nodes = job.join_all();
     for (const auto& weights : job.on_each_rank([&](int rank) { return train_toy(nodes[rank], options); })) {

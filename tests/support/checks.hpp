@@ -7,6 +7,7 @@
 #include <rapidcheck.h>
 
 #include <cstring>
+#include <random>
 #include <string>
 #include <string_view>
 #include <vector>

@@ -36,7 +36,7 @@ public:
   /// Calls `work(rank)` on a thread for each rank. Boost.Test is not thread-safe, so check the results
   /// afterwards.
   template <class Work>
-  std::vector<std::invoke_result_t<Work, int>> on_each_rank(const Work& work) const {
+  [[nodiscard]] std::vector<std::invoke_result_t<Work, int>> on_each_rank(const Work& work) const {
     std::vector<std::future<std::invoke_result_t<Work, int>>> threads;
     threads.reserve(head_.size());
     for (int rank = 0; rank < head_.size(); ++rank) {

@@ -99,8 +99,8 @@ T combine(reduce_op op, T left, T right) {
     return (op == reduce_op::min ? left < right : left > right) ? left : right;
   }
   if constexpr (std::integral<T>) {
-    const auto a = static_cast<std::uint64_t>(left);
-    const auto b = static_cast<std::uint64_t>(right);
+    const auto a = static_cast<std::uint64_t>(+left);
+    const auto b = static_cast<std::uint64_t>(+right);
     const std::array outcomes{a + b, a + b, a * b, a, a, a & b, a | b, a ^ b};
     return static_cast<T>(outcomes.at(static_cast<std::size_t>(op)));
   } else {

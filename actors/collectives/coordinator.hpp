@@ -1,0 +1,34 @@
+#pragma once
+
+#include <troupe/actors/collectives/muster.hpp>
+#include <troupe/messages/collectives.pb.h>
+#include <troupe/runtime/actor.hpp>
+
+namespace troupe {
+
+/// One for each group, on the job's head. It tells the members of losses, finds out who holds up a call,
+/// forms the next generation, and in a star has the hub. It ends when all members have left or been lost.
+using coordinator_actor = actor<
+    // From a member whose call has reached its deadline. The group is broken by the time of the answer.
+    takes<proto::Stalled>,
+    // From a member that cannot go on. May be repeated; the first cause goes to all.
+    takes<proto::BreakGroup>,
+    // From each member, last.
+    takes<proto::LeaveGroup>,
+    // Once from each member that wants to be in the next generation. Answered when the others have asked too,
+    // left or been lost, or at the time limit without them.
+    takes<proto::JoinGroup, proto::GroupFormed>>;
+
+/// One for each member of a group.
+using group_member_actor = actor<
+    // Asks how many calls it has made on a track.
+    takes<proto::TrackPosition, proto::TrackPosition>,
+    // At most once.
+    takes<proto::BreakGroup>,
+    // Once for each other member that leaves.
+    takes<proto::LeaveGroup>>;
+
+/// Starts the coordinator of those who have come to `called`, and answers them.
+void found_group(node& head, muster& called, std::int64_t generation);
+
+}  // namespace troupe

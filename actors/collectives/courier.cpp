@@ -1,0 +1,110 @@
+#include <troupe/actors/collectives/courier.hpp>
+#include <troupe/runtime/future_state.hpp>
+#include <troupe/runtime/links/link_table.hpp>
+
+namespace troupe {
+namespace {
+
+constexpr std::int64_t seal_bytes = 4096;
+
+/// True while it is whole. A segment that has been freed reads as zeros, and so as broken.
+std::atomic<bool>& seal_in(const mapping& staging) {
+  return *reinterpret_cast<std::atomic<bool>*>(staging.bytes().data());
+}
+
+}  // namespace
+
+courier::~courier() {
+  if (staging_) {
+    seal_in(staging_->memory) = false;
+  }
+}
+
+link* courier::link_to(int peer) const {
+  const auto found = links_.open_links().find(peers_[peer].node);
+  return found == links_.open_links().end() ? nullptr : found->second;
+}
+
+void courier::send(int peer, const note& head, std::span<const std::byte> payload) {
+  if (link* way = link_to(peer)) {
+    way->send_parcel(peers_[peer].box, bytes_of_one(head), payload);
+  }
+}
+
+bool courier::shares_memory(int peer) const {
+  const link* way = link_to(peer);
+  return way != nullptr && way->pipe().shares_memory();
+}
+
+bool courier::is_congested(int peer) const {
+  const link* way = link_to(peer);
+  return way != nullptr && way->is_congested();
+}
+
+// Only the pages that are used take memory. Without a descriptor to spare, chunks go through the lane.
+bool courier::open_staging() {
+  if (!staging_ &&
+      detail::attempt([&] { staging_ = links_.segments().add(seal_bytes + (max_slots * slot_bytes)); })) {
+    seal_in(staging_->memory) = true;
+    holds_.resize(max_slots);
+    for (int slot = max_slots - 1; slot >= 0; --slot) {
+      free_slots_.push_back(slot);
+    }
+  }
+  return staging_ != nullptr;
+}
+
+std::optional<courier::place> courier::share(std::span<const std::byte> bytes, bool lasting) {
+  if (!open_staging()) {
+    return std::nullopt;
+  }
+  if (auto home = lasting ? links_.segments().find(bytes) : nullptr) {
+    return place{std::move(home), bytes.data()};
+  }
+  if (free_slots_.empty() || std::ssize(bytes) > slot_bytes) {
+    return std::nullopt;
+  }
+  const int slot = free_slots_.back();
+  free_slots_.pop_back();
+  holds_[slot] = 1;
+  std::byte* copy = &staging_->memory.bytes()[seal_bytes + (slot * slot_bytes)];
+  std::memcpy(copy, bytes.data(), bytes.size());
+  return place{staging_, copy, slot};
+}
+
+bool courier::lend(int peer, note head, const place& lent) {
+  link* way = link_to(peer);
+  if (way == nullptr || !way->share(staging_) || (lent.home != staging_ && !way->share(lent.home))) {
+    return false;
+  }
+  head.what = note::kind::loan;
+  const loan where{lent.home->id, static_cast<std::uint64_t>(lent.data - lent.home->memory.bytes().data()),
+                   staging_->id};
+  way->send_parcel(peers_[peer].box, bytes_of_one(head), bytes_of_one(where));
+  if (lent.slot != no_slot) {
+    ++holds_[lent.slot];
+  }
+  return true;
+}
+
+void courier::release(int slot) {
+  if (slot != no_slot && --holds_[slot] == 0) {
+    free_slots_.push_back(slot);
+  }
+}
+
+std::optional<courier::borrowed> courier::borrow(int peer, const loan& lent, std::int64_t bytes) {
+  link* way = link_to(peer);
+  const mapping* staging = way != nullptr ? way->peer_segment(lent.staging) : nullptr;
+  const mapping* home =
+      staging == nullptr || lent.segment == lent.staging ? staging : way->peer_segment(lent.segment);
+  if (home == nullptr) {
+    return std::nullopt;
+  }
+  if (lent.offset > home->bytes().size() || std::cmp_greater(bytes, home->bytes().size() - lent.offset)) {
+    refuse("a lent chunk lies outside its segment");
+  }
+  return borrowed{&home->bytes()[lent.offset], &seal_in(*staging)};
+}
+
+}  // namespace troupe

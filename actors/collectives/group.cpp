@@ -1,0 +1,232 @@
+#include <troupe/actors/collectives/group.hpp>
+#include <troupe/actors/collectives/group_client.hpp>
+#include <troupe/messages/array_sharing.hpp>
+#include <troupe/messages/fail.hpp>
+#include <troupe/runtime/node_core.hpp>
+
+namespace troupe {
+namespace {
+
+template <class Result>
+Result result_of(request& done) {
+  if constexpr (!std::is_void_v<Result>) {
+    return {std::move(done.received).value(), std::move(done.offsets)};
+  }
+}
+
+template <class Result = void>
+Result finish(group_client& client, request call) {
+  client.carry_out(call);
+  return result_of<Result>(call);
+}
+
+/// A request with the arrays that it refers to.
+struct owning_request {
+  /// A frozen array gives a read-only view, which is refused as an output.
+  const array_view& keep(array memory) {
+    views.at(kept) = array_sharing::is_writable(memory) ? memory.writable() : array_view{memory};
+    arrays.at(kept) = std::move(memory);
+    return views.at(kept++);
+  }
+
+  std::array<array, 2> arrays;
+  std::array<array_view, 2> views;
+  std::size_t kept = 0;
+  request call;
+};
+
+/// `make` gets the request's owner, and returns the request.
+template <class Result = void, class Make>
+future<Result> launch(group_client& client, const Make& make) {
+  const auto state = std::make_shared<detail::future_state<Result>>(client.home().home());
+  const auto owner = std::make_shared<owning_request>();
+  owner->call = make(*owner);
+  owner->call.on_outcome = [owner, state] {
+    state->complete(detail::attempt([&] {
+      owner->call.outcome->value();
+      return result_of<Result>(owner->call);
+    }));
+  };
+  client.submit(owner->call);
+  return future{state};
+}
+
+}  // namespace
+
+// Both check first: the others should not form a group that this rank then drops.
+group::group(node& home, const group_options& options) {
+  detail::check_may_block().value();
+  *this = form_async(home, options).get();
+}
+
+group group::shrink() {
+  detail::check_may_block().value();
+  return shrink_async().get();
+}
+
+future<group> group::form_async(node& home, const group_options& options) {
+  return group_client::form(home, options);
+}
+
+future<group> group::shrink_async() {
+  return client().shrink();
+}
+
+group_client& group::client() const {
+  if (!client_) {
+    fail(errc::invalid_state, "this group has been moved from");
+  }
+  return *client_;
+}
+
+int group::rank() const {
+  return client().rank();
+}
+
+int group::size() const {
+  return static_cast<int>(members().size());
+}
+
+const std::vector<int>& group::members() const {
+  return client().members();
+}
+
+std::int64_t group::generation() const {
+  return client().generation();
+}
+
+array group::allocate(array_spec spec) {
+  const node_access core{client().home().handle()};
+  return core->allocate_shared(std::move(spec));
+}
+
+void group::barrier() {
+  finish(client(), {});
+}
+
+future<void> group::barrier_async() {
+  return launch(client(), [](owning_request&) { return request{}; });
+}
+
+void group::allreduce(const array_view& values, reduce_op op) {
+  finish(client(), client().make().allreduce(values, op));
+}
+
+future<void> group::allreduce_async(const array& values, reduce_op op) {
+  return launch(client(),
+                [&](owning_request& own) { return client().make().allreduce(own.keep(values), op); });
+}
+
+void group::reduce(const array_view& values, int root, reduce_op op) {
+  finish(client(), client().make().reduce(values, root, op));
+}
+
+future<void> group::reduce_async(const array& values, int root, reduce_op op) {
+  return launch(client(),
+                [&](owning_request& own) { return client().make().reduce(own.keep(values), root, op); });
+}
+
+void group::reduce_scatter(const array_view& input, const array_view& output, reduce_op op) {
+  finish(client(), client().make().reduce_scatter(input, output, op));
+}
+
+future<void> group::reduce_scatter_async(const array& input, const array& output, reduce_op op) {
+  return launch(client(), [&](owning_request& own) {
+    return client().make().reduce_scatter(own.keep(input), own.keep(output), op);
+  });
+}
+
+void group::broadcast(const array_view& values, int root) {
+  finish(client(), client().make().broadcast(values, root));
+}
+
+future<void> group::broadcast_async(const array& values, int root) {
+  return launch(client(),
+                [&](owning_request& own) { return client().make().broadcast(own.keep(values), root); });
+}
+
+void group::scatter(const array_view& input, const array_view& output, int root) {
+  finish(client(), client().make().scatter(input, output, root));
+}
+
+future<void> group::scatter_async(const array& input, const array& output, int root) {
+  return launch(client(), [&](owning_request& own) {
+    return client().make().scatter(own.keep(input), own.keep(output), root);
+  });
+}
+
+void group::gather(const array_view& input, const array_view& output, int root) {
+  finish(client(), client().make().gather(input, output, root));
+}
+
+future<void> group::gather_async(const array& input, const array& output, int root) {
+  return launch(client(), [&](owning_request& own) {
+    return client().make().gather(own.keep(input), own.keep(output), root);
+  });
+}
+
+void group::allgather(const array_view& input, const array_view& output) {
+  finish(client(), client().make().allgather(input, output));
+}
+
+future<void> group::allgather_async(const array& input, const array& output) {
+  return launch(client(), [&](owning_request& own) {
+    return client().make().allgather(own.keep(input), own.keep(output));
+  });
+}
+
+void group::allgather(const array_view& values) {
+  finish(client(), client().make().allgather(values));
+}
+
+future<void> group::allgather_async(const array& values) {
+  return launch(client(), [&](owning_request& own) { return client().make().allgather(own.keep(values)); });
+}
+
+unequal_parts group::allgatherv(const array_view& input) {
+  return finish<unequal_parts>(client(), client().make().allgatherv(input));
+}
+
+future<unequal_parts> group::allgatherv_async(const array& input) {
+  return launch<unequal_parts>(
+      client(), [&](owning_request& own) { return client().make().allgatherv(own.keep(input)); });
+}
+
+void group::all_to_all(const array_view& input, const array_view& output) {
+  finish(client(), client().make().all_to_all(input, output));
+}
+
+future<void> group::all_to_all_async(const array& input, const array& output) {
+  return launch(client(), [&](owning_request& own) {
+    return client().make().all_to_all(own.keep(input), own.keep(output));
+  });
+}
+
+unequal_parts group::all_to_allv(const array_view& input, std::span<const std::int64_t> lengths) {
+  return finish<unequal_parts>(client(), client().make().all_to_allv(input, lengths));
+}
+
+future<unequal_parts> group::all_to_allv_async(const array& input, std::span<const std::int64_t> lengths) {
+  return launch<unequal_parts>(
+      client(), [&](owning_request& own) { return client().make().all_to_allv(own.keep(input), lengths); });
+}
+
+void group::send(const array_view& values, int receiver) {
+  finish(client(), client().make().send(values, receiver));
+}
+
+future<void> group::send_async(const array& values, int receiver) {
+  return launch(client(),
+                [&](owning_request& own) { return client().make().send(own.keep(values), receiver); });
+}
+
+void group::receive(const array_view& values, int sender) {
+  finish(client(), client().make().receive(values, sender));
+}
+
+future<void> group::receive_async(const array& values, int sender) {
+  return launch(client(),
+                [&](owning_request& own) { return client().make().receive(own.keep(values), sender); });
+}
+
+}  // namespace troupe

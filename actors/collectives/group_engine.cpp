@@ -1,0 +1,287 @@
+#include <troupe/actors/collectives/group_engine.hpp>
+#include <troupe/messages/failure.hpp>
+#include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/node_core.hpp>
+
+#include <algorithm>
+#include <numeric>
+
+namespace troupe {
+namespace {
+
+track_id transfer_track(int sender, int receiver, int group_size) {
+  return 1 + (static_cast<track_id>(sender) * group_size) + receiver;
+}
+
+void announce(request& done) {
+  if (done.on_outcome) {
+    std::exchange(done.on_outcome, nullptr)();
+  }
+}
+
+void end_track(track& calls, track_id id, const proto::LeaveGroup& notice) {
+  if (std::ranges::count(calls.members().members(), notice.rank(), &party::member::peer) > 0) {
+    const auto found = std::ranges::find(notice.tracks(), id, &proto::TrackPosition::track);
+    calls.end_after(found != notice.tracks().end() ? found->calls() : 0, from_proto(notice.cause()));
+  }
+}
+
+}  // namespace
+
+std::vector<int> ranks_on_track(track_id id, int group_size) {
+  if (id > 0) {
+    return {static_cast<int>((id - 1) / group_size), static_cast<int>((id - 1) % group_size)};
+  }
+  std::vector<int> all(group_size);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+group_engine::group_engine(node_core& home) : home_{home}, environment_{home.home()} {}
+
+std::shared_ptr<group_engine> group_engine::open(node_core& home) {
+  auto opened = std::make_shared<group_engine>(home);
+  opened->box_ = home.links().parcels().open(opened);
+  return opened;
+}
+
+template <class Work>
+void group_engine::guarded(const Work& work) {
+  try {
+    work();
+  } catch (const std::exception&) {
+    give_up(error::from());
+  }
+}
+
+void group_engine::start(const proto::GroupFormed& formed, int rank, std::optional<duration> timeout,
+                         reports coordinator) {
+  formed_ = formed;
+  rank_ = rank;
+  timeout_ = timeout;
+  coordinator_ = std::move(coordinator);
+  if (failure_) {
+    return;
+  }
+  std::vector<courier::address> peers;
+  for (const proto::Seat& seat : formed_.seats()) {
+    peers.push_back({seat.member().node(), seat.box()});
+  }
+  peers.push_back({formed_.coordinator().node(), formed_.hub_box()});
+  post_.emplace(home_.links(), std::move(peers));
+  for (parcel& received : std::exchange(early_, {})) {
+    on_parcel(std::move(received));
+  }
+}
+
+party group_engine::party_for(track_id id) const {
+  std::vector<party::member> members;
+  for (const int rank : ranks_on_track(id, formed_.seats_size())) {
+    members.push_back({rank, formed_.seats(rank).member().rank(), formed_.seats(rank).host()});
+  }
+  const proto::Seat& first = formed_.seats(0);
+  return {std::move(members),
+          formed_.hub_box() != 0 ? formed_.seats_size() : -1,
+          {first.ride_bytes(), first.local_chunk_bytes(), first.remote_chunk_bytes()}};
+}
+
+group_engine::timed_track& group_engine::track_for(track_id id) {
+  if (const auto found = tracks_.find(id); found != tracks_.end()) {
+    return found->second;
+  }
+  party members = party_for(id);
+  const auto seated = members.members();
+  const auto position =
+      static_cast<int>(std::ranges::find(seated, rank_, &party::member::peer) - seated.begin());
+  timed_track& added = tracks_.emplace(id, timed_track{{id, std::move(members), position}}).first->second;
+  for (const proto::LeaveGroup& notice : departures_) {
+    end_track(added.calls, id, notice);
+  }
+  return added;
+}
+
+void group_engine::submit(request& call) {
+  if (failure_) {
+    call.outcome = failure_->during(to_string(call.call));
+    announce(call);
+    return;
+  }
+  track_id id = 0;
+  if (call.partner >= 0) {
+    id = call.sending ? transfer_track(rank_, call.partner, formed_.seats_size())
+                      : transfer_track(call.partner, rank_, formed_.seats_size());
+  }
+  timed_track& entry = track_for(id);
+  entry.calls.submit(call);
+  drive(id, entry);
+}
+
+void group_engine::on_parcel(parcel received) {
+  if (!post_) {
+    early_.push_back(std::move(received));
+    return;
+  }
+  if (environment_->observer) {
+    observe(received);
+  }
+  const track_id id = note_of(received).track;
+  timed_track& entry = track_for(id);
+  guarded([&] { entry.calls.take(*post_, std::move(received)); });
+  drive(id, entry);
+}
+
+void group_engine::on_room() {
+  for (auto& [id, entry] : tracks_) {
+    entry.calls.on_room();
+    drive(id, entry);
+  }
+}
+
+void group_engine::drive(track_id id, timed_track& entry) {
+  if (std::exchange(entry.driving, true)) {  // The outcome of one call has led to the next.
+    return;
+  }
+  while (post_) {
+    request* done = nullptr;
+    guarded([&] { done = entry.calls.advance(*post_); });
+    if (done == nullptr) {
+      break;
+    }
+    stop_deadline(entry);
+    announce(*done);
+  }
+  entry.driving = false;
+  if (entry.calls.current() == nullptr) {
+    check_idle();
+  } else if (!entry.deadline) {
+    start_deadline(id, entry);
+  }
+}
+
+void group_engine::start_deadline(track_id id, timed_track& entry) {
+  entry.progress = entry.calls.progress();
+  entry.deadline = environment_->after(
+      timeout_.value_or(home_.options().timeout), [this, id] { on_deadline(id); },
+      timeout_ ? event_loop::timer_kind::ordinary : event_loop::timer_kind::backstop);
+}
+
+void group_engine::stop_deadline(timed_track& entry) {
+  if (entry.deadline) {
+    environment_->loop().cancel(*std::exchange(entry.deadline, std::nullopt));
+  }
+}
+
+void group_engine::on_deadline(track_id id) {
+  timed_track& entry = tracks_.at(id);
+  if (entry.calls.progress() != entry.progress) {  // It is large, not stuck.
+    start_deadline(id, entry);
+    return;
+  }
+  proto::Stalled report;
+  report.mutable_position()->set_track(id);
+  report.mutable_position()->set_calls(entry.calls.completed() + 1);
+  report.set_rank(rank_);
+  report.set_call(to_string(entry.calls.current()->call));
+  report.set_seconds(std::chrono::duration<double>{timeout_.value_or(home_.options().timeout)}.count());
+  coordinator_.stalled(std::move(report));
+}
+
+void group_engine::when_idle(std::function<void()> action) {
+  when_idle_ = std::move(action);
+  check_idle();
+}
+
+bool group_engine::is_idle() const {
+  return std::ranges::all_of(tracks_,
+                             [](const auto& entry) { return entry.second.calls.current() == nullptr; });
+}
+
+void group_engine::check_idle() {
+  if (when_idle_ && is_idle()) {
+    std::exchange(when_idle_, nullptr)();
+  }
+}
+
+std::uint64_t group_engine::submitted(track_id id) const {
+  const auto found = tracks_.find(id);
+  return found != tracks_.end() ? found->second.calls.submitted() : 0;
+}
+
+void group_engine::on_left(const proto::LeaveGroup& notice) {
+  departures_.push_back(notice);
+  for (auto& [id, entry] : tracks_) {
+    end_track(entry.calls, id, notice);
+    drive(id, entry);
+  }
+}
+
+void group_engine::fail(const error& cause) {
+  if (failure_) {
+    return;
+  }
+  failure_ = cause;
+  post_.reset();
+  early_.clear();
+  home_.links().parcels().close(box_);
+  std::vector<request*> abandoned;
+  for (auto& [id, entry] : tracks_) {
+    stop_deadline(entry);
+    std::ranges::copy(entry.calls.abandon(cause), std::back_inserter(abandoned));
+  }
+  for (request* call : abandoned) {
+    announce(*call);
+  }
+  check_idle();
+}
+
+void group_engine::give_up(const error& cause) {
+  if (!failure_ && coordinator_.gave_up) {
+    coordinator_.gave_up(cause);
+  }
+  fail(cause);
+}
+
+void group_engine::leave() {
+  if (!is_idle()) {
+    give_up({errc::lost_peer, "its node has left the job in the middle of a call"});
+  }
+  if (const reports coordinator = std::exchange(coordinator_, {}); coordinator.left) {
+    proto::LeaveGroup notice;
+    notice.set_rank(rank_);
+    for (const auto& [id, entry] : tracks_) {
+      proto::TrackPosition& position = *notice.add_tracks();
+      position.set_track(id);
+      position.set_calls(entry.calls.completed());
+    }
+    coordinator.left(std::move(notice));
+  }
+  fail(node_core::gone());
+}
+
+void group_engine::list_waits(std::vector<std::string>& lines) const {
+  for (const auto& [id, entry] : tracks_) {
+    if (const request* call = entry.calls.current()) {
+      lines.push_back(
+          fmt::format("the others in its call {}, {}", entry.calls.completed() + 1, to_string(call->call)));
+    }
+  }
+}
+
+void group_engine::observe(const parcel& received) {
+  constexpr std::array<std::string_view, 5> kinds{"agreement", "disagreement", "chunk", "loan", "receipt"};
+  const note& head = note_of(received);
+  proto::Note seen;
+  seen.set_text(fmt::format("{} in call {}, {}", kinds.at(static_cast<std::size_t>(head.what)),
+                            head.sequence + 1,
+                            head.is_opening() ? to_string(head.call) : fmt::format("flow {}", head.flow)));
+  const auto seated = track_for(head.track).calls.members().members();
+  const array payload = array::copy_of(payload_of(received));
+  environment_->observer(
+      {rank_ < formed_.seats_size() ? fmt::format("group on rank {}", home_.self().rank()) : "hub",
+       head.sender < std::ssize(seated) ? seated[head.sender].job_rank : launcher_rank,
+       &seen,
+       {&payload, 1},
+       nullptr});
+}
+
+}  // namespace troupe

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <troupe/actors/collectives/track.hpp>
+#include <troupe/messages/collectives.pb.h>
+#include <troupe/runtime/environment.hpp>
+
+#include <functional>
+#include <map>
+#include <memory>
+
+namespace troupe {
+
+class node_core;
+
+/// One node's side of a group, or the hub's: its tracks, their deadlines, and what has gone wrong. Whichever
+/// thread holds the node's baton drives it, with no actor in between.
+class group_engine final : public parcel_box, public std::enable_shared_from_this<group_engine> {
+public:
+  /// What the engine tells the group's coordinator.
+  struct reports {
+    std::function<void(proto::Stalled)> stalled;
+    std::function<void(const error&)> gave_up;
+    std::function<void(proto::LeaveGroup)> left;
+  };
+
+  /// Parcels can come from now on.
+  [[nodiscard]] static std::shared_ptr<group_engine> open(node_core& home);
+
+  [[nodiscard]] parcel_office::box_id box() const noexcept { return box_; }
+
+  /// `rank` is the number of members for the hub. Without a `timeout` the node's holds.
+  void start(const proto::GroupFormed& formed, int rank, std::optional<duration> timeout,
+             reports coordinator);
+
+  /// The request may have its outcome at once.
+  void submit(request& call);
+
+  /// Calls `action` once no call is under way.
+  void when_idle(std::function<void()> action);
+
+  [[nodiscard]] std::uint64_t submitted(track_id id) const;
+
+  /// A member has left the group. The calls that it did not complete fail.
+  void on_left(const proto::LeaveGroup& notice);
+
+  /// Fails all calls, now and later, and lets go of their memory and of the node. The first cause wins.
+  void fail(const error& cause);
+
+  /// The same, and tells the coordinator, which fails the other members.
+  void give_up(const error& cause);
+
+  /// The member's last act. It gives up if a call is under way.
+  void leave() override;
+
+  explicit group_engine(node_core& home);
+
+private:
+  struct timed_track {
+    track calls;
+    std::optional<event_loop::timer> deadline;
+    std::uint64_t progress = 0;  // When the deadline was set.
+    bool driving = false;
+  };
+
+  void on_parcel(parcel received) override;
+  void on_room() override;
+  void list_waits(std::vector<std::string>& lines) const override;
+
+  [[nodiscard]] timed_track& track_for(track_id id);
+  [[nodiscard]] party party_for(track_id id) const;
+  void drive(track_id id, timed_track& entry);
+  void start_deadline(track_id id, timed_track& entry);
+  void stop_deadline(timed_track& entry);
+  void on_deadline(track_id id);
+  void observe(const parcel& received);
+  [[nodiscard]] bool is_idle() const;
+  void check_idle();
+
+  /// Calls `work`, and gives up if it throws.
+  template <class Work>
+  void guarded(const Work& work);
+
+  node_core& home_;  // Not used after `fail`.
+  std::shared_ptr<environment> environment_;
+  parcel_office::box_id box_ = 0;
+  proto::GroupFormed formed_;
+  int rank_ = 0;
+  std::optional<duration> timeout_;
+  reports coordinator_;
+  std::optional<courier> post_;  // Set from `start` to `fail`.
+  std::vector<parcel> early_;    // What came before `start`.
+  std::map<track_id, timed_track> tracks_;
+  std::vector<proto::LeaveGroup> departures_;
+  std::optional<error> failure_;
+  std::function<void()> when_idle_;
+};
+
+/// The ranks of a group that take part in a track.
+[[nodiscard]] std::vector<int> ranks_on_track(track_id id, int group_size);
+
+}  // namespace troupe

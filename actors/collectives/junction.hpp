@@ -1,0 +1,50 @@
+#pragma once
+
+#include <troupe/actors/collectives/courier.hpp>
+#include <troupe/actors/collectives/flows.hpp>
+#include <troupe/kernels/sum_tree.hpp>
+
+#include <optional>
+#include <vector>
+
+namespace troupe {
+
+/// What one position does for a flow, chunk by chunk: it takes a chunk from each inlet, reduces them if the
+/// flow is a reduction, and gives the result to each outlet.
+struct junction {
+  struct inlet {
+    int from;  ///< A position. The junction's own stands for the caller's input.
+    bool partial = false;
+    std::vector<parcel> waiting;
+  };
+
+  struct outlet {
+    struct open_loan {
+      std::int64_t chunk;
+      int slot;
+    };
+
+    int to;
+    std::int64_t used = 0;  ///< The chunks that it has sent receipts for.
+    std::vector<open_loan> loans;
+  };
+
+  std::uint32_t number;  ///< Of the flow.
+  flow whole;
+  std::vector<inlet> inlets;
+  std::vector<outlet> outlets;
+  bool delivers = false;         ///< Whether the caller's output gets the result too.
+  std::optional<sum_tree> tree;  ///< Set if it reduces.
+  bool partial = false;          ///< Whether its result is still to be reduced further.
+
+  std::int64_t chunks = 0;
+  std::int64_t passed = 0;
+  bool queued = false;
+};
+
+/// Appends the junctions, two at most, that `position` has in a flow. Within a flow, no two of their inlets
+/// are from the same other position, and no two outlets go to the same.
+void add_junctions(const party& members, int position, std::uint32_t number, const flow& whole,
+                   std::vector<junction>& junctions);
+
+}  // namespace troupe

@@ -1,0 +1,56 @@
+#pragma once
+
+// What the members of a group send each other: parcels that start with a note.
+
+#include <troupe/actors/collectives/signature.hpp>
+#include <troupe/runtime/links/parcel.hpp>
+
+#include <cstring>
+#include <type_traits>
+
+namespace troupe {
+
+/// Calls happen in order within a *track*. Track 0 has a group's collectives, and each sender and receiver
+/// have another.
+using track_id = std::uint32_t;
+
+struct note {
+  enum class kind : std::uint32_t {
+    agreement,     ///< A block of ranks all passed `call`. What rides with their signatures follows.
+    disagreement,  ///< They did not. The signature of each follows.
+    chunk,         ///< The next chunk of a flow follows.
+    loan,          ///< A `loan` follows, which says where the next chunk lies in shared memory.
+    receipt,       ///< An int64 follows: this many chunks of a flow have been used.
+  };
+
+  std::uint64_t sequence;  ///< Counts the calls of the track.
+  track_id track;
+  std::int32_t sender;  ///< A position in the track's party.
+  kind what;
+  std::uint32_t flow;
+  signature call;
+
+  [[nodiscard]] bool is_opening() const { return what <= kind::disagreement; }
+};
+
+static_assert(std::has_unique_object_representations_v<note> && sizeof(note) % 8 == 0);
+
+[[nodiscard]] inline const note& note_of(const parcel& received) {
+  return *reinterpret_cast<const note*>(received.bytes().data());
+}
+
+[[nodiscard]] inline std::span<const std::byte> payload_of(const parcel& received) {
+  return received.bytes().subspan(sizeof(note));
+}
+
+template <class T>
+[[nodiscard]] const T& payload_as(const parcel& received) {
+  return *reinterpret_cast<const T*>(payload_of(received).data());
+}
+
+template <class T>
+[[nodiscard]] std::span<const std::byte> bytes_of_one(const T& value) {
+  return std::as_bytes(std::span{&value, 1});
+}
+
+}  // namespace troupe

@@ -1,0 +1,242 @@
+#include <troupe/actors/collectives/elements.hpp>
+#include <troupe/actors/collectives/pipeline.hpp>
+#include <troupe/kernels/cpu/simd.hpp>
+#include <troupe/messages/fail.hpp>
+
+#include <algorithm>
+#include <bit>
+
+namespace troupe {
+namespace {
+
+/// The same at every position.
+std::int64_t chunk_bytes(const party& members, const signature& call) {
+  using enum collective;
+  const std::int64_t ranks = members.size();
+  const bool all_pairs = call.kind == reduce_scatter || call.kind == all_to_all || call.kind == all_to_allv;
+  const std::int64_t most_inlets = ranks * (members.is_star() && all_pairs ? ranks : 3);
+  const auto affordable =
+      static_cast<std::uint64_t>(pipeline::inlet_budget / (pipeline::window * most_inlets));
+  const collective_tuning& tuning = members.tuning();
+  return std::min(members.on_one_host() ? tuning.local_chunk_bytes : tuning.remote_chunk_bytes,
+                  static_cast<std::int64_t>(std::bit_floor(affordable)));
+}
+
+std::byte* room_in(std::vector<std::byte>& scratch, std::int64_t bytes) {
+  scratch.resize(std::max<std::size_t>(scratch.size(), bytes));
+  return scratch.data();
+}
+
+}  // namespace
+
+std::int64_t pipeline::width(bool partial) const {
+  return size_of(partial ? cpu::partial_type(call_.type) : call_.type);
+}
+
+void pipeline::begin(const party& members, const signature& call, const array_view* input,
+                     std::int64_t input_first, const array_view* output) {
+  call_ = call;
+  input_ = input;
+  input_first_ = input_first;
+  output_ = output;
+  chunk_size_ = std::max<std::int64_t>(1, chunk_bytes(members, call) / width(call.reduces()));
+  ranks_ = members.size();
+  flows_ = 0;
+  junctions_.clear();
+  queue_.clear();
+  congested_.clear();
+}
+
+void pipeline::add(const call_port& port, const flow& whole) {
+  const std::size_t known = junctions_.size();
+  add_junctions(port.members, port.self(), flows_++, whole, junctions_);
+  for (junction& added : std::span{junctions_}.subspan(known)) {
+    added.delivers = added.delivers && output_ != nullptr;
+    added.chunks = ((whole.count - 1) / chunk_size_) + 1;
+    ++unfinished_;
+    enqueue(added);
+  }
+}
+
+void pipeline::enqueue(junction& next) {
+  if (!std::exchange(next.queued, true)) {
+    queue_.push_back(&next - junctions_.data());
+  }
+}
+
+void pipeline::take(const call_port& port, parcel received) {
+  const note head = note_of(received);
+  ++progress_;
+  for (junction& at : std::ranges::equal_range(junctions_, head.flow, {}, &junction::number)) {
+    if (head.what != note::kind::receipt) {
+      if (const auto in = std::ranges::find(at.inlets, head.sender, &junction::inlet::from);
+          in != at.inlets.end()) {
+        in->waiting.push_back(std::move(received));
+        enqueue(at);
+        return;
+      }
+    } else if (const auto out = std::ranges::find(at.outlets, head.sender, &junction::outlet::to);
+               out != at.outlets.end()) {
+      out->used = payload_as<std::int64_t>(received);
+      for (; !out->loans.empty() && out->loans.front().chunk < out->used; --unfinished_) {
+        port.post.release(out->loans.front().slot);
+        out->loans.erase(out->loans.begin());
+      }
+      enqueue(at);
+      return;
+    }
+  }
+  fail(errc::invalid_state, "position {} sent a part of flow {}, which does not come from there", head.sender,
+       head.flow);
+}
+
+void pipeline::retry() {
+  for (const std::size_t index : std::exchange(congested_, {})) {
+    junctions_[index].queued = false;
+    enqueue(junctions_[index]);
+  }
+}
+
+bool pipeline::advance(const call_port& port) {
+  while (!queue_.empty()) {  // A chunk of each in turn, so that all peers have work.
+    junction& at = junctions_[queue_.front()];
+    queue_.pop_front();
+    at.queued = false;
+    if (can_pass(port, at) && pass(port, at)) {
+      enqueue(at);
+    }
+  }
+  return unfinished_ == 0;
+}
+
+bool pipeline::can_pass(const call_port& port, const junction& at) {
+  const auto dry = [&](const junction::inlet& in) { return in.from != port.self() && in.waiting.empty(); };
+  const auto full = [&](const junction::outlet& out) { return at.passed - out.used >= window; };
+  const auto congested = [&](const junction::outlet& out) {
+    return port.post.is_congested(port.members.peer_at(out.to));
+  };
+  if (at.passed == at.chunks || std::ranges::any_of(at.inlets, dry) ||
+      std::ranges::any_of(at.outlets, full)) {
+    return false;
+  }
+  if (std::ranges::any_of(at.outlets, congested)) {
+    congested_.push_back(&at - junctions_.data());
+    junctions_[congested_.back()].queued = true;
+    return false;
+  }
+  return true;
+}
+
+// A lender that has given up stops the junction for good. The coordinator then gives the cause.
+bool pipeline::pass(const call_port& port, junction& at) {
+  const std::int64_t first = at.passed * chunk_size_;
+  const std::int64_t count = std::min(chunk_size_, at.whole.count - first);
+  if (!collect(port, at, first, count)) {
+    return false;
+  }
+  const std::byte* chunk = at.tree ? combine(at, first, count) : terms_.front();
+  bool lasting = !at.tree && at.inlets.front().from == port.self() && input_->contiguous();
+  if (at.delivers) {
+    unpack(chunk, *output_, at.whole.target_first + first, count);
+    if (output_->contiguous() && !lasting) {
+      chunk = element_at(*output_, at.whole.target_first + first);
+      lasting = true;
+    }
+  }
+  if (!at.tree && !lasting && !seals_.empty() &&
+      !at.outlets.empty()) {  // Only what has been checked goes on.
+    chunk = static_cast<const std::byte*>(
+        std::memcpy(room_in(combined_, count * width(false)), chunk, count * width(false)));
+  }
+  std::atomic_thread_fence(std::memory_order_acquire);
+  if (!std::ranges::all_of(seals_, [](const std::atomic<bool>* seal) { return seal->load(); })) {
+    return false;
+  }
+  hand_on(port, at, {chunk, static_cast<std::size_t>(count * width(at.partial))}, lasting);
+  unfinished_ -= ++at.passed == at.chunks ? 1 : 0;
+  ++progress_;
+  send_receipts(port, at);
+  return true;
+}
+
+bool pipeline::collect(const call_port& port, junction& at, std::int64_t first, std::int64_t count) {
+  terms_.clear();
+  partial_terms_.clear();
+  seals_.clear();
+  for (const junction::inlet& in : at.inlets) {
+    const std::int64_t bytes = count * width(in.partial);
+    partial_terms_.push_back(in.partial ? 1 : 0);
+    if (in.from == port.self()) {
+      const std::int64_t start = input_first_ + at.whole.source_first + first;
+      if (!input_->contiguous()) {
+        pack(*input_, start, count, room_in(packed_, bytes));
+      }
+      terms_.push_back(input_->contiguous() ? element_at(*input_, start) : packed_.data());
+    } else if (const parcel& next = in.waiting.front(); note_of(next).what == note::kind::chunk) {
+      if (std::ssize(payload_of(next)) != bytes) {
+        fail(errc::invalid_state, "a chunk has {} bytes in place of {}", payload_of(next).size(), bytes);
+      }
+      terms_.push_back(payload_of(next).data());
+    } else if (const auto lent =
+                   port.post.borrow(port.members.peer_at(in.from), payload_as<loan>(next), bytes)) {
+      terms_.push_back(lent->data);
+      seals_.push_back(lent->seal);
+    } else {
+      return false;
+    }
+  }
+  return true;
+}
+
+const std::byte* pipeline::combine(const junction& at, std::int64_t first, std::int64_t count) {
+  std::byte* total = at.delivers && output_->contiguous()
+                         ? element_at(*output_, at.whole.target_first + first)
+                         : room_in(combined_, count * width(at.partial));
+  cpu::reduce({.op = call_.op,
+               .type = call_.type,
+               .tree = *at.tree,
+               .inputs = terms_,
+               .output = total,
+               .partial_inputs = partial_terms_,
+               .partial_output = at.partial,
+               .leaves = ranks_},
+              0, count);
+  return total;
+}
+
+void pipeline::hand_on(const call_port& port, junction& at, std::span<const std::byte> chunk, bool lasting) {
+  const note head = port.marked(note::kind::chunk, at.number);
+  std::optional<courier::place> shared;
+  for (junction::outlet& out : at.outlets) {
+    const int peer = port.members.peer_at(out.to);
+    const bool near = port.post.shares_memory(peer);
+    if (near && !shared) {
+      shared = port.post.share(chunk, lasting);
+    }
+    if (near && shared && port.post.lend(peer, head, *shared)) {
+      out.loans.push_back({at.passed, shared->slot});
+      ++unfinished_;
+    } else {
+      port.post.send(peer, head, chunk);
+    }
+  }
+  if (shared) {
+    port.post.release(shared->slot);
+  }
+}
+
+// A loan always gets one. Other chunks get one for each half window, and only if the sender has need of it.
+void pipeline::send_receipts(const call_port& port, junction& at) {
+  const bool due = at.passed % (window / 2) == 0 && at.passed + (window / 2) < at.chunks;
+  for (junction::inlet& in : at.inlets) {
+    if (in.from != port.self()) {
+      if (due || note_of(in.waiting.front()).what == note::kind::loan) {
+        port.post.send(port.members.peer_at(in.from), port.marked(note::kind::receipt, at.number),
+                       bytes_of_one(at.passed));
+      }
+      in.waiting.erase(in.waiting.begin());
+    }
+  }
+}
+
+}  // namespace troupe

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <troupe/actors/collectives/junction.hpp>
+#include <troupe/actors/collectives/request.hpp>
+
+#include <deque>
+#include <vector>
+
+namespace troupe {
+
+/// Moves the flows of one call through one position's junctions.
+///
+/// An outlet may be `window` chunks ahead of its receipts. So arithmetic overlaps transfer, the chunks stay
+/// in the caches, and the memory in use does not depend on the size of the call.
+class pipeline {
+public:
+  static constexpr std::int64_t window = 4;
+
+  /// The most that the chunks waiting at one position's inlets may take.
+  static constexpr std::int64_t inlet_budget = std::int64_t{24} << 20;
+
+  /// Forgets the last call. `input` is where the caller's input starts, and either view may be null.
+  void begin(const party& members, const signature& call, const array_view* input, std::int64_t input_first,
+             const array_view* output);
+
+  /// Call for each flow in order, and before anything below.
+  void add(const call_port& port, const flow& whole);
+
+  /// Takes a chunk, a loan or a receipt.
+  void take(const call_port& port, parcel received);
+
+  /// A lane that was congested has room.
+  void retry();
+
+  /// Passes on all that it can, and returns whether the call's memory is no longer needed.
+  bool advance(const call_port& port);
+
+  /// Rises as long as anything moves.
+  [[nodiscard]] std::uint64_t progress() const noexcept { return progress_; }
+
+private:
+  void enqueue(junction& next);
+  [[nodiscard]] bool can_pass(const call_port& port, const junction& at);
+  bool pass(const call_port& port, junction& at);
+  bool collect(const call_port& port, junction& at, std::int64_t first, std::int64_t count);
+  [[nodiscard]] const std::byte* combine(const junction& at, std::int64_t first, std::int64_t count);
+  void hand_on(const call_port& port, junction& at, std::span<const std::byte> chunk, bool lasting);
+  static void send_receipts(const call_port& port, junction& at);
+  [[nodiscard]] std::int64_t width(bool partial) const;
+
+  signature call_;
+  const array_view* input_ = nullptr;
+  std::int64_t input_first_ = 0;
+  const array_view* output_ = nullptr;
+  std::int64_t chunk_size_ = 0;  // In elements.
+  std::size_t ranks_ = 0;
+  std::uint32_t flows_ = 0;
+
+  std::vector<junction> junctions_;  // In order of their flows.
+  std::deque<std::size_t> queue_;    // Those that may be able to pass a chunk.
+  std::vector<std::size_t> congested_;
+  std::int64_t unfinished_ = 0;  // Junctions with chunks to pass, and loans without a receipt.
+  std::uint64_t progress_ = 0;
+
+  // For the chunk that is being passed.
+  std::vector<const std::byte*> terms_;
+  std::vector<std::uint8_t> partial_terms_;
+  std::vector<const std::atomic<bool>*> seals_;
+  std::vector<std::byte> packed_;
+  std::vector<std::byte> combined_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,176 @@
+#include <troupe/actors/collectives/elements.hpp>
+#include <troupe/actors/collectives/track.hpp>
+#include <troupe/kernels/cpu/simd.hpp>
+
+#include <algorithm>
+
+namespace troupe {
+
+call_port track::port(courier& post) const {
+  return {post, members_, {.sequence = sequence_, .track = id_, .sender = position_}};
+}
+
+void track::take(courier& post, parcel received) {
+  const std::uint64_t sequence = note_of(received).sequence;
+  if (sequence == sequence_ && phase_ == phase::flowing) {
+    pipeline_.take(port(post), std::move(received));
+  } else if (sequence >= sequence_) {  // Else it is a receipt that was not needed.
+    inbox_.push_back(std::move(received));
+  }
+}
+
+request* track::advance(courier& post) {
+  const bool is_hub = position_ == members_.hub();
+  while (is_hub || !queue_.empty()) {
+    request* own = is_hub ? nullptr : queue_.front();
+    std::optional<result<void>> outcome = step(port(post), own);
+    if (!outcome) {
+      break;
+    }
+    ++sequence_;
+    phase_ = phase::idle;
+    if (!is_hub) {
+      queue_.pop_front();
+      own->outcome = *outcome ? *outcome : outcome->failure().during(to_string(own->call));
+      return own;
+    }
+  }
+  return nullptr;
+}
+
+std::optional<result<void>> track::step(const call_port& way, request* own) {
+  if (own != nullptr && end_ && sequence_ >= end_->first) {
+    return end_->second;
+  }
+  if (phase_ == phase::idle) {
+    opening_.begin(way, own);
+    phase_ = phase::opening;
+  }
+  if (phase_ == phase::opening) {
+    if (!opening_.advance(way, inbox_)) {
+      return std::nullopt;
+    }
+    const summary& total = opening_.total();
+    if (!total.agreed || total.call.refused) {
+      return own != nullptr && own->refusal ? *own->refusal : disagreement();
+    }
+    if (total.call.kind == collective::barrier || (total.call.reduces() && !total.payload.empty())) {
+      if (own != nullptr && own->output != nullptr) {
+        deliver_reduced(*own);
+      }
+      return result<void>{};
+    }
+    start_flows(way, own);
+  }
+  return pipeline_.advance(way) ? std::optional{result<void>{}} : std::nullopt;
+}
+
+error track::disagreement() const {
+  const summary& total = opening_.total();
+  std::vector<signature> calls(members_.size(), total.call);
+  if (!total.agreed) {
+    std::memcpy(calls.data(), total.payload.data(), calls.size() * sizeof(signature));
+  }
+  std::vector<int> job_ranks;
+  std::ranges::transform(members_.members(), std::back_inserter(job_ranks), &party::member::job_rank);
+  return {errc::invalid_argument, describe_disagreement(calls, job_ranks)};
+}
+
+void track::deliver_reduced(request& own) {
+  const signature& call = own.call;
+  const element_type wide = cpu::partial_type(call.type);
+  const std::int64_t first = call.kind == collective::reduce_scatter ? position_ * call.count : 0;
+  const std::byte* total = &opening_.total().payload[first * size_of(wide)];
+  if (wide == call.type && call.op != reduce_op::average) {
+    unpack(total, *own.output, 0, call.count);
+    return;
+  }
+  const std::uint8_t partial = 1;
+  std::vector<std::byte> finished(call.count * size_of(call.type));
+  cpu::reduce({.op = call.op,
+               .type = call.type,
+               .tree = sum_tree{1},
+               .inputs = {&total, 1},
+               .output = finished.data(),
+               .partial_inputs = {&partial, 1},
+               .leaves = members_.members().size()},
+              0, call.count);
+  unpack(finished.data(), *own.output, 0, call.count);
+}
+
+void track::read_records() {
+  const summary& total = opening_.total();
+  const int ranks = members_.size();
+  const std::size_t declared = total.call.declared_lengths(ranks);
+  lengths_.resize(ranks * declared);
+  ridden_.assign(ranks, nullptr);
+  const std::byte* next = total.payload.data();
+  for (int position = 0; position < ranks && !total.call.reduces(); ++position) {
+    const std::span lengths = std::span{lengths_}.subspan(position * declared, declared);
+    std::copy_n(next, lengths.size_bytes(), std::as_writable_bytes(lengths).begin());
+    next += lengths.size_bytes();
+    if (const std::int64_t count = input_count(total.call, ranks, position, lengths);
+        rides(total.call, members_, count)) {
+      ridden_[position] = next;
+      next += count * size_of(total.call.type);
+    }
+  }
+}
+
+void track::make_room_for(request& own) const {
+  const std::size_t declared = own.lengths.size();
+  own.offsets = {0};
+  for (std::size_t row = 0; row < lengths_.size(); row += declared) {
+    own.offsets.push_back(own.offsets.back() + lengths_[row + (declared == 1 ? 0 : position_)]);
+  }
+  own.output = &own.received.emplace(array::allocate({own.call.type, {own.offsets.back()}})).writable();
+}
+
+void track::start_flows(const call_port& way, request* own) {
+  const signature& call = opening_.total().call;
+  read_records();
+  if (own == nullptr) {
+    pipeline_.begin(members_, call, nullptr, 0, nullptr);
+  } else {
+    if (!own->lengths.empty()) {
+      make_room_for(*own);
+    }
+    pipeline_.begin(members_, call, own->input, gathers_in_place(*own) ? position_ * call.count : 0,
+                    own->output);
+  }
+  const array_view* output = own != nullptr ? own->output : nullptr;
+  const auto start = [&](const flow& whole) {
+    const std::byte* input = whole.origin == flow::everyone ? nullptr : ridden_[whole.origin];
+    if (input == nullptr) {
+      pipeline_.add(way, whole);
+    } else if (output != nullptr && (whole.receiver == flow::everyone || whole.receiver == position_)) {
+      unpack(input + (whole.source_first * size_of(call.type)), *output, whole.target_first, whole.count);
+    }
+  };
+  list_flows(call, members_, lengths_, std::cref(start));
+
+  phase_ = phase::flowing;
+  const auto later = [&](const parcel& early) { return note_of(early).sequence > sequence_; };
+  const auto due = std::ranges::stable_partition(inbox_, later);
+  for (parcel& early : due) {
+    pipeline_.take(way, std::move(early));
+  }
+  inbox_.erase(due.begin(), due.end());
+}
+
+void track::end_after(std::uint64_t completed, const error& cause) {
+  if (!end_ || completed < end_->first) {
+    end_.emplace(completed, cause);
+  }
+}
+
+std::deque<request*> track::abandon(const error& cause) {
+  for (request* call : queue_) {
+    call->outcome = cause.during(to_string(call->call));
+  }
+  inbox_.clear();
+  pipeline_ = {};
+  return std::exchange(queue_, {});
+}
+
+}  // namespace troupe

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <troupe/actors/collectives/opening.hpp>
+#include <troupe/actors/collectives/pipeline.hpp>
+
+#include <deque>
+#include <optional>
+#include <vector>
+
+namespace troupe {
+
+/// One position's calls on one track, which it carries out one after another: first the opening, and then
+/// whatever did not ride with it. It has no clock and no thread.
+class track {
+public:
+  track(track_id id, party members, int position)
+      : id_{id}, members_{std::move(members)}, position_{position} {}
+
+  void submit(request& call) { queue_.push_back(&call); }
+  void take(courier& post, parcel received);
+  void on_room() { pipeline_.retry(); }
+
+  /// Does all that it can. Returns a call that has its outcome, or null when it has to wait.
+  [[nodiscard]] request* advance(courier& post);
+
+  /// A member has left after `completed` calls, so the later ones fail.
+  void end_after(std::uint64_t completed, const error& cause);
+
+  /// Gives all calls `cause` as their outcome, and returns them.
+  [[nodiscard]] std::deque<request*> abandon(const error& cause);
+
+  [[nodiscard]] const party& members() const noexcept { return members_; }
+  [[nodiscard]] std::uint64_t completed() const noexcept { return sequence_; }
+  [[nodiscard]] std::uint64_t submitted() const noexcept { return sequence_ + queue_.size(); }
+  [[nodiscard]] std::uint64_t progress() const noexcept { return pipeline_.progress(); }
+
+  /// Null if no call is under way.
+  [[nodiscard]] const request* current() const noexcept { return queue_.empty() ? nullptr : queue_.front(); }
+
+private:
+  enum class phase : std::uint8_t { idle, opening, flowing };
+
+  [[nodiscard]] call_port port(courier& post) const;
+  [[nodiscard]] std::optional<result<void>> step(const call_port& way, request* own);
+  [[nodiscard]] error disagreement() const;
+  void deliver_reduced(request& own);
+  void read_records();
+  void make_room_for(request& own) const;
+  void start_flows(const call_port& way, request* own);
+
+  track_id id_;
+  party members_;
+  int position_;
+  std::deque<request*> queue_;
+  std::uint64_t sequence_ = 0;
+  phase phase_ = phase::idle;
+  std::optional<std::pair<std::uint64_t, error>> end_;
+
+  std::vector<parcel>
+      inbox_;  // What has come early: at most a window of this call, and the next one's opening.
+  opening opening_;
+  std::vector<std::int64_t> lengths_;     // Those that the ranks declared.
+  std::vector<const std::byte*> ridden_;  // Each rank's input, if it rode with the opening.
+  pipeline pipeline_;
+};
+
+}  // namespace troupe

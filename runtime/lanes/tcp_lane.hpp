@@ -1,0 +1,33 @@
+#pragma once
+
+#include <troupe/runtime/lanes/lane.hpp>
+#include <troupe/runtime/stream.hpp>
+
+#include <memory>
+#include <vector>
+
+namespace troupe {
+
+/// The lane between hosts: a stream of its own, whose flow control is the kernel's. Large pieces go straight
+/// from the sender's memory and into the receiver's, and small ones are gathered to save system calls.
+class tcp_lane final : public lane {
+public:
+  tcp_lane(std::unique_ptr<stream> connection, lane_events& events);
+
+  [[nodiscard]] std::string_view name() const override { return "tcp"; }
+  std::size_t write(std::span<const std::byte> bytes) override;
+  void flush() override;
+  void drain() override;
+  void close() override { connection_.reset(); }
+
+private:
+  /// Writes what has been gathered and then `bytes`, and returns how many of the latter.
+  std::size_t push(std::span<const std::byte> bytes);
+
+  std::unique_ptr<stream> connection_;
+  lane_events& events_;
+  std::vector<std::byte> gathered_;
+  bool full_ = false;  // The stream has refused bytes, and has not called back since.
+};
+
+}  // namespace troupe

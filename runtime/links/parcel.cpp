@@ -1,0 +1,70 @@
+#include <troupe/messages/fail.hpp>
+#include <troupe/runtime/links/parcel.hpp>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+namespace troupe {
+
+/// Keeps used memory by size class. Fresh memory of a chunk's size would cost a page fault for every 4 KiB.
+class parcel_pool {
+public:
+  [[nodiscard]] std::vector<std::byte> take(std::size_t size) {
+    const std::size_t index = class_of(size);
+    if (spare_[index].empty()) {
+      return std::vector<std::byte>((std::size_t{1} << index) + head_room);
+    }
+    std::vector<std::byte> memory = std::move(spare_[index].back());
+    spare_[index].pop_back();
+    spare_bytes_ -= memory.size();
+    return memory;
+  }
+
+  void give(std::vector<std::byte> memory) {
+    if (spare_bytes_ + memory.size() <= max_spare_bytes) {
+      spare_bytes_ += memory.size();
+      spare_[class_of(memory.size())].push_back(std::move(memory));
+    }
+  }
+
+private:
+  static constexpr std::size_t head_room = 64;  // So that a header and a power of two waste nothing.
+  static constexpr std::size_t max_spare_bytes = std::size_t{8} << 20;
+
+  static std::size_t class_of(std::size_t size) {
+    return std::bit_width(std::max(size, 2 * head_room) - head_room - 1);
+  }
+
+  std::array<std::vector<std::vector<std::byte>>, 33> spare_;
+  std::size_t spare_bytes_ = 0;
+};
+
+parcel::parcel(std::shared_ptr<parcel_pool> pool, std::size_t size)
+    : pool_{std::move(pool)}, memory_{pool_->take(size)}, size_{size} {}
+
+parcel::~parcel() {
+  if (pool_) {
+    pool_->give(std::move(memory_));
+  }
+}
+
+parcel_office::parcel_office() : pool_{std::make_shared<parcel_pool>()} {}
+
+parcel_office::box_id parcel_office::open(std::shared_ptr<parcel_box> box) {
+  if (opened_ == std::numeric_limits<std::int32_t>::max()) {
+    fail(errc::out_of_memory, "this node has used up its {} boxes for parcels", opened_);
+  }
+  boxes_.emplace(++opened_, std::move(box));
+  return opened_;
+}
+
+void parcel_office::deliver(box_id id, parcel received) {
+  if (const auto found = boxes_.find(id); found != boxes_.end()) {
+    std::shared_ptr {
+      found->second
+    } -> on_parcel(std::move(received));  // A copy, because the box may close.
+  }
+}
+
+}  // namespace troupe

@@ -1,0 +1,92 @@
+#pragma once
+
+// Parcels are plain bytes for a numbered box on another node. They share a link with the actors' messages, in
+// order, but skip Protobuf, mailboxes and replies, which would cost a small collective several times its due.
+// Their senders bound how many are under way.
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace troupe {
+
+class parcel_pool;
+
+/// Received bytes, aligned for any element type. Use and destroy it with its node's baton.
+class parcel {
+public:
+  parcel() = default;
+  parcel(std::shared_ptr<parcel_pool> pool, std::size_t size);
+  parcel(parcel&&) noexcept = default;
+  ~parcel();
+
+  parcel& operator=(parcel other) noexcept {
+    std::swap(pool_, other.pool_);
+    std::swap(memory_, other.memory_);
+    std::swap(size_, other.size_);
+    return *this;
+  }
+
+  [[nodiscard]] std::span<const std::byte> bytes() const noexcept { return {memory_.data(), size_}; }
+  [[nodiscard]] std::span<std::byte> writable() noexcept { return {memory_.data(), size_}; }
+
+private:
+  std::shared_ptr<parcel_pool> pool_;
+  std::vector<std::byte> memory_;
+  std::size_t size_ = 0;
+};
+
+class parcel_box {
+public:
+  virtual ~parcel_box() = default;
+
+  virtual void on_parcel(parcel received) = 0;
+
+  /// Some link that was congested no longer is.
+  virtual void on_room() = 0;
+
+  /// The node is leaving the job. The box must close itself.
+  virtual void leave() = 0;
+
+  /// Adds what it waits for, to follow "waits for".
+  virtual void list_waits(std::vector<std::string>& lines) const = 0;
+};
+
+/// A node's boxes.
+class parcel_office {
+public:
+  /// From 1 to 2^31 - 1, and never reused.
+  using box_id = std::uint32_t;
+
+  parcel_office();
+
+  [[nodiscard]] box_id open(std::shared_ptr<parcel_box> box);
+  void close(box_id id) { boxes_.erase(id); }
+
+  /// Memory to receive into, which is likely to be in a cache.
+  [[nodiscard]] parcel make_parcel(std::size_t size) const { return {pool_, size}; }
+
+  /// Drops the parcel if the box is closed.
+  void deliver(box_id id, parcel received);
+
+  /// Calls `visit` on each box, which may open and close boxes.
+  template <class Visit>
+  void for_each_box(const Visit& visit) const {
+    for (auto next = boxes_.begin(); next != boxes_.end();) {
+      const auto [id, box] = *next;
+      visit(*box);
+      next = boxes_.upper_bound(id);
+    }
+  }
+
+private:
+  std::shared_ptr<parcel_pool> pool_;
+  std::map<box_id, std::shared_ptr<parcel_box>> boxes_;
+  box_id opened_ = 0;
+};
+
+}  // namespace troupe
