@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 
+from collectives import crowded, moves, shm, stalls, tcp
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
 
 ROUNDS = 3
@@ -78,7 +79,7 @@ def soak() -> None:
 
 
 def main() -> None:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (training, calls, simulation, soak)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (training, shm, tcp, crowded, moves, stalls, calls, simulation, soak)}
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     listing = "; ".join(f"{name}: {benchmark.__doc__}" for name, benchmark in benchmarks.items())
     parser.add_argument("names", nargs="*", metavar="NAME", help=listing)

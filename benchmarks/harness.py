@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -33,8 +34,8 @@ def output_of(*words: object) -> str:
 
 
 def records_of(*words: object) -> list[dict[str, Any]]:
-    """The lines of JSON that a command prints, with or without `troupe run`'s prefix for rank 0."""
-    lines = (line.removeprefix("[0] ") for line in output_of(*words).splitlines())
+    """The lines of JSON that a command prints, with or without the prefixes of `troupe run`."""
+    lines = (re.sub(r"^\[\d+\] ", "", line) for line in output_of(*words).splitlines())
     return [json.loads(line) for line in lines if line.startswith("{")]
 
 

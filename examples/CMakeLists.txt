@@ -1,4 +1,6 @@
 troupe_program(hello hello.cpp)
+troupe_program(allreduce allreduce.cpp)
+troupe_program(federated_averaging federated_averaging.cpp LINK ZLIB::ZLIB)
 troupe_program(custom_operator custom_operator.cpp)
 troupe_program(logistic_regression logistic_regression.cpp)
 

@@ -1,7 +1,7 @@
 find_package(Boost REQUIRED COMPONENTS unit_test_framework)
 find_package(rapidcheck REQUIRED)
 
-add_library(test_support STATIC support/main.cpp)
+add_library(test_support STATIC support/conformance.cpp support/main.cpp)
 troupe_compile_flags(test_support)
 troupe_protos(test_support ${PROJECT_SOURCE_DIR} tests/support/test.proto)
 target_include_directories(test_support PUBLIC ${PROJECT_SOURCE_DIR})
@@ -27,6 +27,7 @@ endforeach()
 
 # The command and the examples, as real processes.
 troupe_program(test_member command/member.cpp)
+troupe_program(test_reducer command/reducer.cpp)
 find_program(TROUPE_PYTEST NAMES pytest-3 pytest REQUIRED)
 file(GLOB scripts CONFIGURE_DEPENDS command/test_*.py)
 foreach(script IN LISTS scripts)

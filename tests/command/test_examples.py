@@ -11,6 +11,17 @@ def test_hello():
     assert "[2] hello from rank 2 of 3" in run(TROUPE, "run", "-n", 3, "--", program("hello")).stdout
 
 
+def test_allreduce():
+    assert run(program("allreduce")).stdout == "rank 0 has 1\n"
+    assert "[2] rank 2 has 3" in run(TROUPE, "run", "-n", 3, "--", program("allreduce")).stdout
+
+
+def test_federated_averaging_learns_from_unequal_shares():
+    output = run(TROUPE, "run", "-n", 3, "--lane", "tcp", "--", program("federated_averaging")).stdout
+    assert sorted(re.findall(r"(\d+) samples", output)) == ["10000", "20000", "30000"]
+    assert float(re.search(r"round 5: test accuracy (.*)", output)[1]) > 0.82
+
+
 def test_custom_operator():
     assert run(program("custom_operator")).stdout == "y = 1 8 270\nx@GRAD = 3 12 270\n"
 

@@ -1,0 +1,44 @@
+"""Gloo's allreduce as PyTorch ships it, by the method of collective_timing.hpp: torch_collectives.py BYTES..."""
+
+import json
+import os
+import statistics
+import sys
+import tempfile
+import time
+
+import torch
+from torch import distributed
+
+
+def median_microseconds(rank: int, size: int) -> float:
+    values = torch.empty(size // 4)
+    in_a_row = 16 if size <= 4096 else 1
+    repeats = min(max((1 << 27) // size, 9), 100 // in_a_row + 9)
+    times = []
+    for _ in range(repeats + 3):
+        values.fill_(rank + 1)
+        distributed.barrier()
+        start = time.perf_counter()
+        for _ in range(in_a_row):
+            distributed.all_reduce(values)
+        times.append((time.perf_counter() - start) / in_a_row)
+        distributed.barrier()
+        if not bool((values == 1.5 * 2**in_a_row).all()):
+            raise RuntimeError("allreduce gave a wrong result")
+    return statistics.median(times[3:]) * 1e6
+
+
+def measure(rank: int, sizes: list[int], store: str) -> None:
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    for size in sizes:
+        record = {"bytes": size, "microseconds": median_microseconds(rank, size)}
+        os.write(1, f"{json.dumps(record)}\n".encode())
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(measure, ([int(word) for word in sys.argv[1:]], f"{folder}/store"), nprocs=2)

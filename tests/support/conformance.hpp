@@ -1,0 +1,29 @@
+#pragma once
+
+// One suite for every lane and topology, real or simulated.
+
+#include <troupe/actors/collectives/group.hpp>
+#include <troupe/actors/collectives/party.hpp>
+
+#include <cstdint>
+#include <span>
+
+namespace troupe::test {
+
+/// Thresholds at which a few hundred elements take many chunks.
+inline constexpr collective_tuning tiny_chunks{
+    .ride_bytes = 64, .local_chunk_bytes = 64, .remote_chunk_bytes = 128};
+
+/// For the groups that the node joins from now on.
+void set_tuning(node& home, const collective_tuning& tuning);
+
+/// Every rank calls these alike. They compare with results that they work out element by element, and throw
+/// at the first difference: Boost.Test is not thread-safe.
+///
+/// This one makes each call with each length, in ordinary, allocated and strided memory.
+void check_every_call(group& members, std::span<const std::int64_t> lengths);
+
+/// This one tries each reduction on each type.
+void check_every_reduction(group& members, std::int64_t length);
+
+}  // namespace troupe::test
