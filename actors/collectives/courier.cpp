@@ -1,4 +1,5 @@
 #include <troupe/actors/collectives/courier.hpp>
+#include <troupe/messages/copy_bytes.hpp>
 #include <troupe/runtime/future_state.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 
@@ -43,11 +44,12 @@ bool courier::is_congested(int peer) const {
 
 // Only the pages that are used take memory. Without a descriptor to spare, chunks go through the lane.
 bool courier::open_staging() {
+  const auto slots = static_cast<int>(std::min<std::int64_t>(staging_budget / slot_bytes_, 256));
   if (!staging_ &&
-      detail::attempt([&] { staging_ = links_.segments().add(seal_bytes + (max_slots * slot_bytes)); })) {
+      detail::attempt([&] { staging_ = links_.segments().add(seal_bytes + (slots * slot_bytes_)); })) {
     seal_in(staging_->memory) = true;
-    holds_.resize(max_slots);
-    for (int slot = max_slots - 1; slot >= 0; --slot) {
+    holds_.resize(slots);
+    for (int slot = slots - 1; slot >= 0; --slot) {
       free_slots_.push_back(slot);
     }
   }
@@ -59,17 +61,17 @@ std::optional<courier::place> courier::share(std::span<const std::byte> bytes, b
     return std::nullopt;
   }
   if (auto home = lasting ? links_.segments().find(bytes) : nullptr) {
-    return place{std::move(home), bytes.data()};
+    return place{std::move(home), bytes};
   }
-  if (free_slots_.empty() || std::ssize(bytes) > slot_bytes) {
+  if (free_slots_.empty() || std::ssize(bytes) > slot_bytes_) {
     return std::nullopt;
   }
   const int slot = free_slots_.back();
   free_slots_.pop_back();
   holds_[slot] = 1;
-  std::byte* copy = &staging_->memory.bytes()[seal_bytes + (slot * slot_bytes)];
-  std::memcpy(copy, bytes.data(), bytes.size());
-  return place{staging_, copy, slot};
+  std::byte* copy = &staging_->memory.bytes()[seal_bytes + (slot * slot_bytes_)];
+  copy_bytes(copy, bytes.data(), bytes.size());
+  return place{staging_, {copy, bytes.size()}, slot};
 }
 
 bool courier::lend(int peer, note head, const place& lent) {
@@ -78,8 +80,9 @@ bool courier::lend(int peer, note head, const place& lent) {
     return false;
   }
   head.what = note::kind::loan;
-  const loan where{lent.home->id, static_cast<std::uint64_t>(lent.data - lent.home->memory.bytes().data()),
-                   staging_->id};
+  const loan where{lent.home->id,
+                   static_cast<std::uint64_t>(lent.bytes.data() - lent.home->memory.bytes().data()),
+                   staging_->id, lent.writable ? 1U : 0U};
   way->send_parcel(peers_[peer].box, bytes_of_one(head), bytes_of_one(where));
   if (lent.slot != no_slot) {
     ++holds_[lent.slot];

@@ -19,19 +19,18 @@ struct segment;
 struct loan {
   std::uint64_t segment;
   std::uint64_t offset;
-  std::uint64_t staging;  ///< The lender's staging segment, which starts with its seal.
+  std::uint64_t staging;   ///< The lender's staging segment, which starts with its seal.
+  std::uint64_t writable;  ///< Not 0 if the reader may put its result in the chunk's place.
 };
 
 /// Carries one member's parcels to the other members of its group, known as peers.
 ///
 /// Chunks for a peer that shares memory are lent. They lie in memory that Troupe allocated, or are copied to
-/// a slot of the staging segment. Nobody writes to another process's memory, so a frozen peer can spoil
-/// nothing. A member that gives up breaks its *seal* before its caller can reuse a buffer, and a reader
-/// trusts what it has read only if the lender's seal is whole afterwards.
+/// a slot of the staging segment. A member that gives up breaks its *seal* before its caller can reuse a
+/// buffer, and a reader trusts what it has read only if the lender's seal is whole afterwards.
 class courier {
 public:
-  static constexpr std::int64_t slot_bytes = std::int64_t{256} << 10;
-  static constexpr int max_slots = 64;
+  static constexpr std::int64_t staging_budget = std::int64_t{16} << 20;
   static constexpr int no_slot = -1;
 
   struct address {
@@ -42,16 +41,18 @@ public:
   /// Bytes in shared memory.
   struct place {
     std::shared_ptr<const segment> home;
-    const std::byte* data;
+    std::span<const std::byte> bytes;
     int slot = no_slot;
+    bool writable = false;
   };
 
   struct borrowed {
-    const std::byte* data;
+    std::byte* data;
     const std::atomic<bool>* seal;
   };
 
-  courier(link_table& links, std::vector<address> peers) : links_{links}, peers_{std::move(peers)} {}
+  courier(link_table& links, std::vector<address> peers, std::int64_t slot_bytes)
+      : links_{links}, peers_{std::move(peers)}, slot_bytes_{slot_bytes} {}
 
   /// Breaks the seal.
   ~courier();
@@ -86,6 +87,7 @@ private:
 
   link_table& links_;
   std::vector<address> peers_;
+  std::int64_t slot_bytes_;
   std::shared_ptr<const segment> staging_;
   std::vector<int> holds_;
   std::vector<int> free_slots_;  // The last is the likeliest to be in a cache.

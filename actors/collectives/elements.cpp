@@ -1,10 +1,19 @@
 #include <troupe/actors/collectives/elements.hpp>
+#include <troupe/messages/copy_bytes.hpp>
 
 #include <algorithm>
 #include <cstring>
 
 namespace troupe {
 namespace {
+
+void copy_stretch(std::byte* target, const std::byte* source, std::int64_t bytes) {
+  if (bytes <= 8) {  // One element of a strided view, whose size the compiler knows.
+    std::memcpy(target, source, bytes);
+  } else {
+    copy_bytes(target, source, bytes);
+  }
+}
 
 /// Calls `copy(in_view, packed_offset, bytes)` for each stretch without gaps.
 template <class Copy>
@@ -42,7 +51,7 @@ void pack(const array_view& source, std::int64_t first, std::int64_t count, std:
   if (count > 0) {
     for_each_stretch(source, first, count,
                      [&](const std::byte* from, std::int64_t offset, std::int64_t bytes) {
-                       std::memcpy(target + offset, from, bytes);
+                       copy_stretch(target + offset, from, bytes);
                      });
   }
 }
@@ -50,7 +59,7 @@ void pack(const array_view& source, std::int64_t first, std::int64_t count, std:
 void unpack(const std::byte* source, const array_view& target, std::int64_t first, std::int64_t count) {
   if (count > 0 && !(target.contiguous() && source == element_at(target, first))) {
     for_each_stretch(target, first, count, [&](std::byte* to, std::int64_t offset, std::int64_t bytes) {
-      std::memcpy(to, source + offset, bytes);
+      copy_stretch(to, source + offset, bytes);
     });
   }
 }

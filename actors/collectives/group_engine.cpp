@@ -68,7 +68,7 @@ void group_engine::start(const proto::GroupFormed& formed, int rank, std::option
     peers.push_back({seat.member().node(), seat.box()});
   }
   peers.push_back({formed_.coordinator().node(), formed_.hub_box()});
-  post_.emplace(home_.links(), std::move(peers));
+  post_.emplace(home_.links(), std::move(peers), track_for(0).calls.members().chunk_limit());
   for (parcel& received : std::exchange(early_, {})) {
     on_parcel(std::move(received));
   }
@@ -128,6 +128,10 @@ void group_engine::on_parcel(parcel received) {
   timed_track& entry = track_for(id);
   guarded([&] { entry.calls.take(*post_, std::move(received)); });
   drive(id, entry);
+}
+
+std::byte* group_engine::landing_for(const parcel& head, std::size_t size) {
+  return post_ ? track_for(note_of(head).track).calls.landing_for(note_of(head), size) : nullptr;
 }
 
 void group_engine::on_room() {
@@ -268,7 +272,8 @@ void group_engine::list_waits(std::vector<std::string>& lines) const {
 }
 
 void group_engine::observe(const parcel& received) {
-  constexpr std::array<std::string_view, 5> kinds{"agreement", "disagreement", "chunk", "loan", "receipt"};
+  constexpr std::array<std::string_view, 6> kinds{"agreement", "disagreement", "chunk",
+                                                  "loan",      "returned",     "receipt"};
   const note& head = note_of(received);
   proto::Note seen;
   seen.set_text(fmt::format("{} in call {}, {}", kinds.at(static_cast<std::size_t>(head.what)),

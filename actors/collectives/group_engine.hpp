@@ -63,6 +63,7 @@ private:
   };
 
   void on_parcel(parcel received) override;
+  [[nodiscard]] std::byte* landing_for(const parcel& head, std::size_t size) override;
   void on_room() override;
   void list_waits(std::vector<std::string>& lines) const override;
 

@@ -62,7 +62,9 @@ void add_junctions(const party& members, int position, std::uint32_t number, con
     return;
   }
   if (reduces) {
-    add(std::nullopt).outlets.push_back({.to = routes.parent_of(position)});
+    junction& made = add(std::nullopt);
+    made.outlets.push_back({.to = routes.parent_of(position)});
+    made.round_trip = spreads && !made.tree && made.outlets.front().to == whole.owner;
   }
   if (spreads) {
     give_to_branches(add(routes.parent_of(position)), routes, position);

@@ -21,7 +21,7 @@ struct junction {
   struct outlet {
     struct open_loan {
       std::int64_t chunk;
-      int slot;
+      courier::place lent;
     };
 
     int to;
@@ -36,6 +36,10 @@ struct junction {
   bool delivers = false;         ///< Whether the caller's output gets the result too.
   std::optional<sum_tree> tree;  ///< Set if it reduces.
   bool partial = false;          ///< Whether its result is still to be reduced further.
+
+  /// Whether this only sends the caller's input to the owner, and the next junction only delivers what comes
+  /// back.
+  bool round_trip = false;
 
   std::int64_t chunks = 0;
   std::int64_t passed = 0;

@@ -20,6 +20,7 @@ struct note {
     disagreement,  ///< They did not. The signature of each follows.
     chunk,         ///< The next chunk of a flow follows.
     loan,          ///< A `loan` follows, which says where the next chunk lies in shared memory.
+    returned,      ///< The next chunk of a flow has been written over the loan that it was reduced from.
     receipt,       ///< An int64 follows: this many chunks of a flow have been used.
   };
 
@@ -33,7 +34,7 @@ struct note {
   [[nodiscard]] bool is_opening() const { return what <= kind::disagreement; }
 };
 
-static_assert(std::has_unique_object_representations_v<note> && sizeof(note) % 8 == 0);
+static_assert(std::has_unique_object_representations_v<note> && sizeof(note) == parcel::head_size);
 
 [[nodiscard]] inline const note& note_of(const parcel& received) {
   return *reinterpret_cast<const note*>(received.bytes().data());

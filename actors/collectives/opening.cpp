@@ -1,6 +1,7 @@
 #include <troupe/actors/collectives/elements.hpp>
 #include <troupe/actors/collectives/opening.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
+#include <troupe/messages/copy_bytes.hpp>
 
 #include <algorithm>
 #include <numeric>
@@ -22,7 +23,8 @@ summary_view read_summary(const parcel& received) {
 void assign(summary& target, const summary_view& source) {
   target.call = source.call;
   target.agreed = source.agreed;
-  target.payload.assign(source.payload.begin(), source.payload.end());
+  target.payload.resize(source.payload.size());
+  copy_bytes(target.payload.data(), source.payload.data(), source.payload.size());
 }
 
 std::vector<std::byte> each_signature(const summary_view& block, int ranks) {
@@ -72,7 +74,7 @@ std::optional<parcel> take_opening(std::vector<parcel>& inbox, const call_port& 
 }  // namespace
 
 bool rides(const signature& call, const party& members, std::int64_t count) {
-  const std::int64_t limit = members.tuning().ride_bytes;
+  const std::int64_t limit = members.ride_limit();
   if (call.reduces()) {
     return count <= limit && count * size_of(cpu::partial_type(call.type)) <= limit;
   }
@@ -100,20 +102,18 @@ void opening::begin(const call_port& port, const request* own) {
     return;
   }
   const signature& call = own->call;
-  assign(summary_, {call, true, std::as_bytes(std::span{own->lengths})});
-  const std::int64_t count = input_count(call, port.members.size(), port.self(), own->lengths);
-  if (call.refused || count == 0 || !rides(call, port.members, count)) {
+  const std::int64_t given = input_count(call, port.members.size(), port.self(), own->lengths);
+  const std::int64_t count = rides(call, port.members, given) ? given : 0;
+  const auto lengths = std::as_bytes(std::span{own->lengths});
+  summary_.call = call;
+  summary_.agreed = true;
+  summary_.payload.resize(lengths.size() + (count * size_of(call.type)));
+  std::ranges::copy(lengths, summary_.payload.begin());
+  if (count == 0) {
     return;
   }
-  const std::size_t start = summary_.payload.size();
-  const std::int64_t first = gathers_in_place(*own) ? port.self() * count : 0;
-  if (own->input->contiguous()) {
-    summary_.payload.insert(summary_.payload.end(), element_at(*own->input, first),
-                            element_at(*own->input, first + count));
-  } else {
-    summary_.payload.resize(start + (count * size_of(call.type)));
-    pack(*own->input, first, count, &summary_.payload[start]);
-  }
+  pack(*own->input, gathers_in_place(*own) ? port.self() * count : 0, count,
+       &summary_.payload[lengths.size()]);
   if (const element_type wide = cpu::partial_type(call.type); call.reduces() && wide != call.type) {
     const std::vector narrow = summary_.payload;
     summary_.payload.resize(count * size_of(wide));

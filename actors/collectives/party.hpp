@@ -12,9 +12,11 @@ namespace troupe {
 /// The sizes at which the algorithms change. Tests lower them, so that small inputs reach every path. All
 /// members of a group use its first member's.
 struct collective_tuning {
-  std::int64_t ride_bytes = std::int64_t{16} << 10;  ///< Up to this much in all travels with the signatures.
-  std::int64_t local_chunk_bytes = std::int64_t{64} << 10;
-  std::int64_t remote_chunk_bytes = std::int64_t{256} << 10;
+  /// Up to this much in all travels with the signatures. Between hosts, where a round trip costs more, 4
+  /// times it.
+  std::int64_t ride_bytes = std::int64_t{16} << 10;
+  std::int64_t local_chunk_bytes = std::int64_t{128} << 10;
+  std::int64_t remote_chunk_bytes = std::int64_t{512} << 10;
   std::uint64_t host = 0;  ///< If not 0, stands for this node's host. It is each member's own.
 };
 
@@ -49,10 +51,17 @@ public:
   [[nodiscard]] int peer_at(int position) const {
     return position == hub() ? hub_peer_ : members_[position].peer;
   }
-  [[nodiscard]] const collective_tuning& tuning() const noexcept { return tuning_; }
 
   [[nodiscard]] std::span<const team> teams() const noexcept { return teams_; }
   [[nodiscard]] bool on_one_host() const noexcept { return teams_.size() == 1; }
+
+  [[nodiscard]] std::int64_t ride_limit() const noexcept {
+    return tuning_.ride_bytes * (on_one_host() ? 1 : 4);
+  }
+
+  [[nodiscard]] std::int64_t chunk_limit() const noexcept {
+    return on_one_host() ? tuning_.local_chunk_bytes : tuning_.remote_chunk_bytes;
+  }
 
   [[nodiscard]] const team& team_of(int position) const {
     return *std::prev(std::ranges::upper_bound(teams_, position, {}, &team::first));

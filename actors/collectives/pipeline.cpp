@@ -1,7 +1,9 @@
 #include <troupe/actors/collectives/elements.hpp>
 #include <troupe/actors/collectives/pipeline.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
+#include <troupe/messages/copy_bytes.hpp>
 #include <troupe/messages/fail.hpp>
+#include <troupe/runtime/os/shared_memory.hpp>
 
 #include <algorithm>
 #include <bit>
@@ -17,9 +19,7 @@ std::int64_t chunk_bytes(const party& members, const signature& call) {
   const std::int64_t most_inlets = ranks * (members.is_star() && all_pairs ? ranks : 3);
   const auto affordable =
       static_cast<std::uint64_t>(pipeline::inlet_budget / (pipeline::window * most_inlets));
-  const collective_tuning& tuning = members.tuning();
-  return std::min(members.on_one_host() ? tuning.local_chunk_bytes : tuning.remote_chunk_bytes,
-                  static_cast<std::int64_t>(std::bit_floor(affordable)));
+  return std::min(members.chunk_limit(), static_cast<std::int64_t>(std::bit_floor(affordable)));
 }
 
 std::byte* room_in(std::vector<std::byte>& scratch, std::int64_t bytes) {
@@ -77,17 +77,55 @@ void pipeline::take(const call_port& port, parcel received) {
       }
     } else if (const auto out = std::ranges::find(at.outlets, head.sender, &junction::outlet::to);
                out != at.outlets.end()) {
-      out->used = payload_as<std::int64_t>(received);
-      for (; !out->loans.empty() && out->loans.front().chunk < out->used; --unfinished_) {
-        port.post.release(out->loans.front().slot);
-        out->loans.erase(out->loans.begin());
-      }
-      enqueue(at);
+      settle_loans(port, at, *out, payload_as<std::int64_t>(received));
       return;
     }
   }
   fail(errc::invalid_state, "position {} sent a part of flow {}, which does not come from there", head.sender,
        head.flow);
+}
+
+std::byte* pipeline::landing_for(const note& head, std::size_t size) const {
+  for (const junction& at : std::ranges::equal_range(junctions_, head.flow, {}, &junction::number)) {
+    const junction::inlet& in = at.inlets.front();
+    if (head.what == note::kind::chunk && in.from == head.sender && !at.tree && at.delivers &&
+        output_->contiguous()) {
+      const std::int64_t first = (at.passed + std::ssize(in.waiting)) * chunk_size_;
+      const bool fits = std::cmp_equal(size, std::min(chunk_size_, at.whole.count - first) * width(false));
+      return fits ? element_at(*output_, at.whole.target_first + first) : nullptr;
+    }
+  }
+  return nullptr;
+}
+
+void pipeline::settle_loans(const call_port& port, junction& at, junction::outlet& out, std::int64_t used) {
+  out.used = std::max(out.used, used);
+  for (; !out.loans.empty() && out.loans.front().chunk < used; --unfinished_) {
+    port.post.release(out.loans.front().lent.slot);
+    out.loans.erase(out.loans.begin());
+  }
+  enqueue(at);
+}
+
+void pipeline::abandon() {
+  const std::vector<junction> abandoned = std::exchange(junctions_, {});
+  *this = {};
+  for (const junction& at : abandoned) {
+    if (at.round_trip) {
+      for (const auto& [chunk, lent] : at.outlets.front().loans) {
+        if (lent.slot == courier::no_slot) {
+          lent.home->retire(lent.bytes);
+        }
+      }
+    }
+  }
+}
+
+/// Memory is taken back by the page, so the chunk's pages must hold nothing but this call's output.
+bool pipeline::may_be_overwritten(std::span<const std::byte> chunk) const {
+  const std::span pages = pages_of(chunk);
+  return pages.data() >= output_->data() &&
+         pages.data() + pages.size() <= output_->data() + output_->size_bytes();
 }
 
 void pipeline::retry() {
@@ -145,8 +183,8 @@ bool pipeline::pass(const call_port& port, junction& at) {
   }
   if (!at.tree && !lasting && !seals_.empty() &&
       !at.outlets.empty()) {  // Only what has been checked goes on.
-    chunk = static_cast<const std::byte*>(
-        std::memcpy(room_in(combined_, count * width(false)), chunk, count * width(false)));
+    copy_bytes(room_in(combined_, count * width(false)), chunk, count * width(false));
+    chunk = combined_.data();
   }
   std::atomic_thread_fence(std::memory_order_acquire);
   if (!std::ranges::all_of(seals_, [](const std::atomic<bool>* seal) { return seal->load(); })) {
@@ -163,6 +201,8 @@ bool pipeline::collect(const call_port& port, junction& at, std::int64_t first, 
   terms_.clear();
   partial_terms_.clear();
   seals_.clear();
+  write_backs_.clear();
+  written_to_.clear();
   for (const junction::inlet& in : at.inlets) {
     const std::int64_t bytes = count * width(in.partial);
     partial_terms_.push_back(in.partial ? 1 : 0);
@@ -172,15 +212,24 @@ bool pipeline::collect(const call_port& port, junction& at, std::int64_t first, 
         pack(*input_, start, count, room_in(packed_, bytes));
       }
       terms_.push_back(input_->contiguous() ? element_at(*input_, start) : packed_.data());
-    } else if (const parcel& next = in.waiting.front(); note_of(next).what == note::kind::chunk) {
+    } else if (const parcel& next = in.waiting.front();
+               note_of(next).what == note::kind::chunk && payload_of(next).empty()) {
+      terms_.push_back(element_at(*output_, at.whole.target_first + first));  // It has landed there.
+    } else if (note_of(next).what == note::kind::chunk) {
       if (std::ssize(payload_of(next)) != bytes) {
         fail(errc::invalid_state, "a chunk has {} bytes in place of {}", payload_of(next).size(), bytes);
       }
       terms_.push_back(payload_of(next).data());
+    } else if (note_of(next).what == note::kind::returned) {
+      terms_.push_back(std::prev(&at)->outlets.front().loans.at(0).lent.bytes.data());
     } else if (const auto lent =
                    port.post.borrow(port.members.peer_at(in.from), payload_as<loan>(next), bytes)) {
       terms_.push_back(lent->data);
       seals_.push_back(lent->seal);
+      if (payload_as<loan>(next).writable != 0) {
+        write_backs_.push_back(lent->data);
+        written_to_.push_back(in.from);
+      }
     } else {
       return false;
     }
@@ -199,7 +248,8 @@ const std::byte* pipeline::combine(const junction& at, std::int64_t first, std::
                .output = total,
                .partial_inputs = partial_terms_,
                .partial_output = at.partial,
-               .leaves = ranks_},
+               .leaves = ranks_,
+               .copies = write_backs_},
               0, count);
   return total;
 }
@@ -209,12 +259,20 @@ void pipeline::hand_on(const call_port& port, junction& at, std::span<const std:
   std::optional<courier::place> shared;
   for (junction::outlet& out : at.outlets) {
     const int peer = port.members.peer_at(out.to);
+    if (std::ranges::binary_search(written_to_, out.to)) {
+      port.post.send(peer, port.marked(note::kind::returned, at.number), {});
+      out.used = at.passed + 1;  // It holds nothing of ours, and its own window sets the pace.
+      continue;
+    }
     const bool near = port.post.shares_memory(peer);
     if (near && !shared) {
-      shared = port.post.share(chunk, lasting);
+      shared = port.post.share(chunk, lasting && (!at.round_trip || may_be_overwritten(chunk)));
+      if (shared) {
+        shared->writable = at.round_trip;
+      }
     }
     if (near && shared && port.post.lend(peer, head, *shared)) {
-      out.loans.push_back({at.passed, shared->slot});
+      out.loans.push_back({at.passed, *shared});
       ++unfinished_;
     } else {
       port.post.send(peer, head, chunk);
@@ -225,12 +283,17 @@ void pipeline::hand_on(const call_port& port, junction& at, std::span<const std:
   }
 }
 
-// A loan always gets one. Other chunks get one for each half window, and only if the sender has need of it.
+// A loan gets one unless it was returned. Other chunks get one for each half window, and only if the sender
+// has need of it.
 void pipeline::send_receipts(const call_port& port, junction& at) {
   const bool due = at.passed % (window / 2) == 0 && at.passed + (window / 2) < at.chunks;
   for (junction::inlet& in : at.inlets) {
     if (in.from != port.self()) {
-      if (due || note_of(in.waiting.front()).what == note::kind::loan) {
+      const note::kind what = note_of(in.waiting.front()).what;
+      if (what == note::kind::returned) {
+        junction& outward = *std::prev(&at);
+        settle_loans(port, outward, outward.outlets.front(), at.passed);
+      } else if ((due || what == note::kind::loan) && !std::ranges::binary_search(written_to_, in.from)) {
         port.post.send(port.members.peer_at(in.from), port.marked(note::kind::receipt, at.number),
                        bytes_of_one(at.passed));
       }

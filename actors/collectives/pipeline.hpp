@@ -12,6 +12,9 @@ namespace troupe {
 ///
 /// An outlet may be `window` chunks ahead of its receipts. So arithmetic overlaps transfer, the chunks stay
 /// in the caches, and the memory in use does not depend on the size of the call.
+///
+/// The owner of an allreduce's range writes the result over the chunks that were lent to it. Their cache
+/// lines then cross between the cores once each way, which can be three times as fast as a loan in return.
 class pipeline {
 public:
   static constexpr std::int64_t window = 4;
@@ -29,11 +32,17 @@ public:
   /// Takes a chunk, a loan or a receipt.
   void take(const call_port& port, parcel received);
 
+  /// The place in the output of a chunk that is arriving, if it goes there unchanged.
+  [[nodiscard]] std::byte* landing_for(const note& head, std::size_t size) const;
+
   /// A lane that was congested has room.
   void retry();
 
   /// Passes on all that it can, and returns whether the call's memory is no longer needed.
   bool advance(const call_port& port);
+
+  /// Ends the call. No peer can write to its memory afterwards.
+  void abandon();
 
   /// Rises as long as anything moves.
   [[nodiscard]] std::uint64_t progress() const noexcept { return progress_; }
@@ -45,7 +54,9 @@ private:
   bool collect(const call_port& port, junction& at, std::int64_t first, std::int64_t count);
   [[nodiscard]] const std::byte* combine(const junction& at, std::int64_t first, std::int64_t count);
   void hand_on(const call_port& port, junction& at, std::span<const std::byte> chunk, bool lasting);
-  static void send_receipts(const call_port& port, junction& at);
+  void send_receipts(const call_port& port, junction& at);
+  void settle_loans(const call_port& port, junction& at, junction::outlet& out, std::int64_t used);
+  [[nodiscard]] bool may_be_overwritten(std::span<const std::byte> chunk) const;
   [[nodiscard]] std::int64_t width(bool partial) const;
 
   signature call_;
@@ -66,6 +77,8 @@ private:
   std::vector<const std::byte*> terms_;
   std::vector<std::uint8_t> partial_terms_;
   std::vector<const std::atomic<bool>*> seals_;
+  std::vector<std::byte*> write_backs_;
+  std::vector<int> written_to_;  // Their positions, rising.
   std::vector<std::byte> packed_;
   std::vector<std::byte> combined_;
 };

@@ -1,6 +1,7 @@
 #include <troupe/actors/collectives/elements.hpp>
 #include <troupe/actors/collectives/track.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
+#include <troupe/runtime/future_state.hpp>
 
 #include <algorithm>
 
@@ -165,11 +166,11 @@ void track::end_after(std::uint64_t completed, const error& cause) {
 }
 
 std::deque<request*> track::abandon(const error& cause) {
+  const result<void> safe = detail::attempt([&] { pipeline_.abandon(); });
   for (request* call : queue_) {
-    call->outcome = cause.during(to_string(call->call));
+    call->outcome = (safe ? cause : safe.failure().during(cause.what())).during(to_string(call->call));
   }
   inbox_.clear();
-  pipeline_ = {};
   return std::exchange(queue_, {});
 }
 

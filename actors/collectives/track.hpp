@@ -18,6 +18,10 @@ public:
 
   void submit(request& call) { queue_.push_back(&call); }
   void take(courier& post, parcel received);
+  [[nodiscard]] std::byte* landing_for(const note& head, std::size_t size) {
+    return head.sequence == sequence_ && phase_ == phase::flowing ? pipeline_.landing_for(head, size)
+                                                                  : nullptr;
+  }
   void on_room() { pipeline_.retry(); }
 
   /// Does all that it can. Returns a call that has its outcome, or null when it has to wait.

@@ -2,6 +2,7 @@
 
 #include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
+#include <troupe/messages/copy_bytes.hpp>
 #include <troupe/messages/fail.hpp>
 
 #include <algorithm>
@@ -129,6 +130,9 @@ void reduce_range(const reduction& work, std::int64_t first, std::int64_t end) {
     }
     if (stack[0] != output) {
       cast(wide, stack[0], output_type, output, count);
+    }
+    for (std::byte* copy : work.copies) {
+      copy_bytes(copy + (offset * size_of(output_type)), output, count * size_of(output_type));
     }
   }
 }

@@ -31,6 +31,8 @@ struct reduction {
   std::span<const std::uint8_t> partial_inputs;  ///< Not 0 for each that is one. May be empty.
   bool partial_output = false;
   std::size_t leaves = 0;  ///< What an average is divided by. 0 means the number of inputs.
+
+  std::span<std::byte* const> copies;  ///< Each gets the result too, in the same pass. They may be inputs.
 };
 
 [[nodiscard]] constexpr element_type partial_type(element_type type) {

@@ -3,6 +3,7 @@
 
 #include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
+#include <troupe/messages/copy_bytes.hpp>
 
 #include <algorithm>
 #include <cmath>
@@ -74,7 +75,7 @@ void update_block(const weight_update& work, const float* left, const float* rig
     // caches.
     __builtin_prefetch(left + i + prefetch_distance);
     for (float* copy : copies) {
-      __builtin_prefetch(copy + at + prefetch_distance, 1);
+      prefetch_for_writing(copy + at + prefetch_distance);
     }
     auto gradient = hn::LoadU(tag, left + i);
     if (right != nullptr) {

@@ -1,5 +1,6 @@
 #include <troupe/messages/array_header.hpp>
 #include <troupe/messages/array_sharing.hpp>
+#include <troupe/messages/copy_bytes.hpp>
 #include <troupe/runtime/lanes/framing.hpp>
 
 #include <algorithm>
@@ -11,6 +12,9 @@ namespace {
 
 /// In the first of a frame's two sizes, this bit says that the rest is the box of a parcel.
 constexpr std::uint32_t parcel_mark = std::uint32_t{1} << 31U;
+
+/// From this size on, a parcel's box is asked where it should land.
+constexpr std::size_t large_parcel = std::size_t{32} << 10;
 
 /// If the peer can use the array in place, says where in the frame's last array header.
 void lend_in_place(lane& pipe, const segment_table& segments, const array& memory, proto::Frame& header) {
@@ -101,9 +105,9 @@ void frame_writer::pump(lane& pipe) {
 void frame_reader::feed(lane& pipe, std::span<const std::byte> bytes, parcel_office& office,
                         const std::function<void(frame&)>& deliver) {
   while (true) {
-    const std::size_t count = std::min(bytes.size(), missing_.size());
+    const std::size_t count = std::min(bytes.size(), landing(office).size());
     if (bytes.data() != missing_.data()) {
-      std::copy_n(bytes.begin(), count, missing_.begin());
+      copy_bytes(missing_.data(), bytes.data(), count);
     }
     bytes = bytes.subspan(count);
     missing_ = missing_.subspan(count);
@@ -113,9 +117,11 @@ void frame_reader::feed(lane& pipe, std::span<const std::byte> bytes, parcel_off
 
     if (stage_ == stage::sizes) {
       read_sizes(office);
-    } else if (stage_ == stage::parcel) {
+    } else if (stage_ == stage::parcel_head) {
+      read_parcel_head(office);
+    } else if (stage_ == stage::parcel || stage_ == stage::parcel_in_place) {
       expect_sizes();
-      office.deliver(sizes_[0] & ~parcel_mark, std::move(parcel_));
+      office.deliver(box(), std::move(parcel_));
     } else if (stage_ == stage::head) {
       read_head(pipe);
       stage_ = stage::arrays;
@@ -144,12 +150,40 @@ void frame_reader::read_sizes(parcel_office& office) {
     refuse("a frame claims {} bytes", size);
   }
   if (stage_ == stage::parcel) {
-    parcel_ = office.make_parcel(size);
+    stage_ = size >= large_parcel ? stage::parcel_head : stage::parcel;
+    parcel_ = office.make_parcel(size >= large_parcel ? parcel::head_size : size);
     missing_ = parcel_.writable();
   } else {
     head_.resize(size);
     missing_ = std::as_writable_bytes(std::span{head_});
   }
+}
+
+parcel_office::box_id frame_reader::box() const {
+  return sizes_[0] & ~parcel_mark;
+}
+
+void frame_reader::read_parcel_head(parcel_office& office) {
+  const std::size_t rest = sizes_[1] - parcel::head_size;
+  parcel_box* receiver = office.find(box());
+  if (std::byte* place = receiver != nullptr ? receiver->landing_for(parcel_, rest) : nullptr) {
+    stage_ = stage::parcel_in_place;
+    missing_ = {place, rest};
+    return;
+  }
+  const parcel head = std::exchange(parcel_, office.make_parcel(sizes_[1]));
+  std::ranges::copy(head.bytes(), parcel_.writable().begin());
+  stage_ = stage::parcel;
+  missing_ = parcel_.writable().last(rest);
+}
+
+std::span<std::byte> frame_reader::landing(const parcel_office& office) {
+  if (stage_ == stage::parcel_in_place && office.find(box()) == nullptr) {  // The rest goes nowhere.
+    stage_ = stage::parcel;
+    parcel_ = office.make_parcel(missing_.size());
+    missing_ = parcel_.writable();
+  }
+  return missing_;
 }
 
 void frame_reader::read_head(lane& pipe) {

@@ -54,13 +54,16 @@ public:
   void feed(lane& pipe, std::span<const std::byte> bytes, parcel_office& office,
             const std::function<void(frame&)>& deliver);
 
-  [[nodiscard]] std::span<std::byte> landing() const noexcept { return missing_; }
+  /// Where the next bytes go.
+  [[nodiscard]] std::span<std::byte> landing(const parcel_office& office);
 
 private:
-  enum class stage : std::uint8_t { sizes, head, arrays, parcel };
+  enum class stage : std::uint8_t { sizes, head, arrays, parcel_head, parcel, parcel_in_place };
 
   void read_sizes(parcel_office& office);
+  void read_parcel_head(parcel_office& office);
   void read_head(lane& pipe);
+  [[nodiscard]] parcel_office::box_id box() const;
   void expect_sizes();
 
   stage stage_ = stage::sizes;

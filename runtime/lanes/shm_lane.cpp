@@ -2,6 +2,7 @@
 // is made. A side that goes to sleep says so in the ring, and the other then rings its bell: a packet on the
 // Unix socket, which also carries the descriptors of lent segments.
 
+#include <troupe/messages/copy_bytes.hpp>
 #include <troupe/runtime/lanes/shm_lane.hpp>
 #include <troupe/runtime/os/local_socket.hpp>
 #include <troupe/runtime/os/poller.hpp>
@@ -19,6 +20,9 @@ constexpr std::size_t ring_size = std::size_t{256} << 10;
 
 /// Progress is published this often, so both sides copy at once.
 constexpr std::size_t stride = ring_size / 4;
+
+constexpr std::size_t line = 64;
+constexpr std::size_t small_message = 4200;
 
 /// Starts as zeros. The counters are totals since the start, each on a cache line pair of its own.
 struct ring {
@@ -52,7 +56,7 @@ public:
       const std::size_t at = written_ % ring_size;
       const std::size_t count =
           std::min({bytes.size() - taken, room_until_ - written_, ring_size - at, stride});
-      std::memcpy(&out_.bytes[at], &bytes[taken], count);
+      copy_bytes(&out_.bytes[at], &bytes[taken], count);
       taken += count;
       written_ += count;
       if (written_ - published_ >= stride) {
@@ -65,8 +69,14 @@ public:
 
   void flush() override {
     if (published_ != written_) {
-      out_.written = published_ = written_;
+      const std::size_t last_size = written_ - std::exchange(published_, written_);
+      out_.written = written_;
       wake(out_.reader_asleep);
+      // The next message is likely to be like this one, and the reader was the last to have its lines.
+      for (std::size_t ahead = line; last_size <= small_message && ahead < last_size + (2 * line);
+           ahead += line) {
+        prefetch_for_writing(&out_.bytes[(written_ + ahead) % ring_size]);
+      }
     }
   }
 
@@ -154,6 +164,7 @@ private:
     while (consumed_ < available) {
       const std::size_t at = consumed_ % ring_size;
       const std::size_t count = std::min({available - consumed_, ring_size - at, stride});
+      __builtin_prefetch(&in_.bytes[at + count - 1]);  // So that a message of two lines costs one miss.
       consumed_ += count;
       context_.events.on_bytes(std::span{in_.bytes}.subspan(at, count));
       in_.consumed = consumed_;

@@ -121,7 +121,7 @@ private:
   void on_disconnected(const error& reason) override;
   void on_bytes(std::span<const std::byte> bytes) override;
   void on_room() override;
-  [[nodiscard]] std::span<std::byte> landing() override { return reader_.landing(); }
+  [[nodiscard]] std::span<std::byte> landing() override { return reader_.landing(context_.parcels); }
   void on_end(const error& reason) override { close(reason); }
 
   const link_context& context_;

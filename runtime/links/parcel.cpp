@@ -59,6 +59,11 @@ parcel_office::box_id parcel_office::open(std::shared_ptr<parcel_box> box) {
   return opened_;
 }
 
+parcel_box* parcel_office::find(box_id id) const {
+  const auto found = boxes_.find(id);
+  return found != boxes_.end() ? found->second.get() : nullptr;
+}
+
 void parcel_office::deliver(box_id id, parcel received) {
   if (const auto found = boxes_.find(id); found != boxes_.end()) {
     std::shared_ptr {

@@ -19,6 +19,9 @@ class parcel_pool;
 /// Received bytes, aligned for any element type. Use and destroy it with its node's baton.
 class parcel {
 public:
+  /// Every parcel has at least this many bytes.
+  static constexpr std::size_t head_size = 40;
+
   parcel() = default;
   parcel(std::shared_ptr<parcel_pool> pool, std::size_t size);
   parcel(parcel&&) noexcept = default;
@@ -46,6 +49,10 @@ public:
 
   virtual void on_parcel(parcel received) = 0;
 
+  /// A large parcel has begun with `head`. The box may name a place for the `size` bytes that follow, and
+  /// then gets a parcel of the head alone. Nothing is written there once the box has closed.
+  [[nodiscard]] virtual std::byte* landing_for(const parcel& head, std::size_t size) = 0;
+
   /// Some link that was congested no longer is.
   virtual void on_room() = 0;
 
@@ -69,6 +76,9 @@ public:
 
   /// Memory to receive into, which is likely to be in a cache.
   [[nodiscard]] parcel make_parcel(std::size_t size) const { return {pool_, size}; }
+
+  /// Null if it is closed.
+  [[nodiscard]] parcel_box* find(box_id id) const;
 
   /// Drops the parcel if the box is closed.
   void deliver(box_id id, parcel received);

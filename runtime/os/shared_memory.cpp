@@ -14,6 +14,12 @@ descriptor make_memory_file(std::size_t bytes) {
   return file;
 }
 
+std::span<const std::byte> pages_of(std::span<const std::byte> bytes) {
+  static const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const std::size_t before = reinterpret_cast<std::uintptr_t>(bytes.data()) & (page - 1);
+  return {bytes.data() - before, (before + bytes.size() + page - 1) & ~(page - 1)};
+}
+
 mapping::mapping(const descriptor& file, bool writable) {
   struct stat status{};
   checked(fstat(file.get(), &status), "measuring shared memory");
@@ -31,6 +37,15 @@ mapping::~mapping() {
 
 segment::~segment() {
   fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, std::ssize(memory.bytes()));
+}
+
+void segment::retire(std::span<const std::byte> bytes) const {
+  retired = true;
+  const std::span pages = pages_of(bytes);
+  if (mmap(const_cast<std::byte*>(pages.data()), pages.size(), PROT_READ | PROT_WRITE,
+           MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) == MAP_FAILED) {
+    throw system_failure("taking back shared memory from the other ranks, which may still write to it");
+  }
 }
 
 array segment_table::allocate(array_spec spec) {
@@ -54,9 +69,9 @@ std::shared_ptr<const segment> segment_table::find(std::span<const std::byte> by
     return nullptr;
   }
   auto found = std::prev(after)->second.lock();
-  const bool inside =
-      found && !std::less{}(std::to_address(std::span<const std::byte>{found->memory.bytes()}.end()),
-                            std::to_address(bytes.end()));
+  const bool inside = found && !found->retired &&
+                      !std::less{}(std::to_address(std::span<const std::byte>{found->memory.bytes()}.end()),
+                                   std::to_address(bytes.end()));
   return inside ? found : nullptr;
 }
 

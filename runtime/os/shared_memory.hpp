@@ -15,6 +15,9 @@ namespace troupe {
 /// /dev/shm does not limit it.
 [[nodiscard]] descriptor make_memory_file(std::size_t bytes);
 
+/// The whole pages that `bytes` touch.
+[[nodiscard]] std::span<const std::byte> pages_of(std::span<const std::byte> bytes);
+
 /// All of a file, mapped shared. It outlives the descriptor.
 class mapping {
 public:
@@ -38,9 +41,14 @@ struct segment {
   /// Gives the pages back at once, though peers may still have them mapped.
   ~segment();
 
+  /// Puts private zeros in place of the pages that `bytes` touch, so that a frozen peer's late store goes
+  /// nowhere. The segment is not lent again.
+  void retire(std::span<const std::byte> bytes) const;
+
   std::uint64_t id;
   descriptor file;
   mapping memory;
+  mutable bool retired = false;
 };
 
 /// The segments of one node.
@@ -52,7 +60,7 @@ public:
   /// A segment of zeros, which lives as long as the pointer.
   [[nodiscard]] std::shared_ptr<const segment> add(std::size_t bytes);
 
-  /// The segment that holds all of `bytes`, or null.
+  /// The segment that holds all of `bytes`, unless it is retired, or null.
   [[nodiscard]] std::shared_ptr<const segment> find(std::span<const std::byte> bytes) const;
 
 private:

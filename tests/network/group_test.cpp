@@ -111,6 +111,34 @@ BOOST_AUTO_TEST_CASE(a_frozen_reader_does_not_trust_memory_that_its_lender_has_t
   CHECK_THROWS("rank 1 does not answer", received.get());
 }
 
+BOOST_AUTO_TEST_CASE(a_frozen_owner_cannot_write_to_memory_that_its_lender_has_taken_back) {
+  const real_job job{2};
+  std::vector<node> nodes = job.join_all();
+  std::vector<group> groups =
+      job.on_each_rank([&](int rank) { return group{nodes[rank], {.timeout = rank == 0 ? 2s : 1h}}; });
+  const array lent = groups[0].allocate({element_type::int32, {32'768}});
+  std::promise<future<void>> frozen;
+  std::promise<void> thaw;
+  std::jthread freezer{[&] {
+    const node_access baton{nodes[1]};
+    frozen.set_value(groups[1].allreduce_async(std::vector<std::int32_t>(lent.size(), 1)));
+    thaw.get_future().wait();
+  }};
+  future<void> summed = frozen.get_future().get();
+  CHECK_THROWS("rank 1 does not answer", groups[0].allreduce(lent.writable()));
+  std::ranges::fill(lent.writable().values<std::int32_t>(), 5);
+  thaw.set_value();
+  CHECK_THROWS("rank 1 does not answer", summed.get());
+  BOOST_TEST(std::ranges::count(lent.values<std::int32_t>(), 5) == lent.size());
+
+  const auto totals = job.on_each_rank([&](int rank) {
+    const array values = rank == 0 ? lent : array{std::vector<std::int32_t>(lent.size(), 1)};
+    groups[rank].shrink().allreduce(values.writable());
+    return std::ranges::count(values.values<std::int32_t>(), 6);
+  });
+  BOOST_TEST(totals == std::vector(2, lent.size()));
+}
+
 BOOST_AUTO_TEST_CASE(groups_and_their_arrays_leave_no_descriptor_behind) {
   const real_job job{2};
   std::vector<node> nodes = job.join_all();

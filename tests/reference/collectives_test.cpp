@@ -88,7 +88,7 @@ BOOST_AUTO_TEST_CASE(an_integer_average_and_bitwise_floats_are_errors) {
 
 BOOST_AUTO_TEST_CASE(halves_are_summed_in_float32) {
   with_workers({8}, [](group& world) {
-    for (const std::size_t length : {1, 5000}) {
+    for (const std::size_t length : {1, 20'000}) {
       std::vector values(length, float16::from(30'000));
       world.allreduce(values, reduce_op::average);
       BOOST_TEST(same_bits(values, std::vector(length, float16::from(30'000))));

@@ -176,6 +176,24 @@ BOOST_AUTO_TEST_CASE(survivors_hear_of_a_loss_at_once_and_go_on) {
   BOOST_TEST(shrunk >= 2 * 40 * 3);
 }
 
+BOOST_AUTO_TEST_CASE(a_chunk_that_is_half_way_in_stops_landing_when_the_call_fails) {
+  explore({.nodes = 3}, 10, [](testing::cluster& job) {
+    job.run([&](node& home) {
+      group world{home};
+      std::vector<int> values(500'000, home.rank() == 0 ? 1 : 0);
+      if (home.rank() == 2) {
+        job.delay(0, 1, 50ms);
+        job.at(job.elapsed() + 400ms, [&] { job.crash(2); });
+      }
+      while (thrown_by([&] { world.broadcast(values, 0); }) == "nothing was thrown") {
+      }
+      std::ranges::fill(values, 7);
+      home.sleep(1min);
+      BOOST_TEST(std::ranges::count(values, 7) == std::ssize(values));
+    });
+  });
+}
+
 BOOST_AUTO_TEST_CASE(a_rank_that_leaves_fails_only_the_calls_that_it_missed) {
   try_out({.nodes = 3}, 30, [](testing::cluster&, node& home) {
     group world{home};

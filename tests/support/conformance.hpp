@@ -12,7 +12,7 @@ namespace troupe::test {
 
 /// Thresholds at which a few hundred elements take many chunks.
 inline constexpr collective_tuning tiny_chunks{
-    .ride_bytes = 64, .local_chunk_bytes = 64, .remote_chunk_bytes = 128};
+    .ride_bytes = 32, .local_chunk_bytes = 64, .remote_chunk_bytes = 128};
 
 /// For the groups that the node joins from now on.
 void set_tuning(node& home, const collective_tuning& tuning);
