@@ -5,7 +5,7 @@
 #include <troupe/runtime/job_settings.hpp>
 
 #include <algorithm>
-#include <cstdio>
+#include <climits>
 
 namespace troupe::cli {
 namespace {
@@ -33,7 +33,7 @@ public:
 
   int conclude() {
     if (failures_.empty()) {
-      return status_done;
+      return succeed();
     }
     if (ending_signal_ != 0) {
       job_.children().die_of(ending_signal_);
@@ -42,15 +42,17 @@ public:
     // that.
     const proto::Departures all = job_.departures();
     const auto departure_of = [&](const child_exit& failure) {
-      return std::find_if(all.departures().begin(), all.departures().end(),
-                          [&](const proto::Departure& gone) { return gone.member().rank() == failure.rank; });
+      return std::ranges::find_if(all.departures(), [&](const proto::Departure& gone) {
+        return gone.member().rank() == failure.rank;
+      });
     };
     std::erase_if(failures_, [&](const child_exit& failure) {
       const auto gone = departure_of(failure);
-      return gone != all.departures().end() && gone->recovered() && !stopping_;
+      return gone != all.departures().end() && gone->recovered() && !gone->left() && !stopping_;
     });
     if (failures_.empty()) {
-      return status_done;
+      put(STDERR_FILENO, "troupe: the job has made up for every process that it lost\n");
+      return succeed();
     }
     const bool formed = std::cmp_equal(all.departures_size(), job_.head().size());
     const child_exit first =
@@ -61,12 +63,36 @@ public:
   }
 
 private:
+  /// Signals are still passed on while the reader stalls. After one that ends the job, it gets one more
+  /// second.
+  void put(int file, std::string_view text) {
+    while (!text.empty() && !broken_outputs_.contains(file)) {
+      const auto room = job_.children().await_room(
+          file, ending_signal_ != 0 ? std::optional<duration>{std::chrono::seconds{1}} : std::nullopt);
+      if (const auto* signal = std::get_if<own_signal>(&room)) {
+        handle(*signal);
+      } else if (std::holds_alternative<std::monostate>(room)) {
+        broken_outputs_.emplace(file, ETIMEDOUT);
+      } else if (const ssize_t count = write(file, text.data(), std::min<std::size_t>(text.size(), PIPE_BUF));
+                 count >= 0) {
+        text.remove_prefix(count);
+      } else if (errno != EAGAIN && errno != EINTR) {
+        broken_outputs_.emplace(file, errno);
+      }
+    }
+  }
+
+  [[nodiscard]] int succeed() const {
+    if (!broken_outputs_.empty()) {
+      throw system_failure("writing the job's output", broken_outputs_.begin()->second);
+    }
+    return status_done;
+  }
+
   void handle(std::monostate /*nothing*/) {}
 
   void handle(const child_line& line) {
-    std::FILE* stream = line.is_error ? stderr : stdout;
-    fmt::print(stream, "[{}] {}\n", line.rank, line.text);
-    std::ignore = std::fflush(stream);
+    put(line.is_error ? STDERR_FILENO : STDOUT_FILENO, fmt::format("[{}] {}\n", line.rank, line.text));
     if (const std::size_t start = line.text.find_first_not_of(" \t\r");
         line.is_error && start != std::string::npos) {
       last_errors_[line.rank] = line.text.substr(start, 500);
@@ -82,7 +108,7 @@ private:
     }
     failures_.push_back(ended);
     if (ending_signal_ == 0) {
-      fmt::print(stderr, "troupe: rank {} (pid {}) {}\n", ended.rank, ended.pid, ended.how());
+      put(STDERR_FILENO, fmt::format("troupe: rank {} (pid {}) {}\n", ended.rank, ended.pid, ended.how()));
     }
     if (fail_fast_ && !std::exchange(stopping_, true)) {
       job_.children().signal_all(SIGTERM);
@@ -109,6 +135,7 @@ private:
   int ending_signal_ = 0;
   std::vector<child_exit> failures_;
   std::map<int, std::string> last_errors_;
+  std::map<int, int> broken_outputs_;  // Why, by descriptor.
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 # Every dependency is a system package; `./dev` knows their Debian names.
 
+set(CMAKE_FIND_PACKAGE_TARGETS_GLOBAL ON)
 find_package(Threads REQUIRED)
 find_package(Protobuf REQUIRED)
 find_package(OpenSSL 3 REQUIRED)

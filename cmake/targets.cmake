@@ -1,7 +1,8 @@
 # Helpers for the CMakeLists.txt of each folder.
 
-set(TROUPE_INCLUDE_DIR ${PROJECT_BINARY_DIR}/include)
-set(TROUPE_GENERATED_DIR ${PROJECT_BINARY_DIR}/generated)
+# In the cache, so that a project that adds this one can call troupe_protos.
+set(TROUPE_INCLUDE_DIR ${PROJECT_BINARY_DIR}/include CACHE INTERNAL "")
+set(TROUPE_GENERATED_DIR ${PROJECT_BINARY_DIR}/generated CACHE INTERNAL "")
 file(MAKE_DIRECTORY ${TROUPE_INCLUDE_DIR}/troupe ${TROUPE_GENERATED_DIR})
 
 function(troupe_compile_flags target)
@@ -11,6 +12,9 @@ function(troupe_compile_flags target)
     -ffp-contract=off -fno-math-errno -fPIC -fno-semantic-interposition
     -Wall -Wextra -Wshadow -Wconversion -Wno-sign-conversion -Wno-missing-field-initializers
     $<$<BOOL:${TROUPE_WARNINGS_AS_ERRORS}>:-Werror>)
+  if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+    target_compile_options(${target} PRIVATE -O2)
+  endif()
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
     # g++ 12 reports overlapping copies in plain std::string concatenation (GCC bug 105329).
     target_compile_options(${target} PRIVATE -Wno-restrict)

@@ -131,7 +131,7 @@ template <class Interface, class Request>
 template <class Interface, class Request>
   requires accepts<Interface, Request>
 reply_of<Interface, Request> call(node& home, const Interface& receiver, message<Request> request) {
-  return call_async(home, receiver, std::move(request)).get();
+  return detail::block_on([&] { return call_async(home, receiver, std::move(request)); });
 }
 
 /// A call whose outcome nobody looks at.
@@ -149,7 +149,7 @@ template <class... Signatures>
   return detail::ended(home, detail::erase(watched));
 }
 
-/// Ends the actor normally, after the calls that this node has made to it.
+/// Ends the actor normally, after the calls that this node has made to it. Ready when it has ended.
 template <class... Signatures>
 future<void> stop(node& home, const actor<Signatures...>& stopped) {
   return detail::stop(home, detail::erase(stopped));

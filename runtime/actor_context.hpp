@@ -26,6 +26,9 @@ public:
   /// Runs `work` inside the actor after `delay`, unless it has ended. Calling the result cancels that.
   virtual std::function<void()> after(duration delay, task work) = 0;
 
+  /// The same, for a timer that ends nobody's wait. A simulation that has only these left reports a deadlock.
+  virtual std::function<void()> heartbeat(duration delay, task work) = 0;
+
   /// This actor's own generator. Its seed comes from the node's, so a simulation replays it.
   [[nodiscard]] virtual std::mt19937_64& random() = 0;
 

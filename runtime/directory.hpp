@@ -18,7 +18,8 @@ namespace detail {
 
 [[nodiscard]] std::string node_scoped(const std::string& name, int rank);
 [[nodiscard]] future<void> give_name(node& home, const any_actor& named, const std::string& name);
-[[nodiscard]] any_actor find(node& home, const std::string& name, const codec_list& codecs);
+[[nodiscard]] any_actor find(node& home, const std::string& name, std::optional<int> rank,
+                             const codec_list& codecs);
 
 }  // namespace detail
 
@@ -33,20 +34,22 @@ template <class... Signatures>
 template <class... Signatures>
 void give_name(node& home, const actor<Signatures...>& named, const std::string& name,
                name_scope scope = name_scope::job) {
-  give_name_async(home, named, name, scope).get();
+  detail::block_on([&] { return give_name_async(home, named, name, scope); });
 }
 
 /// A handle to whichever actor has `name`, at once. Calls wait until the name is first given, and while a
 /// supervisor restarts the actor; they fail once it has ended for good.
 template <class Interface>
 [[nodiscard]] Interface find(node& home, const std::string& name) {
-  return caf::actor_cast<Interface>(detail::find(home, name, detail::interface_parts<Interface>::codecs()));
+  return caf::actor_cast<Interface>(
+      detail::find(home, name, std::nullopt, detail::interface_parts<Interface>::codecs()));
 }
 
-/// The same for a name that was given with `name_scope::node` on `rank`.
+/// The same for a name that was given with `name_scope::node` on `rank`. Calls fail if that rank is gone.
 template <class Interface>
 [[nodiscard]] Interface find(node& home, const std::string& name, int rank) {
-  return find<Interface>(home, detail::node_scoped(name, rank));
+  return caf::actor_cast<Interface>(detail::find(home, detail::node_scoped(name, rank), rank,
+                                                 detail::interface_parts<Interface>::codecs()));
 }
 
 /// Calls the actor of that node-scoped name on each of `home.members()`. The replies are in order of rank.
@@ -64,7 +67,7 @@ template <class Interface, class Request>
 template <class Interface, class Request>
   requires accepts<Interface, Request>
 auto call_everywhere(node& home, const std::string& name, const message<Request>& request) {
-  return call_everywhere_async<Interface>(home, name, request).get();
+  return detail::block_on([&] { return call_everywhere_async<Interface>(home, name, request); });
 }
 
 }  // namespace troupe

@@ -34,7 +34,8 @@ public:
   using task = std::function<void()>;
   using timer = std::pair<time_point, std::uint64_t>;
 
-  /// A backstop only turns an endless wait into an error. A simulation that has nothing else left is stuck.
+  /// A backstop is a heartbeat, or turns an endless wait into an error. A simulation that has nothing else
+  /// left is stuck.
   enum class timer_kind : std::uint8_t { ordinary, backstop };
 
   void post(task work) { tasks_.push_back(std::move(work)); }

@@ -49,7 +49,7 @@ public:
   }
 
   /// Fails with `errc::cancelled` unless it is ready already.
-  void cancel() { state().fail({errc::cancelled, "cancelled"}); }
+  void cancel() { state().cancel(); }
 
   /// Runs `on_value` or `on_error` inside the actor, unless it has ended by then.
   template <class OnValue, class OnError>

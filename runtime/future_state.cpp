@@ -53,6 +53,16 @@ void future_core::fail(const error& failure) {
   settle([&] { failure_ = failure; });
 }
 
+void future_core::cancel() {
+  const baton_guard guard{home_.get()};
+  fail({errc::cancelled, "cancelled"});
+  for (const auto& source : sources_) {
+    if (const auto pending = source.lock()) {
+      pending->cancel();
+    }
+  }
+}
+
 void future_core::on_ready(std::function<void()> callback) {
   const baton_guard guard{home_.get()};
   if (ready_) {

@@ -40,6 +40,13 @@ private:
 /// Fails if the calling thread holds a baton, as it does inside an actor.
 result<void> check_may_block();
 
+/// The blocking form of an operation. Where it may not block, `start` is not called.
+template <class Start>
+auto block_on(const Start& start) {
+  check_may_block().value();
+  return start().get();
+}
+
 /// The part of a future that does not depend on its type. The first outcome wins.
 class future_core : public std::enable_shared_from_this<future_core> {
 public:
@@ -53,6 +60,9 @@ public:
   result<void> wait();
 
   void fail(const error& failure);
+
+  /// Fails, as do the futures that this one depends on.
+  void cancel();
 
   /// `callback` runs with the baton, at once if there is an outcome.
   void on_ready(std::function<void()> callback);

@@ -48,7 +48,8 @@ public:
   subscriber(node& home, const std::string& name) : read_{detail::start_reading(home, name)} {}
 
   /// The newest value, as soon as there is one that this subscriber has not had. It has no time limit, and
-  /// fails when the publisher is gone.
+  /// fails when the publisher is gone. What comes for a future that timed out or was cancelled goes to the
+  /// next.
   [[nodiscard]] future<message<Body>> next_async() {
     return detail::future_access::transform(read_(), [](result<detail::published_value> outcome) {
       message<Body> value{{}, std::move(outcome.value().arrays)};
@@ -61,7 +62,9 @@ public:
     });
   }
 
-  message<Body> next() { return next_async().get(); }
+  message<Body> next() {
+    return detail::block_on([&] { return next_async(); });
+  }
 
 private:
   std::function<future<detail::published_value>()> read_;

@@ -73,7 +73,9 @@ public:
   [[nodiscard]] std::string_view lane_to(int rank) const;
 
   /// Returns when every member that is still in the job has called it. It has no time limit.
-  void barrier() { barrier_async().get(); }
+  void barrier() {
+    detail::block_on([&] { return barrier_async(); });
+  }
   [[nodiscard]] future<void> barrier_async();
 
   /// The earliest loss that this function has not given yet. It has no time limit.

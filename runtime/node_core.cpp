@@ -129,6 +129,9 @@ void node_core::on_link_closed(link& closed, const error& reason) {
     report(departure);
   }
   router_->remove_peer(closed, cause);
+  if (!departure.left()) {
+    links_->parcels().for_each_box([&](parcel_box& box) { box.on_link_lost(closed.peer().node(), cause); });
+  }
   if (head_gone) {
     links_->close(cause);
     for (const auto& watcher : std::exchange(loss_watchers_, {})) {

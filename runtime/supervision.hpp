@@ -33,9 +33,10 @@ struct spawn_request {
   codec_list codecs;
   std::string arguments;
   std::vector<array> arrays;
+  bool supervised = false;
 };
 
-void offer(node& home, const std::string& type, spawn_function start);
+void offer(node& home, const std::string& type, const std::type_info& state, spawn_function start);
 [[nodiscard]] future<any_actor> spawn_on(node& home, int rank, const spawn_request& request);
 
 /// `parent` may be null.
@@ -53,14 +54,15 @@ spawn_request request_for(message<typename State::arguments> given) {
 /// Lets other nodes spawn `State` on this one. A request that comes before this call waits for it.
 template <class State>
 void offer(node& home) {
-  detail::offer(
-      home, detail::name_of<State>(), [](node& host, std::string_view bytes, std::vector<array> arrays) {
-        message<typename State::arguments> given{{}, std::move(arrays)};
-        if (!given.body.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
-          throw error{errc::invalid_argument, "the arguments are not a " + given.body.GetTypeName()};
-        }
-        return detail::erase(spawn<State>(host, std::move(given)));
-      });
+  detail::offer(home, detail::name_of<State>(), typeid(State),
+                [](node& host, std::string_view bytes, std::vector<array> arrays) {
+                  message<typename State::arguments> given{{}, std::move(arrays)};
+                  if (!given.body.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+                    throw error{errc::invalid_argument,
+                                "the arguments are not a " + given.body.GetTypeName()};
+                  }
+                  return detail::erase(spawn<State>(host, std::move(given)));
+                });
 }
 
 /// Starts an actor on `rank`, which must `offer` it.
@@ -77,11 +79,12 @@ template <class State>
 
 template <class State>
 typename State::interface spawn_on(node& home, int rank, message<typename State::arguments> given) {
-  return spawn_on_async<State>(home, rank, std::move(given)).get();
+  return detail::block_on([&] { return spawn_on_async<State>(home, rank, std::move(given)); });
 }
 
 /// Starts an actor under `name`, and starts it afresh from the same arguments when it fails or its node is
 /// lost. The handle follows the restarts. When they run out, calls and `ended` fail with the first cause.
+/// On a thread it throws if the name is taken. The actor is stopped when this node goes.
 template <class State>
 typename State::interface supervise(node& home, const std::string& name,
                                     message<typename State::arguments> given,

@@ -20,6 +20,7 @@ struct inquiry {
   std::size_t unanswered = 0;
   std::vector<int> absent;  // Job ranks.
   std::vector<int> silent;
+  bool moving = false;
 
   [[nodiscard]] error verdict() {
     std::vector<std::string> findings;
@@ -57,7 +58,10 @@ public:
   coordinator_state(actor_context& self, proto::GroupFormed& formed)
       : self_{self}, next_{job_ranks_of(formed)} {
     *formed.mutable_coordinator() = to_proto(static_cast<local_actor&>(self).address());
-    if (std::ranges::any_of(formed.seats(), &proto::Seat::star)) {
+    if (formed.seats_size() > 1 && std::ranges::any_of(formed.seats(), &proto::Seat::star)) {
+      if (std::ranges::count(job_ranks_of(formed), self.node().rank()) > 0) {
+        refuse("the job's head is the hub of a star, and cannot be a member of it too");
+      }
       hub_ = group_engine::open(node_core::of(self));
       formed.set_hub_box(hub_->box());
       hub_->start(formed, formed.seats_size(), std::nullopt,
@@ -135,6 +139,9 @@ private:
       next_.excuse(job_rank(rank));
     }
     if (!broken_) {
+      if (hub_) {
+        hub_->on_left(notice.body);
+      }
       tell_all(notice);
     }
     form_next();
@@ -158,7 +165,7 @@ private:
     if (inquiry_.askers.size() > 1) {
       return;
     }
-    inquiry_.report = report;
+    inquiry_ = {.report = report, .askers = {asker}};
     for (const int rank : ranks_on_track(report.position().track(), formed_.seats_size())) {
       if (const auto member = members_.find(rank); member != members_.end()) {
         ++inquiry_.unanswered;
@@ -167,6 +174,7 @@ private:
             .then(
                 self_,
                 [this, rank](const message<proto::TrackPosition>& reached) {
+                  inquiry_.moving = inquiry_.moving || reached.body.moving();
                   on_heard(rank, reached.body.calls() < inquiry_.report.position().calls() ? &inquiry_.absent
                                                                                            : nullptr);
                 },
@@ -179,16 +187,24 @@ private:
     if (culprits != nullptr) {
       culprits->push_back(job_rank(rank));
     }
-    if (--inquiry_.unanswered == 0) {
-      break_group(inquiry_.verdict());
-      std::ranges::for_each(std::exchange(inquiry_.askers, {}),
-                            [](const deferred<>& asker) { asker.reply(); });
+    if (--inquiry_.unanswered > 0) {
+      return;
     }
+    if (!inquiry_.moving || !inquiry_.silent.empty()) {
+      break_group(inquiry_.verdict());
+    }
+    std::ranges::for_each(std::exchange(inquiry_.askers, {}), [](const deferred<>& asker) { asker.reply(); });
+    for (const int frozen : inquiry_.silent) {  // The next generation need not wait for them again.
+      if (next_.awaits(frozen)) {
+        next_.excuse(frozen);
+      }
+    }
+    form_next();
   }
 
   void regroup(const proto::JoinGroup& request, const responder<proto::GroupFormed>& respond) {
     if (!next_.awaits(request.seat().member().rank())) {
-      respond(error{errc::invalid_state, "this rank has asked before, or came too late and was left out"});
+      respond(error{errc::invalid_state, "this rank came too late, and was left out"});
       return;
     }
     next_.add(request.seat(), respond);

@@ -9,7 +9,7 @@ namespace troupe {
 /// One for each group, on the job's head. It tells the members of losses, finds out who holds up a call,
 /// forms the next generation, and in a star has the hub. It ends when all members have left or been lost.
 using coordinator_actor = actor<
-    // From a member whose call has reached its deadline. The group is broken by the time of the answer.
+    // From a member whose call has reached its deadline. Breaks the group, unless others are still moving.
     takes<proto::Stalled>,
     // From a member that cannot go on. May be repeated; the first cause goes to all.
     takes<proto::BreakGroup>,

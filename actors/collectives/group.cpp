@@ -53,15 +53,11 @@ future<Result> launch(group_client& client, const Make& make) {
 
 }  // namespace
 
-// Both check first: the others should not form a group that this rank then drops.
-group::group(node& home, const group_options& options) {
-  detail::check_may_block().value();
-  *this = form_async(home, options).get();
-}
+group::group(node& home, const group_options& options)
+    : group{detail::block_on([&] { return form_async(home, options); })} {}
 
 group group::shrink() {
-  detail::check_may_block().value();
-  return shrink_async().get();
+  return detail::block_on([&] { return shrink_async(); });
 }
 
 future<group> group::form_async(node& home, const group_options& options) {

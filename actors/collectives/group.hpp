@@ -72,7 +72,7 @@ public:
   [[nodiscard]] std::int64_t generation() const;
 
   /// A new group of the members that call this, in the same order. It waits for each of the others until that
-  /// one has left or been lost, or for the timeout. Each member may call it once.
+  /// one has left or been lost, or for the timeout. This rank leaves the old group.
   [[nodiscard]] group shrink();
   [[nodiscard]] future<group> shrink_async();
 

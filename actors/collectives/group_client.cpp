@@ -27,9 +27,8 @@ public:
 
   interface::behavior_type make_behavior() {
     return {
-        [this](message<proto::TrackPosition> position) {
-          position.body.set_calls(engine_->submitted(position.body.track()));
-          return position;
+        [this](const message<proto::TrackPosition>& asked) {
+          return message<proto::TrackPosition>{engine_->position_on(asked.body.track())};
         },
         [this](const message<proto::BreakGroup>& notice) { engine_->fail(from_proto(notice.body.cause())); },
         [this](const message<proto::LeaveGroup>& notice) { engine_->on_left(notice.body); }};
@@ -76,11 +75,13 @@ proto::Seat make_seat(node_core& home) {
 
 group_engine::reports reports_to(const coordinator_actor& coordinator, node& home, int rank,
                                  const std::weak_ptr<group_engine>& engine) {
-  const auto stalled = [&home, coordinator, engine](proto::Stalled report) {
+  const auto stalled = [&home, coordinator, engine](const proto::Stalled& report) {
     future_access::when_ready(
-        call_async(home, coordinator, message<proto::Stalled>{std::move(report)}).within(head_grace),
-        [engine](const result<void>& heard) {
-          if (const auto alive = heard ? nullptr : engine.lock()) {
+        call_async(home, coordinator, message<proto::Stalled>{report}).within(head_grace),
+        [engine, position = report.position()](const result<void>& heard) {
+          if (const auto alive = engine.lock(); alive && heard) {
+            alive->keep_waiting(position);
+          } else if (alive) {
             alive->give_up(heard.failure().during("it is stuck, and so is the search for the cause"));
           }
         });
@@ -111,8 +112,15 @@ group_client::group_client(node_core& home, std::optional<duration> timeout)
 
 group_client::~group_client() {
   const node_access core{home_->handle()};
+  leave();
+}
+
+void group_client::leave() {
+  if (std::exchange(leaving_, true)) {
+    return;
+  }
   engine_->when_idle([&engine = *engine_, &home = home_->handle(), member = actors_->member] {
-    engine.leave();
+    engine.leave({errc::invalid_state, "this group has been shrunk; use the one that shrink returned"});
     stop(home, member);
   });
 }
@@ -167,9 +175,14 @@ future<group> group_client::form(node& home, const group_options& options) {
               {checked_ranks(home, options.ranks), options.name, options.timeout});
 }
 
-future<group> group_client::shrink() const {
+future<group> group_client::shrink() {
   const node_access core{home_->handle()};
-  return join(*home_, actors_->coordinator, {.timeout = timeout_});
+  if (leaving_) {
+    fail(errc::invalid_state, "this group has been shrunk already");
+  }
+  future<group> next = join(*home_, actors_->coordinator, {.timeout = timeout_});
+  leave();  // So that those who still wait for this rank find out, and can follow.
+  return next;
 }
 
 void group_client::submit(request& call) {

@@ -15,7 +15,7 @@ class node_core;
 class group_client {
 public:
   [[nodiscard]] static future<group> form(node& home, const group_options& options);
-  [[nodiscard]] future<group> shrink() const;
+  [[nodiscard]] future<group> shrink();
 
   group_client(node_core& home, std::optional<duration> timeout);
   ~group_client();
@@ -37,6 +37,9 @@ public:
 private:
   struct actors;
 
+  /// Once the calls under way have ended.
+  void leave();
+
   template <class Organiser>
   static future<group> join(node_core& home, const Organiser& organiser, const group_options& options);
 
@@ -47,6 +50,7 @@ private:
   int rank_ = 0;
   std::vector<int> members_;
   std::int64_t generation_ = 0;
+  bool leaving_ = false;
 };
 
 }  // namespace troupe

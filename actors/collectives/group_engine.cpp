@@ -19,10 +19,18 @@ void announce(request& done) {
   }
 }
 
+/// How many calls a member that has left completed on a track. Nothing if it has no part in it.
+std::optional<std::uint64_t> completed_by(const proto::LeaveGroup& notice, const track& calls, track_id id) {
+  if (std::ranges::count(calls.members().members(), notice.rank(), &party::member::peer) == 0) {
+    return std::nullopt;
+  }
+  const auto found = std::ranges::find(notice.tracks(), id, &proto::TrackPosition::track);
+  return found != notice.tracks().end() ? found->calls() : 0;
+}
+
 void end_track(track& calls, track_id id, const proto::LeaveGroup& notice) {
-  if (std::ranges::count(calls.members().members(), notice.rank(), &party::member::peer) > 0) {
-    const auto found = std::ranges::find(notice.tracks(), id, &proto::TrackPosition::track);
-    calls.end_after(found != notice.tracks().end() ? found->calls() : 0, from_proto(notice.cause()));
+  if (const auto completed = completed_by(notice, calls, id)) {
+    calls.end_after(*completed, from_proto(notice.cause()));
   }
 }
 
@@ -148,9 +156,12 @@ void group_engine::drive(track_id id, timed_track& entry) {
   while (post_) {
     request* done = nullptr;
     guarded([&] { done = entry.calls.advance(*post_); });
+    const bool moved = std::exchange(entry.progress, entry.calls.progress()) != entry.calls.progress();
     if (done == nullptr) {
+      entry.moved = moved ? environment_->now() : entry.moved;
       break;
     }
+    entry.moved.reset();
     stop_deadline(entry);
     announce(*done);
   }
@@ -162,10 +173,13 @@ void group_engine::drive(track_id id, timed_track& entry) {
   }
 }
 
-void group_engine::start_deadline(track_id id, timed_track& entry) {
-  entry.progress = entry.calls.progress();
+duration group_engine::timeout() const {
+  return timeout_.value_or(home_.options().timeout);
+}
+
+void group_engine::start_deadline(track_id id, timed_track& entry, duration elapsed) {
   entry.deadline = environment_->after(
-      timeout_.value_or(home_.options().timeout), [this, id] { on_deadline(id); },
+      timeout() - elapsed, [this, id] { on_deadline(id); },
       timeout_ ? event_loop::timer_kind::ordinary : event_loop::timer_kind::backstop);
 }
 
@@ -177,16 +191,17 @@ void group_engine::stop_deadline(timed_track& entry) {
 
 void group_engine::on_deadline(track_id id) {
   timed_track& entry = tracks_.at(id);
-  if (entry.calls.progress() != entry.progress) {  // It is large, not stuck.
-    start_deadline(id, entry);
+  if (const duration still = entry.moved ? environment_->now() - *entry.moved : timeout();
+      still < timeout()) {
+    start_deadline(id, entry, still);
     return;
   }
   proto::Stalled report;
   report.mutable_position()->set_track(id);
   report.mutable_position()->set_calls(entry.calls.completed() + 1);
   report.set_rank(rank_);
-  report.set_call(to_string(entry.calls.current()->call));
-  report.set_seconds(std::chrono::duration<double>{timeout_.value_or(home_.options().timeout)}.count());
+  report.set_call(entry.calls.describe(entry.calls.current()->call));
+  report.set_seconds(std::chrono::duration<double>{timeout()}.count());
   coordinator_.stalled(std::move(report));
 }
 
@@ -206,9 +221,44 @@ void group_engine::check_idle() {
   }
 }
 
-std::uint64_t group_engine::submitted(track_id id) const {
-  const auto found = tracks_.find(id);
-  return found != tracks_.end() ? found->second.calls.submitted() : 0;
+proto::TrackPosition group_engine::position_on(track_id id) {
+  proto::TrackPosition position;
+  if (const auto found = tracks_.find(id); found != tracks_.end()) {
+    const timed_track& entry = found->second;
+    position.set_calls(entry.calls.submitted());
+    position.set_moving(!failure_ && entry.moved && environment_->now() - *entry.moved < timeout());
+  }
+  return position;
+}
+
+void group_engine::keep_waiting(const proto::TrackPosition& stalled) {
+  timed_track& entry = tracks_.at(stalled.track());
+  if (entry.calls.current() != nullptr && entry.calls.completed() + 1 == stalled.calls()) {
+    start_deadline(stalled.track(), entry);
+  }
+}
+
+void group_engine::on_link_lost(std::uint64_t node, const error& cause) {
+  for (int rank = 0; rank < formed_.seats_size(); ++rank) {
+    if (formed_.seats(rank).member().node() == node) {
+      lost_links_.emplace(rank, cause);
+    }
+  }
+  check_lost_parcels();
+}
+
+// The coordinator does not report the loss of a member that has left. But a call is complete once its last
+// parcels are queued, and those may have been lost with it.
+void group_engine::check_lost_parcels() {
+  for (const proto::LeaveGroup& notice : departures_) {
+    const auto lost = lost_links_.find(notice.rank());
+    for (const auto& [id, entry] : tracks_) {
+      if (lost != lost_links_.end() && entry.calls.is_under_way() &&
+          entry.calls.completed() < completed_by(notice, entry.calls, id).value_or(0)) {
+        give_up(lost->second);
+      }
+    }
+  }
 }
 
 void group_engine::on_left(const proto::LeaveGroup& notice) {
@@ -217,6 +267,7 @@ void group_engine::on_left(const proto::LeaveGroup& notice) {
     end_track(entry.calls, id, notice);
     drive(id, entry);
   }
+  check_lost_parcels();
 }
 
 void group_engine::fail(const error& cause) {
@@ -246,6 +297,10 @@ void group_engine::give_up(const error& cause) {
 }
 
 void group_engine::leave() {
+  leave(node_core::gone());
+}
+
+void group_engine::leave(const error& reason) {
   if (!is_idle()) {
     give_up({errc::lost_peer, "its node has left the job in the middle of a call"});
   }
@@ -259,14 +314,14 @@ void group_engine::leave() {
     }
     coordinator.left(std::move(notice));
   }
-  fail(node_core::gone());
+  fail(reason);
 }
 
 void group_engine::list_waits(std::vector<std::string>& lines) const {
   for (const auto& [id, entry] : tracks_) {
     if (const request* call = entry.calls.current()) {
-      lines.push_back(
-          fmt::format("the others in its call {}, {}", entry.calls.completed() + 1, to_string(call->call)));
+      lines.push_back(fmt::format("the others in its call {}, {}", entry.calls.completed() + 1,
+                                  entry.calls.describe(call->call)));
     }
   }
 }

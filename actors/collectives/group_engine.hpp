@@ -38,7 +38,11 @@ public:
   /// Calls `action` once no call is under way.
   void when_idle(std::function<void()> action);
 
-  [[nodiscard]] std::uint64_t submitted(track_id id) const;
+  /// Where this member is on a track.
+  [[nodiscard]] proto::TrackPosition position_on(track_id id);
+
+  /// The call that was reported as stalled waits for others that are still moving.
+  void keep_waiting(const proto::TrackPosition& stalled);
 
   /// A member has left the group. The calls that it did not complete fail.
   void on_left(const proto::LeaveGroup& notice);
@@ -50,7 +54,7 @@ public:
   void give_up(const error& cause);
 
   /// The member's last act. It gives up if a call is under way.
-  void leave() override;
+  void leave(const error& reason);
 
   explicit group_engine(node_core& home);
 
@@ -58,19 +62,24 @@ private:
   struct timed_track {
     track calls;
     std::optional<event_loop::timer> deadline;
-    std::uint64_t progress = 0;  // When the deadline was set.
+    std::uint64_t progress = 0;
+    std::optional<time_point> moved;  // When the current call last made progress.
     bool driving = false;
   };
 
   void on_parcel(parcel received) override;
   [[nodiscard]] std::byte* landing_for(const parcel& head, std::size_t size) override;
   void on_room() override;
+  void on_link_lost(std::uint64_t node, const error& cause) override;
+  void leave() override;
   void list_waits(std::vector<std::string>& lines) const override;
 
   [[nodiscard]] timed_track& track_for(track_id id);
   [[nodiscard]] party party_for(track_id id) const;
   void drive(track_id id, timed_track& entry);
-  void start_deadline(track_id id, timed_track& entry);
+  void start_deadline(track_id id, timed_track& entry, duration elapsed = {});
+  [[nodiscard]] duration timeout() const;
+  void check_lost_parcels();
   void stop_deadline(timed_track& entry);
   void on_deadline(track_id id);
   void observe(const parcel& received);
@@ -92,6 +101,7 @@ private:
   std::vector<parcel> early_;    // What came before `start`.
   std::map<track_id, timed_track> tracks_;
   std::vector<proto::LeaveGroup> departures_;
+  std::map<int, error> lost_links_;  // By rank.
   std::optional<error> failure_;
   std::function<void()> when_idle_;
 };

@@ -2,6 +2,7 @@
 #include <troupe/actors/collectives/request.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/fail.hpp>
+#include <troupe/messages/overlap.hpp>
 
 #include <algorithm>
 
@@ -20,15 +21,6 @@ void check_writable(const array_view& view) {
   if (!view.contiguous() && std::ranges::count(view.strides(), 0) > 0) {
     refuse("cannot write to a view with a stride of 0: its elements share memory");
   }
-}
-
-/// Strided views may interleave, so they count as overlapping only if they start together.
-bool share_memory(const array_view& left, const array_view& right) {
-  if (!left.contiguous() || !right.contiguous()) {
-    return left.data() == right.data();
-  }
-  return std::less{}(left.data(), right.data() + right.size_bytes()) &&
-         std::less{}(right.data(), left.data() + left.size_bytes());
 }
 
 /// `check` throws if the arguments are bad.
@@ -72,9 +64,7 @@ void request_maker::check_part(const array_view& part, const array_view& whole) 
   if (part.type() != whole.type() || whole.size() % ranks_ != 0 || part.size() != whole.size() / ranks_) {
     refuse("{} is not {} times {}", to_string(whole.spec()), ranks_, to_string(part.spec()));
   }
-  const bool in_place =
-      part.contiguous() && whole.contiguous() && part.data() == element_at(whole, rank_ * part.size());
-  if (!in_place && share_memory(part, whole)) {
+  if (surely_overlap(part, whole) && part.data() != element_at(whole, rank_ * part.size())) {
     refuse("the input and the output overlap, and neither is this rank's part of the other");
   }
 }
@@ -142,7 +132,7 @@ request request_maker::all_to_all(const array_view& input, const array_view& out
     if (output.type() != input.type() || output.size() != input.size()) {
       refuse("the input is {}, and the output {}", to_string(input.spec()), to_string(output.spec()));
     }
-    if (share_memory(input, output)) {
+    if (surely_overlap(input, output) || (input.size() > 0 && input.data() == output.data())) {
       refuse("the input and the output overlap");
     }
   });

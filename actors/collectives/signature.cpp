@@ -12,7 +12,7 @@ std::string to_string(const signature& call) {
   using enum collective;
   constexpr std::array<std::string_view, 12> names{
       "barrier", "allreduce", "reduce",     "reduce_scatter", "broadcast",   "scatter",
-      "gather",  "allgather", "allgatherv", "all_to_all",     "all_to_allv", "send or receive"};
+      "gather",  "allgather", "allgatherv", "all_to_all",     "all_to_allv", "transfer"};
   std::string text{names.at(static_cast<std::size_t>(call.kind))};
   if (call.refused || call.kind == barrier) {
     return call.refused ? text + " with bad arguments" : text;

@@ -3,12 +3,21 @@
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/runtime/future_state.hpp>
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 namespace troupe {
 
 call_port track::port(courier& post) const {
   return {post, members_, {.sequence = sequence_, .track = id_, .sender = position_}};
+}
+
+std::string track::describe(const signature& call) const {
+  const std::span pair = members_.members();
+  return call.kind != collective::transfer
+             ? to_string(call)
+             : fmt::format("{} from rank {} to rank {}", to_string(call), pair[0].job_rank, pair[1].job_rank);
 }
 
 void track::take(courier& post, parcel received) {
@@ -32,7 +41,7 @@ request* track::advance(courier& post) {
     phase_ = phase::idle;
     if (!is_hub) {
       queue_.pop_front();
-      own->outcome = *outcome ? *outcome : outcome->failure().during(to_string(own->call));
+      own->outcome = *outcome ? *outcome : outcome->failure().during(describe(own->call));
       return own;
     }
   }
@@ -168,7 +177,11 @@ void track::end_after(std::uint64_t completed, const error& cause) {
 std::deque<request*> track::abandon(const error& cause) {
   const result<void> safe = detail::attempt([&] { pipeline_.abandon(); });
   for (request* call : queue_) {
-    call->outcome = (safe ? cause : safe.failure().during(cause.what())).during(to_string(call->call));
+    const error whole = safe ? cause : safe.failure().during(cause.what());
+    const std::string activity = describe(call->call);
+    call->outcome = std::string_view{whole.what()}.find(activity) == std::string_view::npos
+                        ? whole.during(activity)
+                        : whole;
   }
   inbox_.clear();
   return std::exchange(queue_, {});

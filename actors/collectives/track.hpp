@@ -38,6 +38,13 @@ public:
   [[nodiscard]] std::uint64_t submitted() const noexcept { return sequence_ + queue_.size(); }
   [[nodiscard]] std::uint64_t progress() const noexcept { return pipeline_.progress(); }
 
+  /// Whether others may have finished the current call.
+  [[nodiscard]] bool is_under_way() const noexcept {
+    return position_ == members_.hub() ? phase_ == phase::flowing : phase_ != phase::idle;
+  }
+
+  [[nodiscard]] std::string describe(const signature& call) const;
+
   /// Null if no call is under way.
   [[nodiscard]] const request* current() const noexcept { return queue_.empty() ? nullptr : queue_.front(); }
 

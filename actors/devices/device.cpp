@@ -2,6 +2,7 @@
 #include <troupe/actors/devices/device_actor.hpp>
 #include <troupe/messages/array_header.hpp>
 #include <troupe/messages/array_sharing.hpp>
+#include <troupe/messages/overlap.hpp>
 
 #include <algorithm>
 
@@ -32,9 +33,19 @@ request work_of(std::span<const operator_descriptor> operators) {
 
 bool is_written(std::span<const operator_descriptor> operators, const std::string& name) {
   return std::ranges::any_of(operators, [&](const operator_descriptor& descriptor) {
-    return std::find(descriptor.outputs().begin(), descriptor.outputs().end(), name) !=
-           descriptor.outputs().end();
+    return std::ranges::find(descriptor.outputs(), name) != descriptor.outputs().end();
   });
+}
+
+void check_apart(std::span<const operator_descriptor> operators, std::span<const binding> bindings) {
+  for (const binding& written : bindings) {
+    for (const binding& other : bindings) {
+      if (&written != &other && surely_overlap(written.memory, other.memory) &&
+          is_written(operators, written.name)) {
+        refuse("the memory bound to '{}' is written, and overlaps that of '{}'", written.name, other.name);
+      }
+    }
+  }
 }
 
 }  // namespace
@@ -81,6 +92,7 @@ void device::run(std::span<const operator_descriptor> operators, std::span<const
   const detail::patience limit =
       session_->is_local() ? detail::patience::unlimited : detail::patience::node_timeout;
 
+  check_apart(operators, bindings);
   request work = work_of(operators);
   std::vector<const array_view*> returned;
   for (const auto& [name, memory] : bindings) {

@@ -31,20 +31,28 @@ public:
   [[nodiscard]] const device_info& info() const noexcept { return info_; }
 
   /// Makes a variable of zeros, replacing any of that name.
-  void allocate(const std::string& name, const array_spec& spec) const { allocate_async(name, spec).get(); }
+  void allocate(const std::string& name, const array_spec& spec) const {
+    detail::block_on([&] { return allocate_async(name, spec); });
+  }
   [[nodiscard]] future<void> allocate_async(const std::string& name, const array_spec& spec) const;
 
   /// Copies `value` to a variable, replacing any of that name.
-  void write(const std::string& name, const array_view& value) const { write_async(name, value).get(); }
+  void write(const std::string& name, const array_view& value) const {
+    detail::block_on([&] { return write_async(name, value); });
+  }
   [[nodiscard]] future<void> write_async(const std::string& name, const array_view& value) const;
 
-  [[nodiscard]] array read(const std::string& name) const { return read_async(name).get(); }
+  [[nodiscard]] array read(const std::string& name) const {
+    return detail::block_on([&] { return read_async(name); });
+  }
   void read(const std::string& name, const array_view& target) const {
     array_view{read(name)}.copy_to(target);
   }
   [[nodiscard]] future<array> read_async(const std::string& name) const;
 
-  void release(const std::string& name) const { release_async(name).get(); }
+  void release(const std::string& name) const {
+    detail::block_on([&] { return release_async(name); });
+  }
   [[nodiscard]] future<void> release_async(const std::string& name) const;
 
   /// Runs operators in order, making their outputs as needed. If one fails, the rest are not run.
@@ -56,7 +64,10 @@ public:
   [[nodiscard]] future<void> run_async(std::span<const operator_descriptor> operators) const;
 
   /// Waits for all earlier calls, and returns the bytes that all clients together hold on the device.
-  std::int64_t sync() const { return sync_async().get(); }  // NOLINT(modernize-use-nodiscard)
+  // NOLINTNEXTLINE(modernize-use-nodiscard): waiting is a use.
+  std::int64_t sync() const {
+    return detail::block_on([&] { return sync_async(); });
+  }
   [[nodiscard]] future<std::int64_t> sync_async() const;
 
 private:

@@ -33,14 +33,16 @@ public:
   [[nodiscard]] const device_set& local() const;
 
   /// The devices of every member. It waits until each has started its manager.
-  [[nodiscard]] device_set all() const { return all_async().get(); }
+  [[nodiscard]] device_set all() const {
+    return detail::block_on([&] { return all_async(); });
+  }
   [[nodiscard]] future<device_set> all_async() const;
 
   /// The best device that `name` matches and that has a kernel for each of `operator_types`. A name without a
   /// task means this node. Fails, listing the devices that are present, if none fits.
   [[nodiscard]] device open(std::string_view name = {},
                             const std::vector<std::string>& operator_types = {}) const {
-    return open_async(name, operator_types).get();
+    return detail::block_on([&] { return open_async(name, operator_types); });
   }
   [[nodiscard]] future<device> open_async(std::string_view name = {},
                                           const std::vector<std::string>& operator_types = {}) const;

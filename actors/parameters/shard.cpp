@@ -12,11 +12,19 @@
 namespace troupe {
 namespace {
 
-/// Sums each column over the rows of all `tables` in order.
-result<proto::Tallied> sum_columns(const std::map<int, array>& tables) {
+/// Sums each column over the rows of all `tallies` in order.
+result<proto::Tallied> sum_columns(const std::map<int, message<proto::Tally>>& tallies) {
+  const proto::Tally& model = tallies.begin()->second.body;
   std::vector<std::vector<double>> columns;
   bool first = true;
-  for (const auto& [trainer, table] : tables) {
+  for (const auto& [trainer, tally] : tallies) {
+    if (tally.body.samples() != model.samples() || tally.body.batch() != model.batch()) {
+      return make_error(
+          errc::invalid_argument,
+          "trainer {} evaluates {} samples in slices of {}, and trainer {} evaluates {} in slices of {}",
+          model.trainer(), model.samples(), model.batch(), trainer, tally.body.samples(), tally.body.batch());
+    }
+    const array& table = tally.arrays.at(0);
     if (table.shape().at(0) == 0) {
       continue;
     }
@@ -56,7 +64,7 @@ public:
         },
         [this](message<proto::Push>& push) { return take_push(std::move(push)); },
         [this](const message<proto::Tally>& tally) {
-          take_tally(tally.body.trainer(), tally.arrays.at(0));
+          take_tally(tally);
           return later<proto::Tallied>;
         }};
   }
@@ -111,6 +119,7 @@ private:
       return reject(decided.failure());
     }
     pushing_.emplace(trainer, self_);
+    check_in_step();
     if (std::optional<step_decision>& decision = decided.value()) {
       if (decision->objection) {
         fail_all(pushing_, *decision->objection);
@@ -162,18 +171,27 @@ private:
     }
   }
 
-  void take_tally(int trainer, const array& table) {
-    tallying_.emplace(trainer, self_);
-    tables_.emplace(trainer, table);
-    if (tables_.size() < trainers_) {
+  void take_tally(const message<proto::Tally>& tally) {
+    tallying_.emplace(tally.body.trainer(), self_);
+    tallies_.emplace(tally.body.trainer(), tally);
+    check_in_step();
+    if (tallies_.size() < trainers_) {
       return;
     }
-    const result<proto::Tallied> tallied = sum_columns(std::exchange(tables_, {}));
+    const result<proto::Tallied> tallied = sum_columns(std::exchange(tallies_, {}));
     if (!tallied) {
       fail_all(tallying_, tallied.failure());
     }
     for (const auto& [number, call] : std::exchange(tallying_, {})) {
       call.reply({tallied.value()});
+    }
+  }
+
+  void check_in_step() const {
+    if (!pushing_.empty() && !tallying_.empty()) {
+      refuse(
+          "trainer {} evaluates while trainer {} takes a step; all must evaluate between the same two steps",
+          tallying_.begin()->first, pushing_.begin()->first);
     }
   }
 
@@ -197,7 +215,7 @@ private:
   std::vector<deferred<proto::Weights>> attaching_;
   std::map<int, deferred<proto::Applied>> pushing_;
   std::map<int, deferred<proto::Tallied>> tallying_;
-  std::map<int, array> tables_;
+  std::map<int, message<proto::Tally>> tallies_;
 };
 
 }  // namespace

@@ -136,11 +136,12 @@ future<std::vector<double>> training::evaluate_async(std::int64_t samples, std::
     width = std::ssize(row);
     table.insert(table.end(), row.begin(), row.end());
   }
-  return client::ask(client_,
-                     message<proto::Tally>{{}, {array{std::move(table)}.reshaped({mine.count, width})}},
-                     [](training_state&, const proto::Tallied& tallied) {
-                       return std::vector<double>(tallied.sums().begin(), tallied.sums().end());
-                     });
+  message<proto::Tally> tally{{}, {array{std::move(table)}.reshaped({mine.count, width})}};
+  tally.body.set_samples(samples);
+  tally.body.set_batch(batch);
+  return client::ask(client_, std::move(tally), [](training_state&, const proto::Tallied& tallied) {
+    return std::vector<double>(tallied.sums().begin(), tallied.sums().end());
+  });
 }
 
 std::vector<slice_plan> training::upcoming(std::int64_t step) const {

@@ -85,7 +85,7 @@ class training {
 public:
   /// Returns when every member has arrived and this trainer has the first weights.
   training(node& home, const std::vector<parameter>& parameters, const training_options& options)
-      : training{start_async(home, parameters, options).get()} {}
+      : training{detail::block_on([&] { return start_async(home, parameters, options); })} {}
 
   [[nodiscard]] static future<training> start_async(node& home, const std::vector<parameter>& parameters,
                                                     const training_options& options);
@@ -97,7 +97,9 @@ public:
   /// Applies the step that was last returned, once all trainers have reported its slices, and returns the
   /// next, or null at the end. That pointer, and all that was reached through it, is valid until the next
   /// call.
-  [[nodiscard]] training_step* next() { return next_async().get(); }
+  [[nodiscard]] training_step* next() {
+    return detail::block_on([&] { return next_async(); });
+  }
   [[nodiscard]] future<training_step*> next_async();
 
   /// The slices that this trainer will take in any step, for prefetching. Empty past the end.
@@ -107,7 +109,7 @@ public:
   /// sums of their metrics, with the same bits for any number of trainers. All call it between the same two
   /// steps.
   std::vector<double> evaluate(std::int64_t samples, std::int64_t batch, const metrics_function& metrics) {
-    return evaluate_async(samples, batch, metrics).get();
+    return detail::block_on([&] { return evaluate_async(samples, batch, metrics); });
   }
 
   /// Has called `metrics` when it returns.
@@ -135,7 +137,7 @@ private:
 /// this, the trainers hold no shards.
 [[nodiscard]] future<void> host_shard_async(node& home);
 inline void host_shard(node& home) {
-  host_shard_async(home).get();
+  detail::block_on([&] { return host_shard_async(home); });
 }
 
 }  // namespace troupe

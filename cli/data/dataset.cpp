@@ -101,10 +101,11 @@ std::int64_t class_of(std::span<const double> row, std::size_t sample) {
 }
 
 /// Also raises `classes` to what the labels need.
-table read_labels(const fs::path& path, std::int64_t& classes) {
+table read_labels(const fs::path& path, std::int64_t sample_count, std::int64_t& classes) {
   array_file file{path};
   extents shape = as_matrix(file.spec());
-  if (shape[0] == 1 && file.spec().shape.size() == 2) {  // A row vector, as MATLAB saves labels.
+  if (sample_count > 1 && shape[0] == 1 &&
+      file.spec().shape.size() == 2) {  // A row vector, as MATLAB saves labels.
     std::swap(shape[0], shape[1]);
   }
   const table stored = make_table({element_type::float64, file.spec().shape});
@@ -121,10 +122,12 @@ table read_labels(const fs::path& path, std::int64_t& classes) {
 }
 
 samples read_samples(const fs::path& features, const fs::path& labels, std::int64_t& classes) {
-  samples part{
-      explain_failure([&] { return features.string(); }, [&] { return read_features(features); }),
-      explain_failure([&] { return labels.string(); }, [&] { return read_labels(labels, classes); })};
-  if (const std::int64_t count = part.features.values.shape()[0]; count != part.count()) {
+  samples part{.features = explain_failure([&] { return features.string(); },
+                                           [&] { return read_features(features); })};
+  const std::int64_t count = part.features.values.shape()[0];
+  part.labels =
+      explain_failure([&] { return labels.string(); }, [&] { return read_labels(labels, count, classes); });
+  if (count != part.count()) {
     refuse("{}: it has {} labels, but {} has {} samples", labels.string(), part.count(),
            features.filename().string(), count);
   }

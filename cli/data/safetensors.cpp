@@ -42,7 +42,7 @@ void check_can_save(const fs::path& file) {
     throw system_failure(activity, EISDIR);
   }
   const fs::path needed = fs::is_other(file, ignored) ? file : destination(file).parent_path() / ".";
-  if (access(needed.c_str(), W_OK) < 0) {
+  if (access(needed.c_str(), W_OK) < 0 || (access(file.c_str(), F_OK) < 0 && errno != ENOENT)) {
     throw system_failure(activity);
   }
 }

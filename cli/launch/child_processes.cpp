@@ -49,6 +49,13 @@ std::vector<std::string> with_own_variables(std::vector<std::string> variables) 
   return variables;
 }
 
+/// Returns whether anything happened.
+bool wait_for(std::span<pollfd> watched, std::optional<duration> limit) {
+  const auto milliseconds =
+      std::chrono::ceil<std::chrono::milliseconds>(std::max(limit.value_or(duration{}), duration{}));
+  return poll(watched.data(), watched.size(), limit ? static_cast<int>(milliseconds.count()) : -1) != 0;
+}
+
 }  // namespace
 
 std::string child_exit::how() const {
@@ -176,15 +183,13 @@ child_event child_processes::next_event(std::optional<duration> limit) {
     for (const output& source : outputs_) {
       watched.push_back({source.pipe.get(), POLLIN, 0});
     }
-    const auto milliseconds =
-        std::chrono::ceil<std::chrono::milliseconds>(std::max(limit.value_or(duration{}), duration{}));
-    poll(watched.data(), watched.size(), limit ? static_cast<int>(milliseconds.count()) : -1);
+    wait_for(watched, limit);
 
     eventfd_t wakes = 0;
     eventfd_read(waker_.get(), &wakes);
-    auto ready = watched.begin() + 2;
+    auto polled = watched.begin() + 2;
     for (output& source : outputs_) {
-      if (ready++->revents != 0) {
+      if (polled++->revents != 0) {
         read_output(source);
       }
     }
@@ -196,6 +201,30 @@ child_event child_processes::next_event(std::optional<duration> limit) {
   child_event next = std::move(events_.front());
   events_.pop_front();
   return next;
+}
+
+std::variant<std::monostate, child_processes::ready, own_signal> child_processes::await_room(
+    int file, std::optional<duration> limit) {
+  std::array watched{pollfd{file, POLLOUT, 0}, pollfd{signals_.get(), POLLIN, 0}};
+  if (wait_for(std::span{watched}.first(1), duration{})) {
+    return ready{};
+  }
+  while (true) {
+    const auto signal = std::ranges::find_if(
+        events_, [](const child_event& event) { return std::holds_alternative<own_signal>(event); });
+    if (signal != events_.end()) {
+      const own_signal taken = std::get<own_signal>(*signal);
+      events_.erase(signal);
+      return taken;
+    }
+    if (!wait_for(watched, limit)) {
+      return {};
+    }
+    if (watched[0].revents != 0) {
+      return ready{};
+    }
+    read_signals();
+  }
 }
 
 void child_processes::wake() {

@@ -69,6 +69,12 @@ public:
   /// A child's last lines come before its exit.
   [[nodiscard]] child_event next_event(std::optional<duration> limit = std::nullopt);
 
+  /// Waits until `file` can take PIPE_BUF bytes, which gives `ready`, or until a signal comes, or for
+  /// `limit`.
+  struct ready {};
+  [[nodiscard]] std::variant<std::monostate, ready, own_signal> await_room(int file,
+                                                                           std::optional<duration> limit);
+
   /// Ends the wait of `next_event`. Any thread may call it.
   void wake();
 

@@ -49,7 +49,10 @@ std::string plain_text(std::string_view text, const std::string& source) {
 
 void check_variable_name(const std::string& name) {
   const auto allowed = [](char c) { return c > ' ' && c <= '~' && c != '@'; };
-  if (name.empty() || name == "__metadata__" || !std::ranges::all_of(name, allowed)) {
+  if (name == "__metadata__") {
+    refuse("'{}' cannot be a name: safetensors files reserve it", name);
+  }
+  if (name.empty() || !std::ranges::all_of(name, allowed)) {
     refuse("'{}' cannot be a name: use ASCII letters, digits and punctuation other than '@'", name);
   }
 }

@@ -148,6 +148,9 @@ HWY_EXPORT(combiner);
 HWY_EXPORT(reduce_range);
 
 void check_reduction(reduce_op op, element_type type) {
+  if (op > reduce_op::bit_xor) {
+    refuse("there is no reduction number {}", static_cast<int>(op));
+  }
   if (is_float(type) ? op >= reduce_op::bit_and : op == reduce_op::average) {
     refuse("'{}' is not defined for {}", reduce_op_names.at(static_cast<std::size_t>(op)), to_string(type));
   }

@@ -111,6 +111,10 @@ public:
     }
     auto& [file, mapped] = found->second;
     if (!mapped) {
+      if (!file) {
+        throw system_failure("taking a peer's shared memory",
+                             EMFILE);  // The kernel has dropped the descriptor.
+      }
       mapped = std::make_shared<mapping>(std::exchange(file, {}));
     }
     return mapped;

@@ -4,6 +4,8 @@
 // order, but skip Protobuf, mailboxes and replies, which would cost a small collective several times its due.
 // Their senders bound how many are under way.
 
+#include <troupe/messages/error.hpp>
+
 #include <cstddef>
 #include <cstdint>
 #include <map>
@@ -55,6 +57,9 @@ public:
 
   /// Some link that was congested no longer is.
   virtual void on_room() = 0;
+
+  /// The link to a node has ended with no goodbye, so its last parcels may be missing.
+  virtual void on_link_lost(std::uint64_t node, const error& cause) = 0;
 
   /// The node is leaving the job. The box must close itself.
   virtual void leave() = 0;

@@ -11,7 +11,12 @@ namespace {
 
 /// The types that a node lets others spawn.
 struct offers {
-  std::map<std::string, detail::spawn_function> types;
+  struct entry {
+    std::type_index state;
+    detail::spawn_function start;
+  };
+
+  std::map<std::string, entry> types;
   std::function<void()> on_added;
 };
 
@@ -42,12 +47,25 @@ private:
         continue;
       }
       try {
-        call.reply(
-            {address_of(self_, offered->second(self_, request.body.arguments(), std::move(request.arrays)))});
+        const detail::any_actor started =
+            offered->second.start(self_, request.body.arguments(), std::move(request.arrays));
+        if (request.body.supervisor() != 0) {
+          tie(started, request.body.supervisor());
+        }
+        call.reply({address_of(self_, started)});
       } catch (const error& failure) {
         call.fail(failure);
       }
     }
+  }
+
+  /// An orphan would live on beside its successor, and take the calls of those who knew it by name.
+  void tie(const detail::any_actor& child, std::uint64_t supervisor) {
+    router& messaging = node_core::of(self_).messaging();
+    const auto owner = messaging.endpoint_of(messaging.resolve({supervisor, router::agent_number}, name));
+    const std::uint64_t ticket = owner->watch(
+        [&home = self_.node(), child](const result<void>&) { std::ignore = detail::stop(home, child); });
+    messaging.endpoint_of(child)->watch([owner, ticket](const result<void>&) { owner->unwatch(ticket); });
   }
 
   actor_context& self_;
@@ -61,11 +79,14 @@ void spawn_agent(node& home) {
   node_core::of(home).messaging().spawn(detail::recipe_for<agent_state>(), router::agent_number);
 }
 
-void detail::offer(node& home, const std::string& type, spawn_function start) {
+void detail::offer(node& home, const std::string& type, const std::type_info& state, spawn_function start) {
   const node_access core{home};
   auto& offered = core->service<offers>();
-  if (offered.types.emplace(type, std::move(start)).second) {
+  const auto [known, added] = offered.types.try_emplace(type, state, std::move(start));
+  if (added) {
     offered.on_added();
+  } else if (known->second.state != state) {
+    refuse("two classes that other nodes may spawn are both named '{}'", type);
   }
 }
 
@@ -79,6 +100,8 @@ future<detail::any_actor> detail::spawn_on(node& home, int rank, const spawn_req
   message<proto::Spawn> spawn{{}, request.arrays};
   spawn.body.set_type(request.type);
   spawn.body.set_arguments(request.arguments);
+  spawn.body.set_supervisor(request.supervised && host.value() != core->self().node() ? core->self().node()
+                                                                                      : 0);
   return future_access::transform(
       call_async(home, handle_at<agent_actor>(home, {host.value(), router::agent_number}, "agent"),
                  std::move(spawn)),

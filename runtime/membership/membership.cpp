@@ -28,7 +28,12 @@ public:
               const result<void> published = names_.publish(entry.body);
               return published ? answer<>{} : reject(published.failure());
             },
-            [this](const message<proto::Lookup>& request) {
+            [this](const message<proto::Lookup>& request) -> answer<proto::Publish> {
+              if (const result<void> giver =
+                      request.body.has_rank() ? roster_.check_present(request.body.rank()) : result<void>{};
+                  !giver) {
+                return reject(giver.failure());
+              }
               names_.look_up(request.body, respond_later<proto::Publish>(self_));
               return later<proto::Publish>;
             },
@@ -48,7 +53,7 @@ private:
     if (!departure) {
       return;
     }
-    names_.owner_gone(departure->member().node(), describe(*departure));
+    names_.owner_gone(departure->member(), describe(*departure));
     if (departure->left()) {  // It says goodbye to everyone itself.
       return;
     }

@@ -38,10 +38,17 @@ public:
     }
   }
 
-  /// Ends the names that a node kept.
-  void owner_gone(std::uint64_t node, const error& reason) {
-    for (const auto& [name, held] : pages_) {
-      if (held.entry && held.entry->owner() == node && !held.entry->has_ended()) {
+  /// Ends the names that a member kept, and the waits for those that only it could give.
+  void owner_gone(const proto::Member& owner, const error& reason) {
+    for (auto& [name, held] : pages_) {
+      std::erase_if(held.readers, [&](const auto& reader) {
+        const bool in_vain = reader.first.has_rank() && reader.first.rank() == owner.rank();
+        if (in_vain) {
+          reader.second(reason);
+        }
+        return in_vain;
+      });
+      if (held.entry && held.entry->owner() == owner.node() && !held.entry->has_ended()) {
         proto::Publish last = *held.entry;
         *last.mutable_ended() = to_proto(reason);
         publish(last).value();

@@ -126,6 +126,17 @@ bool roster::settle(const gathering& waiting) const {
   return true;
 }
 
+result<void> roster::check_present(int rank) const {
+  if (members_.contains(rank)) {
+    return {};
+  }
+  const auto gone =
+      std::ranges::find(departures_, rank, [](const auto& entry) { return entry.member().rank(); });
+  return gone != departures_.end()
+             ? describe(*gone)
+             : make_error(errc::not_found, "rank {} is not in this job of {}", rank, size_);
+}
+
 void roster::recovered(int rank) {
   for (proto::Departure& departure : departures_) {
     departure.set_recovered(departure.recovered() || departure.member().rank() == rank);

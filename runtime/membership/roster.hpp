@@ -33,6 +33,9 @@ public:
 
   void recovered(int rank);
 
+  /// Fails if the rank is gone, or was never one of the job's.
+  [[nodiscard]] result<void> check_present(int rank) const;
+
   /// Earliest first.
   [[nodiscard]] const std::vector<proto::Departure>& departures() const noexcept { return departures_; }
 

@@ -4,7 +4,10 @@
 #include <troupe/messages/membership.pb.h>
 #include <troupe/runtime/directory.hpp>
 #include <troupe/runtime/latest.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/messaging/addresses.hpp>
+#include <troupe/runtime/messaging/name_claim.hpp>
+
+#include <deque>
 
 namespace troupe {
 namespace {
@@ -48,19 +51,85 @@ std::string directory_name(const std::string& name) {
 }
 
 struct publication {
-  ~publication() { std::ignore = stop(core->handle(), holder); }
+  publication(node& home, const std::string& name)
+      : core{node_core::of(home).shared_from_this()},
+        holder{spawn<holder_state>(home)},
+        claim{home, directory_name(name)} {}
+
+  /// The name is given up at once, so that a successor on this node finds it free.
+  ~publication() {
+    if (const node_access access{core->handle()}; access->has_messaging()) {
+      claim.end({});
+      std::ignore = stop(core->handle(), holder);
+    }
+  }
+
+  publication(const publication&) = delete;
+  publication& operator=(const publication&) = delete;
 
   std::shared_ptr<node_core> core;
   holder_actor holder;
+  name_claim claim;
+};
+
+/// One subscriber. Its one request serves whichever future waits when the answer comes, or else the next.
+class reading : public std::enable_shared_from_this<reading> {
+public:
+  reading(node& home, const std::string& name)
+      : core_{node_core::of(home).shared_from_this()},
+        holder_{find<holder_actor>(home, directory_name(name))} {}
+
+  future<detail::published_value> next() {
+    const node_access guard{core_->handle()};
+    const auto waiter =
+        waiters_.emplace_back(std::make_shared<detail::future_state<detail::published_value>>(core_->home()));
+    waiter->await(std::nullopt, [] { return "waiting for a published value"; });
+    serve();
+    return future{waiter};
+  }
+
+private:
+  void serve() {
+    std::erase_if(waiters_, [](const auto& waiter) { return waiter->ready(); });  // Cancelled or timed out.
+    if (answer_ && !waiters_.empty()) {
+      const auto waiter = std::move(waiters_.front());
+      waiters_.pop_front();
+      waiter->complete(*std::exchange(answer_, std::nullopt));
+    }
+    if (!waiters_.empty() && !std::exchange(asking_, true)) {
+      detail::future_access::when_ready(
+          detail::typed_call(core_->handle(), holder_, request_, detail::patience::unlimited),
+          [self = shared_from_this()](result<message<proto::Latest>> outcome) {
+            self->take(std::move(outcome));
+          });
+    }
+  }
+
+  void take(result<message<proto::Latest>> outcome) {
+    asking_ = false;
+    answer_ = detail::attempt([&] {
+      auto& [body, arrays] = outcome.value();
+      request_.body.set_after(body.version());
+      return detail::published_value{body.type(), body.body(), std::move(arrays)};
+    });
+    serve();
+  }
+
+  std::shared_ptr<node_core> core_;
+  holder_actor holder_;
+  message<proto::ReadLatest> request_;
+  bool asking_ = false;
+  std::optional<result<detail::published_value>> answer_;
+  std::deque<std::shared_ptr<detail::future_state<detail::published_value>>> waiters_;
 };
 
 }  // namespace
 
 std::function<void(detail::published_value)> detail::start_publishing(node& home, const std::string& name) {
-  const auto shared = std::make_shared<publication>(node_core::of(home).shared_from_this(),
-                                                    troupe::spawn<holder_state>(home));
+  const node_access guard{home};
+  const auto shared = std::make_shared<publication>(home, name);
   const auto refusal = std::make_shared<result<void>>();
-  future_access::when_ready(give_name_async(home, shared->holder, directory_name(name)),
+  future_access::when_ready(shared->claim.publish(from_proto(address_of(home, shared->holder))),
                             [refusal](result<void> outcome) { *refusal = std::move(outcome); });
   return [shared, refusal](published_value value) {
     message<proto::Latest> latest{{}, std::move(value.arrays)};
@@ -73,19 +142,7 @@ std::function<void(detail::published_value)> detail::start_publishing(node& home
 }
 
 std::function<future<detail::published_value>()> detail::start_reading(node& home, const std::string& name) {
-  return [core = node_core::of(home).shared_from_this(),
-          holder = troupe::find<holder_actor>(home, directory_name(name)),
-          seen = std::make_shared<std::atomic<std::uint64_t>>()] {
-    message<proto::ReadLatest> request;
-    request.body.set_after(*seen);
-    return future_access::transform(
-        typed_call(core->handle(), holder, std::move(request), patience::unlimited),
-        [seen](result<message<proto::Latest>> outcome) {
-          auto& [body, arrays] = outcome.value();
-          *seen = body.version();
-          return published_value{body.type(), body.body(), std::move(arrays)};
-        });
-  };
+  return std::bind_front(&reading::next, std::make_shared<reading>(home, name));
 }
 
 }  // namespace troupe

@@ -31,11 +31,7 @@ public:
     set_exception_handler([this](std::exception_ptr& thrown) {
       const error failure = error::from(thrown).during(owner_.label() + " failed");
       owner_.planned_outcome_ = failure;
-      // The actor's end answers the call. A reply would come before it, and a caller who then tried again by
-      // name would reach this actor and not its successor.
-      if (caf::mailbox_element* call = current_mailbox_element()) {
-        call->mid = caf::make_message_id();
-      }
+      answer_by_ending();
       return reject(failure);
     });
   }
@@ -60,11 +56,20 @@ public:
   caf::behavior behavior;
 
 private:
+  /// A reply would come before the actor's end, and a caller who then used its name would find it still
+  /// there.
+  void answer_by_ending() {
+    if (caf::mailbox_element* call = current_mailbox_element()) {
+      call->mid = caf::make_message_id();
+    }
+  }
+
   caf::result<caf::message> on_unmatched(caf::message_view& unmatched) {
     if (unmatched.content().match_elements<actor_task>()) {
       unmatched.content().get_as<actor_task>(0).work();
     } else if (unmatched.content().match_elements<troupe::message<proto::Stop>>()) {
       owner_.quit({});
+      answer_by_ending();
     } else {
       const auto* codec = owner_.owner().codecs().find(unmatched.move_content_to_message());
       return reject(make_error(errc::invalid_argument, "{} does not take {}", owner_.label(),
@@ -132,7 +137,7 @@ std::mt19937_64& local_actor::random() {
   return random_ ? *random_ : random_.emplace(seed_);
 }
 
-std::function<void()> local_actor::after(duration delay, task work) {
+std::function<void()> local_actor::start_timer(duration delay, task work, event_loop::timer_kind kind) {
   const std::uint64_t id = ++timers_started_;
   auto forget = [self = weak(), id] {
     const auto actor = self.lock();
@@ -143,13 +148,16 @@ std::function<void()> local_actor::after(duration delay, task work) {
     return static_cast<bool>(entry);
   };
   if (handle_) {
-    timers_[id] = owner().home()->after(delay, [this, forget, work = std::move(work)] {
-      post([forget, work] {
-        if (forget()) {  // Otherwise it was cancelled while it waited in the mailbox.
-          work();
-        }
-      });
-    });
+    timers_[id] = owner().home()->after(
+        delay,
+        [this, forget, work = std::move(work)] {
+          post([forget, work] {
+            if (forget()) {  // Otherwise it was cancelled while it waited in the mailbox.
+              work();
+            }
+          });
+        },
+        kind);
   }
   return forget;
 }

@@ -29,7 +29,12 @@ public:
   void finish(result<void> outcome);
 
   [[nodiscard]] troupe::node& node() override;
-  std::function<void()> after(duration delay, task work) override;
+  std::function<void()> after(duration delay, task work) override {
+    return start_timer(delay, std::move(work), event_loop::timer_kind::ordinary);
+  }
+  std::function<void()> heartbeat(duration delay, task work) override {
+    return start_timer(delay, std::move(work), event_loop::timer_kind::backstop);
+  }
   [[nodiscard]] std::mt19937_64& random() override;
   void quit(result<void> outcome) override;
   [[nodiscard]] std::function<void(task)> mailbox() override;
@@ -42,6 +47,7 @@ private:
     return std::static_pointer_cast<local_actor>(shared_from_this());
   }
   [[nodiscard]] shell& caf_actor() const;
+  std::function<void()> start_timer(duration delay, task work, event_loop::timer_kind kind);
   void post(task work);
   void resume();
   void on_exit();

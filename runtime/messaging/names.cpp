@@ -17,8 +17,8 @@ struct name_table {
 /// Passes calls to the actor that has the name, and holds them while it is being looked up.
 class named_endpoint final : public endpoint {
 public:
-  named_endpoint(router& owner, const std::string& name)
-      : endpoint{owner, {}, fmt::format("actor '{}'", name)}, name_{name} {}
+  named_endpoint(router& owner, const std::string& name, std::optional<int> rank)
+      : endpoint{owner, {}, fmt::format("actor '{}'", name)}, name_{name}, rank_{rank} {}
 
   void deliver(std::uint64_t call, caf::message content) override {
     if (holder_) {
@@ -42,6 +42,9 @@ private:
     }
     message<proto::Lookup> request;
     request.body.set_name(name_);
+    if (rank_) {
+      request.body.set_rank(*rank_);
+    }
     *request.body.mutable_stale() = to_proto(stale_);
     node& home = owner().public_node();
     detail::future_access::when_ready(
@@ -79,6 +82,7 @@ private:
   }
 
   std::string name_;
+  std::optional<int> rank_;
   detail::any_actor holder_;
   actor_address stale_;
   bool looking_ = false;
@@ -130,13 +134,14 @@ future<void> detail::give_name(node& home, const any_actor& named, const std::st
   return published;
 }
 
-detail::any_actor detail::find(node& home, const std::string& name, const codec_list& codecs) {
+detail::any_actor detail::find(node& home, const std::string& name, std::optional<int> rank,
+                               const codec_list& codecs) {
   const node_access core{home};
   router& messaging = core->messaging();
   messaging.codecs().learn(codecs);
   any_actor& handle = core->service<name_table>().handles[name];
   if (!handle) {
-    handle = messaging.make_handle(std::make_shared<named_endpoint>(messaging, name));
+    handle = messaging.make_handle(std::make_shared<named_endpoint>(messaging, name, rank));
   }
   return handle;
 }

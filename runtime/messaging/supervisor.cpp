@@ -32,15 +32,14 @@ public:
     });
   }
 
-  void start() {
-    future_access::when_ready(claim_.publish(std::nullopt),
-                              [self = shared_from_this()](const result<void>& claimed) {
-                                if (claimed) {
-                                  self->spawn_child();
-                                } else {
-                                  self->finish(claimed);
-                                }
-                              });
+  /// The future says whether the name was free.
+  future<void> start() {
+    request_.supervised = true;
+    return future_access::transform(claim_.publish(std::nullopt),
+                                    [self = shared_from_this()](const result<void>& claimed) {
+                                      claimed ? self->spawn_child() : self->finish(claimed);
+                                      claimed.value();
+                                    });
   }
 
 private:
@@ -57,9 +56,20 @@ private:
                                 if (started) {
                                   self->on_started(started.value());
                                 } else {
-                                  self->on_ended(started.failure());
+                                  self->on_refused(started.failure());
                                 }
                               });
+  }
+
+  /// A host that is on its way out has started nothing, so trying the next one is no restart.
+  void on_refused(const error& cause) {
+    if (cause.code() != errc::lost_peer || rank_ == core_.self().rank() || core_.messaging().closing()) {
+      on_ended(cause);
+      return;
+    }
+    std::erase(options_.ranks, rank_);
+    abandoned_ranks_.push_back(rank_);
+    spawn_child();
   }
 
   void on_started(const detail::any_actor& child) {
@@ -129,17 +139,23 @@ private:
 
 void detail::supervise(node& home, actor_context* parent, const std::string& name, spawn_request request,
                        supervision_options options) {
-  const node_access core{home};
   for (const int rank : options.ranks) {
     if (rank < 0 || rank >= home.size()) {
       refuse("cannot run '{}' on rank {} of a job of {}", name, rank, home.size());
     }
   }
-  const auto made = std::make_shared<supervisor>(home, name, std::move(request), std::move(options));
-  if (parent != nullptr) {
-    made->adopt_by(*parent);
+  future<void> claimed;
+  {
+    const node_access guard{home};
+    const auto made = std::make_shared<supervisor>(home, name, std::move(request), std::move(options));
+    if (parent != nullptr) {
+      made->adopt_by(*parent);
+    }
+    claimed = made->start();
   }
-  made->start();
+  if (environment::held() == nullptr) {
+    claimed.get();
+  }
 }
 
 }  // namespace troupe

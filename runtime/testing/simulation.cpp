@@ -70,7 +70,8 @@ std::string simulation::who_waits() const {
     if (process->state().freezes > 0) {
       text += fmt::format("\n  rank {} is frozen", process->rank());
     } else if (waits.empty()) {
-      text += fmt::format("\n  rank {} has no call unanswered", process->rank());
+      text += fmt::format("\n  rank {} has no call unanswered: it waits in ended() or next_loss()",
+                          process->rank());
     }
     for (const std::string& wait : waits) {
       text += fmt::format("\n  rank {} waits for {}", process->rank(), wait);

@@ -17,6 +17,14 @@ int behave(const std::string& mode) {
   if (mode == "greet") {
     return 0;
   }
+  if (mode == "excuse") {
+    home.barrier();
+    if (home.rank() != 1) {
+      home.barrier();
+      home.recovered(1);
+    }
+    return home.rank() == 1 ? 4 : 0;
+  }
   if (home.rank() == 1 && mode == "throw") {
     throw std::runtime_error{"the first cause"};
   }

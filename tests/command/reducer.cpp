@@ -27,7 +27,12 @@ int main(int argc, char** /*argv*/) {
   } catch (const troupe::error& failure) {
     std::cout << failure.what() << '\n';
   }
+  const std::vector<int> before = world.members();
   world = world.shrink();
-  node.recovered(node.next_loss().get().rank);
+  for (const int rank : before) {
+    if (std::ranges::count(world.members(), rank) == 0) {
+      node.recovered(rank);
+    }
+  }
   std::cout << world.size() << " ranks sum " << (sum_ones() ? "right" : "wrong") << '\n';
 }

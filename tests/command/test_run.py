@@ -1,6 +1,9 @@
+import array
+import fcntl
 import re
 import signal
 import sys
+import termios
 
 import pytest
 from commands import TROUPE, must_end, program, refusal, run, started
@@ -36,6 +39,25 @@ def test_the_others_hear_of_a_loss_and_may_recover(mode, status):
     done = job(MEMBER, mode)
     assert len(re.findall(r"heard: rank 1 \(pid \d+ on host .*\) was lost", done.stdout)) == 2
     assert done.returncode == status
+
+
+def test_a_rank_that_leaves_and_fails_is_no_loss_to_recover_from():
+    assert "first on rank 1" in job(MEMBER, "excuse").stderr
+
+
+def test_output_that_cannot_be_written_fails_the_job():
+    done = run("sh", "-c", f'"{TROUPE}" run -- echo hello >/dev/full')
+    assert (done.returncode, "No space left" in done.stderr) == (1, True)
+
+
+def test_a_stalled_reader_does_not_block_signals():
+    with started(TROUPE, "run", "--", "yes") as launcher:
+        capacity = fcntl.fcntl(launcher.stdout, fcntl.F_GETPIPE_SZ)
+        unread = array.array("i", [0])
+        while unread[0] < capacity - 8192:
+            fcntl.ioctl(launcher.stdout, termios.FIONREAD, unread)
+        launcher.terminate()
+        assert launcher.wait(60) == -signal.SIGTERM
 
 
 def test_fail_fast_stops_the_others():

@@ -51,6 +51,14 @@ BOOST_AUTO_TEST_CASE(every_lane_and_topology_conforms) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_job_of_one_conforms_in_either_topology) {
+  for (const topology shape : {topology::peers, topology::star}) {
+    node home = node::join({.topology = shape});
+    group world{home};
+    BOOST_CHECK_NO_THROW(check_every_call(world, std::array<std::int64_t, 2>{1, 70'001}));
+  }
+}
+
 BOOST_AUTO_TEST_CASE(ranks_that_share_memory_conform_beside_ranks_that_do_not) {
   check_conformance(real_job{5}, [](int rank) {
     return node_options{.lane = rank < 2 ? lane_choice::tcp : lane_choice::automatic};
@@ -133,7 +141,7 @@ BOOST_AUTO_TEST_CASE(a_frozen_owner_cannot_write_to_memory_that_its_lender_has_t
 
   const auto totals = job.on_each_rank([&](int rank) {
     const array values = rank == 0 ? lent : array{std::vector<std::int32_t>(lent.size(), 1)};
-    groups[rank].shrink().allreduce(values.writable());
+    group{nodes[rank]}.allreduce(values.writable());
     return std::ranges::count(values.values<std::int32_t>(), 6);
   });
   BOOST_TEST(totals == std::vector(2, lent.size()));

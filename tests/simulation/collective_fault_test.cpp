@@ -69,6 +69,7 @@ BOOST_AUTO_TEST_CASE(one_ranks_bad_arguments_fail_all_and_the_group_goes_on) {
                    home.rank() == 1 ? bad_call() : world.barrier());
     };
     refused("read-only", [&] { world.allreduce(std::as_const(four)); });
+    refused("no reduction number 99", [&] { world.allreduce(four, reduce_op{99}); });
     refused("the root is 2", [&] { world.broadcast(four, 2); });
     refused("float32[4] is not 2 times float32[3]", [&] { world.allgather(std::vector<float>(3), four); });
     refused("does not divide into 2", [&] { world.allgather(std::vector<float>(3)); });
@@ -80,8 +81,10 @@ BOOST_AUTO_TEST_CASE(one_ranks_bad_arguments_fail_all_and_the_group_goes_on) {
     refused("GPU memory",
             [&] { world.allreduce({four.data(), {element_type::float32, {4}}, {.on_gpu = true}}); });
     CHECK_THROWS("cannot send to", world.send(four, home.rank()));
-    CHECK_THROWS("rank 0 called send or receive of 4 float32; rank 1 called send or receive of 2",
-                 home.rank() == 0 ? world.send(four, 1) : world.receive(two, 0));
+    CHECK_THROWS(
+        "from rank 0 to rank 1: the ranks disagree: rank 0 called transfer of 4 float32; rank 1 called "
+        "transfer of 2",
+        home.rank() == 0 ? world.send(four, 1) : world.receive(two, 0));
     CHECK_THROWS("must differ", group(home, {.ranks = {0, 0}}));
     CHECK_THROWS("is not among", group(home, {.ranks = {1 - home.rank()}}));
     check_that_it_works(world);
@@ -112,6 +115,7 @@ BOOST_AUTO_TEST_CASE(a_frozen_rank_is_named_and_left_out) {
     }
     CHECK_THROWS("rank 2 does not answer", world.barrier());
     group rest = world.shrink();
+    BOOST_TEST((job.elapsed() < 7s));
     BOOST_TEST(rest.members() == (std::vector{0, 1}));
     check_that_it_works(rest);
   });
@@ -127,6 +131,65 @@ BOOST_AUTO_TEST_CASE(a_call_that_keeps_moving_may_outlast_the_timeout) {
       world.allreduce(std::vector<float>(4000));
       BOOST_TEST((home.now() - start > 3s));
     });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_rank_that_is_done_early_waits_for_those_that_are_still_moving) {
+  explore({.nodes = 3}, 3, [](testing::cluster& job) {
+    job.run([&](node& home) {
+      set_tuning(home, tiny_chunks);
+      group world{home, {.timeout = 1s}};
+      job.delay(0, 1, 200ms);
+      const std::int64_t length = home.rank() == 0 ? 2000 : 0;
+      std::ignore = world.all_to_allv(std::vector<float>(length), std::vector<std::int64_t>{0, length, 0});
+      world.barrier();
+      BOOST_TEST((job.elapsed() > 3s));
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_freeze_in_mid_transfer_is_reported_one_timeout_later) {
+  try_out({.nodes = 3}, 5, [](testing::cluster& job, node& home) {
+    group world{home, {.timeout = 10s}};
+    if (home.rank() == 2) {
+      job.at(job.elapsed() + 10ms, [&] { job.freeze(2, 1min); });
+    }
+    CHECK_THROWS("rank 2 does not answer", world.allreduce(std::vector<float>(100'000)));
+    BOOST_TEST((home.rank() == 2 || job.elapsed() < 12s));
+  });
+}
+
+BOOST_AUTO_TEST_CASE(last_parcels_that_are_lost_with_a_rank_that_has_left_fail_their_call) {
+  explore({.nodes = 2}, 10, [](testing::cluster& job) {
+    job.run([&](node& home) {
+      std::optional<group> world{home};
+      if (home.rank() == 0) {
+        home.sleep(1s);
+        job.delay(0, 1, 1min);
+        world->broadcast(std::vector{1}, 0);
+        world.reset();
+        home.sleep(1s);
+        job.break_link(0, 1);
+        home.sleep(1s);
+      } else {
+        CHECK_THROWS("was lost", world->broadcast(std::vector{0}, 0));
+        BOOST_TEST((job.elapsed() < 3s));
+      }
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(one_ranks_shrink_makes_the_others_follow) {
+  try_out({.nodes = 3}, 10, [](testing::cluster&, node& home) {
+    group world{home};
+    if (home.rank() != 0) {
+      CHECK_THROWS("has left the group", world.barrier());
+    }
+    group next = world.shrink();
+    BOOST_TEST(next.size() == 3);
+    check_that_it_works(next);
+    CHECK_THROWS("has been shrunk", world.barrier());
+    CHECK_THROWS("has been shrunk", world.shrink());
   });
 }
 
@@ -240,7 +303,7 @@ BOOST_AUTO_TEST_CASE(a_group_that_outlives_its_node_gives_errors) {
 
 BOOST_AUTO_TEST_CASE(a_deadlock_report_names_the_calls) {
   testing::cluster job{{.nodes = 2}};
-  CHECK_THROWS("rank 1 waits for the others in its call 1, send or receive of 1 int32",
+  CHECK_THROWS("rank 1 waits for the others in its call 1, transfer of 1 int32 from rank 1 to rank 0",
                job.run([](node& home) { group{home}.send(std::vector{1}, 1 - home.rank()); }));
 }
 

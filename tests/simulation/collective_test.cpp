@@ -138,6 +138,13 @@ BOOST_AUTO_TEST_CASE(a_part_may_lie_inside_its_whole) {
       world.reduce_scatter(whole, part);
       world.allgather(part, whole);
       BOOST_TEST(whole == std::vector<int>(300, 6));
+
+      const auto every_other = [&](std::int64_t first, std::int64_t count) {
+        return array_view{&whole[2 * first], {element_type::int32, {count}}, {.strides = {8}}};
+      };
+      world.reduce_scatter(every_other(0, 150), every_other(50L * home.rank(), 50));
+      world.allgather(every_other(50L * home.rank(), 50), every_other(0, 150));
+      BOOST_TEST(values_of<int>(every_other(0, 150)) == std::vector<int>(150, 18));
     });
   });
 }

@@ -73,6 +73,9 @@ void exercise(const device& on) {
   };
   on.run(doubling("in", "out"), std::vector<binding>{{"in", every_other(0)}, {"out", every_other(1)}});
   BOOST_TEST(mixed == (floats{1, 2, 2, 4, 3, 6}));
+  CHECK_THROWS("overlaps that of 'in'",
+               on.run(doubling("in", "out"), std::vector<binding>{{"in", std::span{mixed}.first(5)},
+                                                                  {"out", std::span{mixed}.last(5)}}));
   on.read("x", every_other(0));
   BOOST_TEST(mixed == (floats{2, 2, 4, 4, 6, 6}));
   CHECK_THROWS("read-only",

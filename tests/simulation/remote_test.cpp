@@ -37,6 +37,11 @@ struct parent {
   }
 };
 
+/// Another class that is named "counter".
+struct impostor : counter {
+  using counter::counter;
+};
+
 BOOST_FIXTURE_TEST_SUITE(remote_test, testing::boost_fixture)
 
 BOOST_AUTO_TEST_CASE(calls_arrive_in_order_and_exceptions_keep_their_text) {
@@ -127,6 +132,111 @@ BOOST_AUTO_TEST_CASE(failures_climb_to_the_parent_and_children_end_with_it) {
       }
     });
   });
+}
+
+BOOST_AUTO_TEST_CASE(a_child_ends_with_its_supervisors_node) {
+  explore({.nodes = 3}, seeds, [](cluster& job) {
+    job.run([&](node& home) {
+      offer<counter>(home);
+      if (home.rank() == 2) {
+        spawn<parent>(home, 0);
+      } else if (home.rank() == 0) {
+        const auto child = find<counter_actor>(home, "child");
+        BOOST_TEST(add(home, child, 100) == 100);
+        job.crash(2);
+        home.sleep(1s);
+        BOOST_TEST(add(home, supervise<counter>(home, "child", number(0)), 1) == 1);
+      }
+      home.barrier();
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_taken_name_is_refused_and_a_stopped_actors_is_free) {
+  explore({.nodes = 2}, seeds, [](cluster& job) {
+    from_rank_0(job, [](node& home) {
+      const counter_actor first = supervise<counter>(home, "kept", number(10), {.ranks = {1}});
+      CHECK_THROWS("is taken", supervise<counter>(home, "kept", number(20)));
+      stop(home, first).get();
+      const counter_actor second = spawn_on<counter>(home, 1, number(30));
+      give_name(home, second, "kept");
+      stop(home, second).get();
+      BOOST_TEST(add(home, supervise<counter>(home, "kept", number(40)), 1) == 41);
+      CHECK_THROWS("both named 'counter'", offer<impostor>(home));
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_host_that_leaves_costs_one_restart) {
+  explore({.nodes = 2}, seeds, [](cluster& job) {
+    job.run([](node& home) {
+      offer<counter>(home);
+      if (home.rank() == 1) {
+        home.sleep(1s);
+        return;
+      }
+      const counter_actor kept =
+          supervise<counter>(home, "kept", number(0), {.ranks = {1}, .max_restarts = 1});
+      BOOST_TEST(rank_of(home, kept) == 1);
+      home.sleep(2s);
+      BOOST_TEST(rank_of(home, kept) == 0);
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_name_that_a_dead_rank_never_gave_fails_its_calls) {
+  explore({.nodes = 2}, seeds, [](cluster& job) {
+    from_rank_0(job, [&](node& home) {
+      auto pending = call_async(home, find<counter_actor>(home, "early", 1), number(1));
+      job.crash(1);
+      CHECK_THROWS("was lost", pending.get());
+      CHECK_THROWS("was lost", add(home, find<counter_actor>(home, "late", 1), 1));
+      CHECK_THROWS("rank 9 is not in this job", add(home, find<counter_actor>(home, "late", 9), 1));
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(polling_and_cancelling_lose_no_value_and_a_publishers_name_is_free_at_once) {
+  explore({}, 5, [](cluster& job) {
+    job.run([](node& home) {
+      std::optional<publisher<Number>> writer;
+      writer.emplace(home, "weights");
+      writer.emplace(home, "weights");
+      home.sleep(1s);
+      subscriber<Number> reader{home, "weights"};
+      for (int poll = 0; poll < 1100; ++poll) {
+        BOOST_REQUIRE(!reader.next_async().within(1ms).wait());
+      }
+      reader.next_async().cancel();
+      writer->publish(number(5));
+      home.sleep(1s);
+      BOOST_TEST(reader.next().body.value() == 5);
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(heartbeats_do_not_hide_a_deadlock_and_a_refused_blocking_call_is_not_sent) {
+  struct beater : counter {
+    beater(actor_context& context, const counter_actor& other) : counter{context} {
+      CHECK_THROWS("a blocking call inside an actor", add(self, other, 1));
+      beat();
+    }
+    void beat() {
+      self.heartbeat(1s, [this] {
+        total += 1;
+        beat();
+      });
+    }
+  };
+  cluster job{{}};
+  CHECK_THROWS("deadlock", job.run([](node& home) {
+    const counter_actor other = spawn<counter>(home);
+    const counter_actor beating = spawn<beater>(home, other);
+    home.sleep(3500ms);
+    BOOST_TEST(add(home, beating, 0) == 3);
+    BOOST_TEST(add(home, other, 0) == 0);
+    call(home, beating, message<Hang>{});
+  }));
 }
 
 BOOST_AUTO_TEST_CASE(a_thread_that_floods_is_slowed_down) {

@@ -153,6 +153,24 @@ BOOST_AUTO_TEST_CASE(slices_can_be_looked_up_ahead_and_metrics_are_summed) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(trainers_that_disagree_about_an_evaluation_are_told) {
+  explore({.nodes = 2}, 10, [](cluster& job) {
+    job.run([&](node& home) {
+      training run = start_toy(home, usual());
+      const auto evaluate = [&] {
+        run.evaluate(10 + home.rank(), 5, [](auto...) { return std::vector{1.0}; });
+      };
+      take_toy_step(*run.next());
+      if (job.seed() % 2 == 0) {
+        CHECK_THROWS("trainer 0 evaluates 10 samples in slices of 5, and trainer 1 evaluates 11", evaluate());
+      } else {
+        CHECK_THROWS("trainer 1 evaluates while trainer 0 takes a step",
+                     home.rank() == 0 ? static_cast<void>(run.next()) : evaluate());
+      }
+    });
+  });
+}
+
 BOOST_AUTO_TEST_CASE(a_gradient_that_is_not_finite_stops_everyone_and_changes_nothing) {
   explore({.nodes = 3}, 10, [](cluster& job) {
     job.run([](node& home) {
