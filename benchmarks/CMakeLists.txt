@@ -2,7 +2,7 @@ troupe_program(bench_calls calls.cpp)
 troupe_protos(bench_calls ${PROJECT_SOURCE_DIR} benchmarks/calls.proto)
 troupe_program(bench_simulation simulation.cpp LINK troupe::testing)
 troupe_program(bench_collectives collectives.cpp)
-target_compile_options(bench_collectives PRIVATE -O3)  # Its filling and checking, like the peers'.
+troupe_vectorise(collectives.cpp)  # Its filling and checking, like the peers'.
 troupe_program(bench_stalls stalls.cpp)
 add_custom_target(benchmarks DEPENDS bench_calls bench_collectives bench_simulation bench_stalls)
 

@@ -79,7 +79,10 @@ def soak() -> None:
 
 
 def main() -> None:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (training, shm, tcp, crowded, moves, stalls, calls, simulation, soak)}
+    benchmarks = {
+        benchmark.__name__: benchmark
+        for benchmark in (training, shm, tcp, crowded, moves, stalls, calls, simulation, soak)
+    }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     listing = "; ".join(f"{name}: {benchmark.__doc__}" for name, benchmark in benchmarks.items())
     parser.add_argument("names", nargs="*", metavar="NAME", help=listing)

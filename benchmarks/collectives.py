@@ -9,7 +9,14 @@ from pathlib import Path
 from harness import BIN, HERE, TROUPE, on_loopback_only, output_of, peer, records_of
 
 ROUNDS = 5
-SIZES = {"8 B": 8, "4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "128 MiB": 128 << 20}
+SIZES = {
+    "8 B": 8,
+    "4 KiB": 4 << 10,
+    "64 KiB": 64 << 10,
+    "1 MiB": 1 << 20,
+    "16 MiB": 16 << 20,
+    "128 MiB": 128 << 20,
+}
 PYPI_BIN = Path(sys.executable).parent
 
 Command = Sequence[object]
@@ -21,10 +28,24 @@ def troupe(lane: str, mode: str = "ordinary", operation: str = "allreduce", rank
 
 
 def open_mpi(transport: str, operation: str = "allreduce", ranks: int = 2) -> Command:
-    settings = {"pml": "ob1", "btl": f"self,{transport}", "btl_tcp_if_include": "lo", "oob_tcp_if_include": "lo"}
+    settings = {
+        "pml": "ob1",
+        "btl": f"self,{transport}",
+        "btl_tcp_if_include": "lo",
+        "oob_tcp_if_include": "lo",
+    }
     flags = [word for name, value in settings.items() for word in ("--mca", name, value)]
     crowded = ("--oversubscribe", "--mca", "mpi_yield_when_idle", 1) if ranks > 2 else ()
-    return "mpirun.openmpi", "--allow-run-as-root", "-n", ranks, *flags, *crowded, BIN / "bench_mpi", operation
+    return (
+        "mpirun.openmpi",
+        "--allow-run-as-root",
+        "-n",
+        ranks,
+        *flags,
+        *crowded,
+        BIN / "bench_mpi",
+        operation,
+    )
 
 
 def mpich(operation: str = "allreduce") -> Command:
@@ -47,7 +68,9 @@ def table(title: str, contenders: Mapping[str, Command], labels: Sequence[str]) 
         for name, command in contenders.items():
             records = records_of(*on_loopback_only(*command, *sizes))
             for size in sizes:  # A call takes as long as its slowest rank.
-                times[name, size].append(max(record["microseconds"] for record in records if record["bytes"] == size))
+                times[name, size].append(
+                    max(record["microseconds"] for record in records if record["bytes"] == size)
+                )
 
     def figure(value: float) -> str:
         return f"{float(f'{value:.3g}'):,g}" if value < 1e5 else f"{round(value, -3):,.0f}"
@@ -69,7 +92,15 @@ def table(title: str, contenders: Mapping[str, Command], labels: Sequence[str]) 
 
 
 def build_mpich() -> None:
-    output_of(PYPI_BIN / "mpicxx", "-std=c++20", "-O3", "-march=native", HERE / "peers" / "mpi_collectives.cpp", "-o", BIN / "bench_mpich")
+    output_of(
+        PYPI_BIN / "mpicxx",
+        "-std=c++20",
+        "-O3",
+        "-march=native",
+        HERE / "peers" / "mpi_collectives.cpp",
+        "-o",
+        BIN / "bench_mpich",
+    )
 
 
 def shm() -> None:
@@ -127,9 +158,13 @@ def moves() -> None:
 
 def stalls() -> None:
     """what a waiting rank costs, and how soon the others know of a death"""
-    print("\n| Lane | Share of a core while waiting | Death known, ms | Smaller group has summed, ms |\n|---|---|---|---|")
+    print(
+        "\n| Lane | Share of a core while waiting | Death known, ms | Smaller group has summed, ms |\n|---|---|---|---|"
+    )
     for lane in ("shm", "tcp", "caf"):
         command = TROUPE, "run", "-n", 3, "--lane", lane, "--", BIN / "bench_stalls"
         records = [record for _ in range(3) for record in records_of(*command)]
-        share, heard, resumed = (max(record[key] for record in records) for key in ("core_share", "heard", "resumed"))
+        share, heard, resumed = (
+            max(record[key] for record in records) for key in ("core_share", "heard", "resumed")
+        )
         print(f"| `{lane}` | {share:.2%} | {heard * 1e3:.0f} | {resumed * 1e3:.0f} |", flush=True)

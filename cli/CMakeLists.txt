@@ -17,7 +17,7 @@ troupe_protos(troupe_cli ${TROUPE_INCLUDE_DIR} troupe/cli/train/train.proto)
 target_link_libraries(troupe_cli
   PUBLIC troupe::layers nlohmann_json::nlohmann_json
   PRIVATE OpenSSL::Crypto ZLIB::ZLIB)
-set_source_files_properties(train/worker.cpp PROPERTIES COMPILE_OPTIONS -O3)  # Vectorises the scaling of pixels.
+troupe_vectorise(train/worker.cpp)  # For the scaling of pixels.
 
 troupe_program(troupe_command main.cpp LINK troupe_cli CLI11::CLI11)
 set_target_properties(troupe_command PROPERTIES OUTPUT_NAME troupe)

@@ -40,6 +40,7 @@ function(troupe_compile_options target)
 endfunction()
 
 # troupe_vectorise(sources...) leaves their loops to the compiler's vectoriser. Neither option changes a value.
+# g++ 12 can crash on a precompiled header that was made at another level of optimisation.
 function(troupe_vectorise)
   set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 endfunction()

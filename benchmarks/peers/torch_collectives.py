@@ -41,4 +41,6 @@ def measure(rank: int, sizes: list[int], store: str) -> None:
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(measure, ([int(word) for word in sys.argv[1:]], f"{folder}/store"), nprocs=2)
+        torch.multiprocessing.spawn(
+            measure, ([int(word) for word in sys.argv[1:]], f"{folder}/store"), nprocs=2
+        )

@@ -87,10 +87,21 @@ def test_snippets_are_cut_from_code_that_is_compiled(page):
 
 
 def test_the_manuals_cmake_project_compiles_its_own_messages(tmp_path):
-    (tmp_path / "CMakeLists.txt").write_text(re.search(r"```cmake\n(.*?)```", (ROOT / "docs/actors.md").read_text(), re.S)[1])
+    (tmp_path / "CMakeLists.txt").write_text(
+        re.search(r"```cmake\n(.*?)```", (ROOT / "docs/actors.md").read_text(), re.S)[1]
+    )
     (tmp_path / "troupe").symlink_to(ROOT)
     (tmp_path / "messages.proto").write_text('syntax = "proto3"; message Ping {}')
-    (tmp_path / "main.cpp").write_text("#include <troupe/runtime/actor.hpp>\n#include <messages.pb.h>\ntroupe::message<Ping> ping;")
-    for command in (("cmake", "-GNinja", "-Bbuild"), ("ninja", "-Cbuild", "CMakeFiles/my_job.dir/main.cpp.o")):
-        done = run(*command, cwd=tmp_path)
-        assert done.returncode == 0, done.stdout + done.stderr
+    (tmp_path / "main.cpp").write_text(
+        "#include <troupe/runtime/actor.hpp>\n#include <messages.pb.h>\ntroupe::message<Ping> ping;"
+    )
+    # Only the project's own steps. Building the targets would compile the whole library again.
+    targets = "troupe/generated/messages.pb.h CMakeFiles/my_job.dir/main.cpp.o"
+    done = run(
+        "sh",
+        "-ec",
+        f"cmake -GNinja -Bbuild; cd build; ninja -t commands -s {targets} >steps; sh -e steps",
+        cwd=tmp_path,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert (tmp_path / "build/CMakeFiles/my_job.dir/main.cpp.o").exists()
