@@ -48,8 +48,8 @@ inline double median_microseconds(contender& library, const std::string& operati
                                                : &contender::allgather;
   const auto ranks = static_cast<float>(library.size());
   const float sum = (ranks + 1) / 2 * std::pow(ranks, static_cast<float>(in_a_row));
-  const float first = call == &contender::allreduce ? sum : 1;
-  const float last = call == &contender::allgather ? ranks : first;
+  const float first = operation == "allreduce" ? sum : 1;
+  const float last = operation == "allgather" ? ranks : first;
 
   std::vector<double> times(
       std::clamp<std::size_t>((std::size_t{1} << 29) / bytes, 9, in_a_row > 1 ? 100 : 500));

@@ -158,9 +158,8 @@ def moves() -> None:
 
 def stalls() -> None:
     """what a waiting rank costs, and how soon the others know of a death"""
-    print(
-        "\n| Lane | Share of a core while waiting | Death known, ms | Smaller group has summed, ms |\n|---|---|---|---|"
-    )
+    print("\n| Lane | Share of a core while waiting | Death known, ms | Smaller group has summed, ms |")
+    print("|---|---|---|---|")
     for lane in ("shm", "tcp", "caf"):
         command = TROUPE, "run", "-n", 3, "--lane", lane, "--", BIN / "bench_stalls"
         records = [record for _ in range(3) for record in records_of(*command)]

@@ -57,7 +57,7 @@ void pack(const array_view& source, std::int64_t first, std::int64_t count, std:
 }
 
 void unpack(const std::byte* source, const array_view& target, std::int64_t first, std::int64_t count) {
-  if (count > 0 && !(target.contiguous() && source == element_at(target, first))) {
+  if (count > 0 && (!target.contiguous() || source != element_at(target, first))) {
     for_each_stretch(target, first, count, [&](std::byte* to, std::int64_t offset, std::int64_t bytes) {
       copy_stretch(to, source + offset, bytes);
     });

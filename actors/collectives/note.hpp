@@ -15,6 +15,7 @@ namespace troupe {
 using track_id = std::uint32_t;
 
 struct note {
+  // NOLINTNEXTLINE(performance-enum-size): a narrower one would leave padding on the wire.
   enum class kind : std::uint32_t {
     agreement,     ///< A block of ranks all passed `call`. What rides with their signatures follows.
     disagreement,  ///< They did not. The signature of each follows.

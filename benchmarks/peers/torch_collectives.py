@@ -1,4 +1,4 @@
-"""Gloo's allreduce as PyTorch ships it, by the method of collective_timing.hpp: torch_collectives.py BYTES..."""
+"""Gloo's allreduce in PyTorch, by the method of collective_timing.hpp: torch_collectives.py BYTES..."""
 
 import json
 import os

@@ -82,7 +82,7 @@ void spawn_agent(node& home) {
 void detail::offer(node& home, const std::string& type, const std::type_info& state, spawn_function start) {
   const node_access core{home};
   auto& offered = core->service<offers>();
-  const auto [known, added] = offered.types.try_emplace(type, state, std::move(start));
+  const auto [known, added] = offered.types.emplace(type, offers::entry{state, std::move(start)});
   if (added) {
     offered.on_added();
   } else if (known->second.state != state) {

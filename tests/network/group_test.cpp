@@ -3,6 +3,7 @@
 #include <tests/support/real_job.hpp>
 
 #include <fstream>
+#include <thread>
 
 namespace troupe::test {
 namespace {

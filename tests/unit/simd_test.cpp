@@ -113,6 +113,7 @@ void check_reduction(reduce_op op, std::size_t inputs, std::int64_t length, std:
   using wide = std::conditional_t<half_float<T>, float, T>;
   std::vector<array> terms;
   std::vector<const std::byte*> starts;
+  starts.reserve(inputs);
   for (std::size_t i = 0; i < inputs; ++i) {
     starts.push_back(terms.emplace_back(awkward<T>(length, random)).bytes().data());
   }
@@ -139,6 +140,7 @@ void check_update(std::size_t inputs, std::int64_t length, bool has_decay, std::
                                           0.1F, 0.999F, 0.001F, 1.7F,  has_decay};
   std::vector<array> gradients;
   std::vector<const float*> starts;
+  starts.reserve(inputs);
   for (std::size_t i = 0; i < inputs; ++i) {
     starts.push_back(gradients.emplace_back(awkward<float>(length, random)).values<float>().data());
   }
