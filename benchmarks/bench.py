@@ -6,7 +6,7 @@ import tempfile
 import time
 from collections.abc import Callable
 
-from collectives import crowded, moves, shm, stalls, tcp
+from collectives import cached, crowded, moves, shm, stalls, tcp
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
 
 ROUNDS = 3
@@ -81,7 +81,7 @@ def soak() -> None:
 def main() -> None:
     benchmarks = {
         benchmark.__name__: benchmark
-        for benchmark in (training, shm, tcp, crowded, moves, stalls, calls, simulation, soak)
+        for benchmark in (training, shm, cached, tcp, crowded, moves, stalls, calls, simulation, soak)
     }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     listing = "; ".join(f"{name}: {benchmark.__doc__}" for name, benchmark in benchmarks.items())

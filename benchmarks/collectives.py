@@ -57,14 +57,16 @@ def gloo(folder: str) -> Command:
     return "sh", "-c", script, BIN / "bench_gloo", folder, "allreduce"
 
 
-def table(title: str, contenders: Mapping[str, Command], labels: Sequence[str]) -> Callable[..., None]:
+def table(
+    title: str, contenders: Mapping[str, Command], labels: Sequence[str], rounds: int = ROUNDS
+) -> Callable[..., None]:
     """Alternates the contenders, and prints each one's median with its range over the rounds.
 
     Returns a function that adds a row: the fastest of some contenders, divided by another.
     """
     sizes = [SIZES[label] for label in labels]
     times: dict[tuple[str, int], list[float]] = {(name, size): [] for name in contenders for size in sizes}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, command in contenders.items():
             records = records_of(*on_loopback_only(*command, *sizes))
             for size in sizes:  # A call takes as long as its slowest rank.
@@ -116,6 +118,13 @@ def shm() -> None:
     add_ratio = table("Allreduce, shared memory", contenders, list(SIZES))
     add_ratio("Faster MPI / Troupe", ["Open MPI", "MPICH"], "Troupe")
     add_ratio("Faster MPI / Troupe, its own memory", ["Open MPI", "MPICH"], "Troupe, its own memory")
+
+
+def cached() -> None:
+    """the shared-memory sizes that fit in a cache, over many rounds, since core placement sways them most"""
+    contenders = {"Troupe": troupe("shm"), "Open MPI": open_mpi("vader")}
+    add_ratio = table("Allreduce, 31 rounds", contenders, ["8 B", "4 KiB", "64 KiB", "1 MiB"], 31)
+    add_ratio("Open MPI / Troupe", ["Open MPI"], "Troupe")
 
 
 def tcp() -> None:
