@@ -19,11 +19,6 @@ struct array_sharing {
   static void freeze(const array& memory) noexcept;
 
   [[nodiscard]] static bool is_writable(const array& memory) noexcept;
-
-  /// Whether this is the only array that refers to its memory.
-  [[nodiscard]] static bool is_unique(const array& memory) noexcept {
-    return memory.storage_.use_count() == 1;
-  }
 };
 
 }  // namespace troupe

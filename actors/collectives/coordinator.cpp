@@ -41,14 +41,6 @@ struct inquiry {
   }
 };
 
-std::vector<int> job_ranks_of(const proto::GroupFormed& formed) {
-  std::vector<int> ranks;
-  for (const proto::Seat& seat : formed.seats()) {
-    ranks.push_back(seat.member().rank());
-  }
-  return ranks;
-}
-
 class coordinator_state {
 public:
   using interface = coordinator_actor;
@@ -234,6 +226,14 @@ private:
 };
 
 }  // namespace
+
+std::vector<int> job_ranks_of(const proto::GroupFormed& formed) {
+  std::vector<int> ranks;
+  for (const proto::Seat& seat : formed.seats()) {
+    ranks.push_back(seat.member().rank());
+  }
+  return ranks;
+}
 
 void found_group(node& head, muster& called, std::int64_t generation) {
   proto::GroupFormed formed = called.seats();

@@ -28,6 +28,9 @@ using group_member_actor = actor<
     // Once for each other member that leaves.
     takes<proto::LeaveGroup>>;
 
+/// The job's rank for each rank of the group.
+[[nodiscard]] std::vector<int> job_ranks_of(const proto::GroupFormed& formed);
+
 /// Starts the coordinator of those who have come to `called`, and answers them.
 void found_group(node& head, muster& called, std::int64_t generation);
 

@@ -144,9 +144,7 @@ future<group> group_client::join(node_core& home, const Organiser& organiser, co
     }
     const proto::GroupFormed& formed = answer.value().body;
     node& here = client->home_->handle();
-    for (const proto::Seat& taken : formed.seats()) {
-      client->members_.push_back(taken.member().rank());
-    }
+    client->members_ = job_ranks_of(formed);
     client->rank_ =
         static_cast<int>(std::ranges::find(client->members_, here.rank()) - client->members_.begin());
     client->generation_ = formed.generation();

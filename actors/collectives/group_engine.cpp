@@ -199,7 +199,6 @@ void group_engine::on_deadline(track_id id) {
   proto::Stalled report;
   report.mutable_position()->set_track(id);
   report.mutable_position()->set_calls(entry.calls.completed() + 1);
-  report.set_rank(rank_);
   report.set_call(entry.calls.describe(entry.calls.current()->call));
   report.set_seconds(std::chrono::duration<double>{timeout()}.count());
   coordinator_.stalled(std::move(report));
