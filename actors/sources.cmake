@@ -1,11 +1,19 @@
 troupe_sources(troupe actors
-  PUBLIC collectives/group.hpp devices/device.hpp devices/device_manager.hpp training/slice.hpp training/training.hpp
+  PUBLIC
+    checkpoints/options.hpp collectives/group.hpp devices/device.hpp devices/device_manager.hpp parameters/options.hpp
+    parameters/parameter_client.hpp training/slice.hpp training/training.hpp
   PRIVATE
+    checkpoints/folder.cpp checkpoints/keeper.cpp checkpoints/manifest.cpp checkpoints/safetensors.cpp
+    checkpoints/shard_file.cpp checkpoints/stored_tensors.cpp
     collectives/coordinator.cpp collectives/courier.cpp collectives/elements.cpp collectives/flows.cpp
     collectives/group.cpp collectives/group_client.cpp collectives/group_engine.cpp collectives/junction.cpp
     collectives/opening.cpp collectives/pipeline.cpp collectives/registrar.cpp collectives/request.cpp
     collectives/signature.cpp collectives/track.cpp
     devices/device.cpp devices/device_actor.cpp devices/device_manager.cpp
-    parameters/shard.cpp parameters/step_barrier.cpp
-    training/parameter_layout.cpp training/partial_sums.cpp training/plan.cpp training/schedule.cpp training/slice.cpp
-    training/trainer.cpp training/training.cpp)
+    parameters/catalog.cpp parameters/catalog_builder.cpp parameters/client_session.cpp parameters/exchange.cpp
+    parameters/optimizer.cpp parameters/options.cpp parameters/parameter_client.cpp parameters/request_builder.cpp
+    parameters/round_table.cpp parameters/row_store.cpp parameters/shard.cpp parameters/shard_engine.cpp
+    parameters/shard_finder.cpp parameters/shard_set.cpp parameters/shard_store.cpp parameters/shard_transfer.cpp
+    parameters/shard_work.cpp parameters/tallies.cpp parameters/update_plan.cpp
+    training/partial_sums.cpp training/plan.cpp training/schedule.cpp training/slice.cpp training/step_saver.cpp
+    training/trainer.cpp training/training.cpp training/training_state.cpp)

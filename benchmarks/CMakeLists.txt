@@ -4,7 +4,11 @@ troupe_program(bench_simulation simulation.cpp LINK troupe::testing)
 troupe_program(bench_collectives collectives.cpp)
 troupe_vectorise(collectives.cpp)  # Its filling and checking, like the peers'.
 troupe_program(bench_stalls stalls.cpp)
-add_custom_target(benchmarks DEPENDS bench_calls bench_collectives bench_simulation bench_stalls)
+troupe_program(bench_service service.cpp)
+troupe_program(bench_updates updates.cpp)
+troupe_program(bench_socket peers/bare_socket.cpp)
+add_custom_target(benchmarks DEPENDS
+  bench_calls bench_collectives bench_service bench_simulation bench_socket bench_stalls bench_updates)
 
 # The peers are built where they are installed, for this very CPU.
 function(troupe_peer name source)
@@ -19,6 +23,7 @@ set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)
 if(MPI_FOUND)
   troupe_peer(bench_mpi peers/mpi_collectives.cpp MPI::MPI_CXX)
+  troupe_peer(bench_mpi_step peers/mpi_step.cpp MPI::MPI_CXX troupe::troupe fmt::fmt)
 endif()
 find_library(GLOO_LIBRARY gloo)
 if(GLOO_LIBRARY)

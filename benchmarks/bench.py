@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from collectives import cached, crowded, moves, shm, stalls, tcp
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
+from parameters import optimizers, service, step, tables
 
 ROUNDS = 3
 
@@ -81,7 +82,7 @@ def soak() -> None:
 def main() -> None:
     benchmarks = {
         benchmark.__name__: benchmark
-        for benchmark in (training, shm, cached, tcp, crowded, moves, stalls, calls, simulation, soak)
+        for benchmark in (training, step, optimizers, service, tables, shm, cached, tcp, crowded, moves, stalls, calls, simulation, soak)
     }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     listing = "; ".join(f"{name}: {benchmark.__doc__}" for name, benchmark in benchmarks.items())

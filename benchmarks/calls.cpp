@@ -5,12 +5,13 @@
 
 #include <troupe/runtime/supervision.hpp>
 
+#include "timing.hpp"
+
 #include <benchmarks/calls.pb.h>
 #include <fmt/format.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <iostream>
 
 namespace bench {
@@ -33,12 +34,6 @@ struct counter {
 
   message<Count> total;
 };
-
-double resident_megabytes(const std::string& pid) {
-  double pages = 0;
-  std::ifstream{"/proc/" + pid + "/statm"} >> pages >> pages;
-  return pages * static_cast<double>(sysconf(_SC_PAGESIZE)) / 1e6;
-}
 
 void measure(troupe::node& node, int windows, std::chrono::duration<double> length) {
   const std::string callee = std::to_string(

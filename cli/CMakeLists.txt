@@ -8,10 +8,11 @@ file(CONFIGURE OUTPUT ${TROUPE_GENERATED_DIR}/troupe/cli/train/default_model.inc
 
 # Everything but the flags, so that tests can link it.
 add_library(troupe_cli STATIC
-  listings.cpp run.cpp
-  data/array_file.cpp data/dataset.cpp data/safetensors.cpp
+  checkpoint.cpp listings.cpp run.cpp
+  data/array_file.cpp data/dataset.cpp data/weights_file.cpp
   launch/child_processes.cpp launch/launcher.cpp
-  train/model_file.cpp train/model_syntax.cpp train/progress_display.cpp train/train.cpp train/worker.cpp)
+  train/job_plan.cpp train/model_file.cpp train/model_syntax.cpp train/progress_display.cpp train/train.cpp
+  train/worker.cpp)
 troupe_compile_options(troupe_cli)
 troupe_protos(troupe_cli ${TROUPE_INCLUDE_DIR} troupe/cli/train/train.proto)
 target_link_libraries(troupe_cli

@@ -51,6 +51,9 @@ struct train_flags {
   std::string model;
   std::string device;
   std::string save;
+  std::string consistency = "sync";
+  std::string checkpoint;
+  std::int64_t checkpoint_every = 0;
   std::string lane = "auto";
   bool json = false;
 };
@@ -69,6 +72,10 @@ int work();
 
 int run(const run_flags& flags);
 int list_devices(bool json);
+
+/// `folder` is one checkpoint, or holds several.
+int inspect_checkpoints(const std::string& folder, bool json);
+int export_checkpoint(const std::string& folder, const std::string& file);
 
 /// All operators in brief, or one in full, or all in full as the page docs/operators.md.
 int list_operators(const std::string& name, bool markdown);

@@ -66,6 +66,13 @@ CLI::App* add_train(CLI::App& app, train_flags& flags) {
   add_text(command, "--device", flags.device, "NAME",
            "Such as cpu or gpu:1 [default: the best that can run the model]");
   add_text(command, "--save", flags.save, "FILE", "Write the final weights as safetensors");
+  add_text(command, "--consistency", flags.consistency, "MODE",
+           "How long a trainer waits for the others: sync, stale:N or async");
+  add_text(command, "--checkpoint", flags.checkpoint, "DIR",
+           "Write checkpoints here, and resume if it holds one");
+  add_count<std::int64_t>(command, "--checkpoint-every", flags.checkpoint_every, 1,
+                          "Steps between checkpoints [default: an epoch]")
+      ->needs("--checkpoint");
   add_lane(command, flags.lane);
   command.add_flag("--json", flags.json, "Print one JSON object for each event");
   return &command;
@@ -97,6 +104,22 @@ int dispatch(std::vector<std::string> words) {
   CLI::App* devices_command = app.add_subcommand("devices", "List this machine's devices");
   devices_command->add_flag("--json", json, "Print a JSON list");
 
+  std::string folder;
+  std::string file;
+  CLI::App* checkpoint_command =
+      app.add_subcommand("checkpoint", "Verify checkpoints, or export one's weights")->require_subcommand(1);
+  CLI::App* inspect_command =
+      checkpoint_command->add_subcommand("inspect", "Verify and describe checkpoints");
+  CLI::App* export_command = checkpoint_command->add_subcommand(
+      "export", "Write the weights of the newest whole checkpoint as one safetensors file");
+  for (CLI::App* command : {inspect_command, export_command}) {
+    command->add_option("DIR", folder, "One checkpoint, or the folder that holds them")
+        ->required()
+        ->check(not_empty);
+  }
+  inspect_command->add_flag("--json", json, "Print one JSON object for each checkpoint");
+  export_command->add_option("FILE", file, "The file to write")->required()->check(not_empty);
+
   std::string name;
   bool markdown = false;
   CLI::App* ops_command = app.add_subcommand("ops", "List the operators, or explain one");
@@ -125,6 +148,9 @@ int dispatch(std::vector<std::string> words) {
   }
   if (devices_command->parsed()) {
     return list_devices(json);
+  }
+  if (checkpoint_command->parsed()) {
+    return inspect_command->parsed() ? inspect_checkpoints(folder, json) : export_checkpoint(folder, file);
   }
   if (ops_command->parsed()) {
     return list_operators(name, markdown);

@@ -9,6 +9,7 @@ find_package(fmt REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
 find_package(hwy 1 REQUIRED)
 find_package(CLI11 2 REQUIRED)
+find_package(absl REQUIRED)
 find_path(TROUPE_DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
 
 function(troupe_import target library header)
@@ -20,8 +21,9 @@ function(troupe_import target library header)
     INTERFACE_INCLUDE_DIRECTORIES ${TROUPE_${library}_INCLUDE})
 endfunction()
 
-# CAF 0.17 ships no CMake package, and oneDNN's demands OpenCL's development files.
+# CAF 0.17 and xxHash ship no CMake package, and oneDNN's demands OpenCL's development files.
 troupe_import(CAF::core caf_core caf/actor_system.hpp)
 troupe_import(CAF::io caf_io caf/io/middleman.hpp)
+troupe_import(xxHash::xxhash xxhash xxhash.h)
 troupe_import(oneDNN::dnnl dnnl oneapi/dnnl/dnnl.h)
 find_package(OpenMP REQUIRED COMPONENTS CXX)

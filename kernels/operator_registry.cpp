@@ -11,6 +11,7 @@ operator_registry operator_registry::built_in() {
   operator_registry registry;
   add_arithmetic(registry);
   add_optimizers(registry);
+  add_square_sums(registry);
   return registry;
 }
 

@@ -3,10 +3,10 @@ troupe_sources(troupe kernels
     backward.hpp device_backend.hpp device_registry.hpp device_set.hpp operation.hpp operator_descriptor.hpp
     operator_registry.hpp operator_schema.hpp reduce_op.hpp
   PRIVATE
-    attribute.cpp backward.cpp device_registry.cpp device_set.cpp operation.cpp operator_descriptor.cpp
+    attribute.cpp backward.cpp device_registry.cpp device_set.cpp exact_sum.cpp operation.cpp operator_descriptor.cpp
     operator_registry.cpp operator_schema.cpp sum_tree.cpp workspace.cpp
     cpu/cast.cpp cpu/cpu_backend.cpp cpu/reduce.cpp cpu/thread_pool.cpp cpu/update.cpp
-    operators/arithmetic.cpp operators/optimizers.cpp)
+    operators/arithmetic.cpp operators/optimizers.cpp operators/square_sums.cpp)
 
 # The layers are a library of their own, so that only programs that use them link oneDNN.
 add_library(troupe_layers STATIC)
@@ -19,6 +19,6 @@ troupe_sources(troupe_layers kernels
 
 troupe_vectorise(
   kernels/cpu/cast.cpp kernels/cpu/reduce.cpp kernels/cpu/update.cpp kernels/operators/arithmetic.cpp
-  kernels/layers/activations.cpp kernels/layers/fully_connected.cpp)
+  kernels/operators/square_sums.cpp kernels/layers/activations.cpp kernels/layers/fully_connected.cpp)
 # SSE4 serves the CPUs that SSSE3 would, nearly all of them, and each target costs compile time.
 target_compile_definitions(troupe PRIVATE HWY_DISABLED_TARGETS=HWY_SSSE3)

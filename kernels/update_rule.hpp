@@ -15,7 +15,8 @@ constexpr int state_count(update_rule rule) {
   return rule == update_rule::sgd ? 0 : 1;
 }
 
-/// One step's constants, worked out in double and rounded once. `V` is float, or a vector of equal floats.
+/// One step's constants, worked out in double and rounded once. `V` is a float type, or a vector of equal
+/// ones.
 template <class V>
 struct update_constants {
   V divisor;  ///< The summed gradient is divided by this.

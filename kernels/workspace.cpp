@@ -85,11 +85,20 @@ void workspace::bind(const std::string& name, const array& memory) {
   }
 }
 
+void workspace::bind_part(const std::string& name, const std::string& whole, std::int64_t first,
+                          std::int64_t count) {
+  const variable& source = at(whole);
+  const array_view part = array::adopt(source.view, nullptr).part(first, count).writable();
+  if (!bindings_.emplace(name, binding{.value = {part, source.memory}}).second) {
+    refuse("variable '{}' is bound twice", name);
+  }
+}
+
 void workspace::unbind() {
   const auto ended = std::exchange(bindings_, {});
   device_.backend->sync();
   for (const auto& [name, bound] : ended) {
-    if (bound.written && bound.value.memory) {
+    if (bound.written && bound.value.memory && bound.host.size() > 0) {
       device_.backend->copy_to_host(bound.value.view.data(), bytes_of(bound.host.writable()));
     }
   }

@@ -40,6 +40,9 @@ public:
   /// takes a copy, and `unbind` copies it back if it was written.
   void bind(const std::string& name, const array& memory);
 
+  /// Until `unbind`, `name` is a list of `count` elements of a variable.
+  void bind_part(const std::string& name, const std::string& whole, std::int64_t first, std::int64_t count);
+
   /// Ends all bindings, and touches their memory for the last time.
   void unbind();
 
@@ -56,7 +59,7 @@ private:
   };
 
   struct binding {
-    array host;
+    array host;  // Empty for a part of a variable.
     variable value;
     bool written = false;
   };

@@ -9,5 +9,6 @@ troupe_protos(troupe ${TROUPE_INCLUDE_DIR}
   troupe/messages/device.proto
   troupe/messages/membership.proto
   troupe/messages/operator.proto
+  troupe/messages/parameters.proto
   troupe/messages/training.proto
   troupe/messages/wire.proto)

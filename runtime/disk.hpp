@@ -3,7 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace troupe {
@@ -23,14 +25,24 @@ public:
   /// Replaces the file's contents, making its folder if need be. A crash may tear the file until `sync`.
   virtual void write(const std::filesystem::path& file, std::span<const std::byte> contents) = 0;
 
-  /// Makes the file's contents and its name survive a crash.
+  /// Adds to the end of a file that exists.
+  virtual void append(const std::filesystem::path& file, std::span<const std::byte> contents) = 0;
+
+  /// Makes a file's contents, or a folder's names, and its own name survive a crash.
   virtual void sync(const std::filesystem::path& file) = 0;
 
-  /// Replaces `to` at a stroke.
+  /// Replaces the file `to` at a stroke. It also moves a folder, to a name that is free.
   virtual void rename(const std::filesystem::path& from, const std::filesystem::path& to) = 0;
 
-  /// Does nothing if there is no such file.
+  /// Removes a file, or a folder with all that it holds. Does nothing if there is none.
   virtual void remove(const std::filesystem::path& file) = 0;
+
+  /// The names in a folder, in order. Empty if there is no such folder.
+  [[nodiscard]] virtual std::vector<std::string> list(const std::filesystem::path& folder) = 0;
+
+  /// Locks a file, which it makes if need be, until the result is dropped or the process ends. Null if
+  /// someone holds the lock.
+  [[nodiscard]] virtual std::shared_ptr<void> lock(const std::filesystem::path& file) = 0;
 
   [[nodiscard]] std::vector<std::byte> read_all(const std::filesystem::path& file) {
     std::vector<std::byte> contents(static_cast<std::size_t>(size(file)));

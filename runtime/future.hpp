@@ -116,6 +116,26 @@ struct future_access {
     });
     return future<converted>{std::move(next)};
   }
+
+  /// The outcome of the future that `go_on(value)` returns, or the first error.
+  template <class T, class GoOn>
+  static auto chain(future<T> pending, GoOn go_on) {
+    using following = decltype(call_with(go_on, std::declval<result<T>>()));
+    auto last = std::make_shared<std::remove_reference_t<decltype(std::declval<following>().state())>>(
+        pending.state().home());
+    last->depend_on(pending.state_);
+    when_ready(std::move(pending), [last, go_on = std::move(go_on)](result<T> outcome) mutable {
+      result<following> started =
+          outcome ? attempt([&] { return call_with(go_on, std::move(outcome)); }) : outcome.failure();
+      if (!started) {
+        last->fail(started.failure());
+        return;
+      }
+      last->depend_on(started.value().state_);
+      when_ready(std::move(started).value(), [last](auto ended) { last->complete(std::move(ended)); });
+    });
+    return following{std::move(last)};
+  }
 };
 
 template <class T>

@@ -92,32 +92,46 @@ void future_core::settle(const std::function<void()>& store) {
 void future_core::await(std::optional<duration> limit, std::function<std::string()> activity) {
   activity_ = std::move(activity);
   if (limit) {
-    start_timer(*limit, true);
+    start_timer({home_->now(), *limit}, true);
   }
 }
 
 void future_core::limit(duration limit) {
   const baton_guard guard{home_.get()};
+  if (!ready_) {
+    impose({home_->now(), limit});
+  }
+}
+
+void future_core::depend_on(const std::shared_ptr<future_core>& source) {
+  sources_.push_back(source);
+  if (imposed_) {
+    impose(*imposed_);
+  }
+}
+
+void future_core::impose(const time_limit& limit) {
   if (ready_) {
     return;
   }
+  imposed_ = limit;
   for (const auto& source : sources_) {
     if (const auto pending = source.lock()) {
-      pending->limit(limit);
+      pending->impose(limit);
     }
   }
   start_timer(limit, false);  // After the sources, whose errors say more.
 }
 
-void future_core::start_timer(duration limit, bool is_backstop) {
+void future_core::start_timer(const time_limit& limit, bool is_backstop) {
   if (timer_) {
     home_->loop().cancel(*timer_);
   }
   timer_ = home_->after(
-      limit,
+      limit.length - (home_->now() - limit.start),
       [self = shared_from_this(), limit] {
         const error late = make_error(errc::timed_out, "no answer within {:g} s",
-                                      std::chrono::duration<double>{limit}.count());
+                                      std::chrono::duration<double>{limit.length}.count());
         self->fail(self->activity_ ? late.during(self->activity_()) : late);
       },
       is_backstop ? event_loop::timer_kind::backstop : event_loop::timer_kind::ordinary);

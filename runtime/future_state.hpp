@@ -74,7 +74,8 @@ public:
   /// Replaces the time limit, also of the futures that this one depends on.
   void limit(duration limit);
 
-  void depend_on(const std::shared_ptr<future_core>& source) { sources_.push_back(source); }
+  /// The source shares this future's time limit and cancellation.
+  void depend_on(const std::shared_ptr<future_core>& source);
 
 protected:
   /// Calls `store` and announces the outcome, unless there is one already.
@@ -83,13 +84,20 @@ protected:
   std::optional<error> failure_;
 
 private:
-  void start_timer(duration limit, bool is_backstop);
+  struct time_limit {
+    time_point start;
+    duration length;
+  };
+
+  void impose(const time_limit& limit);
+  void start_timer(const time_limit& limit, bool is_backstop);
 
   std::shared_ptr<environment> home_;
   bool ready_ = false;
   std::function<void()> callback_;
   std::function<std::string()> activity_;
   std::optional<std::pair<time_point, std::uint64_t>> timer_;
+  std::optional<time_limit> imposed_;
   std::vector<std::weak_ptr<future_core>> sources_;
 };
 
@@ -126,11 +134,11 @@ result<std::invoke_result_t<Work>> attempt(Work&& work) {
 
 /// Calls `function` with the value in `outcome`, or with nothing if its type is void.
 template <class Function, class T>
-void call_with(Function& function, result<T>&& outcome) {
+auto call_with(Function& function, result<T>&& outcome) {
   if constexpr (std::is_void_v<T>) {
-    function();
+    return function();
   } else {
-    function(std::move(outcome).value());
+    return function(std::move(outcome).value());
   }
 }
 

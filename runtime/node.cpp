@@ -1,3 +1,4 @@
+#include <troupe/messages/fail.hpp>
 #include <troupe/runtime/links/link.hpp>
 #include <troupe/runtime/node_core.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
@@ -15,7 +16,17 @@ node node::join(const node_options& options) {
   if (const auto& simulated = node_core::join_override()) {
     return simulated(options);
   }
-  return node_core::start(make_os_environment(), job_settings::from_variables(std::getenv), options);
+  job_settings job = job_settings::from_variables(std::getenv);
+  if (job.head) {
+    job.address = options.listen;
+    job.secret = options.secret.empty() ? secret_from_environment().value_or("") : options.secret;
+    if (!job.address.empty() && job.secret.empty()) {
+      refuse("a node that listens needs a secret; set TROUPE_TOKEN, or the node's option 'secret'");
+    }
+  } else if (!options.secret.empty() && options.secret != job.secret) {
+    refuse("the node's option 'secret' differs from its job's; give it to the launcher as TROUPE_TOKEN");
+  }
+  return node_core::start(make_os_environment(), std::move(job), options);
 }
 
 node::~node() {
@@ -38,6 +49,10 @@ std::vector<int> node::members() const {
     ranks.push_back(rank);
   }
   return ranks;
+}
+
+const std::string& node::address() const {
+  return node_core::of(*this).self().address();
 }
 
 std::string_view node::lane_to(int rank) const {

@@ -41,6 +41,13 @@ struct node_options {
   std::optional<std::uint64_t> seed;
 
   troupe::topology topology = topology::peers;
+
+  /// HOST:PORT, where port 0 lets the system pick. By default a member listens at the address by which it
+  /// reached its job, and a job of one listens nowhere.
+  std::string listen;
+
+  /// What a job of one must share with the nodes that it has links to. The default is TROUPE_TOKEN.
+  std::string secret;
 };
 
 /// A member that ended without leaving the job.
@@ -68,6 +75,9 @@ public:
 
   /// This node's rank and those that it is linked to, in rising order: without a star, all that are left.
   [[nodiscard]] std::vector<int> members() const;
+
+  /// Where this node listens, as HOST:PORT. Empty if it does not.
+  [[nodiscard]] const std::string& address() const;
 
   /// "shm", "tcp" or "caf", or "none" for this node's own rank.
   [[nodiscard]] std::string_view lane_to(int rank) const;

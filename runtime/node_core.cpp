@@ -60,8 +60,9 @@ result<std::uint64_t> node_core::node_of_rank(int rank) const {
 
 array node_core::allocate_shared(array_spec spec) {
   std::ignore = messaging();
-  const bool useful = std::ranges::any_of(
-      links_->open_links(), [](const auto& entry) { return entry.second->pipe().shares_memory(); });
+  const auto shares = [](const auto& entry) { return entry.second->pipe().shares_memory(); };
+  const bool useful =
+      std::ranges::any_of(links_->open_links(), shares) || std::ranges::any_of(links_->guest_links(), shares);
   return useful ? links_->segments().allocate(std::move(spec)) : array::zeros(std::move(spec));
 }
 
@@ -115,6 +116,12 @@ void node_core::report_recovery(int rank) {
 }
 
 void node_core::on_link_closed(link& closed, const error& reason) {
+  if (closed.is_guest()) {
+    router_->remove_peer(
+        closed, cut_off_.value_or(make_error(errc::lost_peer, "the link to pid {} on host {} has ended: {}",
+                                             closed.peer().pid(), closed.peer().host(), reason.what())));
+    return;
+  }
   proto::Departure departure;
   *departure.mutable_member() = closed.peer();
   departure.set_left(closed.peer_left());

@@ -62,6 +62,10 @@ public:
   /// Null for this node's own rank. Throws if the rank is not in the job.
   [[nodiscard]] const link* link_to(int rank) const;
 
+  /// The id of the node that listens at `address`, once there is a link to it. It may be of another job, and
+  /// is tried for a while if it does not listen yet.
+  [[nodiscard]] future<std::uint64_t> reach(const std::string& address);
+
   /// Zeros that peers on this host can use in place when they are lent.
   [[nodiscard]] array allocate_shared(array_spec spec);
 
@@ -92,10 +96,11 @@ public:
     return *static_cast<Service*>(slot.get());
   }
 
+  /// A future that has its outcome already.
   template <class T>
-  [[nodiscard]] future<T> failed(const error& failure) const {
+  [[nodiscard]] future<T> ready(result<T> outcome) const {
     const auto state = std::make_shared<detail::future_state<T>>(home_);
-    state->fail(failure);
+    state->complete(std::move(outcome));
     return future<T>{state};
   }
 
@@ -103,6 +108,12 @@ public:
   void leave() noexcept;
 
 private:
+  using dial_function = std::function<void(std::function<void(link&, const result<void>&)>)>;
+
+  /// Dials until someone greets or `linked` runs out of time, and then completes it with what `on_open` does.
+  void keep_dialling(const std::string& address, const dial_function& dial,
+                     const std::shared_ptr<detail::future_state<void>>& linked,
+                     const std::function<void(link&)>& on_open);
   void dial_head(const std::shared_ptr<detail::future_state<void>>& linked);
   void connect();
   void link_up(const proto::Roster& roster);

@@ -13,8 +13,8 @@ using namespace std::chrono_literals;
 
 constexpr duration redial_pause = 100ms;
 
-/// How long a head that does not listen yet is tried for.
-constexpr duration head_patience = 60s;
+/// How long a node that does not listen yet is tried for.
+constexpr duration dial_patience = 60s;
 
 /// How long a leaving node waits for its peers to take its last messages.
 constexpr duration goodbye_limit = 10s;
@@ -70,7 +70,7 @@ void node_core::connect() {
       self_.set_address(job_.address);
       linked->complete({});
     } else {
-      linked->await(std::min(head_patience, options_.timeout),
+      linked->await(std::min(dial_patience, options_.timeout),
                     [this] { return "connecting to " + job_.address; });
       dial_head(linked);
     }
@@ -85,30 +85,66 @@ void node_core::connect() {
   }
 }
 
-void node_core::dial_head(const std::shared_ptr<detail::future_state<void>>& linked) {
-  links_->dial(job_.address, [this, linked](link& dialled, const result<void>& outcome) {
+void node_core::keep_dialling(const std::string& address, const dial_function& dial,
+                              const std::shared_ptr<detail::future_state<void>>& linked,
+                              const std::function<void(link&)>& on_open) {
+  const auto ended = [=, this](link& dialled, const result<void>& outcome) {
     if (outcome) {
-      head_ = dialled.peer().node();
-      // The address by which this node reached the head is the one by which the others can reach it.
-      linked->complete(detail::attempt([&] {
-        if (options_.topology != topology::star) {
-          self_.set_address(links_->listen(dialled.local_host() + ":0"));
-        }
-      }));
-    } else if (dialled.was_greeted()) {
-      linked->fail(outcome.failure().during("connecting to " + job_.address));
+      linked->complete(detail::attempt([&] { on_open(dialled); }));
+    } else if (dialled.was_greeted() || cut_off_) {
+      linked->fail(outcome.failure().during("connecting to " + address));
     } else if (!linked->ready()) {
-      linked->await(std::nullopt, [this, outcome] {
-        return fmt::format("connecting to {} ({})", job_.address, outcome.failure().what());
-      });
-      home_->after(redial_pause, [this, linked] {
+      linked->await(std::nullopt,
+                    [=] { return fmt::format("connecting to {} ({})", address, outcome.failure().what()); });
+      home_->after(redial_pause, [=, this] {
         if (!linked->ready()) {
-          if (const result<void> tried = detail::attempt([&] { dial_head(linked); }); !tried) {
-            linked->fail(tried.failure());
-          }
+          keep_dialling(address, dial, linked, on_open);
         }
       });
     }
+  };
+  if (const result<void> tried = detail::attempt([&] { dial(ended); }); !tried) {
+    linked->fail(tried.failure());
+  }
+}
+
+void node_core::dial_head(const std::shared_ptr<detail::future_state<void>>& linked) {
+  keep_dialling(
+      job_.address, [this](auto ended) { links_->dial(job_.address, std::move(ended)); }, linked,
+      [this](const link& dialled) {
+        head_ = dialled.peer().node();
+        // The address by which this node reached the head is the one by which the others can reach it.
+        if (options_.topology != topology::star) {
+          self_.set_address(
+              links_->listen(options_.listen.empty() ? dialled.local_host() + ":0" : options_.listen));
+        }
+      });
+}
+
+future<std::uint64_t> node_core::reach(const std::string& address) {
+  const auto linked = std::make_shared<detail::future_state<void>>(home_);
+  const auto reached = std::make_shared<std::uint64_t>(self_.node());
+  if (address.empty()) {
+    linked->fail({errc::invalid_argument, "an address is empty; a job of one has none unless it listens"});
+  } else if (address == self_.address()) {
+    linked->complete({});
+  } else if (const link* known = links().link_to(address)) {
+    *reached = known->peer().node();
+    linked->complete({});
+  } else if (job_.secret.empty()) {
+    linked->fail(make_error(
+        errc::invalid_argument,
+        "connecting to {} needs its secret; set TROUPE_TOKEN, or the node's option 'secret'", address));
+  } else {
+    linked->await(std::min(dial_patience, options_.timeout),
+                  [address] { return "connecting to " + address; });
+    keep_dialling(
+        address, [this, address](auto ended) { links_->visit(address, std::move(ended)); }, linked,
+        [reached](const link& dialled) { *reached = dialled.peer().node(); });
+  }
+  return detail::future_access::transform(future{linked}, [reached](const result<void>& outcome) {
+    outcome.value();
+    return *reached;
   });
 }
 
@@ -188,10 +224,12 @@ void node_core::say_goodbye() {
   links_->close(gone(), &link::is_open);
   proto::Frame goodbye;
   goodbye.set_kind(proto::Frame::GOODBYE);
-  for (const auto& [peer, connection] : links_->open_links()) {
-    connection->send(goodbye);
+  for (const auto* open : {&links_->open_links(), &links_->guest_links()}) {
+    for (const auto& [peer, connection] : *open) {
+      connection->send(goodbye);
+    }
   }
-  home_->wait_at_most(goodbye_limit, alone);
+  home_->wait_at_most(goodbye_limit, [&] { return alone() && links_->guest_links().empty(); });
 }
 
 void node_core::leave() noexcept {

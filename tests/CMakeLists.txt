@@ -28,6 +28,7 @@ endforeach()
 # The command and the examples, as real processes.
 troupe_program(test_member command/member.cpp)
 troupe_program(test_reducer command/reducer.cpp)
+troupe_program(test_saver command/saver.cpp)
 find_program(TROUPE_PYTEST NAMES pytest-3 pytest REQUIRED)
 file(GLOB scripts CONFIGURE_DEPENDS command/test_*.py)
 foreach(script IN LISTS scripts)

@@ -16,6 +16,9 @@ std::vector<array> run_bound(workspace& variables, proto::DeviceWork& work, std:
       variables.bind(binding.name(),
                      binding.returned() ? returned.emplace_back(array::copy_of(bound[i])) : bound[i]);
     }
+    for (const proto::DeviceWork::Part& part : work.parts()) {
+      variables.bind_part(part.name(), part.variable(), part.first(), part.count());
+    }
     for (operator_descriptor& descriptor : *work.mutable_operators()) {
       variables.run(std::move(descriptor));
     }

@@ -133,7 +133,7 @@ future<device> device_manager::open_async(std::string_view name,
   const device_name wanted = device_name::parse(name);
   const int rank = wanted.task.value_or(home.rank());
   if (const result<std::uint64_t> host = node_access(home)->node_of_rank(rank); !host) {
-    return core_->failed<device>(host.failure().during(fmt::format("no device fits '{}'", name)));
+    return core_->ready<device>(host.failure().during(fmt::format("no device fits '{}'", name)));
   }
   const manager_actor manager =
       rank == home.rank() ? shared_->manager : find<manager_actor>(home, directory_name, rank);

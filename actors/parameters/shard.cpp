@@ -1,227 +1,282 @@
-#include <troupe/actors/devices/device_actor.hpp>
-#include <troupe/actors/devices/device_manager.hpp>
-#include <troupe/actors/parameters/optimizer_step.hpp>
+#include <troupe/actors/parameters/election.hpp>
 #include <troupe/actors/parameters/shard.hpp>
-#include <troupe/actors/parameters/step_barrier.hpp>
-#include <troupe/kernels/sum_tree.hpp>
-#include <troupe/messages/array_sharing.hpp>
+#include <troupe/actors/parameters/shard_engine.hpp>
+#include <troupe/actors/parameters/tallies.hpp>
+#include <troupe/messages/fail.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
 
 #include <map>
+#include <set>
 
 namespace troupe {
 namespace {
-
-/// Sums each column over the rows of all `tallies` in order.
-result<proto::Tallied> sum_columns(const std::map<int, message<proto::Tally>>& tallies) {
-  const proto::Tally& model = tallies.begin()->second.body;
-  std::vector<std::vector<double>> columns;
-  bool first = true;
-  for (const auto& [trainer, tally] : tallies) {
-    if (tally.body.samples() != model.samples() || tally.body.batch() != model.batch()) {
-      return make_error(
-          errc::invalid_argument,
-          "trainer {} evaluates {} samples in slices of {}, and trainer {} evaluates {} in slices of {}",
-          model.trainer(), model.samples(), model.batch(), trainer, tally.body.samples(), tally.body.batch());
-    }
-    const array& table = tally.arrays.at(0);
-    if (table.shape().at(0) == 0) {
-      continue;
-    }
-    const auto width = static_cast<std::size_t>(table.shape().at(1));
-    if (!std::exchange(first, false) && width != columns.size()) {
-      return make_error(errc::invalid_argument, "one trainer gave {} metrics, and another {}", columns.size(),
-                        width);
-    }
-    columns.resize(width);
-    const std::span values = table.values<double>();
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      columns[i % width].push_back(values[i]);
-    }
-  }
-  proto::Tallied tallied;
-  for (const std::vector<double>& column : columns) {
-    tallied.add_sums(sum_tree{column.size()}.sum(column));
-  }
-  return tallied;
-}
 
 class shard_state {
 public:
   using interface = shard_actor;
   static constexpr const char* name = "shard";
 
-  explicit shard_state(actor_context& self) : self_{self} {}
+  shard_state(actor_context& self, std::function<void()> on_deserted)
+      : self_{self}, on_deserted_{std::move(on_deserted)} {}
 
   interface::behavior_type make_behavior() {
     return {
-        [this](const message<proto::WatchTrainers>& request) { watch(request.body); },
-        [this](message<proto::ConfigureShard>& request) { configure(request.body, request.arrays.at(0)); },
-        [this](const message<proto::Attach>&) {
-          attaching_.emplace_back(self_);
-          answer_attachments();
-          return later<proto::Weights>;
+        [this](const message<proto::Attach>& in) {
+          return serve<proto::Attached>([&](const auto& call) { call.reply({attach(in.body)}); });
         },
-        [this](message<proto::Push>& push) { return take_push(std::move(push)); },
-        [this](const message<proto::Tally>& tally) {
-          take_tally(tally);
-          return later<proto::Tallied>;
+        [this](const message<proto::Detach>& in) { detach(id_of(in.body.client()), in.body.stays(), false); },
+        [this](const message<proto::WatchTrainers>& in) { watch(in.body); },
+        [this](const message<proto::Elect>& in) {
+          return serve<proto::Elected>([&](const auto& call) { elect(in.body, call); });
+        },
+        [this](message<proto::Stage>& in) {
+          return serve<void>([&](const auto& call) { stage(std::move(in), call); });
+        },
+        [this](const message<proto::Commit>& in) {
+          return serve<void>([&](const auto& call) {
+            commit(in.body.service(), in.arrays);
+            call.reply();
+          });
+        },
+        [this](const message<proto::Describe>& in) {
+          return serve<proto::Service>([&](const auto& call) { describe(in.body, call); });
+        },
+        [this](message<proto::Exchange>& in) {
+          return serve<proto::Exchanged>([&](const auto& call) {
+            shard_engine& serving = commit(in.body.service());
+            serving.take(std::move(in), call);
+            check_in_step();
+          });
+        },
+        [this](const message<proto::AskVote>& in) {
+          return serve<proto::Vote>([&](const auto& call) { engine().take(in.body, call); });
+        },
+        [this](const message<proto::Verdict>& in) {
+          return serve<void>([&](const auto& call) {
+            engine().take(in.body);
+            call.reply();
+          });
+        },
+        [this](const message<proto::Probe>& in) {
+          return serve<void>([&](const auto& call) { probe(in.body, call); });
+        },
+        [this](const message<proto::Save>& in) {
+          return serve<proto::Saved>(
+              [&](const auto& call) { commit(in.body.service()).take(in.body, call); });
+        },
+        [this](const message<proto::Tally>& in) {
+          return serve<proto::Tallied>([&](const auto& call) { tally(in, call); });
         }};
   }
 
 private:
+  using client_id = election::client;
+
+  static client_id id_of(const proto::ClientId& wire) { return {wire.node(), wire.number()}; }
+
+  /// Hands the call to `work`, whose error is the caller's and leaves the shard alive.
+  template <class Reply, class Work>
+  answer<Reply> serve(const Work& work) {
+    const deferred<Reply> call{self_};
+    if (const result<void> taken = detail::attempt([&] { work(call); }); !taken) {
+      call.fail(taken.failure());
+    }
+    return later<Reply>;
+  }
+
+  [[nodiscard]] shard_engine& engine() const {
+    if (!committed_) {
+      fail(errc::invalid_state, "the parameters are not initialised yet");
+    }
+    return *engine_;
+  }
+
+  proto::Attached attach(const proto::Attach& request) {
+    const int trainer = request.trainer();
+    proto::Attached attached;
+    if (trainer >= 0) {
+      if (std::ranges::any_of(clients_, [&](const auto& entry) { return entry.second == trainer; })) {
+        refuse("another client is trainer {} already; give each its own 'trainer', or set 'pull_only'",
+               trainer);
+      }
+      if (committed_) {
+        engine_->admit(trainer);
+        attached.set_last_push(engine_->rounds().last_push(trainer));
+        attached.set_pushes(engine_->rounds().pushes(trainer));
+      }
+      left_early_.erase(trainer);
+    }
+    clients_[id_of(request.client())] = trainer;
+    if (const std::uint64_t home = request.client().node(); watched_nodes_.insert(home).second) {
+      const auto lose = [this, home](const auto&...) {
+        watched_nodes_.erase(home);
+        for (auto next = clients_.lower_bound({home, 0});
+             next != clients_.end() && next->first.first == home;) {
+          detach(client_id{next++->first}, false, true);
+        }
+      };
+      // A node's agent ends when the node does.
+      ended(self_, handle_at<actor<takes<proto::Detach>>>(self_, {home, router::agent_number}, "agent"))
+          .then(self_, lose, lose);
+    }
+    return attached;
+  }
+
+  void detach(const client_id& client, bool stays, bool lost) {
+    const auto found = clients_.find(client);
+    if (found == clients_.end()) {
+      return;
+    }
+    const int trainer = found->second;
+    if (!stays) {
+      clients_.erase(found);
+      election_.withdraw(client);
+    }
+    if (!committed_) {
+      left_early_.insert(trainer);
+      return;
+    }
+    engine_->leave(trainer, lost);
+    check_deserted();
+  }
+
+  void check_deserted() const {
+    if (clients_.empty() && engine_->rounds().all_leaving()) {
+      on_deserted_();
+    }
+  }
+
   void watch(const proto::WatchTrainers& watched) {
     for (const proto::ActorAddress& trainer : watched.trainers()) {
-      ended(self_, handle_at<actor<takes<proto::StartTraining>>>(self_, from_proto(trainer), "trainer"))
+      ended(self_,
+            handle_at<actor<takes<proto::Tally, proto::Tallied>>>(self_, from_proto(trainer), "trainer"))
           .then(self_, [this] { self_.quit(); }, [this](const error& cause) { self_.quit(cause); });
     }
   }
 
-  void configure(const proto::ConfigureShard& config, const array& weights) {
-    const device_manager devices{self_.node()};
-    optimizer_ = devices.operators().at(config.optimizer().type()).schema;
-    for (const proto::Attribute& setting : config.optimizer().settings()) {
-      settings_.push_back({setting.name(), value_of(setting)});
-    }
-    trainers_ = config.trainers();
-    spec_ = weights.spec();
-    barrier_.emplace(config.trainers(), weights.size());
-    devices.open_async(config.device(), {optimizer_.type()}).then(self_, [this, weights](device opened) {
-      std::vector<future<void>> made;
-      for (const std::string& variable : optimizer_variables(optimizer_)) {
-        made.push_back(variable == "Weights" ? opened.write_async(variable, weights)
-                                             : opened.allocate_async(variable, spec_));
-      }
-      when_all(std::move(made)).then(self_, [this, opened = std::move(opened), weights] {
-        device_ = opened;
-        first_weights_ = weights;
-        answer_attachments();
-      });
+  void elect(const proto::Elect& request, const deferred<proto::Elected>& call) {
+    election_.stand(id_of(request.client()), [call](std::int64_t term) {
+      message<proto::Elected> elected;
+      elected.body.set_term(term);
+      call.reply(elected);
     });
   }
 
-  void answer_attachments() {
-    if (device_ && attaching_.size() == trainers_) {
-      const message<proto::Weights> weights{{}, {std::exchange(first_weights_, {})}};
-      for (const auto& call : std::exchange(attaching_, {})) {
-        call.reply(weights);
-      }
+  void check_may_stage(std::int64_t term) const {
+    if (committed_ || term < term_) {
+      fail(errc::invalid_state, "{}",
+           committed_ ? "the parameters are initialised already" : "another client has been elected");
     }
   }
 
-  answer<proto::Applied> take_push(message<proto::Push> push) {
-    if (!barrier_ || !device_) {
-      return reject({errc::invalid_state, "the shard is not configured"});
+  void stage(message<proto::Stage> request, const deferred<>& call) {
+    const std::int64_t term = request.body.term();
+    check_may_stage(term);
+    term_ = term;
+    engine_.reset();
+    shard_engine::start(self_, std::move(request))
+        .then(
+            self_,
+            [this, call, number = ++stagings_](std::shared_ptr<shard_engine> started) {
+              if (committed_ || number != stagings_) {
+                call.fail({errc::invalid_state, "a later initialisation has replaced this one"});
+                return;
+              }
+              engine_ = std::move(started);
+              call.reply();
+            },
+            [call](const error& failure) { call.fail(failure); });
+  }
+
+  shard_engine& commit(std::uint64_t service, const std::vector<array>& state = {}) {
+    if (!engine_ || engine_->service().id() != service) {
+      fail(errc::invalid_state,
+           "this shard does not hold that initialisation; every client must list the same shards");
     }
-    const int trainer = push.body.trainer();
-    result<std::optional<step_decision>> decided = barrier_->add(std::move(push));
-    if (!decided) {
-      return reject(decided.failure());
+    if (!std::exchange(committed_, true)) {
+      state_ = state;
+      election_.close();
+      for (const int trainer : std::exchange(left_early_, {})) {
+        engine_->leave(trainer, false);
+      }
+      for (const auto& call : std::exchange(describing_, {})) {
+        describe({}, call);
+      }
+      check_deserted();
     }
-    pushing_.emplace(trainer, self_);
+    return *engine_;
+  }
+
+  void describe(const proto::Describe& request, const deferred<proto::Service>& call) {
+    if (request.wait() && !committed_) {
+      describing_.push_back(call);
+    } else {
+      call.reply({engine().service(), state_});
+    }
+  }
+
+  void probe(const proto::Probe& request, const deferred<>& call) {
+    self_.node()
+        .offload([request, &files = self_.node().disk()] {
+          if (!std::ranges::equal(files.read_all(request.file()),
+                                  std::as_bytes(std::span{request.contents()}))) {
+            refuse("its {} is another job's", request.file());
+          }
+        })
+        .then(self_, [call] { call.reply(); }, [call](const error& failure) { call.fail(failure); });
+  }
+
+  void tally(const message<proto::Tally>& request, const deferred<proto::Tallied>& call) {
+    const auto trainers = static_cast<std::size_t>(engine().service().trainers());
+    tallying_.push_back(call);
+    tallies_.emplace(request.body.trainer(), request);
     check_in_step();
-    if (std::optional<step_decision>& decision = decided.value()) {
-      if (decision->objection) {
-        fail_all(pushing_, *decision->objection);
-      } else if (decision->weight == 0) {
-        answer_pushes(*decision, std::nullopt);
-      } else {
-        apply(std::move(*decision), device_session::of(*device_));
+    if (tallies_.size() == trainers) {
+      const result<proto::Tallied> sums = sum_columns(std::exchange(tallies_, {}));
+      for (const auto& waiting : std::exchange(tallying_, {})) {
+        sums ? waiting.reply({sums.value()}) : waiting.fail(sums.failure());
       }
     }
-    return later<proto::Applied>;
   }
 
-  /// One pass of the device sums the gradients, updates the weights, and writes them to every trainer that
-  /// shares memory with this shard, and to one more array for those that do not.
-  void apply(step_decision decision, const device_session& session) {
-    message<proto::DeviceWork> work;
-    const auto bind = [&](const array& memory) {
-      work.body.add_bind()->set_name(std::to_string(work.arrays.size()));
-      work.arrays.push_back(array_sharing::lend(memory));
-      return work.body.bind().rbegin()->name();
-    };
-    optimizer_step step{.gradients = {},
-                        .positions = decision.positions,
-                        .rate = decision.rate,
-                        .divisor = decision.weight,
-                        .number = ++updates_};
-    std::ranges::transform(std::exchange(decision.gradients, {}), std::back_inserter(step.gradients), bind);
-    std::optional<array> copy;
-    for (const std::optional<array>& target : decision.targets) {
-      if (target || !copy) {
-        step.copies.push_back(bind(target ? *target : copy.emplace(array::allocate(spec_))));
+  void check_in_step() {
+    const round_table& rounds = engine_->rounds();
+    for (const auto& [evaluating, content] : tallies_) {
+      for (int other = 0; other < engine_->service().trainers(); ++other) {
+        if (rounds.last_push(other) > rounds.last_push(evaluating)) {
+          self_.quit(make_error(errc::invalid_argument,
+                                "trainer {} evaluates while trainer {} takes a step; all must evaluate "
+                                "between the same two steps",
+                                evaluating, other));
+          return;
+        }
       }
-    }
-    *work.body.add_operators() = step.describe(optimizer_, settings_);
-    session.submit(std::move(work), detail::patience::unlimited)
-        .then(self_,
-              [this, decision = std::move(decision), copy](const auto&) { answer_pushes(decision, copy); });
-  }
-
-  void answer_pushes(const step_decision& decision, const std::optional<array>& copy) {
-    for (const auto& [trainer, call] : std::exchange(pushing_, {})) {
-      message<proto::Applied> applied;
-      applied.body.set_loss(decision.loss);
-      applied.body.set_weight(decision.weight);
-      if (copy && !decision.targets[trainer]) {
-        applied.arrays.push_back(*copy);
-      }
-      call.reply(std::move(applied));
-    }
-  }
-
-  void take_tally(const message<proto::Tally>& tally) {
-    tallying_.emplace(tally.body.trainer(), self_);
-    tallies_.emplace(tally.body.trainer(), tally);
-    check_in_step();
-    if (tallies_.size() < trainers_) {
-      return;
-    }
-    const result<proto::Tallied> tallied = sum_columns(std::exchange(tallies_, {}));
-    if (!tallied) {
-      fail_all(tallying_, tallied.failure());
-    }
-    for (const auto& [number, call] : std::exchange(tallying_, {})) {
-      call.reply({tallied.value()});
-    }
-  }
-
-  void check_in_step() const {
-    if (!pushing_.empty() && !tallying_.empty()) {
-      refuse(
-          "trainer {} evaluates while trainer {} takes a step; all must evaluate between the same two steps",
-          tallying_.begin()->first, pushing_.begin()->first);
-    }
-  }
-
-  template <class Reply>
-  static void fail_all(std::map<int, deferred<Reply>>& calls, const error& failure) {
-    for (const auto& [trainer, call] : std::exchange(calls, {})) {
-      call.fail(failure);
     }
   }
 
   actor_context& self_;
-  operator_schema optimizer_;
-  std::vector<argument> settings_;
-  std::size_t trainers_ = 0;
-  array_spec spec_;
-  std::optional<device> device_;  // Set when the variables are on it.
-  array first_weights_;
-  std::optional<step_barrier> barrier_;
-  std::int64_t updates_ = 0;
+  std::function<void()> on_deserted_;
 
-  std::vector<deferred<proto::Weights>> attaching_;
-  std::map<int, deferred<proto::Applied>> pushing_;
-  std::map<int, deferred<proto::Tallied>> tallying_;
+  std::map<client_id, int> clients_;  // Each one's trainer.
+  std::set<std::uint64_t> watched_nodes_;
+  std::set<int> left_early_;
+
+  election election_;
+  std::int64_t term_ = 0;
+  std::int64_t stagings_ = 0;
+  std::shared_ptr<shard_engine> engine_;
+  bool committed_ = false;
+  std::vector<array> state_;
+  std::vector<deferred<proto::Service>> describing_;
+
+  std::vector<deferred<proto::Tallied>> tallying_;
   std::map<int, message<proto::Tally>> tallies_;
 };
 
 }  // namespace
 
-shard_actor spawn_shard(node& home) {
-  return spawn<shard_state>(home);
+shard_actor spawn_shard(node& home, std::function<void()> on_deserted) {
+  return spawn<shard_state>(home, std::move(on_deserted));
 }
 
 }  // namespace troupe

@@ -1,25 +1,43 @@
 #pragma once
 
-#include <troupe/messages/training.pb.h>
+#include <troupe/messages/parameters.pb.h>
 #include <troupe/runtime/actor.hpp>
+
+#include <functional>
 
 namespace troupe {
 
-/// Owns one range of a model's weights and their optimizer state, which it keeps on a device of its node. It
-/// ends when any of its trainers does, and for the same cause.
+/// Owns a range of the parameters and a share of each table's rows, with their optimizer state. It talks to
+/// no other shard: the first holds the election, and the trainers carry the votes.
 using shard_actor = actor<
-    // Once, from its own node, since the first trainer may die before it says anything.
+    // From each parameter_client, first and last. One whose node is lost is detached unasked.
+    takes<proto::Attach, proto::Attached>, takes<proto::Detach>,
+    // In their place in a training run, once, from its own node. The shard then ends when any of the trainers
+    // does, and for the same cause.
     takes<proto::WatchTrainers>,
-    // Once, from the first trainer.
-    takes<proto::ConfigureShard>,
-    // Once from each trainer, at any time. Answered when the shard is configured and all have attached.
-    takes<proto::Attach, proto::Weights>,
-    // From each trainer for each step, in order. Answered when the step has been applied. Its arrays may be
-    // lent.
-    takes<proto::Push, proto::Applied>,
-    // From each trainer for each evaluation. Answered when all have come.
+    // To the first shard. Answered when the client is elected, or the initialisation has ended.
+    takes<proto::Elect, proto::Elected>,
+    // From the elected client to every shard, which loads the values and does not serve them yet. A later one
+    // replaces it. Its arrays may be lent.
+    takes<proto::Stage>,
+    // To the first shard, which ends the initialisation at a stroke, and then to the others. They also take
+    // an Exchange or a Save for one, in case the elected client is lost in between.
+    takes<proto::Commit>,
+    // To the first shard. May be repeated.
+    takes<proto::Describe, proto::Service>,
+    // To every shard. A trainer's are answered in order, as round_table says. May be repeated. Its arrays may
+    // be lent.
+    takes<proto::Exchange, proto::Exchanged>,
+    // If the catalog needs votes, one after each push, and then the sum of all shards' answers.
+    takes<proto::AskVote, proto::Vote>, takes<proto::Verdict>,
+    // Fails unless the shard sees that file with those contents.
+    takes<proto::Probe>,
+    // The shard takes a snapshot when it answers that push. Answered when the file is synced.
+    takes<proto::Save, proto::Saved>,
+    // To the first shard, from each trainer for each evaluation. Answered when all have come.
     takes<proto::Tally, proto::Tallied>>;
 
-[[nodiscard]] shard_actor spawn_shard(node& home);
+/// The shard calls `on_deserted` when every trainer has left and no client is attached.
+[[nodiscard]] shard_actor spawn_shard(node& home, std::function<void()> on_deserted = [] {});
 
 }  // namespace troupe

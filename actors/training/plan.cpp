@@ -1,4 +1,5 @@
-#include <troupe/actors/parameters/optimizer_step.hpp>
+#include <troupe/actors/parameters/catalog.hpp>
+#include <troupe/actors/parameters/catalog_builder.hpp>
 #include <troupe/actors/training/plan.hpp>
 #include <troupe/messages/fail.hpp>
 
@@ -13,22 +14,6 @@ void check_at_least(std::string_view option, std::int64_t value, std::int64_t le
   if (value < least) {
     refuse("the training option '{}' must be at least {}, not {}", option, least, value);
   }
-}
-
-proto::Optimizer check_optimizer(const optimizer_options& options, const operator_registry& operators) {
-  const operator_schema& schema = operators.at(options.type).schema;
-  if (!is_optimizer(schema)) {
-    refuse("operator {} is not an optimizer", options.type);
-  }
-  const operator_descriptor sample = optimizer_step{.rate = options.rate}.describe(schema, options.settings);
-  proto::Optimizer checked;
-  checked.set_type(options.type);
-  for (const proto::Attribute& attribute : sample.attributes()) {
-    if (std::ranges::count(options.settings, attribute.name(), &argument::name) > 0) {
-      *checked.add_settings() = attribute;
-    }
-  }
-  return checked;
 }
 
 void check_same(const proto::TrainingPlan& first, int first_rank, const proto::TrainingPlan& other,
@@ -47,14 +32,6 @@ void check_same(const proto::TrainingPlan& first, int first_rank, const proto::T
   }
 }
 
-std::int64_t weight_count(const proto::TrainingPlan& plan) {
-  std::int64_t count = 0;
-  for (const auto& entry : plan.parameters()) {
-    count += array_spec{element_type::float32, {entry.shape().begin(), entry.shape().end()}}.size();
-  }
-  return count;
-}
-
 }  // namespace
 
 proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const training_options& options,
@@ -63,26 +40,44 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   check_at_least("batch", options.batch, 1);
   check_at_least("epochs", options.epochs, 0);
   check_at_least("slices", options.slices, 0);
+  check_at_least("checkpoint_every", options.checkpoint_every, 0);
+  if (options.checkpoints.folder.empty() && options.checkpoint_every > 0) {
+    refuse("the training option 'checkpoint_every' needs a folder in 'checkpoints'");
+  }
+  if (static_cast<bool>(options.save_state) != static_cast<bool>(options.load_state)) {
+    refuse("the training options 'save_state' and 'load_state' go together");
+  }
   if (std::int64_t total = 0; __builtin_mul_overflow(options.samples, options.epochs, &total)) {
     refuse("{} epochs of {} samples overflow 64 bits", options.epochs, options.samples);
   }
   proto::TrainingPlan plan;
-  for (const auto& [name, initial] : parameters) {
-    proto::TrainingPlan::Parameter& entry = *plan.add_parameters();
-    entry.set_name(name);
-    entry.mutable_shape()->Add(initial.shape().begin(), initial.shape().end());
-  }
   plan.set_samples(options.samples);
   plan.set_batch(options.batch);
   plan.set_epochs(options.epochs);
   plan.set_slices(options.slices);
   plan.set_seed(options.seed);
   plan.set_shuffle(options.shuffle);
-  *plan.mutable_optimizer() = check_optimizer(options.optimizer, operators);
-  plan.set_rate(options.optimizer.rate);
-  plan.set_schedule(static_cast<std::uint32_t>(options.optimizer.schedule));
-  plan.set_check_finite(options.check_finite);
+  plan.set_checkpoints(!options.checkpoints.folder.empty());
+  plan.set_checkpoint_every(options.checkpoint_every);
+
+  catalog_builder builder{operators, options.optimizer, schedule{plan}.steps()};
+  for (const auto& [name, initial, optimizer] : parameters) {
+    if (initial.type() != element_type::float32) {
+      refuse("parameter '{}' is {}, and training needs float32", name, to_string(initial.spec()));
+    }
+    builder.add(name, initial.spec(), optimizer);
+  }
+  std::ranges::for_each(options.tables, [&](const table_options& table) { builder.add(table); });
+  *plan.mutable_catalog() = builder.finish(options.consistency, options.clip_norm, options.non_finite);
   return plan;
+}
+
+run_settings settings_of(const proto::TrainingPlan& plan) {
+  return {{"samples", std::to_string(plan.samples())},
+          {"batch", std::to_string(plan.batch())},
+          {"slices", std::to_string(plan.slices())},
+          {"seed", std::to_string(plan.seed())},
+          {"shuffle", plan.shuffle() ? "true" : "false"}};
 }
 
 cast_list::cast_list(const std::vector<std::string>& participants) {
@@ -91,7 +86,7 @@ cast_list::cast_list(const std::vector<std::string>& participants) {
   for (int rank = 0; rank < std::ssize(participants); ++rank) {
     proto::Participant participant;
     participant.ParseFromString(participants[rank]);
-    (participant.has_trainer() ? with_trainers : shards).push_back({rank, participant.shard(), 0, 0});
+    (participant.has_trainer() ? with_trainers : shards).push_back({rank, participant.shard()});
     if (participant.has_trainer()) {
       if (trainers.empty()) {
         plan = participant.plan();
@@ -108,13 +103,10 @@ cast_list::cast_list(const std::vector<std::string>& participants) {
     shards = std::move(with_trainers);
   }
 
-  const std::int64_t size = weight_count(plan);
-  const std::int64_t blocks = (size + block_size - 1) / block_size;
-  shards.resize(std::clamp<std::int64_t>(blocks, 1, std::ssize(shards)));
-  for (std::int64_t index = 0; index < std::ssize(shards); ++index) {
-    const share part{blocks, std::ssize(shards), index};
-    shards[index].first = part.first * block_size;
-    shards[index].count = std::min(part.count * block_size, size - shards[index].first);
+  if (plan.catalog().tables().empty()) {
+    const std::int64_t blocks =
+        (catalog{plan.catalog()}.all_elements().size() + catalog::block_size - 1) / catalog::block_size;
+    shards.resize(std::clamp<std::int64_t>(blocks, 1, std::ssize(shards)));
   }
 }
 

@@ -2,6 +2,7 @@
 
 // What the members of a run agree on before it starts.
 
+#include <troupe/actors/checkpoints/manifest.hpp>
 #include <troupe/actors/training/schedule.hpp>
 #include <troupe/actors/training/training.hpp>
 #include <troupe/kernels/operator_registry.hpp>
@@ -17,16 +18,15 @@ namespace troupe {
                                             const training_options& options,
                                             const operator_registry& operators);
 
+/// What a checkpoint must have in common with the plan, apart from the catalog. The epochs are not among
+/// that: if they matter, they are in an optimizer's schedule.
+[[nodiscard]] run_settings settings_of(const proto::TrainingPlan& plan);
+
 /// Who does what in a run.
 struct cast_list {
-  /// Shards split the weights at multiples of this.
-  static constexpr std::int64_t block_size = 1024;
-
   struct shard {
     int rank;
     proto::ActorAddress actor;
-    std::int64_t first;
-    std::int64_t count;
   };
 
   /// Reads each rank's serialized Participant. Throws if there is no trainer, or two differ in their plans.
@@ -36,7 +36,7 @@ struct cast_list {
 
   std::vector<int> trainer_ranks;
   std::vector<proto::ActorAddress> trainers;
-  std::vector<shard> shards;  ///< At least one, and no more than there are blocks.
+  std::vector<shard> shards;  ///< At least one. Without tables, no more than there are blocks.
 };
 
 }  // namespace troupe

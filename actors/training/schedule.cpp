@@ -1,21 +1,11 @@
 #include <troupe/actors/training/schedule.hpp>
-#include <troupe/actors/training/training.hpp>
+#include <troupe/messages/mix.hpp>
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
-#include <numbers>
 
 namespace troupe {
 namespace {
-
-/// Folds `value` into `state` with the finaliser of SplitMix64.
-std::uint64_t mix(std::uint64_t state, std::uint64_t value) {
-  std::uint64_t bits = state + ((value + 1) * 0x9E37'79B9'7F4A'7C15U);
-  bits = (bits ^ (bits >> 30U)) * 0xBF58'476D'1CE4'E5B9U;
-  bits = (bits ^ (bits >> 27U)) * 0x94D0'49BB'1331'11EBU;
-  return bits ^ (bits >> 31U);
-}
 
 // They keep the two uses of a run's seed apart.
 constexpr std::uint64_t for_order = 0;
@@ -78,14 +68,6 @@ std::vector<slice_plan> schedule::slices_for(std::int64_t step, int trainer, int
     }
   }
   return plans;
-}
-
-double schedule::rate_at(std::int64_t step) const {
-  if (static_cast<rate_schedule>(plan_.schedule()) == rate_schedule::constant) {
-    return plan_.rate();
-  }
-  return plan_.rate() *
-         (1 + std::cos(std::numbers::pi * static_cast<double>(step) / static_cast<double>(steps()))) / 2;
 }
 
 }  // namespace troupe

@@ -30,7 +30,7 @@ private:
   unsigned half_bits_;
 };
 
-/// Which samples go into which slice of which step, and at what rate. A pure function of the plan.
+/// Which samples go into which slice of which step. A pure function of the plan.
 class schedule {
 public:
   /// `plan.slices()` is not 0.
@@ -45,8 +45,6 @@ public:
 
   /// A run of consecutive slices.
   [[nodiscard]] std::vector<slice_plan> slices_for(std::int64_t step, int trainer, int trainers) const;
-
-  [[nodiscard]] double rate_at(std::int64_t step) const;
 
 private:
   [[nodiscard]] std::int64_t samples_in(std::int64_t step) const;

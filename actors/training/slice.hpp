@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/actors/parameters/options.hpp>
 #include <troupe/messages/array.hpp>
 
 #include <cstdint>
@@ -41,6 +42,9 @@ public:
   /// One parameter's part of them, in its shape.
   [[nodiscard]] array_view gradient(std::string_view parameter);
 
+  /// Adds to the gradients of a table's rows. It copies `gradients`, which has a row of float32 for each key.
+  void add_rows(const std::string& table, std::span<const std::uint64_t> keys, const array_view& gradients);
+
   /// Call first to save the zeroing, if every gradient will be overwritten.
   void skip_zeroing();
 
@@ -52,6 +56,7 @@ private:
   friend class training_state;
   slice(training_state& owner, slice_plan plan) : owner_{&owner}, plan_{std::move(plan)} {}
 
+  void check_open() const;
   const array& buffer(bool zeroed);
 
   training_state* owner_;
@@ -73,11 +78,14 @@ public:
   /// May be empty. Reporting each before starting the next needs the least memory. One thread at a time.
   [[nodiscard]] std::span<slice> slices() noexcept { return slices_; }
 
+  /// Changes the settings of a group of optimizers for this step. The first trainer's changes count.
+  void adjust(group_settings changes);
+
 private:
   friend class training_state;
-  explicit training_step(const training_state& owner) : owner_{&owner} {}
+  explicit training_step(training_state& owner) : owner_{&owner} {}
 
-  const training_state* owner_;
+  training_state* owner_;
   std::int64_t index_ = 0;
   std::vector<slice> slices_;
 };

@@ -22,8 +22,11 @@ constexpr int max_shared_buffers = 64;
 struct training::client {
   enum class phase : std::uint8_t { idle, waiting, failed };
 
-  client(std::shared_ptr<node_core> home, trainer_actor started, training_state::setup given)
-      : core{std::move(home)}, trainer{std::move(started)}, state{std::move(given)} {}
+  client(std::shared_ptr<node_core> home, trainer_actor started, training_state::setup given,
+         const message<proto::TrainingStarted>& from)
+      : core{std::move(home)},
+        trainer{std::move(started)},
+        state{std::move(given), from.body.step(), from.arrays} {}
 
   std::shared_ptr<node_core> core;
   trainer_actor trainer;
@@ -50,7 +53,7 @@ struct training::client {
           if (!outcome) {
             throw outcome.failure().during(fmt::format("step {}", self->state.progress().steps));
           }
-          return use(self->state, outcome.value().body);
+          return use(self->state, outcome.value());
         });
   }
 };
@@ -58,20 +61,27 @@ struct training::client {
 future<training> training::start_async(node& home, const std::vector<parameter>& parameters,
                                        const training_options& options) {
   const auto core = node_core::of(home).shared_from_this();
-  const parameter_layout layout{parameters};
-  training_state::setup setup{.plan = make_plan(parameters, options, device_manager{home}.operators()),
+  const device_manager devices{home};
+  const proto::TrainingPlan plan = make_plan(parameters, options, devices.operators());
+  const catalog layout{plan.catalog()};
+  const array_spec spec{element_type::float32, {layout.all_elements().size()}};
+  training_state::setup setup{.plan = plan,
                               .layout = layout,
-                              .weights = node_access(home)->allocate_shared(layout.spec()),
-                              .rank = home.rank()};
-  for (const auto& [name, initial] : parameters) {
-    initial.copy_to(layout.part(setup.weights, name).writable());
+                              .operators = devices.operators(),
+                              .weights = node_access(home)->allocate_shared(spec),
+                              .rank = home.rank(),
+                              .save_state = options.save_state,
+                              .load_state = options.load_state};
+  for (const parameter& given : parameters) {
+    given.initial.copy_to(layout.part(setup.weights, given.name).writable());
   }
-  setup.allocate_gradients = [core, spec = layout.spec(), made = 0]() mutable {
+  setup.allocate_gradients = [core, spec, made = 0]() mutable {
     return ++made <= max_shared_buffers ? node_access(core->handle())->allocate_shared(spec)
                                         : array::allocate(spec);
   };
 
-  const trainer_actor trainer = spawn_trainer(home, {setup.plan, options.device, setup.weights});
+  const trainer_actor trainer =
+      spawn_trainer(home, {plan, options.device, options.checkpoints, setup.weights});
   return future_access::transform(
       detail::typed_call(home, trainer, message<proto::StartTraining>{}, detail::patience::unlimited),
       [core, trainer,
@@ -81,12 +91,12 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
         }
         setup.trainer = started.value().body.trainer();
         setup.trainers = started.value().body.trainers();
-        setup.plan.set_slices(setup.plan.slices() > 0 ? setup.plan.slices() : setup.trainers);
+        setup.plan.set_slices(started.value().body.slices());
         if (setup.trainer == 0 && setup.trainers > setup.plan.slices()) {
           fmt::print(stderr, "troupe: warning: {} trainers share {} slices, so {} of them will be idle\n",
                      setup.trainers, setup.plan.slices(), setup.trainers - setup.plan.slices());
         }
-        return training{std::make_shared<client>(core, trainer, std::move(setup))};
+        return training{std::make_shared<client>(core, trainer, std::move(setup), started.value())};
       });
 }
 
@@ -108,13 +118,12 @@ training::~training() {
 future<training_step*> training::next_async() {
   client_->check_idle();
   if (!client_->state.has_open_step()) {
-    const auto ready = std::make_shared<detail::future_state<training_step*>>(client_->core->home());
-    ready->complete(client_->state.open_step());
-    return future{ready};
+    client_->state.begin();
+    return client_->core->ready<training_step*>(client_->state.open_step());
   }
   return client::ask(client_, client_->state.finish_step(),
-                     [](training_state& state, const proto::Applied& applied) {
-                       state.applied(applied);
+                     [](training_state& state, const message<proto::StepTaken>& taken) {
+                       state.applied(taken.body);
                        return state.open_step();
                      });
 }
@@ -139,9 +148,21 @@ future<std::vector<double>> training::evaluate_async(std::int64_t samples, std::
   message<proto::Tally> tally{{}, {array{std::move(table)}.reshaped({mine.count, width})}};
   tally.body.set_samples(samples);
   tally.body.set_batch(batch);
-  return client::ask(client_, std::move(tally), [](training_state&, const proto::Tallied& tallied) {
-    return std::vector<double>(tallied.sums().begin(), tallied.sums().end());
+  return client::ask(client_, std::move(tally), [](training_state&, const message<proto::Tallied>& tallied) {
+    return std::vector<double>(tallied.body.sums().begin(), tallied.body.sums().end());
   });
+}
+
+future<array> training::rows_async(const std::string& table, std::span<const std::uint64_t> keys) {
+  client_->check_idle();
+  message<proto::ReadRows> request{{}, {array::copy_of(keys)}};
+  request.body.set_table(client_->state.given().layout.table_named(table));
+  return client::ask(client_, std::move(request),
+                     [](training_state&, const message<proto::RowsRead>& read) { return read.arrays.at(0); });
+}
+
+const std::vector<saved_checkpoint>& training::checkpoints() const {
+  return client_->state.checkpoints();
 }
 
 std::vector<slice_plan> training::upcoming(std::int64_t step) const {

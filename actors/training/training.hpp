@@ -1,12 +1,14 @@
 #pragma once
 
+#include <troupe/actors/checkpoints/options.hpp>
+#include <troupe/actors/parameters/options.hpp>
 #include <troupe/actors/training/slice.hpp>
-#include <troupe/kernels/operator_descriptor.hpp>
 #include <troupe/runtime/node.hpp>
 
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,20 +19,7 @@ namespace troupe {
 struct parameter {
   std::string name;
   array_view initial;
-};
-
-enum class rate_schedule : std::uint8_t {
-  constant,
-  cosine,  ///< Falls from the rate towards 0 over the whole run.
-};
-
-struct optimizer_options {
-  /// An optimizer operator: sgd, momentum, adagrad, adadelta, rmsprop, adam, adamw, or your own of the same
-  /// shape.
-  std::string type = "sgd";
-  double rate = 0.01;
-  rate_schedule schedule = rate_schedule::constant;
-  std::vector<argument> settings;  ///< Its other attributes, such as `{"weight_decay", 0.1}`.
+  std::optional<optimizer_options> optimizer;  ///< In place of the run's.
 };
 
 /// Every trainer must give the same.
@@ -46,31 +35,59 @@ struct training_options {
   std::uint64_t seed = 0;
   bool shuffle = true;
   optimizer_options optimizer;
+  std::vector<table_options> tables;
 
-  /// Whether an infinity or NaN in a gradient stops the run before it changes a weight. One in a loss always
-  /// does.
-  bool check_finite = true;
+  /// Unless it is sync, each trainer's slices of a step are an update of their own, and the trainers meet
+  /// only at the end of an epoch and at a checkpoint.
+  troupe::consistency consistency;
+
+  /// A gradient whose norm, over all parameters and rows, is above this is scaled down to it. Infinity only
+  /// measures.
+  std::optional<double> clip_norm;
+
+  /// The loss is checked even with `ignore`.
+  troupe::non_finite non_finite = non_finite::error;
 
   /// Where each shard keeps and updates its weights. The default is its node's best device for the optimizer.
   std::string device;
+
+  /// The run resumes if the folder has a checkpoint. It saves one every so many steps, or with 0 after every
+  /// epoch, and at its end.
+  checkpoint_options checkpoints;
+  std::int64_t checkpoint_every = 0;
+
+  /// Your own state. `next` calls the first on the first trainer, before it applies a step that it will save.
+  /// When the run resumes, its first `next` gives those bytes to the second, on every trainer.
+  std::function<std::string()> save_state;
+  std::function<void(std::string_view)> load_state;
 };
 
-/// The same on every trainer.
+/// The same on every trainer, except that without sync the last step is this trainer's own part of it.
 struct training_progress {
   std::int64_t steps = 0;  ///< Applied so far.
   std::int64_t total_steps = 0;
   std::int64_t steps_per_epoch = 0;
+  std::int64_t slices = 0;
+
   double loss_sum = 0;  ///< Of the last step, over all its slices.
   double weight = 0;
+  std::optional<double> norm;  ///< Of its gradient before clipping, if there is a `clip_norm`.
+  bool skipped = false;        ///< Whether it was not finite, and so changed nothing.
 
   /// Whether the last step was the last of an epoch.
   [[nodiscard]] bool ended_epoch() const noexcept { return steps > 0 && steps % steps_per_epoch == 0; }
 };
 
+/// A save that has ended.
+struct saved_checkpoint {
+  std::int64_t step;
+  result<std::filesystem::path> folder;  ///< Its own, or why it failed. The run goes on either way.
+};
+
 /// Gives the metrics of samples `[first, first + count)`, each summed over them.
 using metrics_function = std::function<std::vector<double>(std::int64_t first, std::int64_t count)>;
 
-/// One trainer's side of a synchronous run. Every member of the job makes one of these or calls `host_shard`.
+/// One trainer's side of a run. Every member of the job makes one of these or calls `host_shard`.
 ///
 ///     troupe::training run{node, parameters, {.samples = 60000, .batch = 128, .epochs = 10, .slices = 8}};
 ///     while (auto step = run.next()) {
@@ -120,7 +137,16 @@ public:
   [[nodiscard]] std::span<const float> weights() const;
   [[nodiscard]] array_view weight(std::string_view parameter) const;
 
+  /// A matrix with a table's row for each key. After the loop it works while every trainer keeps its run.
+  [[nodiscard]] array rows(const std::string& table, std::span<const std::uint64_t> keys) {
+    return detail::block_on([&] { return rows_async(table, keys); });
+  }
+  [[nodiscard]] future<array> rows_async(const std::string& table, std::span<const std::uint64_t> keys);
+
   [[nodiscard]] const training_progress& progress() const;
+
+  /// On the first trainer, the saves that the last call of `next` has learnt of.
+  [[nodiscard]] const std::vector<saved_checkpoint>& checkpoints() const;
 
   /// This trainer's number, counted from 0 in order of rank, and how many there are.
   [[nodiscard]] int trainer() const;

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <troupe/actors/training/parameter_layout.hpp>
+#include <troupe/actors/parameters/exchange.hpp>
 #include <troupe/actors/training/partial_sums.hpp>
 #include <troupe/actors/training/schedule.hpp>
-#include <troupe/messages/message.hpp>
+#include <troupe/actors/training/training.hpp>
 
 #include <optional>
 
@@ -15,15 +15,19 @@ class training_state {
 public:
   struct setup {
     proto::TrainingPlan plan;  ///< With the number of slices filled in.
-    parameter_layout layout;
+    catalog layout;
+    operator_registry operators;
     array weights;  ///< Others write them, between `finish_step` and `applied`.
     int rank;
     int trainer;
     int trainers;
     std::function<array()> allocate_gradients;
+    std::function<std::string()> save_state;
+    std::function<void(std::string_view)> load_state;
   };
 
-  explicit training_state(setup given);
+  /// `stored` is the state of the checkpoint that has `steps` steps, if the run resumes from one.
+  training_state(setup given, std::int64_t steps, std::span<const array> stored);
 
   training_state(const training_state&) = delete;
   training_state& operator=(const training_state&) = delete;
@@ -34,8 +38,11 @@ public:
 
   /// Closes the open step. Its gradients are lent to the push until `applied`. Throws, and leaves the step
   /// open, if a slice has not been reported.
-  [[nodiscard]] message<proto::Push> finish_step();
-  void applied(const proto::Applied& outcome);
+  [[nodiscard]] message<proto::TakeStep> finish_step();
+  void applied(const proto::StepTaken& taken);
+
+  /// For a call of `next` that has no step to apply. Gives the user their state back, if that is due.
+  void begin();
 
   [[nodiscard]] std::vector<slice_plan> slices_for(std::int64_t step) const {
     return schedule_.slices_for(step, setup_.trainer, setup_.trainers);
@@ -43,10 +50,17 @@ public:
 
   [[nodiscard]] const setup& given() const noexcept { return setup_; }
   [[nodiscard]] const training_progress& progress() const noexcept { return progress_; }
+  [[nodiscard]] const std::vector<saved_checkpoint>& checkpoints() const noexcept { return checkpoints_; }
 
 private:
   friend class slice;
+  friend class training_step;
 
+  void note(const proto::Outcome& outcome);
+  void object(std::int64_t index, const std::string& fault);
+  void add_rows(std::int64_t index, const std::string& table, std::span<const std::uint64_t> keys,
+                const array_view& gradients);
+  void adjust(group_settings changes);
   void report(std::int64_t index, partial_sums::partial leaf);
   [[nodiscard]] std::optional<std::string> find_fault(const partial_sums::partial& leaf) const;
 
@@ -56,7 +70,13 @@ private:
   training_progress progress_;
   training_step step_{*this};
   bool open_ = false;
-  std::optional<error> objection_;
+  std::vector<saved_checkpoint> checkpoints_;
+  std::optional<array> stored_state_;
+
+  // Of the open step.
+  proto::Push push_;
+  std::vector<row_batch> rows_;
+  std::vector<group_settings> changes_;
 };
 
 }  // namespace troupe

@@ -26,7 +26,7 @@ std::string counted(std::int64_t count, std::string_view noun) {
 
 class json_display final : public progress_display {
 public:
-  void start(const job_outline& job) override {
+  void start(const job_outline& job, const proto::TrainReport& report) override {
     json nodes = json::array();
     for (int rank = 0; rank < std::ssize(job.pids); ++rank) {
       nodes.push_back(
@@ -34,8 +34,8 @@ public:
     }
     print({{"event", "start"},
            {"address", job.address},
-           {"step", 0},
-           {"slices", job.slices},
+           {"step", report.step()},
+           {"slices", report.slices()},
            {"nodes", nodes}});
   }
 
@@ -46,6 +46,14 @@ public:
            {"loss", report.loss()},
            {"test_accuracy", report.test_accuracy()},
            {"seconds", report.seconds()}});
+  }
+
+  void resumed(std::int64_t step, int trainers) override {
+    print({{"event", "resumed"}, {"step", step}, {"trainers", trainers}});
+  }
+
+  void checkpoint(const proto::TrainReport& report) override {
+    print({{"event", "checkpoint"}, {"step", report.step()}, {"path", report.path()}});
   }
 
   void lost(int rank, const std::string& reason) override {
@@ -76,13 +84,19 @@ public:
     }
   }
 
-  void start(const job_outline& job) override {
+  void start(const job_outline& job, const proto::TrainReport& report) override {
     epochs_ = job.epochs;
     const std::int64_t shards = std::ssize(job.pids) - job.trainers;
     line(fmt::format("training {} on {} from {}: {}{}, {}", counted(job.weights, "weight"),
                      counted(job.samples, "sample"), job.data, counted(job.trainers, "trainer"),
-                     shards > 0 ? ", " + counted(shards, "shard") : "", counted(job.slices, "slice")));
+                     shards > 0 ? ", " + counted(shards, "shard") : "", counted(report.slices(), "slice")));
+    first_step_ = report.step();
+    if (first_step_ > 0) {
+      line(fmt::format("resuming after step {} of {}", first_step_, report.total_steps()));
+    }
   }
+
+  void checkpoint(const proto::TrainReport& report) override { line("saved " + report.path()); }
 
   void progress(const proto::TrainReport& report) override {
     if (!with_bar_) {
@@ -90,8 +104,10 @@ public:
     }
     const double share = static_cast<double>(report.step()) / static_cast<double>(report.total_steps());
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - started_;
+    const auto steps_left = static_cast<double>(report.total_steps() - report.step());
+    const auto steps_taken = static_cast<double>(std::max<std::int64_t>(report.step() - first_step_, 1));
     const auto left =
-        static_cast<std::int64_t>(std::ceil(std::min(elapsed.count() * (1 - share) / share, 1e9)));
+        static_cast<std::int64_t>(std::ceil(std::min(elapsed.count() * steps_left / steps_taken, 1e9)));
     const std::string before = fmt::format("epoch {}/{} ", report.epoch(), epochs_);
     const std::string after =
         fmt::format(" {:3.0f}%  loss {:.4f}  {:.0f} samples/s  {}:{:02} left", 100 * share, report.loss(),
@@ -126,6 +142,7 @@ private:
   bool with_bar_;
   bool bar_shown_ = false;
   std::int64_t epochs_ = 0;
+  std::int64_t first_step_ = 0;
   std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
 };
 

@@ -14,7 +14,6 @@ struct job_outline {
   std::string data;
   std::int64_t samples;
   std::int64_t weights;
-  std::int64_t slices;
   std::int64_t epochs;
   int trainers;
   std::vector<int> pids;  ///< By rank. The trainers come first.
@@ -28,7 +27,9 @@ public:
 
   virtual ~progress_display() = default;
 
-  virtual void start(const job_outline& job) = 0;
+  virtual void start(const job_outline& job, const proto::TrainReport& report) = 0;
+  virtual void resumed(std::int64_t /*step*/, int /*trainers*/) {}
+  virtual void checkpoint(const proto::TrainReport& report) = 0;
   virtual void progress(const proto::TrainReport& /*report*/) {}
   virtual void epoch(const proto::TrainReport& report) = 0;
   virtual void lost(int /*rank*/, const std::string& /*reason*/) {}

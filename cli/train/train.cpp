@@ -1,24 +1,19 @@
-// The launcher's side of `troupe train`: it checks all input, starts the workers, and shows what they report.
+// The launcher's side of `troupe train`: it starts the workers, and shows what they report.
 
-#include <troupe/actors/devices/device_manager.hpp>
-#include <troupe/actors/parameters/optimizer_step.hpp>
-#include <troupe/actors/training/plan.hpp>
 #include <troupe/cli/commands.hpp>
-#include <troupe/cli/data/dataset.hpp>
-#include <troupe/cli/data/safetensors.hpp>
+#include <troupe/cli/data/weights_file.hpp>
 #include <troupe/cli/launch/launcher.hpp>
-#include <troupe/cli/train/model_file.hpp>
+#include <troupe/cli/train/job_plan.hpp>
 #include <troupe/cli/train/monitor.hpp>
 #include <troupe/cli/train/progress_display.hpp>
-#include <troupe/messages/array_header.hpp>
+#include <troupe/messages/fail.hpp>
 #include <troupe/messages/failure.hpp>
 #include <troupe/runtime/job_settings.hpp>
-#include <troupe/runtime/node_core.hpp>
-#include <troupe/runtime/os/os_environment.hpp>
 
 #include <openssl/sha.h>
 
 #include <mutex>
+#include <set>
 
 namespace troupe::cli {
 namespace {
@@ -66,75 +61,11 @@ struct monitor_state {
   std::function<void(report)> on_report;
 };
 
-void check_optimizer(const train_flags& flags, const operator_registry& operators) {
-  std::vector<std::string> known;
-  for (const operator_schema& schema : operators.schemas()) {
-    if (is_optimizer(schema)) {
-      known.push_back(schema.type());
-    }
-  }
-  if (std::ranges::count(known, flags.optimizer) == 0) {
-    refuse("--optimizer: '{}' is not one of {}", flags.optimizer, fmt::join(known, ", "));
-  }
-  if (std::isnan(flags.rate) || flags.rate < 0 || flags.rate > std::numeric_limits<float>::max()) {
-    refuse("--lr: {} is not a finite rate of 0 or more", flags.rate);
-  }
-}
-
-void check_device(const train_flags& flags, const operator_registry& operators, const proto::Model& model) {
-  explain_failure([] { return "--device"; },
-                  [&] {
-                    const device_name wanted = device_name::parse(flags.device);
-                    if (wanted.task) {
-                      refuse("each process uses a device of its own, so the name cannot have a task");
-                    }
-                    std::vector<std::string> needed = operator_types(model);
-                    needed.push_back(flags.optimizer);
-                    node alone = node_core::start(make_os_environment(), {});
-                    std::ignore =
-                        device_manager{alone, {.operators = operators}}.local().place(wanted, needed);
-                  });
-}
-
-dataset load_data(const std::string& folder) {
-  if (std::error_code ignored; folder == train_flags{}.data && !std::filesystem::exists(folder, ignored)) {
-    refuse("{} is missing: install Debian's package dataset-fashion-mnist, or give --data", folder);
-  }
-  return load_dataset(folder);
-}
-
-proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const operator_registry& operators) {
-  proto::TrainJob job;
-  *job.mutable_model() = load_model(flags.model, operators, {data.train.width(), data.classes});
-  check_device(flags, operators, job.model());
-  std::ignore =
-      make_plan({}, {.samples = data.train.count(), .batch = flags.batch, .epochs = flags.epochs}, operators);
-
-  const auto describe = [](const table& shared, proto::TrainJob::Table* entry) {
-    entry->set_file(shared.file.get());
-    write_spec(shared.values.spec(), *entry->mutable_spec());
-  };
-  describe(data.train.features, job.mutable_train_features());
-  describe(data.train.labels, job.mutable_train_labels());
-  describe(data.test.features, job.mutable_test_features());
-  describe(data.test.labels, job.mutable_test_labels());
-  job.set_trainers(flags.trainers);
-  job.set_slices(flags.slices > 0 ? flags.slices : flags.trainers);
-  job.set_batch(flags.batch);
-  job.set_epochs(flags.epochs);
-  job.set_optimizer(flags.optimizer);
-  job.set_rate(flags.rate);
-  job.set_seed(flags.seed);
-  job.set_device(flags.device);
-  return job;
-}
-
 job_outline start_workers(launcher& job, const train_flags& flags, const proto::TrainJob& plan) {
   job_outline outline{.address = job.address(),
                       .data = flags.data,
                       .samples = plan.train_labels().spec().shape(0),
                       .weights = 0,
-                      .slices = plan.slices(),
                       .epochs = plan.epochs(),
                       .trainers = plan.trainers()};
   for (const proto::Model::Parameter& entry : plan.model().parameters()) {
@@ -151,35 +82,63 @@ job_outline start_workers(launcher& job, const train_flags& flags, const proto::
   return outline;
 }
 
-/// Shows the workers' reports until all have ended, and returns the last. Throws the first cause if one
-/// fails.
-report follow(launcher& job, report_queue& reports, std::unique_ptr<progress_display>& display) {
+/// What the workers have reported so far.
+struct job_state {
+  job_outline outline;
+  bool started = false;
   std::optional<report> done;
-  std::map<int, error> complaints;
+  bool last_save_failed = false;
+  std::set<int> complainers;
   std::optional<error> lost_peer;
+
+  /// Throws if it is a first cause of failure.
+  void take(const report& next, progress_display& display) {
+    const proto::TrainReport& body = next.body;
+    if (body.kind() == proto::TrainReport::STARTED) {
+      started = true;
+      display.start(outline, body);
+    } else if (body.kind() == proto::TrainReport::RESUMED) {
+      display.resumed(body.step(), outline.trainers);
+    } else if (body.kind() == proto::TrainReport::PROGRESS) {
+      display.progress(body);
+    } else if (body.kind() == proto::TrainReport::EPOCH) {
+      display.epoch(body);
+    } else if (body.kind() == proto::TrainReport::CHECKPOINT) {
+      last_save_failed = body.has_failure();
+      if (!last_save_failed) {
+        display.checkpoint(body);
+      }
+    } else if (body.kind() == proto::TrainReport::DONE) {
+      done = next;
+    } else if (const error cause = from_proto(body.failure()); cause.code() == errc::lost_peer) {
+      complainers.insert(body.rank());
+      lost_peer = lost_peer.value_or(cause);
+    } else if (!started && cause.code() == errc::invalid_argument) {
+      throw usage_error{cause};
+    } else {
+      throw error{cause};
+    }
+  }
+};
+
+/// Shows the workers' reports until all have ended. Throws the first cause if one fails.
+void follow(launcher& job, report_queue& reports, job_state& state,
+            std::unique_ptr<progress_display>& display) {
+  const std::optional<report>& done = state.done;
+  const std::optional<error>& lost_peer = state.lost_peer;
   while (!job.children().finished() || (!done && !lost_peer)) {
     const child_event event =
         job.next_event(lost_peer || job.children().finished() ? std::optional{blame_limit} : std::nullopt);
     const std::vector<report> news = reports.take();
     for (const report& next : news) {
-      if (next.body.kind() == proto::TrainReport::PROGRESS) {
-        display->progress(next.body);
-      } else if (next.body.kind() == proto::TrainReport::EPOCH) {
-        display->epoch(next.body);
-      } else if (next.body.kind() == proto::TrainReport::DONE) {
-        done = next;
-      } else if (const error cause = from_proto(next.body.failure()); cause.code() == errc::lost_peer) {
-        complaints.emplace(next.body.rank(), lost_peer.emplace(lost_peer.value_or(cause)));
-      } else {
-        throw error{cause};
-      }
+      state.take(next, *display);
     }
     if (const auto* signal = std::get_if<own_signal>(&event)) {
       display.reset();
       job.children().die_of(signal->number);
     }
     if (const auto* ended = std::get_if<child_exit>(&event);
-        ended != nullptr && !ended->succeeded() && !complaints.contains(ended->rank)) {
+        ended != nullptr && !ended->succeeded() && !state.complainers.contains(ended->rank)) {
       const std::string reason = fmt::format("rank {} (pid {}) {}", ended->rank, ended->pid, ended->how());
       display->lost(ended->rank, reason);
       fail(errc::lost_peer, "a worker was lost: {}", reason);
@@ -192,7 +151,17 @@ report follow(launcher& job, report_queue& reports, std::unique_ptr<progress_dis
   if (lost_peer || !done) {
     throw lost_peer.value_or(error{errc::lost_peer, "the workers ended without a result"});
   }
-  return *done;
+}
+
+std::vector<tensor_source> tensors_of(const proto::Model& model, const array& weights) {
+  std::vector<tensor_source> tensors;
+  std::int64_t first = 0;
+  for (const proto::Model::Parameter& entry : model.parameters()) {
+    const array_spec spec{element_type::float32, {entry.shape().begin(), entry.shape().end()}};
+    tensors.push_back(tensor_of(entry.name(), weights.part(first, spec.size()).reshaped(spec.shape)));
+    first += spec.size();
+  }
+  return tensors;
 }
 
 std::string sha256(std::span<const std::byte> bytes) {
@@ -206,10 +175,7 @@ std::string sha256(std::span<const std::byte> bytes) {
 int train(const train_flags& flags) {
   const operator_registry operators = all_operators();
   const lane_choice lane = checking_input([&] {
-    check_optimizer(flags, operators);
-    if (!flags.save.empty()) {
-      check_can_save(flags.save);
-    }
+    check_flags(flags, operators);
     return explain_failure([] { return "--lane"; }, [&] { return parse_lane(flags.lane); });
   });
   const dataset data = checking_input([&] { return load_data(flags.data); });
@@ -224,13 +190,16 @@ int train(const train_flags& flags) {
   give_name(job.head(), spawn<monitor_state>(job.head(), plan, forward), monitor_name);
 
   std::unique_ptr<progress_display> display = progress_display::make(flags.json);
-  display->start(start_workers(job, flags, plan));
-  const report done = follow(job, reports, display);
-  const array& weights = done.arrays.at(0);
+  job_state state{start_workers(job, flags, plan)};
+  follow(job, reports, state, display);
+  const array& weights = state.done->arrays.at(0);
   if (!flags.save.empty()) {
-    save_safetensors(job.head().disk(), flags.save, plan.model(), weights);
+    save_weights(flags.save, tensors_of(plan.model(), weights));
   }
-  display->done(done.body, sha256(weights.bytes()));
+  display->done(state.done->body, sha256(weights.bytes()));
+  if (state.last_save_failed) {
+    fail(errc::system, "training has finished, but its last checkpoint was not saved");
+  }
   return status_done;
 }
 

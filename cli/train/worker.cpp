@@ -14,6 +14,7 @@
 #include <csignal>
 #include <numeric>
 #include <random>
+#include <sstream>
 
 namespace troupe::cli {
 namespace {
@@ -28,7 +29,15 @@ samples open_samples(const proto::TrainJob::Table& features, const proto::TrainJ
           table::open(descriptor{labels.file()}, read_spec(labels.spec()))};
 }
 
-training start_training(node& home, const proto::TrainJob& job, std::int64_t sample_count) {
+/// Of the epoch so far. Checkpoints keep it as text.
+struct epoch_totals {
+  double loss = 0;
+  double weight = 0;
+  double seconds = 0;
+};
+
+training start_training(node& home, const proto::TrainJob& job, std::int64_t sample_count,
+                        epoch_totals& totals) {
   std::mt19937_64 random{job.seed()};
   std::vector<array> values;
   std::vector<parameter> parameters;
@@ -50,7 +59,17 @@ training start_training(node& home, const proto::TrainJob& job, std::int64_t sam
            .slices = job.slices(),
            .seed = job.seed(),
            .optimizer = {.type = job.optimizer(), .rate = job.rate(), .schedule = rate_schedule::cosine},
-           .device = job.device()}};
+           .consistency = consistency::parse(job.consistency()),
+           .device = job.device(),
+           .checkpoints = {.folder = job.checkpoint(),
+                           .settings = {job.settings().begin(), job.settings().end()}},
+           .checkpoint_every = job.checkpoint_every(),
+           .save_state =
+               [&totals] { return fmt::format("{} {} {}", totals.loss, totals.weight, totals.seconds); },
+           .load_state =
+               [&totals](std::string_view text) {
+                 std::istringstream{std::string{text}} >> totals.loss >> totals.weight >> totals.seconds;
+               }}};
 }
 
 /// Shuffled samples are in no cache, and too short for the processor to fetch ahead by itself.
@@ -134,10 +153,25 @@ private:
   std::vector<float> losses_;
 };
 
+void report_checkpoints(node& home, const monitor_actor& monitor, const training& run) {
+  for (const auto& [step, folder] : run.checkpoints()) {
+    message<proto::TrainReport> report;
+    report.body.set_kind(proto::TrainReport::CHECKPOINT);
+    report.body.set_step(step);
+    if (folder) {
+      report.body.set_path(folder.value().string());
+    } else {
+      *report.body.mutable_failure() = to_proto(folder.failure());
+    }
+    send(home, monitor, std::move(report));
+  }
+}
+
 void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob& job) {
   const samples train_data = open_samples(job.train_features(), job.train_labels());
   const samples test_data = open_samples(job.test_features(), job.test_labels());
-  training run = start_training(home, job, train_data.count());
+  epoch_totals totals;
+  training run = start_training(home, job, train_data.count(), totals);
   network model{job.model(), device_manager{home}.open(job.device(), operator_types(job.model())), run};
 
   proto::TrainReport status;
@@ -155,32 +189,47 @@ void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob
     status.set_test_accuracy(correct.at(0) / static_cast<double>(test_data.count()));
   };
 
-  status.set_total_steps(run.progress().total_steps);
-  training_step* step = run.next();
-  for (std::int64_t epoch = 1; step != nullptr; ++epoch) {
-    const time_point start = home.now();
-    time_point reported = start;
-    double loss_sum = 0;
-    status.set_epoch(epoch);
-    status.set_samples(0);
-    do {
-      for (slice& part : step->slices()) {
-        model.learn(train_data, part);
-      }
-      step = run.next();
-      loss_sum += run.progress().loss_sum;
-      status.set_step(run.progress().steps);
-      status.set_samples(status.samples() + run.progress().weight);
-      status.set_loss(loss_sum / status.samples());
+  const training_progress& progress = run.progress();
+  const std::int64_t first_step = progress.steps;
+  status.set_step(first_step);
+  status.set_total_steps(progress.total_steps);
+  status.set_slices(progress.slices);
+  report(proto::TrainReport::STARTED);
+  time_point counted = home.now();
+  time_point reported = counted;
+  for (bool more = true; more;) {
+    training_step* step = run.next();
+    more = step != nullptr;
+    if (first_step > 0 && progress.steps == first_step + 1) {
+      report(proto::TrainReport::RESUMED);
+    }
+    report_checkpoints(home, monitor, run);
+    if (progress.steps > 0) {  // After resuming too: the state is from before that step was applied.
       const time_point now = home.now();
-      status.set_seconds(std::chrono::duration<double>{now - start}.count());
+      totals.loss += progress.loss_sum;
+      totals.weight += progress.weight;
+      totals.seconds += std::chrono::duration<double>{now - std::exchange(counted, now)}.count();
+      status.set_step(progress.steps);
+      status.set_epoch(((progress.steps - 1) / progress.steps_per_epoch) + 1);
+      status.set_samples(static_cast<double>(progress.ended_epoch()
+                                                 ? train_data.count()
+                                                 : progress.steps % progress.steps_per_epoch * job.batch()));
+      status.set_loss(totals.loss / totals.weight);
+      status.set_seconds(totals.seconds);
       if (now - reported > progress_interval) {
         reported = now;
         report(proto::TrainReport::PROGRESS);
       }
-    } while (!run.progress().ended_epoch());
-    test();
-    report(proto::TrainReport::EPOCH);
+    }
+    if (progress.ended_epoch()) {
+      test();
+      report(proto::TrainReport::EPOCH);
+      totals = {};
+      counted = home.now();
+    }
+    for (slice& part : more ? step->slices() : std::span<slice>{}) {
+      model.learn(train_data, part);
+    }
   }
   if (job.epochs() == 0) {
     test();

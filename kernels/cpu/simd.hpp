@@ -50,19 +50,21 @@ void reduce(const reduction& work, std::int64_t first, std::int64_t count);
 void combine(reduce_op op, element_type type, const std::byte* left, const std::byte* right,
              std::byte* output, std::int64_t count);
 
+template <class T>
 struct weight_update {
   update_rule rule;
-  update_constants<float> constants;
+  update_constants<T> constants;
   const sum_tree& tree;
-  std::span<const float* const> gradients;
-  float* weights;
-  std::array<float*, 2> state;
-  std::span<float* const> copies;  ///< Each gets the new weights too.
+  std::span<const T* const> gradients;
+  T* weights;
+  std::array<T*, 2> state;
+  std::span<T* const> copies;  ///< Each gets the new weights too.
 };
 
 /// Sums the gradients, applies the rule and writes the copies, in one pass over elements
 /// `[first, first + count)`.
-void update(const weight_update& work, std::int64_t first, std::int64_t count);
+void update(const weight_update<float>& work, std::int64_t first, std::int64_t count);
+void update(const weight_update<double>& work, std::int64_t first, std::int64_t count);
 
 /// Converts as convert.hpp says.
 void cast(element_type from, const std::byte* source, element_type to, std::byte* target, std::int64_t count);

@@ -24,7 +24,6 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr std::size_t block_size = 512;
 constexpr std::size_t prefetch_distance = 256;
-using block = std::array<float, block_size>;
 
 template <class V>
 HWY_INLINE V root(V value) {
@@ -34,20 +33,20 @@ HWY_INLINE V root(V value) {
 #include <troupe/kernels/update_rules.inc>
 
 /// Calls `step(tag, i)` for whole vectors, and then for single elements.
-template <class Step>
+template <class T, class Step>
 HWY_INLINE void sweep(std::size_t count, const Step& step) {
-  const hn::ScalableTag<float> whole;
+  const hn::ScalableTag<T> whole;
   std::size_t i = 0;
   for (; i + hn::Lanes(whole) <= count; i += hn::Lanes(whole)) {
     step(whole, i);
   }
   for (; i < count; ++i) {
-    step(hn::CappedTag<float, 1>{}, i);
+    step(hn::CappedTag<T, 1>{}, i);
   }
 }
 
-template <class Tag>
-HWY_INLINE update_constants<hn::Vec<Tag>> broadcast(Tag tag, const update_constants<float>& c) {
+template <class Tag, class T>
+HWY_INLINE update_constants<hn::Vec<Tag>> broadcast(Tag tag, const update_constants<T>& c) {
   return {hn::Set(tag, c.divisor),     hn::Set(tag, c.rate),
           hn::Set(tag, c.decay),       hn::Set(tag, c.epsilon),
           hn::Set(tag, c.keep_first),  hn::Set(tag, c.take_first),
@@ -55,26 +54,27 @@ HWY_INLINE update_constants<hn::Vec<Tag>> broadcast(Tag tag, const update_consta
           hn::Set(tag, c.root_scale),  c.has_decay};
 }
 
-void add(const float* left, const float* right, float* sum, std::size_t count) {
-  sweep(count, [&](auto tag, std::size_t i) HWY_ATTR {
+template <class T>
+void add(const T* left, const T* right, T* sum, std::size_t count) {
+  sweep<T>(count, [&](auto tag, std::size_t i) HWY_ATTR {
     hn::StoreU(hn::LoadU(tag, left + i) + hn::LoadU(tag, right + i), tag, sum + i);
   });
 }
 
 /// Updates one block from the gradient `left + right`, or `left` alone if `right` is null.
-template <update_rule Rule>
-void update_block(const weight_update& work, const float* left, const float* right, std::size_t offset,
+template <update_rule Rule, class T>
+void update_block(const weight_update<T>& work, const T* left, const T* right, std::size_t offset,
                   std::size_t count) {
-  const update_constants<float> constants = work.constants;
-  float* const weights = work.weights;
-  const std::array<float*, 2> state = work.state;
-  const std::span<float* const> copies = work.copies;
-  sweep(count, [&](auto tag, std::size_t i) HWY_ATTR {
+  const update_constants<T> constants = work.constants;
+  T* const weights = work.weights;
+  const std::array<T*, 2> state = work.state;
+  const std::span<T* const> copies = work.copies;
+  sweep<T>(count, [&](auto tag, std::size_t i) HWY_ATTR {
     const std::size_t at = offset + i;
     // Other processes have just written some gradients and read the copies, so these lie in other cores'
     // caches.
     __builtin_prefetch(left + i + prefetch_distance);
-    for (float* copy : copies) {
+    for (T* copy : copies) {
       prefetch_for_writing(copy + at + prefetch_distance);
     }
     auto gradient = hn::LoadU(tag, left + i);
@@ -93,21 +93,22 @@ void update_block(const weight_update& work, const float* left, const float* rig
     if constexpr (state_count(Rule) > 1) {
       hn::StoreU(second, tag, state[1] + at);
     }
-    for (float* copy : copies) {
+    for (T* copy : copies) {
       hn::StoreU(weight, tag, copy + at);
     }
   });
 }
 
-void update_range(const weight_update& work, std::size_t first, std::size_t end) {
+template <class T>
+void update_range(const weight_update<T>& work, std::size_t first, std::size_t end) {
   using enum update_rule;
-  constexpr std::array rules{update_block<sgd>,     update_block<momentum>, update_block<nesterov>,
-                             update_block<adagrad>, update_block<adadelta>, update_block<rmsprop>,
-                             update_block<adam>,    update_block<adamw>};
+  constexpr std::array rules{update_block<sgd, T>,     update_block<momentum, T>, update_block<nesterov, T>,
+                             update_block<adagrad, T>, update_block<adadelta, T>, update_block<rmsprop, T>,
+                             update_block<adam, T>,    update_block<adamw, T>};
   const auto apply = rules.at(static_cast<std::size_t>(work.rule));
 
-  alignas(64) std::array<block, sum_tree::max_depth> sums;
-  std::array<const float*, sum_tree::max_depth> stack{};
+  alignas(64) std::array<std::array<T, block_size>, sum_tree::max_depth> sums;
+  std::array<const T*, sum_tree::max_depth> stack{};
   for (std::size_t offset = first; offset < end; offset += block_size) {
     const std::size_t count = std::min(block_size, end - offset);
     work.tree.walk(
@@ -120,6 +121,14 @@ void update_range(const weight_update& work, std::size_t first, std::size_t end)
         });
     apply(work, stack[0], stack[1], offset, count);
   }
+}
+
+void update_floats(const weight_update<float>& work, std::size_t first, std::size_t end) {
+  update_range(work, first, end);
+}
+
+void update_doubles(const weight_update<double>& work, std::size_t first, std::size_t end) {
+  update_range(work, first, end);
 }
 
 bool all_finite_range(const float* values, std::size_t count) {
@@ -142,13 +151,19 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace troupe::cpu {
 
-HWY_EXPORT(update_range);
+HWY_EXPORT(update_floats);
+HWY_EXPORT(update_doubles);
 HWY_EXPORT(all_finite_range);
 HWY_EXPORT(target);
 
-void update(const weight_update& work, std::int64_t first, std::int64_t count) {
+void update(const weight_update<float>& work, std::int64_t first, std::int64_t count) {
   const ieee_mode mode;
-  HWY_DYNAMIC_DISPATCH(update_range)(work, first, first + count);
+  HWY_DYNAMIC_DISPATCH(update_floats)(work, first, first + count);
+}
+
+void update(const weight_update<double>& work, std::int64_t first, std::int64_t count) {
+  const ieee_mode mode;
+  HWY_DYNAMIC_DISPATCH(update_doubles)(work, first, first + count);
 }
 
 bool all_finite(std::span<const float> values) {

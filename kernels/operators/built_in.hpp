@@ -3,6 +3,7 @@
 // The families of built-in operators, and the checks that their inference functions share.
 
 #include <troupe/kernels/operator_registry.hpp>
+#include <troupe/kernels/sum_tree.hpp>
 #include <troupe/messages/fail.hpp>
 
 #include <string_view>
@@ -11,9 +12,18 @@ namespace troupe {
 
 void add_arithmetic(operator_registry& registry);
 void add_optimizers(operator_registry& registry);
+void add_square_sums(operator_registry& registry);
 void add_fully_connected(operator_registry& registry);
 void add_activations(operator_registry& registry);
 void add_losses(operator_registry& registry);
+
+/// What the optimizers and square_sums share: the input Gradients, and the attributes that say how to sum
+/// them.
+void add_gradients(schema_builder& schema);
+
+/// Throws unless `model`, which is in `slot`, is float32 or float64, and all gradients are like it.
+void check_gradients(const operands<array_spec>& specs, std::string_view slot, const array_spec& model);
+[[nodiscard]] sum_tree tree_of_gradients(const operands<array_view>& views);
 
 inline void expect_spec(std::string_view slot, const array_spec& given, const array_spec& wanted) {
   if (given != wanted) {

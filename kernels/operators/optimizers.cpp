@@ -94,8 +94,8 @@ std::vector<optimizer_family> families() {
 
 operator_schema schema_of(const optimizer_family& family) {
   schema_builder schema{family.type, family.comment};
-  schema.input("Gradients", "Partial sums, which are added in the fixed tree order.", {.list = true})
-      .output("Weights", "float32.", {.in_place = true});
+  add_gradients(schema);
+  schema.output("Weights", "float32 or float64, like all the other arrays.", {.in_place = true});
   for (const auto& [name, comment] : family.state) {
     schema.output(name, fmt::format("{} Starts as zeros.", comment), {.in_place = true});
   }
@@ -104,12 +104,6 @@ operator_schema schema_of(const optimizer_family& family) {
       .attribute("rate", Attribute::DOUBLE, "The learning rate.", {.at_least = 0, .at_most = largest})
       .attribute("step", Attribute::INT64, "The number of this step, counted from 1.",
                  {.default_value = 1, .at_least = 1})
-      .attribute("divisor", Attribute::DOUBLE, "The summed gradient is divided by this.",
-                 {.default_value = 1, .at_least = 0})
-      .attribute(
-          "positions", Attribute::INT64S,
-          "For each partial sum, the position of its first term in the tree. Empty means 0, 1, 2 and so on.",
-          {.default_value = std::vector<int>{}, .at_least = 0})
       .attribute("weight_decay", Attribute::DOUBLE, "The strength of the pull towards zero.",
                  {.default_value = family.weight_decay, .at_least = 0});
   family.add_settings(schema);
@@ -118,20 +112,10 @@ operator_schema schema_of(const optimizer_family& family) {
 
 void infer_update(operands<array_spec>& specs) {
   const array_spec weights = specs.output("Weights");
-  expect_float32("Weights", weights);
-  for (const array_spec& gradient : specs.all_inputs) {
-    expect_spec("Gradients", gradient, weights);
-  }
+  check_gradients(specs, "Weights", weights);
   std::ranges::fill(specs.outputs("Copies"), weights);
   for (std::size_t position = 0; position < specs.all_outputs.size(); ++position) {
     expect_spec(specs.op.slot_of_output(position).name(), specs.all_outputs[position], weights);
-  }
-  const std::size_t positions = specs.op.attribute<std::vector<std::int64_t>>("positions").size();
-  if (positions != 0 && positions != specs.all_inputs.size()) {
-    refuse("'positions' has {} entries for {} gradients", positions, specs.all_inputs.size());
-  }
-  if (specs.op.attribute<double>("divisor") == 0) {
-    refuse("'divisor' must not be 0");
   }
 }
 
@@ -144,7 +128,8 @@ double power(double base, std::int64_t exponent) {
   return product;
 }
 
-update_constants<float> constants_of(update_rule rule, const operation& op) {
+template <class T>
+update_constants<T> constants_of(update_rule rule, const operation& op) {
   const cpu::ieee_mode mode;
   const auto setting = [&](std::string_view name) { return op.attribute<double>(name); };
   double rate = setting("rate");
@@ -167,7 +152,7 @@ update_constants<float> constants_of(update_rule rule, const operation& op) {
     rate /= 1 - power(keep_first, step);
     root_scale = 1 / std::sqrt(1 - power(keep_second, step));
   }
-  const auto round = [](double value) { return static_cast<float>(value); };
+  const auto round = [](double value) { return static_cast<T>(value); };
   return {.divisor = round(setting("divisor")),
           .rate = round(rate),
           .decay = round(decay),
@@ -180,37 +165,73 @@ update_constants<float> constants_of(update_rule rule, const operation& op) {
           .has_decay = weight_decay != 0};
 }
 
-void run_update(update_rule rule, operands<array_view>& views, device_backend& device) {
-  std::vector<const float*> gradients;
+template <class T>
+void run_update_of(update_rule rule, operands<array_view>& views, device_backend& device) {
+  std::vector<const T*> gradients;
   gradients.reserve(views.all_inputs.size());
   for (const array_view& view : views.all_inputs) {
-    gradients.push_back(view.values<const float>().data());
+    gradients.push_back(view.values<const T>().data());
   }
-  std::vector<float*> copies;
+  std::vector<T*> copies;
   for (const array_view& view : views.outputs("Copies")) {
     if (view.size() > 0) {
-      copies.push_back(view.values<float>().data());
+      copies.push_back(view.values<T>().data());
     }
   }
   const auto state = [&](int index) {
-    return index < state_count(rule) ? views.all_outputs[index + 1].values<float>().data() : nullptr;
+    return index < state_count(rule) ? views.all_outputs[index + 1].values<T>().data() : nullptr;
   };
-  const auto positions = views.op.attribute<std::vector<std::int64_t>>("positions");
-  const sum_tree tree = positions.empty() ? sum_tree{gradients.size()} : sum_tree{positions};
+  const sum_tree tree = tree_of_gradients(views);
   const bool nesterov = rule == update_rule::momentum && views.op.attribute<bool>("nesterov");
-  const std::span weights = views.output("Weights").values<float>();
-  const cpu::weight_update work{.rule = nesterov ? update_rule::nesterov : rule,
-                                .constants = constants_of(rule, views.op),
-                                .tree = tree,
-                                .gradients = gradients,
-                                .weights = weights.data(),
-                                .state = {state(0), state(1)},
-                                .copies = copies};
+  const std::span weights = views.output("Weights").values<T>();
+  const cpu::weight_update<T> work{.rule = nesterov ? update_rule::nesterov : rule,
+                                   .constants = constants_of<T>(rule, views.op),
+                                   .tree = tree,
+                                   .gradients = gradients,
+                                   .weights = weights.data(),
+                                   .state = {state(0), state(1)},
+                                   .copies = copies};
   device.for_each_part(std::ssize(weights), cpu::part_size,
                        [&](std::int64_t first, std::int64_t count) { cpu::update(work, first, count); });
 }
 
+void run_update(update_rule rule, operands<array_view>& views, device_backend& device) {
+  const bool wide = views.output("Weights").type() == element_type::float64;
+  (wide ? run_update_of<double> : run_update_of<float>)(rule, views, device);
+}
+
 }  // namespace
+
+void add_gradients(schema_builder& schema) {
+  schema.input("Gradients", "Partial sums, which are added in the fixed tree order.", {.list = true})
+      .attribute("divisor", Attribute::DOUBLE, "The summed gradient is divided by this.",
+                 {.default_value = 1, .at_least = 0})
+      .attribute(
+          "positions", Attribute::INT64S,
+          "For each partial sum, the position of its first term in the tree. Empty means 0, 1, 2 and so on.",
+          {.default_value = std::vector<int>{}, .at_least = 0});
+}
+
+void check_gradients(const operands<array_spec>& specs, std::string_view slot, const array_spec& model) {
+  if (model.type != element_type::float64) {
+    expect_float32(slot, model);
+  }
+  for (const array_spec& gradient : specs.all_inputs) {
+    expect_spec("Gradients", gradient, model);
+  }
+  const std::size_t positions = specs.op.attribute<std::vector<std::int64_t>>("positions").size();
+  if (positions != 0 && positions != specs.all_inputs.size()) {
+    refuse("'positions' has {} entries for {} gradients", positions, specs.all_inputs.size());
+  }
+  if (specs.op.attribute<double>("divisor") == 0) {
+    refuse("'divisor' must not be 0");
+  }
+}
+
+sum_tree tree_of_gradients(const operands<array_view>& views) {
+  const auto positions = views.op.attribute<std::vector<std::int64_t>>("positions");
+  return positions.empty() ? sum_tree{views.all_inputs.size()} : sum_tree{positions};
+}
 
 void add_optimizers(operator_registry& registry) {
   for (const optimizer_family& family : families()) {

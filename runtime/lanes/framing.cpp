@@ -90,6 +90,14 @@ void frame_writer::write_parcel(lane& pipe, parcel_office::box_id box, std::span
   pipe.flush();
 }
 
+void frame_writer::copy_lent() {
+  for (piece& waiting : queue_) {
+    if (array_sharing::is_lent(waiting.memory)) {
+      waiting.memory = array::copy_of(waiting.memory);
+    }
+  }
+}
+
 void frame_writer::pump(lane& pipe) {
   for (; !queue_.empty(); queue_.pop_front(), written_ = 0) {
     const piece& next = queue_.front();

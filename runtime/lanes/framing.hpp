@@ -35,6 +35,9 @@ public:
   /// Writes as much as the lane takes.
   void pump(lane& pipe);
 
+  /// Replaces each lent array in the queue with a copy.
+  void copy_lent();
+
   [[nodiscard]] bool has_backlog() const noexcept { return !queue_.empty(); }
 
 private:

@@ -64,6 +64,7 @@ void link::on_connected() {
     proto::LinkPacket packet;
     proto::LinkPacket::Hello& hello = *packet.mutable_hello();
     *hello.mutable_member() = context_.self;
+    hello.set_guest(guest_);
     hello.set_lane(static_cast<std::uint32_t>(context_.lanes));
     if (may_share_memory()) {
       offer_.emplace(context_.home, hello);
@@ -91,6 +92,7 @@ void link::welcome(const proto::LinkPacket::Hello& hello) {
   answer.mutable_welcome()->set_ticket(ticket_);
   channel_->send(answer, {});
   peer_ = hello.member();
+  guest_ = hello.guest();
   if (ticket_ == 0) {
     open(std::move(shared));
   }

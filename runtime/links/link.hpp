@@ -63,6 +63,10 @@ public:
        std::uint64_t ticket = 0);
   ~link() override;
 
+  /// Call it before `start`, on a link that is dialled to a node of another job.
+  void make_guest() noexcept { guest_ = true; }
+  [[nodiscard]] bool is_guest() const noexcept { return guest_; }
+
   /// Starts the handshake. Events may follow at once.
   void start();
 
@@ -92,6 +96,9 @@ public:
   void send_parcel(parcel_office::box_id box, std::span<const std::byte> head,
                    std::span<const std::byte> payload);
   [[nodiscard]] bool is_congested() const noexcept { return writer_.has_backlog(); }
+
+  /// Copies the lent arrays that still wait to be written, so that their memory may go.
+  void copy_backlog() { writer_.copy_lent(); }
 
   /// Lets the peer map a segment, and returns whether it can.
   bool share(const std::shared_ptr<const segment>& memory);
@@ -137,6 +144,7 @@ private:
   frame_reader reader_;
   proto::Member peer_;
   std::string local_host_;
+  bool guest_ = false;
   bool opened_ = false;
   bool closed_ = false;
   bool peer_left_ = false;

@@ -28,6 +28,40 @@ void link_table::dial(const std::string& address, dial_callback done, std::uint6
   links_.emplace_back(std::move(dialled), std::move(done), address).connection->start();
 }
 
+void link_table::visit(const std::string& address, dial_callback done) {
+  const auto under_way = std::ranges::find_if(links_, [&](const entry& other) {
+    return other.connection->is_guest() && other.address == address && other.on_dialled;
+  });
+  if (under_way != links_.end()) {
+    under_way->on_dialled = [first = std::move(under_way->on_dialled), done = std::move(done)](
+                                link& dialled, const result<void>& outcome) {
+      first(dialled, outcome);
+      done(dialled, outcome);
+    };
+    return;
+  }
+  auto dialled = std::make_shared<link>(context_, context_.home.connect(address), link_role::dialler);
+  dialled->make_guest();
+  links_.emplace_back(std::move(dialled), std::move(done), address).connection->start();
+}
+
+link* link_table::link_to(std::uint64_t node) const {
+  for (const auto* open : {&open_, &guests_}) {
+    if (const auto found = open->find(node); found != open->end()) {
+      return found->second;
+    }
+  }
+  return nullptr;
+}
+
+link* link_table::link_to(const std::string& address) const {
+  const auto found = std::ranges::find_if(links_, [&](const entry& other) {
+    return other.connection->is_open() &&
+           (other.address == address || other.connection->peer().address() == address);
+  });
+  return found != links_.end() ? found->connection.get() : nullptr;
+}
+
 link* link_table::awaiting(link_role role, std::uint64_t ticket) const {
   const auto found = std::ranges::find_if(links_, [&](const entry& other) {
     return other.connection->role() == role && other.connection->awaited_ticket() == ticket;
@@ -61,7 +95,7 @@ void link_table::admit(const proto::Member& peer) {
 }
 
 void link_table::on_open(link& opened) {
-  open_.emplace(opened.peer().node(), &opened);
+  (opened.is_guest() ? guests_ : open_).emplace(opened.peer().node(), &opened);
   handlers_.on_open(opened);
   if (const dial_callback done = std::exchange(find(opened)->on_dialled, nullptr)) {
     done(opened, {});
@@ -74,7 +108,7 @@ void link_table::on_close(link& closed, const error& reason) {
   links_.erase(position);
   context_.home.loop().post([keep = removed.connection] {});  // Its own code is still running.
   if (closed.was_opened()) {
-    open_.erase(closed.peer().node());
+    (closed.is_guest() ? guests_ : open_).erase(closed.peer().node());
     banned_.insert(closed.peer().node());
     handlers_.on_close(closed, reason);
   } else if (removed.on_dialled) {

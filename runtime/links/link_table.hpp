@@ -34,17 +34,25 @@ public:
 
   void dial(const std::string& address, dial_callback done) { dial(address, std::move(done), 0); }
 
+  /// The same for a node of another job. Such a *guest* link carries calls, and neither job is told of it.
+  void visit(const std::string& address, dial_callback done);
+
   /// Closes the link to a node, and refuses it from now on.
   void ban(std::uint64_t node, const error& reason);
 
   /// Stops listening, and closes every link for which `keep` is false.
   void close(const error& reason, const std::function<bool(const link&)>& keep = nullptr);
 
-  /// By node id.
+  /// Those within the job, and the guest links, by node id.
   [[nodiscard]] const std::map<std::uint64_t, link*>& open_links() const noexcept { return open_; }
+  [[nodiscard]] const std::map<std::uint64_t, link*>& guest_links() const noexcept { return guests_; }
+
+  /// The open link of either kind to a node, or to an address that was dialled or is listened on. Else null.
+  [[nodiscard]] link* link_to(std::uint64_t node) const;
+  [[nodiscard]] link* link_to(const std::string& address) const;
 
   [[nodiscard]] bool is_known(std::uint64_t node) const {
-    return open_.contains(node) || banned_.contains(node);
+    return link_to(node) != nullptr || banned_.contains(node);
   }
 
   [[nodiscard]] segment_table& segments() noexcept { return segments_; }
@@ -75,6 +83,7 @@ private:
   std::unique_ptr<listener> listener_;
   std::list<entry> links_;  // Oldest first.
   std::map<std::uint64_t, link*> open_;
+  std::map<std::uint64_t, link*> guests_;
   std::set<std::uint64_t> banned_;  // A node has one link to another in its life.
 };
 

@@ -94,7 +94,7 @@ future<detail::any_actor> detail::spawn_on(node& home, int rank, const spawn_req
   const node_access core{home};
   const result<std::uint64_t> host = core->node_of_rank(rank);
   if (!host) {
-    return core->failed<any_actor>(host.failure());
+    return core->ready<any_actor>(host.failure());
   }
   core->messaging().codecs().learn(request.codecs);
   message<proto::Spawn> spawn{{}, request.arrays};

@@ -29,7 +29,7 @@ future<caf::message> call(node& home, const any_actor& receiver, caf::message co
   const bool may_block = environment::held() == nullptr;
   const node_access core{home};
   if (!core->has_messaging()) {
-    return core->failed<caf::message>(node_core::gone());
+    return core->ready<caf::message>(node_core::gone());
   }
   return core->messaging().call(receiver, std::move(content), limit, may_block);
 }

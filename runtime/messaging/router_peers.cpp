@@ -68,7 +68,7 @@ detail::any_actor router::resolve(actor_address address, const std::string& name
   if (!proxy) {
     const int rank = connection.peer().rank();
     proxy = make_handle(std::make_shared<remote_actor>(
-        *this, address, rank < 0 ? name : fmt::format("{} on rank {}", name, rank)));
+        *this, address, rank < 0 || connection.is_guest() ? name : fmt::format("{} on rank {}", name, rank)));
     connection.send(make_frame(proto::Frame::WATCH, address.actor));
   }
   return proxy;

@@ -4,7 +4,10 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cstdio>
+#include <mutex>
+#include <set>
 
 namespace troupe {
 namespace {
@@ -18,6 +21,26 @@ descriptor open_file(const path& file, int flags) {
 path folder_of(const path& file) {
   return file.has_parent_path() ? file.parent_path() : ".";
 }
+
+void make_folder_of(const path& file) {
+  std::error_code ignored;  // Opening the file gives the better message.
+  std::filesystem::create_directories(folder_of(file), ignored);
+}
+
+void write_all(const path& file, int flags, std::span<const std::byte> contents) {
+  const descriptor opened = open_file(file, O_WRONLY | flags);
+  while (!contents.empty()) {
+    contents =
+        contents.subspan(checked(::write(opened.get(), contents.data(), contents.size()), file.string()));
+  }
+}
+
+/// A POSIX lock works over NFS and is not inherited by a forked child, which might outlive its job. But it
+/// belongs to the whole process, so the process has to know which it holds.
+struct process_locks {
+  std::mutex mutex;
+  std::set<std::pair<dev_t, ino_t>> files;
+};
 
 }  // namespace
 
@@ -44,13 +67,12 @@ void os_disk::read(const path& file, std::int64_t offset, std::span<std::byte> t
 }
 
 void os_disk::write(const path& file, std::span<const std::byte> contents) {
-  std::error_code ignored;  // Opening the file gives the better message.
-  std::filesystem::create_directories(folder_of(file), ignored);
-  const descriptor opened = open_file(file, O_WRONLY | O_CREAT | O_TRUNC);
-  while (!contents.empty()) {
-    contents =
-        contents.subspan(checked(::write(opened.get(), contents.data(), contents.size()), file.string()));
-  }
+  make_folder_of(file);
+  write_all(file, O_CREAT | O_TRUNC, contents);
+}
+
+void os_disk::append(const path& file, std::span<const std::byte> contents) {
+  write_all(file, O_APPEND, contents);
 }
 
 void os_disk::sync(const path& file) {
@@ -65,9 +87,50 @@ void os_disk::rename(const path& from, const path& to) {
 }
 
 void os_disk::remove(const path& file) {
-  if (unlink(file.c_str()) < 0 && errno != ENOENT) {
-    throw system_failure(file.string());
+  std::error_code failure;
+  std::filesystem::remove_all(file, failure);
+  if (failure) {
+    throw system_failure(file.string(), failure.value());
   }
+}
+
+std::vector<std::string> os_disk::list(const path& folder) {
+  std::error_code failure;
+  std::vector<std::string> names;
+  for (std::filesystem::directory_iterator entry{folder, failure}; !failure && entry != end(entry);
+       entry.increment(failure)) {
+    names.push_back(entry->path().filename());
+  }
+  if (failure && failure.value() != ENOENT) {
+    throw system_failure(folder.string(), failure.value());
+  }
+  std::ranges::sort(names);
+  return names;
+}
+
+std::shared_ptr<void> os_disk::lock(const path& file) {
+  static const auto held = std::make_shared<process_locks>();
+  const std::lock_guard guard{held->mutex};
+  struct stat status{};
+  // Before opening it: closing any descriptor of the file would end the lock.
+  if (stat(file.c_str(), &status) == 0 && held->files.contains({status.st_dev, status.st_ino})) {
+    return nullptr;
+  }
+  make_folder_of(file);
+  descriptor opened = open_file(file, O_RDWR | O_CREAT);
+  if (const flock whole{.l_type = F_WRLCK}; fcntl(opened.get(), F_SETLK, &whole) < 0) {
+    if (errno == EAGAIN || errno == EACCES) {
+      return nullptr;
+    }
+    throw system_failure("locking " + file.string());
+  }
+  checked(fstat(opened.get(), &status), file.string());
+  const auto entry = held->files.emplace(status.st_dev, status.st_ino).first;
+  return {new descriptor{std::move(opened)}, [locks = held, entry](const descriptor* locked) {
+            const std::lock_guard unlocking{locks->mutex};
+            delete locked;
+            locks->files.erase(entry);
+          }};
 }
 
 }  // namespace troupe

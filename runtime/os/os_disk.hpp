@@ -11,9 +11,12 @@ public:
   [[nodiscard]] std::int64_t size(const std::filesystem::path& file) override;
   void read(const std::filesystem::path& file, std::int64_t offset, std::span<std::byte> target) override;
   void write(const std::filesystem::path& file, std::span<const std::byte> contents) override;
+  void append(const std::filesystem::path& file, std::span<const std::byte> contents) override;
   void sync(const std::filesystem::path& file) override;
   void rename(const std::filesystem::path& from, const std::filesystem::path& to) override;
   void remove(const std::filesystem::path& file) override;
+  [[nodiscard]] std::vector<std::string> list(const std::filesystem::path& folder) override;
+  [[nodiscard]] std::shared_ptr<void> lock(const std::filesystem::path& file) override;
 };
 
 }  // namespace troupe

@@ -7,6 +7,8 @@ import select
 import subprocess
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("TROUPE_TEST_BUILD", ROOT / "build"))
 TROUPE = BUILD / "bin" / "troupe"
@@ -30,6 +32,17 @@ def train(*flags):
 
 def weights_hash(*flags):
     return train(*flags)[-1]["weights_sha256"]
+
+
+def read_safetensors(path):
+    contents = path.read_bytes()
+    start = 8 + int.from_bytes(contents[:8], "little")
+    tensors = {}
+    for name, entry in json.loads(contents[8:start]).items():
+        first, end = entry["data_offsets"]
+        kind = {"F16": "<f2", "F32": "<f4", "U64": "<u8"}[entry["dtype"]]
+        tensors[name] = np.frombuffer(contents[start + first : start + end], kind).reshape(entry["shape"])
+    return tensors
 
 
 def refusal(*words):

@@ -39,6 +39,24 @@ def test_logistic_regression_gives_the_same_bits_alone_and_as_a_job(tmp_path):
     assert together.replace("[0] ", "") == alone
 
 
+def test_push_pull_ends_at_the_mean():
+    assert run(TROUPE, "run", "-n", 3, "--", program("push_pull")).stdout.count("w[0] = 1.000") == 3
+
+
+def test_next_word_puts_words_of_a_kind_together_alone_and_as_a_job(tmp_path):
+    kinds = ["red green blue white", "cat dog fox owl", "sees hears likes fears", "often never always seldom"]
+    random = np.random.default_rng(0)
+    words = [random.choice(kind.split()) for _ in range(1500) for kind in kinds]
+    (tmp_path / "text").write_text(" ".join(words))
+    command = (program("next_word"), tmp_path / "text", 3, "cat", "red")
+    alone = run(*command).stdout
+    *losses, cat, red = alone.splitlines()
+    assert float(losses[-1].split()[1]) < np.log(4) + 0.1
+    assert sorted(cat.split()) == ["cat:", "dog", "fox", "owl"]
+    assert sorted(red.split()) == ["blue", "green", "red:", "white"]
+    assert run(TROUPE, "run", "-n", 3, "--", *command).stdout.replace("[0] ", "") == alone
+
+
 def test_cart_pole_is_solved_though_its_only_rollout_process_is_killed():
     with started(TROUPE, "run", "-n", 2, "--", program("cart_pole")) as job:
         pids = dict(job.stdout.readline().split(" pid ") for _ in range(2))

@@ -8,18 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from commands import TROUPE, must_end, refusal, run, started, train, weights_hash
-
-
-def read_safetensors(path):
-    contents = path.read_bytes()
-    start = 8 + int.from_bytes(contents[:8], "little")
-    tensors = {}
-    for name, entry in json.loads(contents[8:start]).items():
-        first, end = entry["data_offsets"]
-        assert entry["dtype"] == "F32"
-        tensors[name] = np.frombuffer(contents[start + first : start + end], "<f4").reshape(entry["shape"])
-    return tensors
+from commands import TROUPE, must_end, read_safetensors, refusal, run, started, train, weights_hash
 
 
 def test_fashion_mnist_reaches_88_percent():
@@ -56,6 +45,7 @@ def test_saved_weights_are_the_hashed_ones_and_give_the_accuracy(blobs, tmp_path
     done = train("--data", blobs, "--epochs", 1, "--lr", 1e-4, "--save", tmp_path / "model")[-1]
     saved = read_safetensors(tmp_path / "model")
     assert saved["fc1.weight"].shape == (256, 40)
+    assert all(tensor.dtype == "<f4" for tensor in saved.values())
     flat = b"".join(tensor.tobytes() for tensor in saved.values())
     assert hashlib.sha256(flat).hexdigest() == done["weights_sha256"]
     scores = np.load(blobs / "test_x.npy").reshape(77, 40) / 255
@@ -99,6 +89,9 @@ def test_a_loss_that_is_not_finite_gives_the_step_and_a_hint(blobs, tmp_path):
         (("--lr", "nan"), "--lr"),
         (("--epoch", "1"), "--epoch"),
         (("--optimizer", "lion"), "'lion' is not one of"),
+        (("--consistency", "stale"), "--consistency: 'stale' is not sync"),
+        (("--checkpoint-every", "5"), "requires --checkpoint"),
+        (("--checkpoint", "/dev/null/x"), "cannot write checkpoints to /dev/null/x"),
         (("--lane", "udp"), "unknown lane 'udp'"),
         (("--device", "gpu:7"), "present: /job:troupe/replica:0/task:0/device:CPU:0"),
         (("--save", "missing/model"), "cannot save to missing/model"),

@@ -1,30 +1,15 @@
-#include <troupe/cli/data/safetensors.hpp>
+#include <troupe/cli/data/weights_file.hpp>
 #include <troupe/messages/fail.hpp>
+#include <troupe/runtime/os/os_disk.hpp>
 
-#include <nlohmann/json.hpp>
 #include <unistd.h>
+
+#include <fstream>
 
 namespace troupe::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string encode(const proto::Model& model, const array& weights) {
-  auto tensors = nlohmann::ordered_json::object();
-  std::int64_t offset = 0;
-  for (const proto::Model::Parameter& parameter : model.parameters()) {
-    const array_spec spec{element_type::float32, {parameter.shape().begin(), parameter.shape().end()}};
-    tensors[parameter.name()] = {
-        {"dtype", "F32"}, {"shape", spec.shape}, {"data_offsets", {offset, offset + spec.size_bytes()}}};
-    offset += spec.size_bytes();
-  }
-  std::string header = tensors.dump();
-  header.resize((header.size() + 7) / 8 * 8,
-                ' ');  // So that the weights are aligned when the file is mapped.
-  const std::uint64_t length = header.size();
-  return std::string{reinterpret_cast<const char*>(&length), sizeof length}.append(header).append(
-      reinterpret_cast<const char*>(weights.bytes().data()), weights.bytes().size());
-}
 
 /// Where a link leads, so that the file is replaced and not the link.
 fs::path destination(const fs::path& file) {
@@ -47,17 +32,21 @@ void check_can_save(const fs::path& file) {
   }
 }
 
-void save_safetensors(disk& files, const fs::path& file, const proto::Model& model, const array& weights) {
-  const std::string contents = encode(model, weights);
+void save_weights(const fs::path& file, std::vector<tensor_source> tensors) {
   if (std::error_code ignored; fs::is_other(file, ignored)) {  // A pipe or a device cannot be replaced.
-    files.write(file, std::as_bytes(std::span{contents}));
+    std::ofstream stream{file, std::ios::binary};
+    encode_tensors(std::move(tensors), [&](std::span<const std::byte> piece) {
+      if (!stream.write(reinterpret_cast<const char*>(piece.data()), std::ssize(piece)).flush()) {
+        throw system_failure("saving to " + file.string());
+      }
+    });
     return;
   }
+  os_disk files;
   const fs::path target = destination(file);
   const fs::path draft = target.parent_path() / fmt::format(".troupe-{}.tmp", getpid());
   try {
-    files.write(draft, std::as_bytes(std::span{contents}));
-    files.sync(draft);
+    save_tensors(files, draft, std::move(tensors));
     files.rename(draft, target);
   } catch (const error& failure) {
     files.remove(draft);

@@ -1,0 +1,136 @@
+#include <troupe/actors/checkpoints/folder.hpp>
+#include <troupe/messages/fail.hpp>
+
+#include <algorithm>
+
+namespace troupe {
+namespace {
+
+using std::filesystem::path;
+
+constexpr std::string_view own_prefix = "step-";
+constexpr std::string_view draft_prefix = "draft-";
+constexpr std::string_view removed_prefix = "removed-";
+constexpr std::size_t step_digits = 12;
+
+std::string own_name(std::int64_t step) {
+  return fmt::format("{}{:0{}}", own_prefix, step, step_digits);
+}
+
+/// Whether `name` is the prefix, a step, and a tag of that many characters. Other names are the user's.
+bool is_ours(std::string_view name, std::string_view prefix, std::size_t tag = 0) {
+  return name.starts_with(prefix) && name.size() == prefix.size() + step_digits + tag &&
+         name.substr(prefix.size(), step_digits).find_first_not_of("0123456789") == std::string_view::npos;
+}
+
+}  // namespace
+
+checkpoint verify_checkpoint(disk& files, const path& own_folder) {
+  const path listing = own_folder / manifest::file_name;
+  const std::vector<std::byte> text = files.read_all(listing);
+  checkpoint found{
+      own_folder,
+      explain_failure(
+          [&] { return listing.string(); },
+          [&] { return manifest::decode({reinterpret_cast<const char*>(text.data()), text.size()}); })};
+  for (const auto& [name, wanted] : found.contents.files) {
+    const path file = own_folder / name;
+    if (const std::int64_t size = files.size(file); size != wanted.bytes) {
+      refuse("{}: it has {} bytes, and should have {}", file.string(), size, wanted.bytes);
+    }
+    if (digest_of(files, file).checksum != wanted.checksum) {
+      refuse("{}: its checksum is wrong", file.string());
+    }
+  }
+  return found;
+}
+
+std::vector<path> list_checkpoints(disk& files, const path& folder) {
+  std::vector<path> found;
+  for (const std::string& name : files.list(folder)) {
+    if (is_ours(name, own_prefix)) {
+      found.insert(found.begin(), folder / name);
+    }
+  }
+  return found;
+}
+
+std::vector<std::string> folder_survey::warnings() const {
+  std::vector<std::string> lines;
+  for (const path& draft : drafts) {
+    lines.push_back(fmt::format("{} is a save that did not finish", draft.string()));
+  }
+  for (const auto& [own_folder, cause] : damaged) {
+    lines.push_back(fmt::format("checkpoint {} is damaged: {}", own_folder.string(), cause.what()));
+  }
+  return lines;
+}
+
+folder_survey survey_folder(disk& files, const path& folder) {
+  folder_survey survey;
+  for (const std::string& name : files.list(folder)) {
+    if (is_ours(name, draft_prefix, 17)) {
+      survey.drafts.push_back(folder / name);
+    }
+  }
+  std::vector<std::string> causes;
+  for (const path& own_folder : list_checkpoints(files, folder)) {
+    try {
+      survey.newest = verify_checkpoint(files, own_folder);
+      return survey;
+    } catch (const error& cause) {
+      if (cause.code() == errc::invalid_state) {  // It is whole, and an older one would lose its steps.
+        throw;
+      }
+      survey.damaged.emplace_back(own_folder, cause);
+      causes.emplace_back(cause.what());
+    }
+  }
+  if (!causes.empty()) {
+    fail(errc::system, "no checkpoint in {} is whole, and nothing was deleted: {}", folder.string(),
+         fmt::join(causes, "; "));
+  }
+  return survey;
+}
+
+void tidy_folder(disk& files, const folder_survey& survey) {
+  for (const path& draft : survey.drafts) {
+    files.remove(draft);
+  }
+  for (const auto& [own_folder, cause] : survey.damaged) {
+    path aside = own_folder.string() + ".damaged";
+    for (int number = 2; files.exists(aside); ++number) {
+      aside = fmt::format("{}.damaged-{}", own_folder.string(), number);
+    }
+    files.rename(own_folder, aside);
+  }
+}
+
+path draft_path(const path& folder, std::int64_t step, std::uint64_t tag) {
+  return folder / fmt::format("{}{:0{}}-{:016x}", draft_prefix, step, step_digits, tag);
+}
+
+path publish_checkpoint(disk& files, const path& draft, const manifest& contents) {
+  const std::string text = contents.encode();
+  files.write(draft / manifest::file_name, std::as_bytes(std::span{text}));
+  files.sync(draft / manifest::file_name);
+  path own_folder = draft.parent_path() / own_name(contents.step);
+  files.rename(draft, own_folder);
+  files.sync(own_folder);
+  return own_folder;
+}
+
+void prune_checkpoints(disk& files, const path& folder, int keep) {
+  const std::vector<path> all = list_checkpoints(files, folder);
+  for (std::size_t i = keep; i < all.size(); ++i) {  // Renamed first, so that none is ever seen in part.
+    files.rename(all[i], folder / (std::string{removed_prefix} +
+                                   all[i].filename().string().substr(own_prefix.size())));
+  }
+  for (const std::string& name : files.list(folder)) {
+    if (is_ours(name, removed_prefix)) {
+      files.remove(folder / name);
+    }
+  }
+}
+
+}  // namespace troupe

@@ -1,0 +1,197 @@
+#include <troupe/actors/checkpoints/keeper.hpp>
+#include <troupe/actors/parameters/optimizer.hpp>
+#include <troupe/messages/array_header.hpp>
+#include <troupe/runtime/node_core.hpp>
+
+#include <cstdio>
+
+namespace troupe {
+namespace {
+
+using detail::future_access;
+using std::filesystem::path;
+
+/// The processes of a job that was killed a moment ago may still be dying.
+constexpr duration lock_patience = std::chrono::seconds{3};
+
+constexpr std::array<const char*, 2> state_names{"user", "progress"};
+
+std::string shard_name(std::size_t shard) {
+  return fmt::format("shard-{:05}.safetensors", shard);
+}
+
+void add_catalog(run_settings& settings, const proto::Catalog& wire) {
+  const auto optimizer = [&](int index) { return index < 0 ? "" : "; " + to_string(wire.optimizers(index)); };
+  std::string order;
+  for (const proto::Catalog::Parameter& entry : wire.parameters()) {
+    settings[fmt::format("parameter '{}'", entry.name())] =
+        to_string(read_spec(entry.spec())) + optimizer(entry.optimizer());
+    order += entry.name() + '\0';
+  }
+  for (const proto::Catalog::Table& entry : wire.tables()) {
+    settings[fmt::format("table '{}'", entry.name())] =
+        fmt::format("width {}, seed {}, bound {}{}", entry.width(), entry.seed(), entry.bound(),
+                    optimizer(entry.optimizer()));
+  }
+  settings["consistency"] = wire.consistency();
+  if (wire.clip_norm() > 0) {  // The norm's blocks depend on the order.
+    settings["clip_norm"] = fmt::format("{}", wire.clip_norm());
+    settings["the order of the parameters"] =
+        fmt::format("{:016x}", checksum_of(std::as_bytes(std::span{order})));
+  }
+}
+
+std::vector<std::int64_t> versions_for(const proto::Catalog& wanted, const manifest& stored) {
+  std::map<std::string, std::int64_t> by_name;
+  for (const auto* entries : {&stored.parameters, &stored.tables}) {
+    for (const manifest::entry& entry : *entries) {
+      by_name[entry.name] = entry.version;
+    }
+  }
+  std::vector<std::int64_t> versions;
+  const auto version = [&](const auto& entry) { return by_name.at(entry.name()); };
+  std::ranges::transform(wanted.parameters(), std::back_inserter(versions), version);
+  std::ranges::transform(wanted.tables(), std::back_inserter(versions), version);
+  return versions;
+}
+
+void warn(const std::string& text) {
+  fmt::print(stderr, "troupe: warning: {}\n", text);
+}
+
+}  // namespace
+
+void checkpoint_keeper::lock(disk& files) {
+  if (files.exists(options_.folder / manifest::file_name)) {
+    refuse("{} is one checkpoint; give the folder that holds it", options_.folder.string());
+  }
+  node& home = shards_->home();
+  for (const time_point start = home.now(); !(lock_ = files.lock(options_.folder / "lock"));) {
+    if (home.now() - start > lock_patience) {
+      refuse("another job is writing checkpoints to {}", options_.folder.string());
+    }
+    home.sleep(lock_patience / 60);
+  }
+}
+
+future<std::shared_ptr<checkpoint_keeper>> checkpoint_keeper::open(const std::shared_ptr<shard_set>& shards,
+                                                                   const checkpoint_options& options) {
+  if (options.keep < 1) {
+    return node_core::of(shards->home())
+        .ready<std::shared_ptr<checkpoint_keeper>>(make_error(
+            errc::invalid_argument, "the checkpoint option 'keep' must be at least 1, not {}", options.keep));
+  }
+  const auto self = std::make_shared<checkpoint_keeper>(shards, options);
+  node& home = shards->home();
+  const path probe = options.folder / "probe";
+  const std::string token = fmt::format("{:016x}\n", node_core::of(home).home()->random_number());
+  future<void> locked = home.offload([self, probe, token, &files = home.disk()] {
+    self->lock(files);
+    files.write(probe, std::as_bytes(std::span{token}));
+    files.sync(probe);
+  });
+  future<void> seen = future_access::chain(std::move(locked), [=] { return shards->probe(probe, token); });
+  return future_access::chain(std::move(seen), [self, &home] {
+    return home.offload([self, &files = home.disk()] {
+      self->survey_ = survey_folder(files, self->options_.folder);
+      self->newest_step_ = self->found() != nullptr ? self->found()->step : -1;
+      return self;
+    });
+  });
+}
+
+void checkpoint_keeper::expect(const proto::Catalog& wanted, run_settings settings) {
+  settings_ = std::move(settings);
+  add_catalog(settings_, wanted);
+  for (const auto& [name, value] : options_.settings) {
+    if (!settings_.emplace(name, value).second) {
+      refuse("the checkpoint setting '{}' is one of Troupe's own", name);
+    }
+  }
+  explain_failure([] { return "the checkpoint settings"; },
+                  [&] { std::ignore = manifest{.settings = settings_}.encode(); });
+  if (const std::optional<checkpoint>& newest = survey_.newest) {
+    explain_failure([&] { return "resuming from " + newest->folder.string(); },
+                    [&] { check_same_settings(newest->contents.settings, settings_); });
+    versions_ = versions_for(wanted, newest->contents);
+  }
+}
+
+future<shard_set::source> checkpoint_keeper::resume(std::vector<array> first_values) {
+  shard_set::source from{.values = std::move(first_values)};
+  node& home = shards_->home();
+  return home.offload([self = shared_from_this(), from = std::move(from), &files = home.disk()]() mutable {
+    if (const std::optional<checkpoint>& newest = self->survey_.newest) {
+      from = {.files = newest->contents.shard_files(newest->folder), .versions = self->versions_};
+      const tensor_file state{files, newest->folder / manifest::state_file};
+      std::ranges::transform(state_names, std::back_inserter(from.state),
+                             [&](const char* name) { return state.read(name); });
+    }
+    std::ranges::for_each(self->survey_.warnings(), warn);
+    tidy_folder(files, self->survey_);
+    return std::move(from);
+  });
+}
+
+checkpoint_keeper::draft checkpoint_keeper::start_save(std::int64_t step, std::int64_t after_push) {
+  const path folder =
+      draft_path(options_.folder, step, node_core::of(shards_->home()).home()->random_number());
+  std::vector<path> files(shards_->members().size());
+  for (std::size_t shard = 0; shard < files.size(); ++shard) {
+    files[shard] = folder / shard_name(shard);
+  }
+  return {step, folder, shards_->save(files, after_push)};
+}
+
+manifest checkpoint_keeper::describe(std::int64_t step, std::span<const proto::Saved> saved) const {
+  const catalog& contents = *shards_->contents();
+  manifest made{.step = step, .slices = shards_->service().body.slices(), .settings = settings_};
+  auto version = saved.front().versions().begin();
+  for (int parameter = 0; parameter < contents.parameters(); ++parameter) {
+    made.parameters.push_back({contents.name(parameter), contents.spec(parameter), *version++});
+  }
+  for (const proto::Catalog::Table& table : contents.wire().tables()) {
+    std::int64_t rows = 0;
+    for (const proto::Saved& part : saved) {
+      rows += part.rows(static_cast<int>(made.tables.size()));
+    }
+    made.tables.push_back({table.name(), {element_type::float32, {rows, table.width()}}, *version++});
+  }
+  for (const proto::Saved& part : saved) {
+    made.files.emplace(shard_name(made.files.size()), file_digest{part.bytes(), part.checksum()});
+  }
+  return made;
+}
+
+future<path> checkpoint_keeper::finish_save(draft started, std::vector<array> state) {
+  using written = result<std::vector<proto::Saved>>;
+  const auto publish = [self = shared_from_this(), step = started.step, folder = started.folder,
+                        state = std::move(state)](disk& files, const written& saved) {
+    const result<path> own_folder = detail::attempt([&] {
+      manifest contents = self->describe(step, saved.value());
+      contents.files.emplace(manifest::state_file, save_tensors(files, folder / manifest::state_file,
+                                                                {tensor_of(state_names[0], state.at(0)),
+                                                                 tensor_of(state_names[1], state.at(1))}));
+      return publish_checkpoint(files, folder, contents);
+    });
+    if (!own_folder) {
+      std::ignore = detail::attempt([&] { files.remove(folder); });  // Else the next start removes it.
+      throw own_folder.failure().during(fmt::format("saving the checkpoint of step {}", step));
+    }
+    self->newest_step_ = step;
+    if (const result<void> pruned =
+            detail::attempt([&] { prune_checkpoints(files, folder.parent_path(), self->options_.keep); });
+        !pruned) {
+      warn(pruned.failure().during("removing an old checkpoint").what());
+    }
+    return own_folder.value();
+  };
+  return future_access::chain(
+      future_access::transform(std::move(started.written),
+                               [](written saved) { return std::optional{std::move(saved)}; }),
+      [publish, &home = shards_->home()](const std::optional<written>& saved) {
+        return home.offload([publish, saved, &files = home.disk()] { return publish(files, *saved); });
+      });
+}
+
+}  // namespace troupe

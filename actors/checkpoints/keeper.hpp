@@ -1,0 +1,63 @@
+#pragma once
+
+#include <troupe/actors/checkpoints/folder.hpp>
+#include <troupe/actors/checkpoints/options.hpp>
+#include <troupe/actors/parameters/shard_set.hpp>
+
+#include <atomic>
+#include <memory>
+
+namespace troupe {
+
+/// The one writer of a folder of checkpoints, which holds its lock. It lives with the client that initialises
+/// the shards. Its functions need the node's baton, and leave the disk to other threads.
+class checkpoint_keeper : public std::enable_shared_from_this<checkpoint_keeper> {
+public:
+  /// Locks the folder, checks that every shard sees it, and finds its newest whole checkpoint.
+  [[nodiscard]] static future<std::shared_ptr<checkpoint_keeper>> open(
+      const std::shared_ptr<shard_set>& shards, const checkpoint_options& options);
+
+  checkpoint_keeper(std::shared_ptr<shard_set> shards, checkpoint_options options)
+      : shards_{std::move(shards)}, options_{std::move(options)} {}
+
+  /// Null if the folder had none.
+  [[nodiscard]] const manifest* found() const { return survey_.newest ? &survey_.newest->contents : nullptr; }
+
+  /// Of the checkpoint that was found or last saved, or -1.
+  [[nodiscard]] std::int64_t newest_step() const noexcept { return newest_step_; }
+
+  /// Says what this run is. Throws if the checkpoint that was found has another catalog or other settings.
+  void expect(const proto::Catalog& wanted, run_settings settings);
+
+  /// After that, gives what the shards start from: that checkpoint, or else `first_values`. It also tidies
+  /// the folder, and warns of what it finds there.
+  [[nodiscard]] future<shard_set::source> resume(std::vector<array> first_values);
+
+  /// A save has two halves, because a step's outcome is known only after the shards have been told to save
+  /// it.
+  struct draft {
+    std::int64_t step;
+    std::filesystem::path folder;
+    future<std::vector<proto::Saved>> written;
+  };
+
+  [[nodiscard]] draft start_save(std::int64_t step, std::int64_t after_push);
+
+  /// `state` has the user's bytes, and a list of float64 of Troupe's own. Gives the checkpoint's folder.
+  /// After a failure the draft is gone, and the earlier checkpoints are as they were.
+  [[nodiscard]] future<std::filesystem::path> finish_save(draft started, std::vector<array> state);
+
+private:
+  void lock(disk& files);
+  [[nodiscard]] manifest describe(std::int64_t step, std::span<const proto::Saved> saved) const;
+
+  std::shared_ptr<shard_set> shards_;
+  checkpoint_options options_;
+  std::shared_ptr<void> lock_;
+  folder_survey survey_;
+  run_settings settings_;
+  std::vector<std::int64_t> versions_;  // Of the checkpoint that was found.
+  std::atomic<std::int64_t> newest_step_ = -1;
+};
+
+}  // namespace troupe

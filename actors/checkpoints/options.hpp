@@ -1,0 +1,20 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+namespace troupe {
+
+struct checkpoint_options {
+  /// Where checkpoints go, and where a start looks for one. Every shard must see it. Empty means none.
+  std::filesystem::path folder;
+
+  int keep = 3;
+
+  /// Anything of your own that the result depends on, such as a hash of the data. A checkpoint that was made
+  /// with other values is refused.
+  std::map<std::string, std::string> settings;
+};
+
+}  // namespace troupe

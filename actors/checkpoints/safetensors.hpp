@@ -1,0 +1,68 @@
+#pragma once
+
+// The safetensors format: the length of a JSON header as 8 bytes, the header, and the tensors' bytes. Nothing
+// here holds more than a few megabytes of a file at once.
+
+#include <troupe/messages/array.hpp>
+#include <troupe/runtime/disk.hpp>
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace troupe {
+
+using byte_sink = std::function<void(std::span<const std::byte>)>;
+
+struct tensor_source {
+  std::string name;
+  array_spec spec;
+  std::function<void(const byte_sink&)> produce;  ///< Gives all its bytes, in pieces of any size.
+};
+
+[[nodiscard]] tensor_source tensor_of(std::string name, const array& values);
+
+/// Gives `sink` a whole file, in large pieces. Wider types come first, so that every tensor is aligned.
+void encode_tensors(std::vector<tensor_source> tensors, const byte_sink& sink);
+
+struct file_digest {
+  std::int64_t bytes = 0;
+  std::uint64_t checksum = 0;  ///< XXH3, 64 bits.
+};
+
+[[nodiscard]] std::uint64_t checksum_of(std::span<const std::byte> bytes);
+[[nodiscard]] file_digest digest_of(disk& files, const std::filesystem::path& file);
+
+/// Writes and syncs a file.
+file_digest save_tensors(disk& files, const std::filesystem::path& file, std::vector<tensor_source> tensors);
+
+class tensor_file {
+public:
+  /// Reads the header. Throws if it is malformed.
+  tensor_file(disk& files, std::filesystem::path file);
+
+  [[nodiscard]] std::vector<std::string> names() const;
+
+  /// These throw if there is no such tensor.
+  [[nodiscard]] const array_spec& spec(const std::string& name) const { return at(name).spec; }
+  [[nodiscard]] array read(const std::string& name) const;
+
+  /// Fills a contiguous view of the tensor's type with its elements from `first` on.
+  void read(const std::string& name, std::int64_t first, const array_view& target) const;
+
+private:
+  struct entry {
+    array_spec spec;
+    std::int64_t offset;
+  };
+
+  [[nodiscard]] const entry& at(const std::string& name) const;
+
+  disk* files_;
+  std::filesystem::path file_;
+  std::map<std::string, entry> entries_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,91 @@
+#include <troupe/actors/parameters/catalog.hpp>
+#include <troupe/messages/array_header.hpp>
+#include <troupe/messages/mix.hpp>
+#include <troupe/messages/spelling.hpp>
+
+namespace troupe {
+
+catalog::catalog(proto::Catalog wire) : wire_{std::move(wire)}, segment_ends_(parameters()) {
+  for (const proto::Catalog::Parameter& entry : wire_.parameters()) {
+    parameters_.emplace(entry.name(), specs_.size());
+    starts_.push_back(starts_.back() + specs_.emplace_back(read_spec(entry.spec())).size());
+  }
+  for (int i = parameters() - 1; i >= 0; --i) {
+    const bool goes_on = i + 1 < parameters() && spec(i).type == spec(i + 1).type &&
+                         wire_.parameters(i).optimizer() == wire_.parameters(i + 1).optimizer();
+    segment_ends_[i] = goes_on ? segment_ends_[i + 1] : i + 1;
+  }
+  for (const proto::Catalog::Table& entry : wire_.tables()) {
+    tables_.emplace(entry.name(), tables_.size());
+  }
+}
+
+bool catalog::needs_votes() const {
+  return wire_.clip_norm() > 0 ||
+         std::ranges::any_of(wire_.tables(), [](const auto& table) { return table.memory_limit() > 0; });
+}
+
+void catalog::unknown(const std::string& name, bool table_wanted) const {
+  if (parameters_.contains(name) || tables_.contains(name)) {
+    refuse("'{}' is {}", name, table_wanted ? "not a table" : "a table, and its rows need keys");
+  }
+  std::vector<std::string> known;
+  for (const auto& [other, index] : table_wanted ? tables_ : parameters_) {
+    known.push_back(other);
+  }
+  std::ranges::sort(known);
+  fail(errc::not_found, "unknown {} '{}'{}", table_wanted ? "table" : "parameter", name,
+       suggest(name, known));
+}
+
+int catalog::parameter_named(const std::string& name) const {
+  const auto found = parameters_.find(name);
+  if (found == parameters_.end()) {
+    unknown(name, false);
+  }
+  return found->second;
+}
+
+int catalog::table_named(const std::string& name) const {
+  const auto found = tables_.find(name);
+  if (found == tables_.end()) {
+    unknown(name, true);
+  }
+  return found->second;
+}
+
+int catalog::parameter_at(std::int64_t position) const {
+  return static_cast<int>(std::ranges::upper_bound(starts_, position) - starts_.begin()) - 1;
+}
+
+array catalog::part(const array& all, std::string_view name) const {
+  const int parameter = parameter_named(std::string{name});
+  return elements(parameter).of(all, all_elements()).reshaped(spec(parameter).shape);
+}
+
+std::vector<range> catalog::split(int shards) const {
+  std::int64_t bytes = 0;
+  for (const array_spec& entry : specs_) {
+    bytes += entry.size_bytes();
+  }
+  std::vector<range> held(shards, all_elements());
+  int parameter = 0;
+  std::int64_t bytes_before = 0;
+  for (int shard = 1; shard < shards && bytes > 0; ++shard) {
+    const std::int64_t wanted = bytes * shard / shards;
+    for (; bytes_before + spec(parameter).size_bytes() <= wanted; ++parameter) {
+      bytes_before += spec(parameter).size_bytes();
+    }
+    const std::int64_t position =
+        starts_[parameter] + ((wanted - bytes_before) / size_of(spec(parameter).type));
+    held[shard - 1].end = held[shard].first =
+        std::min((position + (block_size / 2)) / block_size * block_size, starts_.back());
+  }
+  return held;
+}
+
+int shard_of_key(std::uint64_t key, int shards) {
+  return static_cast<int>(((mix(0, key) >> 32U) * static_cast<std::uint64_t>(shards)) >> 32U);
+}
+
+}  // namespace troupe

@@ -1,0 +1,206 @@
+#include <troupe/actors/parameters/client_session.hpp>
+#include <troupe/actors/parameters/optimizer.hpp>
+#include <troupe/actors/parameters/round_table.hpp>
+#include <troupe/messages/fail.hpp>
+
+#include <cmath>
+
+namespace troupe {
+
+using detail::future_access;
+
+parameter_client::session::session(std::shared_ptr<shard_set> shards, std::function<bool()> selector)
+    : shards_{std::move(shards)},
+      selector_{std::move(selector)},
+      devices_{home()},
+      gradient_buffers_{std::bind_front(&shard_set::allocate, shards_)},
+      result_buffers_{std::bind_front(&shard_set::allocate, shards_)} {
+  id_.set_node(node_core::of(home()).self().node());
+  id_.set_number(node_core::of(home()).home()->random_number());
+}
+
+future<void> parameter_client::session::attach() {
+  message<proto::Attach> request;
+  *request.body.mutable_client() = id_;
+  request.body.set_trainer(shards_->trainer());
+  std::vector<future<message<proto::Attached>>> replies;
+  for (const shard_set::member& shard : shards_->members()) {
+    replies.push_back(call_async(home(), shard.actor, request));
+  }
+  return future_access::transform(when_all(std::move(replies)), [self = shared_from_this()](const auto& all) {
+    if (!all) {
+      self->detach(false);
+    }
+    for (const message<proto::Attached>& attached : all.value()) {
+      self->last_push_ = std::max(self->last_push_, attached.body.last_push());
+      self->pushes_ = std::max(self->pushes_, attached.body.pushes());
+    }
+  });
+}
+
+void parameter_client::session::detach(bool stays) {
+  const auto tell = [this, stays] {
+    message<proto::Detach> notice;
+    *notice.body.mutable_client() = id_;
+    notice.body.set_stays(stays);
+    for (const shard_set::member& shard : shards_->members()) {
+      troupe::send(home(), shard.actor, notice);
+    }
+    left_ = true;
+    return node_core::of(home()).ready<void>({});
+  };
+  std::ignore = stays && held_back_ > 0 ? in_turn(true, tell) : tell();
+}
+
+future<bool> parameter_client::session::stand() {
+  message<proto::Elect> request;
+  *request.body.mutable_client() = id_;
+  return future_access::transform(
+      call_async(home(), shards_->members().front().actor, request),
+      [self = shared_from_this()](const auto& elected) {
+        const std::int64_t term = elected.value().body.term();
+        if (term > 0) {
+          self->draft_.emplace(term, catalog_builder{self->devices_.operators(), {}, std::nullopt});
+        }
+        return term > 0;
+      });
+}
+
+parameter_client::session::draft& parameter_client::session::drafting() {
+  if (!draft_) {
+    fail(errc::invalid_state, "{}",
+         shards_->is_described() ? "the parameters are initialised already"
+                                 : "only a client whose begin_init has returned true may initialise");
+  }
+  return *draft_;
+}
+
+void parameter_client::session::add(const std::string& name, const array_view& values,
+                                    const std::optional<optimizer_options>& optimizer) {
+  draft& own = drafting();
+  array copy = array::copy_of(values);
+  own.builder.add(name, values.spec(), optimizer);
+  own.values.emplace(name, std::move(copy));
+}
+
+future<void> parameter_client::session::install(const service_options& options) {
+  const draft& own = drafting();
+  proto::Service service;
+  proto::Catalog& wire = *service.mutable_catalog() =
+      own.builder.finish(options.consistency, options.clip_norm, options.non_finite);
+  // Parameters that one operator can update come together.
+  std::stable_sort(wire.mutable_parameters()->pointer_begin(), wire.mutable_parameters()->pointer_end(),
+                   [](const auto* left, const auto* right) {
+                     return std::pair{left->spec().type(), left->optimizer()} <
+                            std::pair{right->spec().type(), right->optimizer()};
+                   });
+  std::vector<array> values;
+  for (const proto::Catalog::Parameter& entry : wire.parameters()) {
+    values.push_back(own.values.at(entry.name()));
+  }
+
+  const auto self = shared_from_this();
+  const auto install = [self, service, term = own.term,
+                        device = options.device](const shard_set::source& from) mutable {
+    const manifest* found = self->keeper_ ? self->keeper_->found() : nullptr;
+    service.set_first_step(found != nullptr ? found->step : 0);
+    return self->shards_->install(service, term, device, from);
+  };
+  keeper_.reset();
+  future<shard_set::source> from =
+      options.checkpoints.folder.empty()
+          ? node_core::of(home()).ready<shard_set::source>(shard_set::source{.values = values})
+          : future_access::chain(checkpoint_keeper::open(shards_, options.checkpoints),
+                                 [self, wire, values](std::shared_ptr<checkpoint_keeper> opened) {
+                                   self->keeper_ = std::move(opened);
+                                   self->keeper_->expect(wire, {});
+                                   return self->keeper_->resume(values);
+                                 });
+  return future_access::transform(future_access::chain(std::move(from), install),
+                                  [self](const result<void>& outcome) {
+                                    if (!outcome) {
+                                      self->keeper_.reset();
+                                      throw outcome.failure().during("initialising the parameters");
+                                    }
+                                    self->draft_.reset();
+                                  });
+}
+
+future<round_trip> parameter_client::session::push(const std::vector<gradient>& gradients,
+                                                   const std::vector<std::string>& names,
+                                                   const push_options& options, bool may_borrow) {
+  if (shards_->trainer() < 0 || left_) {
+    fail(errc::invalid_state, "this client cannot push: it {}", left_ ? "has left" : "is 'pull_only'");
+  }
+  if (std::cmp_greater(unanswered_.use_count(), round_table::remembered_pushes)) {
+    fail(errc::out_of_memory, "{} pushes are unanswered; wait for one first", round_table::remembered_pushes);
+  }
+  const std::int64_t id = options.id.value_or(last_push_ + 1);
+  if (!std::isfinite(options.weight) || options.weight < 0 || id < 1) {
+    refuse("a push's weight must be finite and not negative, and its id at least 1; they are {} and {}",
+           options.weight, id);
+  }
+  const catalog& contents = *shards_->contents();
+  exchange request;
+  proto::Push& body = *request.body.mutable_push();
+  body.set_id(id);
+  body.add_partials()->set_position(shards_->trainer());
+  body.mutable_partials(0)->set_weight(options.weight);
+  const bool is_new = id > last_push_;
+  add_settings(body, contents.wire(),
+               shards_->service().body.first_step() + std::max<std::int64_t>(pushes_ - (is_new ? 0 : 1), 0),
+               options.settings, devices_.operators());
+  add_gradients(request, contents, gradients, shards_->trainer(), gradient_buffers_,
+                may_borrow && !shards_->shares_memory());
+  future<round_trip> sent = send(std::move(request), names);
+  last_push_ = std::max(last_push_, id);
+  pushes_ += is_new ? 1 : 0;
+  return sent;
+}
+
+future<round_trip> parameter_client::session::send(exchange request, const std::vector<std::string>& names) {
+  std::vector<int> asked = add_pull(request, *shards_->contents(), names, result_buffers_);
+  const proto::Pull pull = request.body.pull();
+  auto token = request.body.has_push() ? unanswered_ : nullptr;
+  return future_access::transform(
+      shards_->send(std::move(request), std::move(token)),
+      [self = shared_from_this(), pull,
+       asked = std::move(asked)](const result<message<proto::Exchanged>>& answer) {
+        if (!answer && answer.failure().code() == errc::lost_peer) {
+          self->result_buffers_.clear();  // A shard that was only frozen may yet write to them.
+        }
+        const proto::Outcome& outcome = answer.value().body.outcome();
+        return round_trip{
+            {outcome.weight(), outcome.has_norm() ? std::optional{outcome.norm()} : std::nullopt,
+             outcome.skipped()},
+            read_pull(answer.value(), pull, *self->shards_->contents(), asked)};
+      });
+}
+
+future<std::vector<pulled>> parameter_client::session::pull(const std::vector<std::string>& names) {
+  return future_access::transform(send({}, names),
+                                  [](result<round_trip> made) { return std::move(made.value().parameters); });
+}
+
+future<pulled> parameter_client::session::pull_rows(const std::string& table, array keys) {
+  exchange request{.keys = std::move(keys)};
+  request.body.mutable_pull()->set_table(shards_->contents()->table_named(table));
+  return future_access::transform(
+      shards_->send(std::move(request)), [](const result<message<proto::Exchanged>>& answer) {
+        return pulled{answer.value().arrays.at(0), answer.value().body.versions(0)};
+      });
+}
+
+future<std::filesystem::path> parameter_client::session::save(const std::string& state) {
+  if (!keeper_ || draft_ || shards_->trainer() < 0) {
+    fail(errc::invalid_state, "only a trainer that has initialised with a folder for checkpoints can save");
+  }
+  const std::int64_t step = shards_->service().body.first_step() + pushes_;
+  if (step == keeper_->newest_step()) {
+    fail(errc::invalid_state, "step {} has been saved already", step);
+  }
+  return keeper_->finish_save(keeper_->start_save(step, last_push_),
+                              {array::copy_of(state), array{std::vector<double>{}}});
+}
+
+}  // namespace troupe

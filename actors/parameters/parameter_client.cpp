@@ -1,0 +1,140 @@
+// The public face of a client: it takes the baton, and copies what has to wait for the catalog.
+
+#include <troupe/actors/parameters/client_session.hpp>
+#include <troupe/actors/parameters/shard_finder.hpp>
+#include <troupe/messages/fail.hpp>
+
+namespace troupe {
+
+using detail::future_access;
+
+future<parameter_client> parameter_client::connect_async(node& home, const client_options& options) {
+  const node_access guard{home};
+  return future_access::chain(
+      find_shards(home, options), [selector = options.selector](std::shared_ptr<shard_set> shards) {
+        const auto opened = std::make_shared<session>(std::move(shards), selector);
+        return future_access::transform(opened->attach(), [opened](const result<void>& attached) {
+          attached.value();
+          return parameter_client{opened};
+        });
+      });
+}
+
+parameter_client::~parameter_client() {
+  if (session_) {
+    const node_access guard{session_->home()};
+    session_->detach(false);
+  }
+}
+
+parameter_client::session& parameter_client::own() const {
+  if (!session_) {
+    fail(errc::invalid_state, "this client has been moved from");
+  }
+  return *session_;
+}
+
+// NOLINTBEGIN(readability-make-member-function-const): they act on the session.
+future<bool> parameter_client::begin_init_async() {
+  const bool stands = own().may_initialise();
+  const node_access core{own().home()};
+  return stands ? own().stand() : core->ready<bool>(false);
+}
+
+void parameter_client::init(const std::string& name, const array_view& values,
+                            const std::optional<optimizer_options>& optimizer) {
+  const node_access guard{own().home()};
+  own().add(name, values, optimizer);
+}
+
+void parameter_client::init(const table_options& table) {
+  const node_access guard{own().home()};
+  own().add(table);
+}
+
+future<void> parameter_client::finish_init_async(const service_options& options) {
+  const node_access guard{own().home()};
+  return own().install(options);
+}
+
+future<push_outcome> parameter_client::push_async(const std::vector<gradient>& gradients,
+                                                  const push_options& options) {
+  return future_access::transform(push_pull_async(gradients, {}, options),
+                                  [](const result<round_trip>& made) { return made.value().outcome; });
+}
+
+future<round_trip> parameter_client::push_pull_async(const std::vector<gradient>& gradients,
+                                                     const std::vector<std::string>& names,
+                                                     const push_options& options) {
+  const node_access guard{own().home()};
+  if (own().is_ready()) {
+    return own().in_turn(false, [&] { return own().push(gradients, names, options, false); });
+  }
+  std::vector<gradient> copies;
+  std::vector<array> memory;
+  for (const auto& [name, values, keys] : gradients) {
+    copies.push_back({name, memory.emplace_back(array::copy_of(values)),
+                      memory.emplace_back(array::copy_of(keys)).values<std::uint64_t>()});
+  }
+  return own().in_turn(false, [&held = own(), copies, memory, names, options] {
+    return held.push(copies, names, options, false);
+  });
+}
+
+round_trip parameter_client::push_pull(const std::vector<gradient>& gradients,
+                                       const std::vector<std::string>& names, const push_options& options) {
+  detail::check_may_block().value();
+  future<round_trip> sent;
+  {
+    const node_access guard{own().home()};
+    sent = own().is_ready() ? own().push(gradients, names, options, true)
+                            : push_pull_async(gradients, names, options);
+  }
+  result<round_trip> made = sent.wait();
+  if (!made) {  // The caller's gradients may still be in a link's queue.
+    const node_access guard{own().home()};
+    own().shards().recall_loans();
+  }
+  return std::move(made).value();
+}
+
+future<std::vector<pulled>> parameter_client::pull_async(const std::vector<std::string>& names) {
+  const node_access guard{own().home()};
+  return own().in_turn(true, [&held = own(), names] { return held.pull(names); });
+}
+
+future<pulled> parameter_client::pull_rows_async(const std::string& table,
+                                                 std::span<const std::uint64_t> keys) {
+  const node_access guard{own().home()};
+  return own().in_turn(
+      true, [&held = own(), table, copy = array::copy_of(keys)] { return held.pull_rows(table, copy); });
+}
+
+std::int64_t parameter_client::last_push() const {
+  const node_access guard{own().home()};
+  return own().last_push();
+}
+
+void parameter_client::leave() {
+  const node_access guard{own().home()};
+  own().detach(true);
+}
+
+future<std::filesystem::path> parameter_client::save_async(const std::string& state) {
+  const node_access guard{own().home()};
+  return own().save(state);
+}
+
+future<starting_point> parameter_client::start_async() {
+  const node_access guard{own().home()};
+  return own().in_turn(true, [&held = own()] {
+    const message<proto::Service>& service = held.shards().service();
+    const std::span state =
+        service.arrays.empty() ? std::span<const char>{} : service.arrays.front().values<char>();
+    return node_core::of(held.home())
+        .ready<starting_point>(starting_point{service.body.first_step(), {state.begin(), state.end()}});
+  });
+}
+// NOLINTEND(readability-make-member-function-const)
+
+}  // namespace troupe

@@ -1,0 +1,185 @@
+#pragma once
+
+// Parameters that live on shards, for loops that push and pull by hand. docs/parameters.md is the guide.
+
+#include <troupe/actors/checkpoints/options.hpp>
+#include <troupe/actors/parameters/options.hpp>
+#include <troupe/messages/array.hpp>
+#include <troupe/runtime/node.hpp>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace troupe {
+
+/// Starts this node's shard, which lives as long as the node. The future is ready when every trainer has come
+/// and left, and no client remains.
+future<void> serve_parameters_async(node& home);
+inline void serve_parameters(node& home) {
+  detail::block_on([&] { return serve_parameters_async(home); });
+}
+
+struct client_options {
+  /// The shards, in the same order for every client: either nodes of any job that has the same secret, or
+  /// ranks of this one. The default is all ranks.
+  std::vector<std::string> addresses;
+  std::vector<int> ranks;
+
+  /// This client's number, and how many push. By default the trainers are the ranks that `ranks` leaves out
+  /// if this is one of them, and otherwise all ranks.
+  std::optional<int> trainer;
+  std::optional<int> trainers;
+
+  /// It is no trainer, and nobody waits for it.
+  bool pull_only = false;
+
+  /// If set, `begin_init` asks it whether this client may initialise.
+  std::function<bool()> selector;
+};
+
+struct service_options {
+  troupe::consistency consistency;
+
+  /// A gradient whose norm, over all that an update has, is above this is scaled down to it. Infinity only
+  /// measures.
+  std::optional<double> clip_norm;
+
+  troupe::non_finite non_finite = non_finite::error;
+
+  /// Where each shard keeps its parameters. The default is its node's best device for the optimizers.
+  std::string device;
+
+  /// If the folder has a checkpoint, its values replace those that were given.
+  checkpoint_options checkpoints;
+};
+
+/// It has the parameter's type and size. For a table it has a row of float32 for each of `keys`.
+struct gradient {
+  std::string name;
+  array_view values;
+  std::span<const std::uint64_t> keys;
+};
+
+struct push_options {
+  /// An update divides the sum of a parameter's gradients by the sum of their pushes' weights.
+  double weight = 1;
+
+  std::vector<group_settings> settings;
+
+  /// The default is `last_push()` + 1. A push with an earlier one's id changes nothing, and gets its outcome.
+  std::optional<std::int64_t> id;
+};
+
+struct push_outcome {
+  double weight = 0;           ///< Of all pushes in the update.
+  std::optional<double> norm;  ///< Before clipping, if there is a `clip_norm`.
+  bool skipped = false;
+};
+
+struct pulled {
+  array values;
+  std::int64_t version = 0;  ///< How many updates the parameter or the table has had.
+};
+
+struct round_trip {
+  push_outcome outcome;
+  std::vector<pulled> parameters;
+};
+
+/// Where a service started.
+struct starting_point {
+  std::int64_t step = 0;  ///< The pushes that the client who saved the checkpoint had made.
+  std::string state;
+};
+
+/// A way to the parameters on some shards. Use it from one thread or actor at a time. Its calls take effect
+/// in order, each is one message to each shard, and one that is refused changes nothing. The `_async` forms
+/// have copied what they need when they return. Destroying it is leaving.
+class parameter_client {
+public:
+  explicit parameter_client(node& home, const client_options& options = {})
+      : parameter_client{detail::block_on([&] { return connect_async(home, options); })} {}
+  [[nodiscard]] static future<parameter_client> connect_async(node& home, const client_options& options = {});
+
+  parameter_client(parameter_client&&) noexcept = default;
+  parameter_client& operator=(parameter_client&&) = delete;
+  ~parameter_client();
+
+  /// True for one client, which then calls `init` and `finish_init`. The others wait until it has, and get
+  /// false; if it is lost, one of them gets true. One whose selector says no gets false at once.
+  [[nodiscard]] bool begin_init() {
+    return detail::block_on([&] { return begin_init_async(); });
+  }
+  [[nodiscard]] future<bool> begin_init_async();
+
+  /// Copies the values. The default optimizer is SGD at 0.01. Integers take none: pushes are added to them.
+  void init(const std::string& name, const array_view& values,
+            const std::optional<optimizer_options>& optimizer = {});
+  void init(const table_options& table);
+
+  void finish_init(const service_options& options = {}) {
+    detail::block_on([&] { return finish_init_async(options); });
+  }
+  [[nodiscard]] future<void> finish_init_async(const service_options& options = {});
+
+  /// Returns when the update is applied and the consistency allows. An error before the initialisation has
+  /// ended.
+  push_outcome push(const std::vector<gradient>& gradients, const push_options& options = {}) {
+    return push_pull(gradients, {}, options).outcome;
+  }
+  [[nodiscard]] future<push_outcome> push_async(const std::vector<gradient>& gradients,
+                                                const push_options& options = {});
+
+  /// In the order asked. Waits for the initialisation to end.
+  [[nodiscard]] std::vector<pulled> pull(const std::vector<std::string>& names) {
+    return detail::block_on([&] { return pull_async(names); });
+  }
+  [[nodiscard]] future<std::vector<pulled>> pull_async(const std::vector<std::string>& names);
+
+  /// A matrix with a row for each key.
+  [[nodiscard]] pulled pull_rows(const std::string& table, std::span<const std::uint64_t> keys) {
+    return detail::block_on([&] { return pull_rows_async(table, keys); });
+  }
+  [[nodiscard]] future<pulled> pull_rows_async(const std::string& table, std::span<const std::uint64_t> keys);
+
+  /// A push, and then a pull. If they name the same parameters, the optimizer's pass writes the answer too.
+  [[nodiscard]] round_trip push_pull(const std::vector<gradient>& gradients,
+                                     const std::vector<std::string>& names, const push_options& options = {});
+  [[nodiscard]] future<round_trip> push_pull_async(const std::vector<gradient>& gradients,
+                                                   const std::vector<std::string>& names,
+                                                   const push_options& options = {});
+
+  /// The id of this trainer's newest push, or 0.
+  [[nodiscard]] std::int64_t last_push() const;
+
+  /// This trainer has no more to push, and nobody waits for it any longer. It may still pull.
+  void leave();
+
+  /// For the trainer that initialised with a folder for checkpoints: saves what its last push left, with
+  /// `state`, and gives the checkpoint's own folder. Others can push meanwhile.
+  std::filesystem::path save(const std::string& state = {}) {
+    return detail::block_on([&] { return save_async(state); });
+  }
+  [[nodiscard]] future<std::filesystem::path> save_async(const std::string& state = {});
+
+  /// Waits for the initialisation to end.
+  [[nodiscard]] starting_point start() {
+    return detail::block_on([&] { return start_async(); });
+  }
+  [[nodiscard]] future<starting_point> start_async();
+
+private:
+  class session;
+  explicit parameter_client(std::shared_ptr<session> opened) : session_{std::move(opened)} {}
+
+  [[nodiscard]] session& own() const;
+
+  std::shared_ptr<session> session_;
+};
+
+}  // namespace troupe

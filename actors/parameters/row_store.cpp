@@ -1,0 +1,135 @@
+#include <troupe/actors/parameters/row_store.hpp>
+#include <troupe/kernels/cpu/ieee_mode.hpp>
+#include <troupe/messages/mix.hpp>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+
+namespace troupe {
+namespace {
+
+/// Large enough for huge pages.
+constexpr std::uint64_t least_page_bytes = std::uint64_t{4} << 20;
+
+/// How many keys ahead memory is fetched.
+constexpr std::size_t look_ahead = 8;
+
+}  // namespace
+
+row_pages::row_pages(std::int64_t width, std::int64_t slots)
+    : width_{width},
+      stride_{width * slots},
+      page_bits_{static_cast<unsigned>(std::bit_width((least_page_bytes - 1) / row_bytes()))} {}
+
+row_pages::page row_pages::make_page() const {
+  const auto memory =
+      std::make_shared<array>(array::allocate({element_type::float32, {stride_ << page_bits_}}));
+  return {memory, memory->writable().values<float>().data()};
+}
+
+float* row_pages::writable_row(std::size_t place) {
+  const std::size_t number = place >> page_bits_;
+  page& home = pages_[number];
+  if (home.memory.use_count() > 1) {
+    const page own = make_page();
+    const std::size_t rows = std::min(keys_.size() - (number << page_bits_), std::size_t{1} << page_bits_);
+    std::copy_n(home.start, rows * stride_, own.start);
+    home = own;
+  }
+  std::atomic_thread_fence(std::memory_order_acquire);  // A snapshot's reader may just have let go of it.
+  return home.start + offset(place);
+}
+
+std::size_t row_pages::add(std::uint64_t key) {
+  if (offset(keys_.size()) == 0) {
+    pages_.push_back(make_page());
+  }
+  keys_.push_back(key);
+  return keys_.size() - 1;
+}
+
+std::vector<std::size_t> row_store::find(std::span<const std::uint64_t> keys) const {
+  std::vector<std::size_t> places(keys.size());
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    places_.prefetch(keys[std::min(i + (2 * look_ahead), keys.size() - 1)]);
+    const auto found = places_.find(keys[i]);
+    places[i] = found == places_.end() ? absent : found->second;
+  }
+  return places;
+}
+
+std::int64_t row_store::count_missing(std::span<const std::uint64_t> keys) const {
+  return std::ranges::count(find(keys), absent);
+}
+
+void row_store::first_values(std::uint64_t key, float* weights) const {
+  const cpu::ieee_mode mode;
+  const std::uint64_t state = mix(seed_, key);
+  for (std::int64_t column = 0; column < rows_.width(); ++column) {
+    const auto whole = static_cast<std::int32_t>(mix(state, column) >> 40U) - (1 << 23);
+    weights[column] = static_cast<float>(whole) * 0x1p-23F * bound_;
+  }
+}
+
+void row_store::prefetch(std::span<const std::size_t> places, std::size_t now, std::int64_t slots) const {
+  constexpr std::int64_t floats_in_line = 16;
+  if (now + look_ahead < places.size() && places[now + look_ahead] != absent) {
+    const float* row = rows_.row(places[now + look_ahead]);
+    for (std::int64_t at = 0; at < std::min(slots * rows_.width(), 16 * floats_in_line);
+         at += floats_in_line) {
+      __builtin_prefetch(row + at);
+    }
+  }
+}
+
+array row_store::read(std::span<const std::uint64_t> keys) const {
+  const std::vector<std::size_t> places = find(keys);
+  array matrix = array::allocate({element_type::float32, {std::ssize(keys), rows_.width()}});
+  float* next = matrix.writable().values<float>().data();
+  for (std::size_t i = 0; i < keys.size(); ++i, next += rows_.width()) {
+    prefetch(places, i, 1);
+    if (places[i] == absent) {
+      first_values(keys[i], next);
+    } else {
+      std::copy_n(rows_.row(places[i]), rows_.width(), next);
+    }
+  }
+  return matrix;
+}
+
+row_store::batch row_store::take(std::span<const std::uint64_t> keys) {
+  const std::int64_t width = rows_.width();
+  batch taken{.places = find(keys)};
+  std::vector<float*> starts(slots_);
+  for (float*& start : starts) {
+    taken.slots.push_back(array::allocate({element_type::float32, {std::ssize(keys), width}}));
+    start = taken.slots.back().writable().values<float>().data();
+  }
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    prefetch(taken.places, i, slots_);
+    std::size_t& place = taken.places[i];
+    if (place == absent) {
+      place = places_[keys[i]] = rows_.add(keys[i]);
+      float* made = rows_.writable_row(place);
+      first_values(keys[i], made);
+      std::fill_n(made + width, (slots_ - 1) * width, 0.0F);
+    }
+    for (std::int64_t slot = 0; slot < slots_; ++slot) {
+      std::copy_n(rows_.row(place) + (slot * width), width, starts[slot] + (i * width));
+    }
+  }
+  return taken;
+}
+
+void row_store::put_back(const batch& changed) {
+  const std::int64_t width = rows_.width();
+  for (std::int64_t slot = 0; slot < slots_; ++slot) {
+    const float* next = changed.slots[slot].values<float>().data();
+    for (const std::size_t place : changed.places) {
+      std::copy_n(std::exchange(next, next + width), width, rows_.writable_row(place) + (slot * width));
+    }
+  }
+}
+
+}  // namespace troupe

@@ -1,0 +1,88 @@
+#pragma once
+
+#include <troupe/messages/array.hpp>
+#include <troupe/messages/parameters.pb.h>
+
+#include <absl/container/flat_hash_map.h>
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+namespace troupe {
+
+/// Rows in the order of their arrival, each with its optimizer's state behind it. A copy shares the pages
+/// until one side writes to them, so it is a cheap snapshot, which another thread may read.
+class row_pages {
+public:
+  /// A row has `slots` parts of `width` floats: its weights, and its state.
+  row_pages(std::int64_t width, std::int64_t slots);
+
+  [[nodiscard]] std::int64_t width() const noexcept { return width_; }
+  [[nodiscard]] std::int64_t row_bytes() const noexcept { return stride_ * std::int64_t{sizeof(float)}; }
+  [[nodiscard]] std::span<const std::uint64_t> keys() const noexcept { return keys_; }
+
+  [[nodiscard]] const float* row(std::size_t place) const {
+    return pages_[place >> page_bits_].start + offset(place);
+  }
+  [[nodiscard]] float* writable_row(std::size_t place);
+
+  /// The place of a new row, with any contents.
+  std::size_t add(std::uint64_t key);
+
+private:
+  struct page {
+    std::shared_ptr<array> memory;
+    float* start;
+  };
+
+  [[nodiscard]] page make_page() const;
+  [[nodiscard]] std::size_t offset(std::size_t place) const {
+    return (place & ((std::size_t{1} << page_bits_) - 1)) * stride_;
+  }
+
+  std::int64_t width_;
+  std::int64_t stride_;
+  unsigned page_bits_;
+  std::vector<page> pages_;
+  std::vector<std::uint64_t> keys_;
+};
+
+/// One shard's rows of a table. Its functions take many keys at once, so that their cache misses overlap.
+class row_store {
+public:
+  row_store(const proto::Catalog::Table& table, std::int64_t slots)
+      : seed_{table.seed()}, bound_{table.bound()}, slots_{slots}, rows_{table.width(), slots} {}
+
+  [[nodiscard]] const row_pages& rows() const noexcept { return rows_; }
+  [[nodiscard]] std::int64_t count_missing(std::span<const std::uint64_t> keys) const;
+
+  /// A matrix of the keys' weights. A key with no row gives its first values, and nothing is stored.
+  [[nodiscard]] array read(std::span<const std::uint64_t> keys) const;
+
+  /// Some rows, as a matrix for each slot.
+  struct batch {
+    std::vector<std::size_t> places;
+    std::vector<array> slots;
+  };
+
+  /// Copies rows out, after making those that are missing.
+  [[nodiscard]] batch take(std::span<const std::uint64_t> keys);
+  void put_back(const batch& changed);
+
+private:
+  static constexpr std::size_t absent = -1;
+
+  [[nodiscard]] std::vector<std::size_t> find(std::span<const std::uint64_t> keys) const;
+  void first_values(std::uint64_t key, float* weights) const;
+  void prefetch(std::span<const std::size_t> places, std::size_t now, std::int64_t slots) const;
+
+  std::uint64_t seed_;
+  float bound_;
+  std::int64_t slots_;
+  row_pages rows_;
+  absl::flat_hash_map<std::uint64_t, std::size_t> places_;
+};
+
+}  // namespace troupe

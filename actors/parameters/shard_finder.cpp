@@ -1,0 +1,110 @@
+// How a client and a shard meet. A node's agent hands out its shard as if it had been asked to spawn one,
+// which works for nodes of other jobs too: they cannot look up names.
+
+#include <troupe/actors/parameters/shard_finder.hpp>
+#include <troupe/runtime/membership/membership.hpp>
+#include <troupe/runtime/messaging/addresses.hpp>
+#include <troupe/runtime/supervision.hpp>
+
+#include <numeric>
+
+namespace troupe {
+namespace {
+
+using detail::future_access;
+
+constexpr const char* offer_name = "troupe/shard";
+
+struct served {
+  bool started = false;
+};
+
+future<shard_set::member> find_shard(node& home, future<std::uint64_t> host, const std::string& label,
+                                     const std::string& name) {
+  return future_access::chain(std::move(host), [&home, label, name](std::uint64_t id) {
+    message<proto::Spawn> request;
+    request.body.set_type(offer_name);
+    return future_access::transform(
+        call_async(home, handle_at<agent_actor>(home, {id, router::agent_number}, "agent"), request),
+        [&home, label, name, id](const result<message<proto::ActorAddress>>& found) {
+          if (!found) {
+            throw found.failure().during(fmt::format("waiting for {} to serve parameters", label));
+          }
+          return shard_set::member{handle_at<shard_actor>(home, from_proto(found.value().body), name), id,
+                                   label};
+        });
+  });
+}
+
+/// This client's number, or -1, and how many trainers there are.
+std::pair<int, int> place_among_trainers(const node& home, const client_options& options) {
+  const bool apart = std::ranges::count(options.ranks, home.rank()) == 0;
+  const auto left_out = [&](int end) {
+    return end - (apart ? static_cast<int>(
+                              std::ranges::count_if(options.ranks, [end](int rank) { return rank < end; }))
+                        : 0);
+  };
+  const int trainers = options.trainers.value_or(left_out(home.size()));
+  const int trainer = options.pull_only ? -1 : options.trainer.value_or(left_out(home.rank()));
+  if (trainers < 1 || trainers > 1'000'000) {
+    refuse("a service has from 1 to 1000000 trainers, not {}", trainers);
+  }
+  if (!options.pull_only && (trainer < 0 || trainer >= trainers)) {
+    refuse(
+        "this client would be trainer {} of {}, counted from 0; set its options 'trainer' and 'trainers', or "
+        "'pull_only'",
+        trainer, trainers);
+  }
+  return {trainer, trainers};
+}
+
+}  // namespace
+
+future<void> serve_parameters_async(node& home) {
+  const node_access core{home};
+  if (std::exchange(core->service<served>().started, true)) {
+    fail(errc::invalid_state, "this node serves parameters already");
+  }
+  const auto over = std::make_shared<detail::future_state<void>>(core->home());
+  const shard_actor shard = spawn_shard(home, [over] { over->complete({}); });
+  future_access::when_ready(ended(home, shard),
+                            [over](const result<void>& outcome) { over->complete(outcome); });
+  detail::offer(home, offer_name, typeid(served),
+                [shard](node&, std::string_view, const std::vector<array>&) { return detail::erase(shard); });
+  return future{over};
+}
+
+future<std::shared_ptr<shard_set>> find_shards(node& given_home, const client_options& options) {
+  node_core& core = node_core::of(given_home);
+  node& home = core.handle();
+  if (!options.addresses.empty() && !options.ranks.empty()) {
+    refuse("a client's shards are given by 'addresses' or by 'ranks', not both");
+  }
+  std::vector<int> ranks = options.ranks;
+  if (options.addresses.empty() && ranks.empty()) {
+    ranks.resize(home.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+  }
+  std::vector<future<shard_set::member>> found;
+  found.reserve(ranks.size() + options.addresses.size());
+  for (const int rank : ranks) {
+    found.push_back(find_shard(home, core.ready<std::uint64_t>(core.node_of_rank(rank).value()),
+                               fmt::format("rank {}", rank), "shard"));
+  }
+  const auto [trainer, trainers] = place_among_trainers(home, options);
+  for (const std::string& address : options.addresses) {
+    found.push_back(find_shard(home, core.reach(address), address, "shard at " + address));
+  }
+  return future_access::transform(
+      when_all(std::move(found)),
+      [&home, trainer = trainer, trainers = trainers](result<std::vector<shard_set::member>> all) {
+        for (const shard_set::member& shard : all.value()) {
+          if (std::ranges::count(all.value(), shard.node, &shard_set::member::node) > 1) {
+            refuse("the shard on {} is listed twice", shard.label);
+          }
+        }
+        return std::make_shared<shard_set>(home, std::move(all).value(), trainer, trainers);
+      });
+}
+
+}  // namespace troupe

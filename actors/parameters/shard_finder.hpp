@@ -1,0 +1,12 @@
+#pragma once
+
+#include <troupe/actors/parameters/parameter_client.hpp>
+#include <troupe/actors/parameters/shard_set.hpp>
+
+namespace troupe {
+
+/// Links to the shards that `options` list, and waits until each of their nodes serves parameters. Throws if
+/// the options contradict each other. Needs the node's baton.
+[[nodiscard]] future<std::shared_ptr<shard_set>> find_shards(node& home, const client_options& options);
+
+}  // namespace troupe

@@ -1,0 +1,165 @@
+// The shards' initialisation and checkpoints. shard_transfer.cpp has the pushes and pulls.
+
+#include <troupe/actors/parameters/shard_set.hpp>
+#include <troupe/messages/array_sharing.hpp>
+#include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/node_core.hpp>
+
+namespace troupe {
+
+using detail::future_access;
+
+shard_set::shard_set(node& home, std::vector<member> shards, int trainer, int trainers)
+    : core_{node_core::of(home).shared_from_this()},
+      shards_{std::move(shards)},
+      trainer_{trainer},
+      trainers_{trainers} {}
+
+node& shard_set::home() const {
+  return core_->handle();
+}
+
+link* shard_set::link_to(const member& shard) const {
+  return core_->links().link_to(shard.node);
+}
+
+bool shard_set::can_lend(const member& shard, std::span<const array> arrays) const {
+  const link* route = link_to(shard);
+  if (route == nullptr) {
+    return shard.node == core_->self().node();
+  }
+  return route->pipe().shares_memory() && std::ranges::all_of(arrays, [this](const array& memory) {
+           return memory.size() == 0 || core_->links().segments().find(memory.bytes()) != nullptr;
+         });
+}
+
+array shard_set::allocate(std::int64_t bytes) const {
+  const bool useful = std::ranges::any_of(
+      shards_, [this](const member& shard) { return link_to(shard) != nullptr && can_lend(shard, {}); });
+  const array_spec spec{element_type::uint8, {bytes}};
+  return useful ? core_->allocate_shared(spec) : array::allocate(spec);
+}
+
+bool shard_set::shares_memory() const {
+  return std::ranges::any_of(shards_, [this](const member& shard) { return can_lend(shard, {}); });
+}
+
+void shard_set::recall_loans() const {
+  for (const member& shard : shards_) {
+    if (link* route = core_->has_messaging() ? link_to(shard) : nullptr) {
+      route->copy_backlog();
+    }
+  }
+}
+
+void shard_set::adopt(message<proto::Service> described) {
+  const proto::Service& body = described.body;
+  if (body.shards() != std::ssize(shards_)) {
+    refuse("the service has {} shards, and this client lists {}", body.shards(), shards_.size());
+  }
+  if (trainer_ >= 0 && body.trainers() != trainers_) {
+    refuse("the service has {} trainers, and this client counts {}", body.trainers(), trainers_);
+  }
+  if (!contents_) {
+    contents_ = std::make_shared<const catalog>(body.catalog());
+    held_ = contents_->split(body.shards());
+    service_ = std::move(described);
+  }
+}
+
+future<void> shard_set::install(proto::Service service, std::int64_t term, const std::string& device,
+                                const source& from) {
+  service.set_id(core_->home()->random_number());
+  service.set_shards(static_cast<int>(shards_.size()));
+  service.set_trainers(trainers_);
+  const catalog planned{service.catalog()};
+  std::vector<future<void>> staged;
+  for (const range& held : planned.split(service.shards())) {
+    message<proto::Stage> request;
+    *request.body.mutable_service() = service;
+    request.body.set_term(term);
+    request.body.set_shard(static_cast<int>(staged.size()));
+    request.body.set_device(device);
+    request.body.mutable_files()->Add(from.files.begin(), from.files.end());
+    request.body.mutable_versions()->Add(from.versions.begin(), from.versions.end());
+    for (int parameter = 0; parameter < std::ssize(from.values); ++parameter) {
+      if (const range piece = planned.elements(parameter).within(held); piece.size() > 0) {
+        request.arrays.push_back(
+            array_sharing::lend(piece.of(from.values[parameter], planned.elements(parameter))));
+      }
+    }
+    staged.push_back(call_async(home(), shards_[staged.size()].actor, std::move(request)));
+  }
+  message<proto::Commit> commit{{}, from.state};
+  commit.body.set_service(service.id());
+  const auto self = shared_from_this();
+  future<void> committed = future_access::chain(when_all(std::move(staged)), [self, commit] {
+    return call_async(self->home(), self->shards_.front().actor, commit);
+  });
+  return future_access::transform(std::move(committed), [self, commit, service](const result<void>& outcome) {
+    outcome.value();
+    for (const member& shard : self->members().subspan(1)) {
+      troupe::send(self->home(), shard.actor, message<proto::Commit>{commit.body});
+    }
+    self->adopt({service, commit.arrays});
+  });
+}
+
+future<void> shard_set::describe(bool wait) {
+  message<proto::Describe> request;
+  request.body.set_wait(wait);
+  return future_access::transform(
+      call_async(home(), shards_.front().actor, request),
+      [self = shared_from_this()](result<message<proto::Service>> described) {
+        if (!described && described.failure().code() == errc::timed_out) {
+          throw described.failure().during("waiting for the parameters to be initialised");
+        }
+        self->adopt(std::move(described).value());
+      });
+}
+
+future<void> shard_set::probe(const std::filesystem::path& file, const std::string& contents) {
+  message<proto::Probe> request;
+  request.body.set_file(file.string());
+  request.body.set_contents(contents);
+  std::vector<future<void>> seen;
+  seen.reserve(shards_.size());
+  for (const member& shard : shards_) {
+    seen.push_back(future_access::transform(
+        call_async(home(), shard.actor, request), [file, label = shard.label](const result<void>& outcome) {
+          if (!outcome && (outcome.failure().code() == errc::system ||
+                           outcome.failure().code() == errc::invalid_argument)) {
+            refuse(
+                "the shard on {} does not see the same folder {} ({}); checkpoints need one that all shards "
+                "share",
+                label, file.parent_path().string(), outcome.failure().what());
+          }
+          outcome.value();
+        }));
+  }
+  return when_all(std::move(seen));
+}
+
+future<std::vector<proto::Saved>> shard_set::save(std::span<const std::filesystem::path> files,
+                                                  std::int64_t after_push) {
+  using reply = result<message<proto::Saved>>;
+  std::vector<future<std::optional<reply>>> ended;
+  for (const member& shard : shards_) {
+    message<proto::Save> request;
+    request.body.set_service(service_.body.id());
+    request.body.set_file(files[ended.size()].string());
+    request.body.set_trainer(trainer_);
+    request.body.set_after_push(after_push);
+    ended.push_back(future_access::transform(call_async(home(), shard.actor, request), [](reply outcome) {
+      return std::optional{std::move(outcome)};
+    }));
+  }
+  return future_access::transform(when_all(std::move(ended)), [](const auto& replies) {
+    std::vector<proto::Saved> saved;
+    std::ranges::transform(replies.value(), std::back_inserter(saved),
+                           [](const auto& one) { return one->value().body; });
+    return saved;
+  });
+}
+
+}  // namespace troupe

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <troupe/actors/parameters/exchange.hpp>
+#include <troupe/actors/parameters/shard.hpp>
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <vector>
+
+namespace troupe {
+
+class link;
+class node_core;
+
+/// All shards of a service as one client sees them. It cuts a request into their pieces, and joins their
+/// answers. Its functions need the node's baton.
+class shard_set : public std::enable_shared_from_this<shard_set> {
+public:
+  struct member {
+    shard_actor actor;
+    std::uint64_t node;
+    std::string label;  ///< Such as "rank 2", or an address.
+  };
+
+  /// `trainer` is -1 for a client that only pulls.
+  shard_set(node& home, std::vector<member> shards, int trainer, int trainers);
+
+  [[nodiscard]] node& home() const;
+  [[nodiscard]] std::span<const member> members() const noexcept { return shards_; }
+  [[nodiscard]] int trainer() const noexcept { return trainer_; }
+
+  /// Whether any shard can use memory of this process in place.
+  [[nodiscard]] bool shares_memory() const;
+
+  /// Bytes that the shards of this host can use in place.
+  [[nodiscard]] array allocate(std::int64_t bytes) const;
+
+  /// Where a new service's values come from.
+  struct source {
+    std::vector<array> values;       ///< One for each parameter, lent until the future is ready. Or else:
+    std::vector<std::string> files;  ///< Those of a checkpoint's shards,
+    std::vector<std::int64_t> versions;
+    std::vector<array> state;  ///< and what goes to every client.
+  };
+
+  /// Initialises the shards. It fills in the service's id and its numbers of shards and trainers.
+  [[nodiscard]] future<void> install(proto::Service service, std::int64_t term, const std::string& device,
+                                     const source& from);
+
+  /// Learns of a service that another client installs. Unless it may `wait`, it fails before that.
+  [[nodiscard]] future<void> describe(bool wait);
+
+  /// The functions below need one of those two to have succeeded.
+  [[nodiscard]] bool is_described() const noexcept { return contents_ != nullptr; }
+  [[nodiscard]] const message<proto::Service>& service() const noexcept { return service_; }
+  [[nodiscard]] const std::shared_ptr<const catalog>& contents() const noexcept { return contents_; }
+
+  /// The answer has an array for each span that was pulled, which is its target or one that arrived whole; or
+  /// the rows. The set holds the lent arrays and `kept` until every shard has answered, even if the future is
+  /// dropped.
+  [[nodiscard]] future<message<proto::Exchanged>> send(exchange whole,
+                                                       std::shared_ptr<const void> kept = nullptr);
+
+  /// From now on, no link reads an array that was lent to it and could not be used in place.
+  void recall_loans() const;
+
+  /// Fails, naming the node, unless every shard sees this file.
+  [[nodiscard]] future<void> probe(const std::filesystem::path& file, const std::string& contents);
+
+  /// Shard i writes `files[i]`. The future is ready when all have ended, also if one has failed.
+  [[nodiscard]] future<std::vector<proto::Saved>> save(std::span<const std::filesystem::path> files,
+                                                       std::int64_t after_push);
+
+private:
+  struct transfer;
+
+  [[nodiscard]] link* link_to(const member& shard) const;
+  [[nodiscard]] bool can_lend(const member& shard, std::span<const array> arrays) const;
+  void adopt(message<proto::Service> described);
+  [[nodiscard]] exchange piece_for(int shard, transfer& whole) const;
+  void carry_votes(std::int64_t push);
+  [[nodiscard]] message<proto::Exchanged> join(const transfer& whole) const;
+
+  std::shared_ptr<node_core> core_;
+  std::vector<member> shards_;
+  int trainer_;
+  int trainers_;
+  message<proto::Service> service_;
+  std::shared_ptr<const catalog> contents_;
+  std::vector<range> held_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,196 @@
+// A push or a pull on its way to all shards, and their answers on the way back.
+
+#include <troupe/actors/parameters/shard_set.hpp>
+#include <troupe/kernels/exact_sum.hpp>
+#include <troupe/messages/array_sharing.hpp>
+#include <troupe/messages/fail.hpp>
+#include <troupe/messages/failure.hpp>
+#include <troupe/runtime/node_core.hpp>
+
+#include <cstring>
+
+namespace troupe {
+namespace {
+
+using detail::future_access;
+using row_numbers = std::vector<std::int64_t>;
+
+/// For each shard, which of `keys` it holds.
+std::vector<row_numbers> deal(const array& keys, int shards) {
+  std::vector<row_numbers> dealt(shards);
+  std::int64_t row = 0;
+  for (const std::uint64_t key : keys.values<std::uint64_t>()) {
+    dealt[shard_of_key(key, shards)].push_back(row++);
+  }
+  return dealt;
+}
+
+array pick_rows(const array& all, const row_numbers& rows) {
+  array_spec spec = all.spec();
+  if (spec.shape.front() == std::ssize(rows)) {
+    return all;
+  }
+  const std::int64_t row_bytes = spec.size_bytes() / std::exchange(spec.shape.front(), std::ssize(rows));
+  array picked = array::allocate(std::move(spec));
+  std::byte* next = picked.writable().writable_data();
+  for (const std::int64_t row : rows) {
+    std::memcpy(std::exchange(next, next + row_bytes), &all.bytes()[row * row_bytes], row_bytes);
+  }
+  return picked;
+}
+
+}  // namespace
+
+struct shard_set::transfer {
+  exchange content;
+  std::shared_ptr<const void> kept;
+  std::vector<std::vector<row_numbers>> dealt;  // For each batch of rows, and then for the keys of the pull.
+  std::vector<std::optional<message<proto::Exchanged>>> replies;
+};
+
+exchange shard_set::piece_for(int shard, transfer& whole) const {
+  const exchange& all = whole.content;
+  exchange piece{all.body};
+  piece.body.set_shard(shard);
+  const auto part_of = [&](const proto::Span& span, const array& values) {
+    const range elements = contents_->elements(span);
+    return array_sharing::lend(elements.within(held_[shard]).of(values, elements));
+  };
+  const auto& pushed = all.body.push().spans();
+  for (int i = 0; i < std::ssize(all.gradients); ++i) {
+    piece.gradients.push_back(part_of(pushed[i % pushed.size()], all.gradients[i]));
+  }
+  for (std::size_t i = 0; i < all.rows.size(); ++i) {
+    const row_numbers& rows = whole.dealt[i][shard];
+    piece.rows.push_back({pick_rows(all.rows[i].keys, rows), pick_rows(all.rows[i].values, rows)});
+  }
+  if (all.body.pull().in_place()) {
+    piece.body.mutable_pull()->set_in_place(can_lend(shards_[shard], all.targets));
+    for (int i = 0; piece.body.pull().in_place() && i < all.body.pull().spans_size(); ++i) {
+      piece.targets.push_back(part_of(all.body.pull().spans(i), all.targets[i]));
+    }
+  }
+  if (all.body.pull().has_table()) {
+    piece.keys = pick_rows(all.keys, whole.dealt.back()[shard]);
+  }
+  return piece;
+}
+
+future<message<proto::Exchanged>> shard_set::send(exchange whole, std::shared_ptr<const void> kept) {
+  const auto shards = static_cast<int>(shards_.size());
+  const auto moving = std::make_shared<transfer>(std::move(whole), std::move(kept));
+  exchange& content = moving->content;
+  content.body.set_service(service_.body.id());
+  content.body.set_trainer(trainer_);
+  for (const row_batch& batch : content.rows) {
+    moving->dealt.push_back(deal(batch.keys, shards));
+  }
+  if (content.body.pull().has_table()) {
+    moving->dealt.push_back(deal(content.keys, shards));
+  }
+  moving->replies.resize(shards);
+
+  // The calls have no limit of their own and cannot be cancelled, so that their end is the end of the loans.
+  const auto done = std::make_shared<detail::future_state<message<proto::Exchanged>>>(core_->home());
+  const auto self = shared_from_this();
+  done->await(core_->options().timeout, [self, moving] {
+    const auto silent =
+        std::ranges::find(moving->replies, false, &std::optional<message<proto::Exchanged>>::has_value);
+    return fmt::format("{} the shard on {}{}",
+                       moving->content.body.has_push() ? "pushing to" : "pulling from",
+                       self->shards_.at(silent - moving->replies.begin()).label,
+                       moving->content.body.has_push() ? ", which may be waiting for another trainer" : "");
+  });
+  const auto missing = std::make_shared<int>(shards);
+  for (int turn = 1; turn <= shards; ++turn) {
+    const int shard =
+        (std::max(trainer_, 0) + turn) % shards;  // So that not all trainers start with the same.
+    future_access::when_ready(
+        detail::typed_call(home(), shards_[shard].actor, piece_for(shard, *moving).pack(),
+                           detail::patience::unlimited),
+        [self, moving, done, missing, shard](result<message<proto::Exchanged>> reply) {
+          if (!reply) {
+            done->fail(reply.failure());
+            return;
+          }
+          moving->replies[shard] = std::move(reply).value();
+          if (--*missing == 0) {
+            done->complete(detail::attempt([&] { return self->join(*moving); }));
+          }
+        });
+  }
+  if (content.body.has_push() && contents_->needs_votes()) {
+    carry_votes(content.body.push().id());
+  }
+  return future{done};
+}
+
+void shard_set::carry_votes(std::int64_t push) {
+  message<proto::AskVote> request;
+  request.body.set_trainer(trainer_);
+  request.body.set_push(push);
+  std::vector<future<message<proto::Vote>>> votes;
+  votes.reserve(shards_.size());
+  for (const member& shard : shards_) {
+    votes.push_back(detail::typed_call(home(), shard.actor, request, detail::patience::unlimited));
+  }
+  future_access::when_ready(when_all(std::move(votes)), [self = shared_from_this(), push](const auto& all) {
+    message<proto::Verdict> verdict;
+    verdict.body.set_trainer(self->trainer_);
+    verdict.body.set_push(push);
+    proto::Vote& sum = *verdict.body.mutable_votes();
+    if (!all) {  // A shard is lost, and the others must not wait for it.
+      *sum.mutable_objection() = to_proto(all.failure());
+    } else {
+      exact_sum squares;
+      for (const message<proto::Vote>& vote : all.value()) {
+        squares.add({vote.body.squares().data(), static_cast<std::size_t>(vote.body.squares_size())});
+        if (vote.body.has_objection() && !sum.has_objection()) {
+          *sum.mutable_objection() = vote.body.objection();
+        }
+      }
+      const std::span digits = squares.digits();
+      sum.mutable_squares()->Add(digits.begin(), digits.end());
+    }
+    for (const member& shard : self->shards_) {
+      troupe::send(self->home(), shard.actor, verdict);
+    }
+  });
+}
+
+message<proto::Exchanged> shard_set::join(const transfer& whole) const {
+  const proto::Pull& pull = whole.content.body.pull();
+  message<proto::Exchanged> joined{whole.replies.front()->body, whole.content.targets};
+  if (pull.has_table()) {
+    joined.arrays = {
+        shards_.size() == 1
+            ? whole.replies.front()->arrays.at(0)
+            : array::allocate({element_type::float32,
+                               {whole.content.keys.size(), contents_->wire().tables(pull.table()).width()}})};
+  }
+  for (std::size_t shard = 0; shard < shards_.size(); ++shard) {
+    const message<proto::Exchanged>& reply = *whole.replies[shard];
+    auto& versions = *joined.body.mutable_versions();
+    std::ranges::transform(versions, reply.body.versions(), versions.begin(), std::ranges::min);
+    for (int i = 0; i < pull.spans_size() && !reply.arrays.empty(); ++i) {
+      const range elements = contents_->elements(pull.spans(i));
+      const range piece = elements.within(held_[shard]);
+      if (piece.size() == elements.size()) {
+        joined.arrays[i] = reply.arrays.at(i);
+      } else if (piece.size() > 0) {
+        array_view{reply.arrays.at(i)}.copy_to(piece.of(joined.arrays[i], elements).writable());
+      }
+    }
+    if (pull.has_table() && shards_.size() > 1) {
+      const std::span all = joined.arrays.front().writable().values<float>();
+      const std::int64_t width = joined.arrays.front().shape()[1];
+      const float* next = reply.arrays.at(0).values<float>().data();
+      for (const std::int64_t row : whole.dealt.back()[shard]) {
+        std::copy_n(std::exchange(next, next + width), width, &all[row * width]);
+      }
+    }
+  }
+  return joined;
+}
+
+}  // namespace troupe

@@ -1,0 +1,40 @@
+#include <troupe/actors/parameters/tallies.hpp>
+#include <troupe/kernels/sum_tree.hpp>
+#include <troupe/messages/fail.hpp>
+
+namespace troupe {
+
+result<proto::Tallied> sum_columns(const std::map<int, message<proto::Tally>>& tallies) {
+  const proto::Tally& model = tallies.begin()->second.body;
+  std::vector<std::vector<double>> columns;
+  bool first = true;
+  for (const auto& [trainer, tally] : tallies) {
+    if (tally.body.samples() != model.samples() || tally.body.batch() != model.batch()) {
+      return make_error(
+          errc::invalid_argument,
+          "trainer {} evaluates {} samples in slices of {}, and trainer {} evaluates {} in slices of {}",
+          model.trainer(), model.samples(), model.batch(), trainer, tally.body.samples(), tally.body.batch());
+    }
+    const array& table = tally.arrays.at(0);
+    if (table.shape().at(0) == 0) {
+      continue;
+    }
+    const auto width = static_cast<std::size_t>(table.shape().at(1));
+    if (!std::exchange(first, false) && width != columns.size()) {
+      return make_error(errc::invalid_argument, "one trainer gave {} metrics, and another {}", columns.size(),
+                        width);
+    }
+    columns.resize(width);
+    const std::span values = table.values<double>();
+    for (std::size_t i = 0; i < values.size(); ++i) {
+      columns[i % width].push_back(values[i]);
+    }
+  }
+  proto::Tallied tallied;
+  for (const std::vector<double>& column : columns) {
+    tallied.add_sums(sum_tree{column.size()}.sum(column));
+  }
+  return tallied;
+}
+
+}  // namespace troupe

@@ -1,0 +1,211 @@
+#include <troupe/actors/parameters/update_plan.hpp>
+#include <troupe/kernels/cpu/ieee_mode.hpp>
+#include <troupe/kernels/exact_sum.hpp>
+#include <troupe/kernels/sum_tree.hpp>
+#include <troupe/messages/fail.hpp>
+#include <troupe/messages/failure.hpp>
+
+#include <absl/container/flat_hash_map.h>
+
+#include <bit>
+#include <cmath>
+#include <functional>
+
+namespace troupe {
+namespace {
+
+/// The partials of some pushes, as leaves of the fixed tree.
+struct leaves {
+  void add(const exchange& push) {
+    for (const proto::Push::Partial& partial : push.body.push().partials()) {
+      positions.push_back(partial.position());
+      losses.push_back(partial.loss());
+      weights.push_back(partial.weight());
+    }
+  }
+
+  [[nodiscard]] double sum(std::span<const double> values) const { return sum_tree{positions}.sum(values); }
+
+  std::vector<std::int64_t> positions;
+  std::vector<double> losses;
+  std::vector<double> weights;
+};
+
+/// The longest stretch from `first` on, without its arrays. `cursors` go forward through each push's spans.
+stretch find_stretch(int first, const update_round& pushed, const catalog& contents,
+                     std::span<const std::int64_t> versions, std::vector<int>& cursors) {
+  stretch found{.first = first, .end = contents.segment_end(first)};
+  for (std::size_t i = 0; i < cursors.size(); ++i) {
+    const auto& spans = pushed.pushes[i]->body.push().spans();
+    while (cursors[i] < spans.size() && spans[cursors[i]].end() <= first) {
+      ++cursors[i];
+    }
+    if (cursors[i] < spans.size()) {
+      const proto::Span& span = spans[cursors[i]];
+      found.end = std::min(found.end, span.first() <= first ? span.end() : span.first());
+      if (span.first() <= first) {
+        found.spans.emplace_back(pushed.pushes[i], cursors[i]);
+      }
+    }
+  }
+  const auto differs =
+      std::adjacent_find(versions.begin() + first, versions.begin() + found.end, std::not_equal_to{});
+  found.end = std::min(found.end, static_cast<int>(differs - versions.begin()) + 1);
+  return found;
+}
+
+table_update plan_table(int table, const update_round& pushed, std::int64_t width) {
+  leaves contributed;
+  std::vector<std::pair<std::int64_t, row_batch>> batches;
+  for (const exchange* push : pushed.pushes) {
+    if (std::ranges::count(push->body.push().tables(), table) > 0) {
+      contributed.add(*push);
+    }
+    for (int i = 0; i < push->body.push().rows_size(); ++i) {
+      if (const proto::Push::Rows& rows = push->body.push().rows(i); rows.table() == table) {
+        batches.emplace_back(rows.position(), push->rows[i]);
+      }
+    }
+  }
+  std::ranges::stable_sort(batches, {}, [](const auto& batch) { return batch.first; });
+  return {table, sum_rows(batches, width), contributed.sum(contributed.weights)};
+}
+
+/// One row of a push. Those of a key form a list.
+struct row_term {
+  const float* values;
+  std::int64_t position;
+  std::size_t next;  // 0 at the end.
+};
+
+/// Adds up the list that starts at `first`. Neighbours meet at the highest bit in which their positions
+/// differ, as in sum_tree, and equal positions at once. `stack` has room for a row at each height.
+void sum_terms(std::span<const row_term> terms, std::size_t first, std::span<float> total,
+               std::vector<float>& stack) {
+  std::array<int, sum_tree::max_depth + 1> heights{};
+  const auto at = [&](std::size_t depth) {
+    return depth == 0 ? total.data() : &stack[(depth - 1) * total.size()];
+  };
+  std::size_t depth = 0;
+  for (const row_term* term = &terms[first];; term = &terms[term->next]) {
+    stack.resize(std::max(stack.size(), depth * total.size()));
+    std::copy_n(term->values, total.size(), at(depth));
+    const int height = term->next == 0 ? int{sum_tree::max_depth}
+                                       : static_cast<int>(std::bit_width(static_cast<std::uint64_t>(
+                                             term->position ^ terms[term->next].position)));
+    for (; depth > 0 && heights[depth - 1] <= height; --depth) {
+      std::transform(at(depth - 1), at(depth - 1) + total.size(), at(depth), at(depth - 1), std::plus{});
+    }
+    if (term->next == 0) {
+      return;
+    }
+    heights[depth++] = height;
+  }
+}
+
+}  // namespace
+
+update_plan::update_plan(const update_round& pushed, const catalog& contents, const range& held,
+                         std::span<const std::int64_t> versions) {
+  std::vector<int> cursors(pushed.pushes.size());
+  for (int first = 0; first < contents.parameters();) {
+    stretch next = find_stretch(first, pushed, contents, versions, cursors);
+    first = next.end;
+    next.elements = contents.elements(next.first, next.end).within(held);
+    leaves contributed;
+    for (const auto& [push, span] : next.spans) {
+      contributed.add(*push);
+      const range piece = contents.elements(push->body.push().spans(span)).within(held);
+      for (int partial = 0; partial < push->body.push().partials_size(); ++partial) {
+        next.gradients.push_back(next.elements.of(push->gradient(partial, span), piece));
+      }
+    }
+    next.weight = contributed.sum(contributed.weights);
+    next.positions = std::move(contributed.positions);
+    if (next.weight > 0) {
+      stretches.push_back(std::move(next));
+    }
+  }
+  for (int table = 0; table < contents.wire().tables_size(); ++table) {
+    if (table_update next = plan_table(table, pushed, contents.wire().tables(table).width());
+        next.weight > 0) {
+      tables.push_back(std::move(next));
+    }
+  }
+}
+
+const proto::Failure* objection_in(const update_round& pushed) {
+  const auto found = std::ranges::find_if(
+      pushed.pushes, [](const exchange* push) { return push->body.push().has_objection(); });
+  return found == pushed.pushes.end() ? nullptr : &(*found)->body.push().objection();
+}
+
+result<proto::Outcome> judge(const update_round& decided, const catalog& contents) {
+  leaves all;
+  for (const exchange* push : decided.pushes) {
+    all.add(*push);
+  }
+  proto::Outcome outcome;
+  outcome.set_loss(all.sum(all.losses));
+  outcome.set_weight(all.sum(all.weights));
+
+  const proto::Vote& verdict = decided.verdict.value();
+  const proto::Failure* raised = verdict.has_objection() ? &verdict.objection() : objection_in(decided);
+  std::optional<error> objection = raised != nullptr ? std::optional{from_proto(*raised)} : std::nullopt;
+  if (!objection && contents.wire().clip_norm() > 0) {
+    exact_sum squares;
+    squares.add({verdict.squares().data(), static_cast<std::size_t>(verdict.squares_size())});
+    outcome.set_norm(std::sqrt(squares.total()));
+    if (!std::isfinite(outcome.norm()) && contents.on_non_finite() != non_finite::ignore) {
+      objection = error{errc::not_finite, "the gradients are finite, but their sum or its norm is not"};
+    }
+  }
+  if (objection && (objection->code() != errc::not_finite || contents.on_non_finite() != non_finite::skip)) {
+    return *objection;
+  }
+  outcome.set_skipped(objection.has_value());
+  return outcome;
+}
+
+double clipping_divisor(const proto::Outcome& outcome, const catalog& contents) {
+  constexpr double margin = 1e-6;  // PyTorch's.
+  return outcome.has_norm() ? std::max(1.0, (outcome.norm() + margin) / contents.wire().clip_norm()) : 1;
+}
+
+row_batch sum_rows(std::span<const std::pair<std::int64_t, row_batch>> batches, std::int64_t width) {
+  std::size_t count = 0;
+  for (const auto& [position, batch] : batches) {
+    count += batch.keys.size();
+  }
+  std::vector<row_term> terms;
+  terms.reserve(count);
+  absl::flat_hash_map<std::uint64_t, std::size_t> last_terms(count);
+  std::vector<std::size_t> first_terms;
+  std::vector<std::uint64_t> keys;
+  for (const auto& [position, batch] : batches) {
+    const float* values = batch.values.values<float>().data();
+    for (const std::uint64_t key : batch.keys.values<std::uint64_t>()) {
+      if (const auto [last, is_new] = last_terms.try_emplace(key, terms.size()); is_new) {
+        keys.push_back(key);
+        first_terms.push_back(terms.size());
+      } else {
+        terms[std::exchange(last->second, terms.size())].next = terms.size();
+      }
+      terms.push_back({std::exchange(values, values + width), position, 0});
+    }
+  }
+  if (batches.size() == 1 && keys.size() == count) {
+    return batches.front().second;
+  }
+
+  const cpu::ieee_mode mode;
+  const array sums = array::allocate({element_type::float32, {std::ssize(keys), width}});
+  const std::span all = sums.writable().values<float>();
+  std::vector<float> stack;
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    sum_terms(terms, first_terms[i], all.subspan(i * width, width), stack);
+  }
+  return {std::move(keys), sums};
+}
+
+}  // namespace troupe

@@ -1,0 +1,205 @@
+// `troupe checkpoint inspect` and `export`.
+
+#include <troupe/actors/checkpoints/folder.hpp>
+#include <troupe/actors/checkpoints/stored_tensors.hpp>
+#include <troupe/actors/parameters/catalog.hpp>
+#include <troupe/cli/commands.hpp>
+#include <troupe/cli/data/weights_file.hpp>
+#include <troupe/kernels/cpu/simd.hpp>
+#include <troupe/messages/fail.hpp>
+#include <troupe/runtime/future_state.hpp>
+#include <troupe/runtime/os/os_disk.hpp>
+
+#include <nlohmann/json.hpp>
+
+#include <cstdio>
+#include <queue>
+
+namespace troupe::cli {
+namespace {
+
+using std::filesystem::path;
+
+/// The elements that are read from a file at once.
+constexpr std::int64_t chunk_size = std::int64_t{1} << 18;
+
+/// Newest first. `given` is one checkpoint, or a folder of them.
+std::vector<path> checkpoints_at(disk& files, const path& given) {
+  const std::vector<std::string> names = files.list(given);
+  if (std::ranges::any_of(names, [](const std::string& name) {
+        return name == manifest::file_name || name == manifest::state_file;
+      })) {
+    return {given};
+  }
+  std::vector<path> found = list_checkpoints(files, given);
+  if (found.empty()) {
+    refuse("{} {}", given.string(), files.exists(given) ? "holds no checkpoint" : "does not exist");
+  }
+  return found;
+}
+
+nlohmann::ordered_json to_report(const path& folder, const result<checkpoint>& verified) {
+  nlohmann::ordered_json report{{"path", folder.string()}, {"whole", static_cast<bool>(verified)}};
+  if (!verified) {
+    report["error"] = verified.failure().what();
+    return report;
+  }
+  const manifest& contents = verified.value().contents;
+  report["step"] = contents.step;
+  report["slices"] = contents.slices;
+  report["settings"] = contents.settings;
+  for (const auto& [key, entries] :
+       {std::pair{"parameters", &contents.parameters}, {"tables", &contents.tables}}) {
+    report[key] = nlohmann::ordered_json::array();
+    for (const auto& [name, spec, version] : *entries) {
+      report[key].push_back(
+          {{"name", name}, {"type", to_string(spec.type)}, {"shape", spec.shape}, {"version", version}});
+    }
+  }
+  return report;
+}
+
+void print_checkpoint(const checkpoint& whole, bool in_full) {
+  const manifest& contents = whole.contents;
+  std::int64_t bytes = 0;
+  for (const auto& [name, digest] : contents.files) {
+    bytes += digest.bytes;
+  }
+  fmt::print("{}: whole; step {}, {:.1f} MB\n", whole.folder.string(), contents.step,
+             static_cast<double>(bytes) / 1e6);
+  if (in_full) {
+    for (const auto& [name, value] : contents.settings) {
+      fmt::print("  {}: {}\n", name, value);
+    }
+    for (const manifest::entry& table : contents.tables) {
+      fmt::print("  rows of '{}': {}\n", table.name, table.spec.shape.at(0));
+    }
+  }
+}
+
+tensor_source export_parameter(const stored_tensors& stored, const manifest::entry& parameter) {
+  return {parameter.name, parameter.spec, [&](const byte_sink& sink) {
+            const element_type type = parameter.spec.type;
+            for (std::int64_t first = 0; first < parameter.spec.size(); first += chunk_size) {
+              const std::int64_t count = std::min(chunk_size, parameter.spec.size() - first);
+              const array master = array::allocate({master_type(type), {count}});
+              stored.read("Weights", parameter.name, first, master);
+              const array values = array::allocate({type, {count}});
+              cpu::cast(master.type(), master.bytes().data(), type, values.writable().writable_data(), count);
+              sink(values.bytes());
+            }
+          }};
+}
+
+/// Goes through the rows of one tensor, a chunk at a time.
+class row_cursor {
+public:
+  row_cursor(const tensor_file& file, std::string name) : file_{&file}, name_{std::move(name)} {}
+
+  /// Empty at the end. Valid until the next call.
+  std::span<const std::byte> next() {
+    const array_spec& spec = file_->spec(name_);
+    const std::int64_t width = spec.shape.size() > 1 ? spec.shape[1] : 1;
+    if (unread_.empty() && loaded_ < spec.size()) {
+      chunk_ = array::allocate(
+          {spec.type,
+           {std::min(std::max<std::int64_t>(chunk_size / width, 1) * width, spec.size() - loaded_)}});
+      file_->read(name_, std::exchange(loaded_, loaded_ + chunk_.size()), chunk_.writable());
+      unread_ = chunk_.bytes();
+    }
+    const std::size_t bytes = unread_.empty() ? 0 : width * size_of(spec.type);
+    return std::exchange(unread_, unread_.subspan(bytes)).first(bytes);
+  }
+
+private:
+  const tensor_file* file_;
+  std::string name_;
+  std::int64_t loaded_ = 0;
+  array chunk_;
+  std::span<const std::byte> unread_;
+};
+
+/// Merges one tensor of a table from all shards' files, in order of the keys.
+void merge_rows(const stored_tensors& stored, const std::string& table, const std::string& tensor,
+                const byte_sink& sink) {
+  std::vector<row_cursor> keys;
+  std::vector<row_cursor> rows;
+  using head = std::pair<std::uint64_t, std::size_t>;
+  std::priority_queue<head, std::vector<head>, std::greater<>> heads;
+  const auto advance = [&](std::size_t file) {
+    if (const std::span key = keys[file].next(); !key.empty()) {
+      heads.emplace(*reinterpret_cast<const std::uint64_t*>(key.data()), file);
+    }
+  };
+  for (const tensor_file& file : stored.files()) {
+    keys.emplace_back(file, stored_tensors::keys_name(table));
+    rows.emplace_back(file, tensor);
+    advance(keys.size() - 1);
+  }
+  while (!heads.empty()) {
+    const std::size_t file = heads.top().second;
+    heads.pop();
+    sink(rows[file].next());
+    advance(file);
+  }
+}
+
+}  // namespace
+
+int inspect_checkpoints(const std::string& folder, bool json) {
+  os_disk files;
+  int status = status_done;
+  bool shown = false;
+  for (const path& own_folder : checking_input([&] { return checkpoints_at(files, folder); })) {
+    const result<checkpoint> verified = detail::attempt([&] { return verify_checkpoint(files, own_folder); });
+    status = verified ? status : status_failed;
+    if (json) {
+      fmt::print(
+          "{}\n",
+          to_report(own_folder, verified).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+    } else if (verified) {
+      print_checkpoint(verified.value(), !std::exchange(shown, true));
+    } else {
+      fmt::print("{}: not usable; {}\n", own_folder.string(), verified.failure().what());
+    }
+  }
+  return status;
+}
+
+int export_checkpoint(const std::string& folder, const std::string& file) {
+  os_disk files;
+  const bool is_one = checking_input([&] {
+    check_can_save(file);
+    return checkpoints_at(files, folder).front() == folder;
+  });
+  const folder_survey survey =
+      is_one ? folder_survey{verify_checkpoint(files, folder)} : survey_folder(files, folder);
+  for (const std::string& warning : folder_survey{.damaged = survey.damaged}.warnings()) {
+    fmt::print(stderr, "troupe: warning: {}\n", warning);
+  }
+  const auto& [own_folder, contents] = survey.newest.value();
+  if (std::error_code ignored; std::filesystem::equivalent(
+          std::filesystem::weakly_canonical(std::filesystem::absolute(file), ignored).parent_path(),
+          own_folder, ignored)) {
+    throw usage_error{
+        make_error(errc::invalid_argument, "{} is inside the checkpoint; choose another place", file)};
+  }
+  const stored_tensors stored{files, contents.shard_files(own_folder)};
+  std::vector<tensor_source> tensors;
+  std::ranges::transform(contents.parameters, std::back_inserter(tensors),
+                         std::bind_front(export_parameter, std::cref(stored)));
+  for (const auto& [name, spec, version] : contents.tables) {
+    tensors.push_back(
+        {name + ".keys",
+         {element_type::uint64, {spec.shape.at(0)}},
+         std::bind_front(merge_rows, std::cref(stored), name, stored_tensors::keys_name(name))});
+    tensors.push_back(
+        {name, spec,
+         std::bind_front(merge_rows, std::cref(stored), name, stored_tensors::rows_name("Weights", name))});
+  }
+  save_weights(file, std::move(tensors));
+  fmt::print(stderr, "wrote the weights of step {} to {}\n", contents.step, file);
+  return status_done;
+}
+
+}  // namespace troupe::cli

@@ -1,0 +1,126 @@
+#include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/actors/parameters/optimizer.hpp>
+#include <troupe/actors/training/plan.hpp>
+#include <troupe/cli/data/weights_file.hpp>
+#include <troupe/cli/train/job_plan.hpp>
+#include <troupe/cli/train/model_file.hpp>
+#include <troupe/messages/array_header.hpp>
+#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/os/os_environment.hpp>
+
+#include <unistd.h>
+
+#include <cmath>
+
+namespace troupe::cli {
+namespace {
+
+void check_optimizer(const train_flags& flags, const operator_registry& operators) {
+  std::vector<std::string> known;
+  for (const operator_schema& schema : operators.schemas()) {
+    if (is_optimizer(schema)) {
+      known.push_back(schema.type());
+    }
+  }
+  if (std::ranges::count(known, flags.optimizer) == 0) {
+    refuse("--optimizer: '{}' is not one of {}", flags.optimizer, fmt::join(known, ", "));
+  }
+  if (std::isnan(flags.rate) || flags.rate < 0 || flags.rate > std::numeric_limits<float>::max()) {
+    refuse("--lr: {} is not a finite rate of 0 or more", flags.rate);
+  }
+}
+
+void check_device(const train_flags& flags, const operator_registry& operators, const proto::Model& model) {
+  explain_failure([] { return "--device"; },
+                  [&] {
+                    const device_name wanted = device_name::parse(flags.device);
+                    if (wanted.task) {
+                      refuse("each process uses a device of its own, so the name cannot have a task");
+                    }
+                    std::vector<std::string> needed = operator_types(model);
+                    needed.push_back(flags.optimizer);
+                    node alone = node_core::start(make_os_environment(), {});
+                    std::ignore =
+                        device_manager{alone, {.operators = operators}}.local().place(wanted, needed);
+                  });
+}
+
+void check_checkpoint_folder(const std::string& folder) {
+  std::error_code failure;
+  std::filesystem::create_directories(folder, failure);
+  if (failure || access(folder.c_str(), W_OK | X_OK) < 0) {
+    throw system_failure("cannot write checkpoints to " + folder, failure ? failure.value() : errno);
+  }
+}
+
+/// By the names of the flags, so that a refusal to resume says which to change.
+std::map<std::string, std::string> settings_of(const train_flags& flags, const samples& data,
+                                               const proto::Model& model) {
+  std::string forward;
+  for (const operator_descriptor& descriptor : model.forward()) {
+    forward += descriptor.SerializeAsString();
+  }
+  for (const proto::Model::Parameter& entry : model.parameters()) {
+    forward += fmt::format("{} {} {}\n", entry.name(), entry.mean(), entry.bound());
+  }
+  return {{"--data", fmt::format("{:016x}{:016x}", checksum_of(data.features.values.bytes()),
+                                 checksum_of(data.labels.values.bytes()))},
+          {"--model", fmt::format("{:016x}", checksum_of(std::as_bytes(std::span{forward})))},
+          {"--batch", std::to_string(flags.batch)},
+          {"--epochs", std::to_string(flags.epochs)},
+          {"--optimizer", flags.optimizer},
+          {"--lr", fmt::format("{}", flags.rate)}};
+}
+
+}  // namespace
+
+void check_flags(const train_flags& flags, const operator_registry& operators) {
+  check_optimizer(flags, operators);
+  if (!flags.save.empty()) {
+    check_can_save(flags.save);
+  }
+}
+
+dataset load_data(const std::string& folder) {
+  if (std::error_code ignored; folder == train_flags{}.data && !std::filesystem::exists(folder, ignored)) {
+    refuse("{} is missing: install Debian's package dataset-fashion-mnist, or give --data", folder);
+  }
+  return load_dataset(folder);
+}
+
+proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const operator_registry& operators) {
+  proto::TrainJob job;
+  *job.mutable_model() = load_model(flags.model, operators, {data.train.width(), data.classes});
+  check_device(flags, operators, job.model());
+  std::ignore =
+      make_plan({}, {.samples = data.train.count(), .batch = flags.batch, .epochs = flags.epochs}, operators);
+
+  const auto describe = [](const table& shared, proto::TrainJob::Table* entry) {
+    entry->set_file(shared.file.get());
+    write_spec(shared.values.spec(), *entry->mutable_spec());
+  };
+  describe(data.train.features, job.mutable_train_features());
+  describe(data.train.labels, job.mutable_train_labels());
+  describe(data.test.features, job.mutable_test_features());
+  describe(data.test.labels, job.mutable_test_labels());
+  job.set_trainers(flags.trainers);
+  job.set_slices(flags.slices);
+  job.set_batch(flags.batch);
+  job.set_epochs(flags.epochs);
+  job.set_optimizer(flags.optimizer);
+  job.set_rate(flags.rate);
+  job.set_seed(flags.seed);
+  job.set_device(flags.device);
+  job.set_consistency(to_string(explain_failure([] { return "--consistency"; },
+                                                [&] { return consistency::parse(flags.consistency); })));
+  if (!flags.checkpoint.empty()) {
+    check_checkpoint_folder(flags.checkpoint);
+    job.set_checkpoint(flags.checkpoint);
+    job.set_checkpoint_every(flags.checkpoint_every);
+    const auto settings = settings_of(flags, data.train, job.model());
+    job.mutable_settings()->insert(settings.begin(), settings.end());
+  }
+  return job;
+}
+
+}  // namespace troupe::cli

@@ -1,0 +1,18 @@
+#pragma once
+
+// From the flags of `troupe train` to its workers' job. These throw if the input is at fault.
+
+#include <troupe/cli/commands.hpp>
+#include <troupe/cli/data/dataset.hpp>
+#include <troupe/cli/train/train.pb.h>
+
+namespace troupe::cli {
+
+/// Those that can be checked before the data is loaded.
+void check_flags(const train_flags& flags, const operator_registry& operators);
+
+[[nodiscard]] dataset load_data(const std::string& folder);
+[[nodiscard]] proto::TrainJob plan_job(const train_flags& flags, const dataset& data,
+                                       const operator_registry& operators);
+
+}  // namespace troupe::cli

@@ -1,0 +1,123 @@
+#include <troupe/actors/parameters/parameter_client.hpp>
+
+#include <tests/support/checks.hpp>
+#include <tests/support/real_job.hpp>
+#include <tests/support/toy_job.hpp>
+#include <unistd.h>
+
+#include <numeric>
+
+namespace troupe::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr const char* shared_secret = "a test's secret";
+
+node start_server(lane_choice lane = lane_choice::automatic) {
+  node server = node::join({.lane = lane, .listen = "127.0.0.1:0", .secret = shared_secret});
+  serve_parameters_async(server);
+  return server;
+}
+
+struct scratch_folder {
+  ~scratch_folder() { std::filesystem::remove_all(path); }
+
+  std::filesystem::path path =
+      std::filesystem::temp_directory_path() / ("troupe-test-" + std::to_string(getpid()));
+};
+
+BOOST_AUTO_TEST_SUITE(service_test)
+
+BOOST_AUTO_TEST_CASE(large_and_strided_parameters_cross_every_lane_and_results_can_be_kept) {
+  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp, lane_choice::caf}) {
+    for (const std::size_t shards : {1, 2}) {
+      const std::array servers{start_server(lane), start_server(lane)};
+      std::vector addresses{servers[0].address(), servers[1].address()};
+      addresses.resize(shards);
+      node home = node::join({.secret = shared_secret});
+      parameter_client client{home, {.addresses = addresses}};
+      std::vector<float> counting(700'001);
+      std::iota(counting.begin(), counting.end(), 0.0F);
+      const array_view every_other{counting.data(), {element_type::float32, {300'000}}, {.strides = {8}}};
+      BOOST_TEST_REQUIRE(client.begin_init());
+      client.init("large", counting, optimizer_options{.rate = 1});
+      client.init("strided", every_other, optimizer_options{.rate = 1});
+      client.finish_init();
+
+      std::vector<round_trip> kept(12);  // More than there are buffers to reuse.
+      std::ranges::generate(kept, [&] {
+        return client.push_pull({{"large", counting}, {"strided", every_other}}, {"large", "strided"});
+      });
+      for (std::size_t step = 0; step < kept.size(); ++step) {
+        const auto is_scaled = [factor = -static_cast<float>(step)](float value, float first) {
+          return value == factor * first;
+        };
+        BOOST_TEST(std::ranges::equal(kept[step].parameters[0].values.values<float>(), counting, is_scaled));
+        BOOST_TEST(std::ranges::equal(kept[step].parameters[1].values.values<float>(),
+                                      values_of<float>(every_other), is_scaled));
+      }
+    }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_push_that_times_out_lets_go_of_the_callers_memory) {
+  const node server = start_server(lane_choice::tcp);
+  node home = node::join({.timeout = 3s, .secret = shared_secret});
+  parameter_client client{home, {.addresses = {server.address()}}};
+  std::vector<float> values(std::size_t{8} << 20, 0);  // More than the sockets hold.
+  BOOST_TEST_REQUIRE(client.begin_init());
+  client.init("w", values, optimizer_options{.rate = 1});
+  client.finish_init_async().within(10min).get();
+  std::ranges::fill(values, 1.0F);
+  {
+    const node_access frozen{server};
+    CHECK_THROWS("no answer within 3 s",
+                 std::async(std::launch::async, [&] { client.push({{"w", values}}); }).get());
+    std::ranges::fill(values, 100.0F);
+  }
+  const array after = client.pull_async({"w"}).within(10min).get().at(0).values;
+  BOOST_TEST(std::ranges::count(after.values<float>(), -1.0F) == std::ssize(values));
+}
+
+BOOST_AUTO_TEST_CASE(a_job_serves_outsiders_who_have_its_secret_and_does_not_count_them) {
+  const real_job job{2};
+  std::vector<node> members = job.join_all();
+  std::ranges::for_each(members, serve_parameters_async);
+  const std::vector addresses{members[0].address(), members[1].address()};
+  parameter_client inside{members[0], {.addresses = addresses, .trainers = 1}};
+  BOOST_TEST_REQUIRE(inside.begin_init());
+  inside.init("w", std::vector<float>(5000, 2));
+  inside.finish_init();
+  future<loss> lost = members[0].next_loss();
+  {
+    node outside = node::join({.secret = shared_secret});
+    for (int i = 0; i < 2; ++i) {
+      parameter_client guest{outside, {.addresses = addresses, .pull_only = true}};
+      BOOST_TEST(same_bits(guest.pull({"w"}).at(0).values, std::vector<float>(5000, 2)));
+    }
+    BOOST_TEST(members[0].members() == (std::vector{0, 1}));
+  }
+  node stranger = node::join({.secret = "another"});
+  CHECK_THROWS("secret", parameter_client(stranger, {.addresses = addresses}));
+  inside.push({});
+  BOOST_TEST(!lost.ready());
+}
+
+BOOST_AUTO_TEST_CASE(two_runs_of_one_process_cannot_write_one_folder) {
+  const scratch_folder folder;
+  const training_options options{.samples = 4, .batch = 2, .checkpoints = {.folder = folder.path}};
+  node other = node::join();
+  {
+    node home = node::join();
+    const training first = start_toy(home, options);
+    CHECK_THROWS("another job is writing checkpoints to", start_toy(other, options));
+  }
+  train_toy(other, options);
+  BOOST_TEST(std::filesystem::exists(folder.path / "step-000000000002"));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+}  // namespace
+}  // namespace troupe::test
