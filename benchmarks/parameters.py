@@ -56,6 +56,7 @@ def service() -> None:
     on_host = {
         "Troupe": job("bench_service", "ignore", *LARGE),
         "Troupe, with the finite check": job("bench_service", "error", *LARGE),
+        "Troupe, gradient in its own memory": job("bench_service", "ignore", "own", *LARGE[1:]),
         "Ray": peer("ray_parameters.py"),
     }
     compare_times("64 MiB on one host, ms", on_host)

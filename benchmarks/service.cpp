@@ -1,8 +1,8 @@
-// A client on rank 0, and a shard on rank 1.
+// A client on rank 0, and a shard on rank 1: troupe run -n 2 -- bench_service ignore|error WORK
 //
-//     troupe run -n 2 -- bench_service ignore|error dense COUNT BYTES   push, SGD and pull of COUNT
-//     parameters troupe run -n 2 -- bench_service ignore|error sparse ROWS         pull and Adagrad push of
-//     random rows
+//     dense COUNT BYTES   push, SGD and pull of COUNT parameters
+//     own COUNT BYTES     the same, with gradients in Troupe's memory
+//     sparse ROWS         pull and Adagrad push of random rows
 
 #include <troupe/actors/collectives/group.hpp>
 #include <troupe/actors/parameters/parameter_client.hpp>
@@ -14,9 +14,14 @@
 namespace bench {
 namespace {
 
-void time_dense(troupe::parameter_client& client, troupe::non_finite check, int count, std::size_t bytes) {
-  const int repeats = count * bytes > (1U << 20U) ? 15 : 2000;
-  std::vector<std::vector<float>> values(count, std::vector<float>(bytes / sizeof(float)));
+void time_dense(troupe::parameter_client& client, troupe::non_finite check, int count, std::int64_t bytes,
+                bool own_memory) {
+  const int repeats = count * bytes > (1 << 20) ? 15 : 2000;
+  std::vector<troupe::array> values(count);
+  std::ranges::generate(values, [&] {
+    return own_memory ? client.allocate({troupe::element_type::float32, {bytes / 4}})
+                      : std::vector<float>(bytes / 4);
+  });
   std::vector<std::string> names(count);
   std::vector<troupe::gradient> gradients(count);
   for (int i = 0; i < count; ++i) {
@@ -25,7 +30,10 @@ void time_dense(troupe::parameter_client& client, troupe::non_finite check, int 
   }
   client.finish_init({.non_finite = check});
   troupe::round_trip last;
-  const auto fill = [&] { std::ranges::for_each(values, [](auto& one) { std::ranges::fill(one, 2.0F); }); };
+  const auto fill = [&] {
+    std::ranges::for_each(
+        values, [](const troupe::array& one) { std::ranges::fill(one.writable().values<float>(), 2.0F); });
+  };
   print_figure("call",
                median_microseconds(repeats, fill, [&] { last = client.push_pull(gradients, names); }));
   for (const troupe::pulled& parameter : last.parameters) {
@@ -53,7 +61,7 @@ void time_sparse(troupe::parameter_client& client, troupe::non_finite check, std
   std::mt19937_64 random{1};
   troupe::pulled last;
   const double microseconds = median_microseconds(
-      500, [&] { std::ranges::generate(keys, [&] { return key_of(random() % rows); }); },
+      1000, [&] { std::ranges::generate(keys, [&] { return key_of(random() % rows); }); },
       [&] {
         last = client.pull_rows("t", keys);
         client.push({{"t", ones, keys}});
@@ -79,8 +87,8 @@ int main(int argc, char** argv) {
   troupe::parameter_client client{node, {.ranks = {1}}};
   bench::check_result(client.begin_init());
   const auto check = words.at(0) == "error" ? troupe::non_finite::error : troupe::non_finite::ignore;
-  if (words.at(1) == "dense") {
-    bench::time_dense(client, check, std::stoi(words.at(2)), std::stoull(words.at(3)));
+  if (words.at(1) != "sparse") {
+    bench::time_dense(client, check, std::stoi(words.at(2)), std::stoll(words.at(3)), words.at(1) == "own");
   } else {
     bench::time_sparse(client, check, std::stoull(words.at(2)), std::to_string(shard_pid[0]));
   }

@@ -29,6 +29,7 @@ struct update_constants {
   V take_second;
   V root_scale;  ///< For Adam, 1 / sqrt(second bias correction).
   bool has_decay;
+  bool multiplies;  ///< `divisor` is the reciprocal of a power of two, which gives the same bits sooner.
 };
 
 }  // namespace troupe

@@ -6,7 +6,7 @@
 
 template <update_rule Rule, class V>
 inline void apply_rule(const update_constants<V>& c, V gradient_sum, V& weight, V& first, V& second) {
-  V gradient = gradient_sum / c.divisor;
+  V gradient = c.multiplies ? gradient_sum * c.divisor : gradient_sum / c.divisor;
   if (c.has_decay) {
     if constexpr (Rule == update_rule::adamw) {
       weight = weight * c.decay;

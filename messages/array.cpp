@@ -1,8 +1,7 @@
 #include <troupe/messages/array.hpp>
 #include <troupe/messages/array_sharing.hpp>
 #include <troupe/messages/fail.hpp>
-
-#include <sys/mman.h>
+#include <troupe/messages/huge_pages.hpp>
 
 #include <algorithm>
 #include <atomic>
@@ -16,21 +15,22 @@ struct array::storage {
 };
 
 array array::allocate(array_spec spec) {
-  // A large array starts at a huge page, and asks for them: touching it first then costs a fifth as much.
-  constexpr std::size_t huge_page = std::size_t{2} << 20;
+  // A large array starts at a huge page, and asks for them, which saves faults and misses of the TLB.
   const std::size_t alignment = std::cmp_less(spec.size_bytes(), 2 * huge_page) ? 64 : huge_page;
+  // Each is shifted by another amount, or the arrays of one loop would compete for the same sets of the
+  // caches.
+  static std::atomic<std::size_t> large_arrays = 0;
+  const std::size_t shift = alignment == huge_page ? (large_arrays++ % 16) * (8192 + 768) : 0;
   // malloc keeps small blocks in a cache per thread, which aligned_alloc bypasses.
-  std::size_t space = static_cast<std::size_t>(spec.size_bytes()) + alignment;
+  std::size_t space = static_cast<std::size_t>(spec.size_bytes()) + alignment + shift;
   void* start = std::malloc(space);
   if (start == nullptr) {
     fail(errc::out_of_memory, "out of memory for {}", to_string(spec));
   }
   std::shared_ptr<const void> owner{start, std::free};
   std::align(alignment, space - alignment, start, space);
-  if (alignment == huge_page) {
-    madvise(start, spec.size_bytes(), MADV_HUGEPAGE);
-  }
-  return adopt({start, std::move(spec)}, std::move(owner));
+  prefer_huge_pages(start, spec.size_bytes() + shift);
+  return adopt({static_cast<std::byte*>(start) + shift, std::move(spec)}, std::move(owner));
 }
 
 array array::zeros(array_spec spec) {

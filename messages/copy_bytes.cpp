@@ -1,5 +1,7 @@
 #include <troupe/messages/copy_bytes.hpp>
 
+#include <hwy/cache_control.h>
+
 #include <cstring>
 
 // clang-format off
@@ -24,6 +26,12 @@ void copy_vectors(std::uint8_t* HWY_RESTRICT target, const std::uint8_t* HWY_RES
                            HWY_ATTR { hn::StoreU(hn::LoadU(tag, source + at), tag, target + at); };
   copy_at(0);
   std::size_t at = step - (reinterpret_cast<std::uintptr_t>(target) % step);
+  if (count >= streaming_size) {
+    for (; at + step <= count; at += step) {
+      hn::Stream(hn::LoadU(tag, source + at), tag, target + at);
+    }
+    hwy::FlushStream();
+  }
   for (; at + (2 * step) <= count; at += 2 * step) {
     const auto first = hn::LoadU(tag, source + at);
     const auto second = hn::LoadU(tag, source + at + step);

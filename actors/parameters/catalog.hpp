@@ -57,6 +57,10 @@ public:
   [[nodiscard]] int table_named(const std::string& name) const;
   [[nodiscard]] bool is_table(const std::string& name) const { return tables_.contains(name); }
 
+  [[nodiscard]] array_spec rows_spec(int table, std::int64_t rows) const {
+    return {element_type::float32, {rows, wire_.tables(table).width()}};
+  }
+
   /// Those of parameters `[first, end)`.
   [[nodiscard]] range elements(int first, int end) const { return {starts_.at(first), starts_.at(end)}; }
   [[nodiscard]] range elements(int parameter) const { return elements(parameter, parameter + 1); }

@@ -151,7 +151,7 @@ future<round_trip> parameter_client::session::push(const std::vector<gradient>& 
                shards_->service().body.first_step() + std::max<std::int64_t>(pushes_ - (is_new ? 0 : 1), 0),
                options.settings, devices_.operators());
   add_gradients(request, contents, gradients, shards_->trainer(), gradient_buffers_,
-                may_borrow && !shards_->shares_memory());
+                may_borrow ? std::bind_front(&shard_set::borrow, shards_) : borrow_function{});
   future<round_trip> sent = send(std::move(request), names);
   last_push_ = std::max(last_push_, id);
   pushes_ += is_new ? 1 : 0;

@@ -45,7 +45,8 @@ exchange exchange::from(message<proto::Exchange> packed) {
   std::generate_n(std::back_inserter(opened.gradients), push.partials_size() * push.spans_size(), take);
   std::generate_n(std::back_inserter(opened.rows), push.rows_size(),
                   [&] { return row_batch{take(), take()}; });
-  std::generate_n(std::back_inserter(opened.targets), pull.in_place() ? pull.spans_size() : 0, take);
+  std::generate_n(std::back_inserter(opened.targets),
+                  pull.in_place() ? pull.spans_size() + (pull.has_table() ? 1 : 0) : 0, take);
   if (pull.has_table()) {
     opened.keys = take();
   }
@@ -73,14 +74,17 @@ void exchange::check(const catalog& contents, const range& held) const {
   for (int i = 0; i < body.push().rows_size(); ++i) {
     const int table = body.push().rows(i).table();
     expect(is_table(table) && rows[i].keys.type() == element_type::uint64 &&
-               rows[i].values.spec() ==
-                   array_spec{element_type::float32, {rows[i].keys.size(), tables[table].width()}},
+               rows[i].values.spec() == contents.rows_spec(table, rows[i].keys.size()),
            "its rows have the wrong type or size");
   }
   expect(std::ranges::all_of(body.push().tables(), is_table) &&
              (!body.pull().has_table() ||
               (is_table(body.pull().table()) && keys.type() == element_type::uint64)),
          "there is no such table");
+  expect(!body.pull().has_table() ||
+             (body.pull().spans().empty() &&
+              (targets.empty() || targets[0].spec() == contents.rows_spec(body.pull().table(), keys.size()))),
+         "the target of its rows has the wrong type or size");
   expect(!body.has_push() || body.push().settings_size() == contents.wire().optimizers_size(),
          "it lacks an optimizer's settings");
 }
@@ -109,15 +113,17 @@ std::optional<std::pair<std::int64_t, double>> find_non_finite(const array& valu
   });
 }
 
-row_batch copy_rows(const proto::Catalog::Table& table, std::span<const std::uint64_t> keys,
-                    const array_view& gradients) {
-  const array_spec wanted{element_type::float32, {std::ssize(keys), table.width()}};
+row_batch copy_rows(const catalog& contents, int table, std::span<const std::uint64_t> keys,
+                    const array_view& gradients, buffer_pool& buffers) {
+  const array_spec wanted = contents.rows_spec(table, std::ssize(keys));
   if (gradients.type() != wanted.type || gradients.size() != wanted.size() ||
       (gradients.shape().size() == 2 && gradients.spec() != wanted)) {
-    refuse("the gradient of table '{}' is {}, but {} keys need {}", table.name(), to_string(gradients.spec()),
-           keys.size(), to_string(wanted));
+    refuse("the gradient of table '{}' is {}, but {} keys need {}", contents.wire().tables(table).name(),
+           to_string(gradients.spec()), keys.size(), to_string(wanted));
   }
-  return {array::copy_of(keys), array::copy_of(gradients).reshaped(wanted.shape)};
+  const array values = buffers.take(wanted);
+  gradients.copy_to(values.writable());
+  return {array::copy_of(keys), values};
 }
 
 }  // namespace troupe

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/actors/parameters/catalog.hpp>
+#include <troupe/messages/buffer_pool.hpp>
 #include <troupe/messages/error.hpp>
 #include <troupe/messages/message.hpp>
 
@@ -42,7 +43,7 @@ struct exchange {
 [[nodiscard]] std::optional<std::pair<std::int64_t, double>> find_non_finite(const array& values);
 
 /// A copy of a table's gradients. Throws unless they are a row of float32 for each key.
-[[nodiscard]] row_batch copy_rows(const proto::Catalog::Table& table, std::span<const std::uint64_t> keys,
-                                  const array_view& gradients);
+[[nodiscard]] row_batch copy_rows(const catalog& contents, int table, std::span<const std::uint64_t> keys,
+                                  const array_view& gradients, buffer_pool& buffers);
 
 }  // namespace troupe

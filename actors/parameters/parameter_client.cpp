@@ -110,6 +110,10 @@ future<pulled> parameter_client::pull_rows_async(const std::string& table,
       true, [&held = own(), table, copy = array::copy_of(keys)] { return held.pull_rows(table, copy); });
 }
 
+array parameter_client::allocate(const array_spec& spec) const {
+  return node_access(own().home())->allocate_shared(spec);
+}
+
 std::int64_t parameter_client::last_push() const {
   const node_access guard{own().home()};
   return own().last_push();

@@ -154,6 +154,10 @@ public:
                                                    const std::vector<std::string>& names,
                                                    const push_options& options = {});
 
+  /// Zeros that shards on this host read in place, which saves a blocking push of 1 MiB or more its copy.
+  /// After a push that has timed out, leave them as they are until a retry has returned.
+  [[nodiscard]] array allocate(const array_spec& spec) const;
+
   /// The id of this trainer's newest push, or 0.
   [[nodiscard]] std::int64_t last_push() const;
 

@@ -3,6 +3,8 @@
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/failure.hpp>
 
+#include <map>
+
 namespace troupe {
 namespace {
 
@@ -39,7 +41,7 @@ std::vector<array> allocate_spans(const span_list& spans, const catalog& content
   for (const proto::Span& span : spans) {
     bytes += padded(spec_of(span));
   }
-  const auto buffer = std::make_shared<array>(bytes > 0 ? buffers.take(bytes) : array{});
+  const auto buffer = std::make_shared<array>(buffers.take({element_type::uint8, {bytes}}));
   std::byte* next = buffer->writable().writable_data();
   std::vector<array> made;
   for (const proto::Span& span : spans) {
@@ -85,7 +87,7 @@ void object_if_not_finite(exchange& request, const catalog& contents, int traine
 }  // namespace
 
 void add_gradients(exchange& request, const catalog& contents, const std::vector<gradient>& gradients,
-                   int trainer, buffer_pool& buffers, bool may_borrow) {
+                   int trainer, buffer_pool& buffers, const borrow_function& borrow) {
   proto::Push& push = *request.body.mutable_push();
   std::vector<std::pair<int, const array_view*>> dense;
   for (const gradient& given : gradients) {
@@ -94,7 +96,7 @@ void add_gradients(exchange& request, const catalog& contents, const std::vector
       rows.set_table(contents.table_named(given.name));
       rows.set_position(trainer);
       push.add_tables(rows.table());
-      request.rows.push_back(copy_rows(contents.wire().tables(rows.table()), given.keys, given.values));
+      request.rows.push_back(copy_rows(contents, rows.table(), given.keys, given.values, buffers));
     } else {
       check_gradient(
           given,
@@ -110,15 +112,19 @@ void add_gradients(exchange& request, const catalog& contents, const std::vector
     extend(*push.mutable_spans(), contents, parameter);
   }
 
-  const auto is_copied = [&](const proto::Span& span) {
-    return !may_borrow || !is_large(contents, span.first()) ||
-           !std::ranges::lower_bound(dense, span.first(), {}, number)->second->contiguous();
-  };
+  std::map<int, array> borrowed;
+  for (const auto& [parameter, values] : dense) {
+    if (auto loan = borrow && is_large(contents, parameter) && values->contiguous() ? borrow(*values)
+                                                                                    : std::nullopt) {
+      borrowed.emplace(parameter, std::move(*loan));
+    }
+  }
+  const auto is_copied = [&](const proto::Span& span) { return !borrowed.contains(span.first()); };
   request.gradients = allocate_spans(push.spans(), contents, buffers, is_copied);
   auto next = dense.begin();
   for (int i = 0; i < push.spans_size(); ++i) {
     if (!is_copied(push.spans(i))) {
-      request.gradients[i] = array::adopt(next++->second->as_read_only(), nullptr);
+      request.gradients[i] = borrowed.at(next++->first);
       continue;
     }
     std::byte* target = request.gradients[i].writable().writable_data();

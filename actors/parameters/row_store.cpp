@@ -1,5 +1,6 @@
 #include <troupe/actors/parameters/row_store.hpp>
 #include <troupe/kernels/cpu/ieee_mode.hpp>
+#include <troupe/messages/copy_bytes.hpp>
 #include <troupe/messages/mix.hpp>
 
 #include <algorithm>
@@ -72,30 +73,24 @@ void row_store::first_values(std::uint64_t key, float* weights) const {
   }
 }
 
-void row_store::prefetch(std::span<const std::size_t> places, std::size_t now, std::int64_t slots) const {
-  constexpr std::int64_t floats_in_line = 16;
+void row_store::fetch_ahead(std::span<const std::size_t> places, std::size_t now, std::int64_t slots) const {
   if (now + look_ahead < places.size() && places[now + look_ahead] != absent) {
-    const float* row = rows_.row(places[now + look_ahead]);
-    for (std::int64_t at = 0; at < std::min(slots * rows_.width(), 16 * floats_in_line);
-         at += floats_in_line) {
-      __builtin_prefetch(row + at);
-    }
+    prefetch(rows_.row(places[now + look_ahead]),
+             std::min<std::size_t>(slots * rows_.width() * sizeof(float), 1024));
   }
 }
 
-array row_store::read(std::span<const std::uint64_t> keys) const {
+void row_store::read(std::span<const std::uint64_t> keys, std::span<float> weights) const {
   const std::vector<std::size_t> places = find(keys);
-  array matrix = array::allocate({element_type::float32, {std::ssize(keys), rows_.width()}});
-  float* next = matrix.writable().values<float>().data();
+  float* next = weights.data();
   for (std::size_t i = 0; i < keys.size(); ++i, next += rows_.width()) {
-    prefetch(places, i, 1);
+    fetch_ahead(places, i, 1);
     if (places[i] == absent) {
       first_values(keys[i], next);
     } else {
       std::copy_n(rows_.row(places[i]), rows_.width(), next);
     }
   }
-  return matrix;
 }
 
 row_store::batch row_store::take(std::span<const std::uint64_t> keys) {
@@ -107,7 +102,7 @@ row_store::batch row_store::take(std::span<const std::uint64_t> keys) {
     start = taken.slots.back().writable().values<float>().data();
   }
   for (std::size_t i = 0; i < keys.size(); ++i) {
-    prefetch(taken.places, i, slots_);
+    fetch_ahead(taken.places, i, slots_);
     std::size_t& place = taken.places[i];
     if (place == absent) {
       place = places_[keys[i]] = rows_.add(keys[i]);
@@ -124,10 +119,14 @@ row_store::batch row_store::take(std::span<const std::uint64_t> keys) {
 
 void row_store::put_back(const batch& changed) {
   const std::int64_t width = rows_.width();
-  for (std::int64_t slot = 0; slot < slots_; ++slot) {
-    const float* next = changed.slots[slot].values<float>().data();
-    for (const std::size_t place : changed.places) {
-      std::copy_n(std::exchange(next, next + width), width, rows_.writable_row(place) + (slot * width));
+  std::vector<const float*> starts(slots_);
+  std::ranges::transform(changed.slots, starts.begin(),
+                         [](const array& slot) { return slot.values<float>().data(); });
+  for (std::size_t i = 0; i < changed.places.size(); ++i) {
+    fetch_ahead(changed.places, i, slots_);
+    float* row = rows_.writable_row(changed.places[i]);
+    for (std::int64_t slot = 0; slot < slots_; ++slot) {
+      std::copy_n(starts[slot] + (i * width), width, row + (slot * width));
     }
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/messages/array.hpp>
+#include <troupe/messages/huge_pages.hpp>
 #include <troupe/messages/parameters.pb.h>
 
 #include <absl/container/flat_hash_map.h>
@@ -58,8 +59,9 @@ public:
   [[nodiscard]] const row_pages& rows() const noexcept { return rows_; }
   [[nodiscard]] std::int64_t count_missing(std::span<const std::uint64_t> keys) const;
 
-  /// A matrix of the keys' weights. A key with no row gives its first values, and nothing is stored.
-  [[nodiscard]] array read(std::span<const std::uint64_t> keys) const;
+  /// Fills `weights` with a row for each key. A key with no row gives its first values, and nothing is
+  /// stored.
+  void read(std::span<const std::uint64_t> keys, std::span<float> weights) const;
 
   /// Some rows, as a matrix for each slot.
   struct batch {
@@ -74,15 +76,31 @@ public:
 private:
   static constexpr std::size_t absent = -1;
 
+  /// Asks for huge pages: every lookup in a large index would otherwise miss the TLB too.
+  template <class T>
+  struct index_allocator : std::allocator<T> {
+    index_allocator() = default;
+    template <class Other>
+    index_allocator(const index_allocator<Other>& /*other*/) {}
+
+    [[nodiscard]] T* allocate(std::size_t count) {
+      T* start = std::allocator<T>::allocate(count);
+      prefer_huge_pages(start, count * sizeof(T));
+      return start;
+    }
+  };
+
   [[nodiscard]] std::vector<std::size_t> find(std::span<const std::uint64_t> keys) const;
   void first_values(std::uint64_t key, float* weights) const;
-  void prefetch(std::span<const std::size_t> places, std::size_t now, std::int64_t slots) const;
+  void fetch_ahead(std::span<const std::size_t> places, std::size_t now, std::int64_t slots) const;
 
   std::uint64_t seed_;
   float bound_;
   std::int64_t slots_;
   row_pages rows_;
-  absl::flat_hash_map<std::uint64_t, std::size_t> places_;
+  absl::flat_hash_map<std::uint64_t, std::size_t, absl::Hash<std::uint64_t>, std::equal_to<>,
+                      index_allocator<std::pair<const std::uint64_t, std::size_t>>>
+      places_;
 };
 
 }  // namespace troupe

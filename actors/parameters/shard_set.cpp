@@ -40,8 +40,12 @@ array shard_set::allocate(std::int64_t bytes) const {
   return useful ? core_->allocate_shared(spec) : array::allocate(spec);
 }
 
-bool shard_set::shares_memory() const {
-  return std::ranges::any_of(shards_, [this](const member& shard) { return can_lend(shard, {}); });
+std::optional<array> shard_set::borrow(const array_view& memory) const {
+  auto home = core_->links().segments().find({memory.data(), static_cast<std::size_t>(memory.size_bytes())});
+  if (!home && std::ranges::any_of(shards_, [this](const member& shard) { return can_lend(shard, {}); })) {
+    return std::nullopt;
+  }
+  return array::adopt(memory.as_read_only(), std::move(home));
 }
 
 void shard_set::recall_loans() const {

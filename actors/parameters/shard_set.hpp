@@ -30,8 +30,10 @@ public:
   [[nodiscard]] std::span<const member> members() const noexcept { return shards_; }
   [[nodiscard]] int trainer() const noexcept { return trainer_; }
 
-  /// Whether any shard can use memory of this process in place.
-  [[nodiscard]] bool shares_memory() const;
+  /// A caller's memory as an array to send, if no copy would serve better: it is from `allocate`, or every
+  /// shard is behind a stream. In the second case call `recall_loans` before the memory goes, unless all have
+  /// answered.
+  [[nodiscard]] std::optional<array> borrow(const array_view& memory) const;
 
   /// Bytes that the shards of this host can use in place.
   [[nodiscard]] array allocate(std::int64_t bytes) const;
@@ -78,7 +80,8 @@ private:
   [[nodiscard]] link* link_to(const member& shard) const;
   [[nodiscard]] bool can_lend(const member& shard, std::span<const array> arrays) const;
   void adopt(message<proto::Service> described);
-  [[nodiscard]] exchange piece_for(int shard, transfer& whole) const;
+  [[nodiscard]] array pick_rows(const array& all, std::span<const std::int64_t> rows);
+  [[nodiscard]] exchange piece_for(int shard, transfer& whole);
   void carry_votes(std::int64_t push);
   [[nodiscard]] message<proto::Exchanged> join(const transfer& whole) const;
 
@@ -89,6 +92,7 @@ private:
   message<proto::Service> service_;
   std::shared_ptr<const catalog> contents_;
   std::vector<range> held_;
+  buffer_pool row_buffers_{[this](std::int64_t bytes) { return allocate(bytes); }};
 };
 
 }  // namespace troupe

@@ -10,7 +10,8 @@ namespace {
 
 /// Gives arrays of the shard's own to each reader whose memory it cannot write, and to those that ask for the
 /// same, the same. Returns the readers whose targets have to be filled.
-std::vector<const exchange*> give_targets(std::span<exchange* const> readers, const shard_layout& layout) {
+std::vector<const exchange*> give_targets(std::span<exchange* const> readers, const shard_layout& layout,
+                                          buffer_pool& buffers) {
   std::vector<const exchange*> distinct;
   for (exchange* reader : readers) {
     proto::Pull& pull = *reader->body.mutable_pull();
@@ -18,6 +19,11 @@ std::vector<const exchange*> give_targets(std::span<exchange* const> readers, co
                         return target.size() == 0 || array_sharing::is_lent(target);
                       }));
     if (!pull.in_place()) {
+      reader->targets.clear();
+      if (pull.has_table()) {
+        reader->targets.push_back(buffers.take(layout.contents.rows_spec(pull.table(), reader->keys.size())));
+        continue;
+      }
       const auto twin = std::ranges::find_if(distinct, [&](const exchange* other) {
         return !other->body.pull().in_place() && same_spans(other->body.pull().spans(), pull.spans());
       });
@@ -25,11 +31,10 @@ std::vector<const exchange*> give_targets(std::span<exchange* const> readers, co
         reader->targets = (*twin)->targets;
         continue;
       }
-      reader->targets.clear();
       for (const proto::Span& span : pull.spans()) {
         reader->targets.push_back(
-            array::allocate({layout.contents.spec(span.first()).type,
-                             {layout.contents.elements(span).within(layout.held).size()}}));
+            buffers.take({layout.contents.spec(span.first()).type,
+                          {layout.contents.elements(span).within(layout.held).size()}}));
       }
     }
     distinct.push_back(reader);
@@ -155,7 +160,7 @@ std::function<void()> shard_store::apply(const update_round& decided, const resu
     rounds.erase(decided.pushes.empty() ? -1 : decided.pushes.front()->body.trainer());
   }
 
-  std::vector<const exchange*> filled = give_targets(readers, *layout_);
+  std::vector<const exchange*> filled = give_targets(readers, *layout_, buffers_);
   const auto apart = std::ranges::partition(
       filled, [&](const exchange* reader) { return rides_on_update(reader, planned, contents); });
   for (const stretch& part : planned.stretches) {
@@ -204,7 +209,8 @@ message<proto::Exchanged> shard_store::answer(const exchange& reader) const {
   }
   if (pull.has_table()) {
     made.body.add_versions(versions_[layout_->contents.parameters() + pull.table()]);
-    made.arrays.push_back(tables_[pull.table()].read(reader.keys.values<std::uint64_t>()));
+    tables_[pull.table()].read(reader.keys.values<std::uint64_t>(),
+                               reader.targets.at(0).writable().values<float>());
   }
   return made;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/actors/parameters/shard_work.hpp>
+#include <troupe/messages/buffer_pool.hpp>
 
 #include <map>
 #include <memory>
@@ -48,6 +49,7 @@ private:
   std::shared_ptr<const shard_layout> layout_;
   std::vector<row_store> tables_;
   std::vector<std::int64_t> versions_;
+  buffer_pool buffers_;
   std::map<int, std::map<int, std::int64_t>> reserved_;  // By table, then by a round's first trainer.
 };
 

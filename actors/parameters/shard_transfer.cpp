@@ -15,6 +15,9 @@ namespace {
 using detail::future_access;
 using row_numbers = std::vector<std::int64_t>;
 
+/// Fewer bytes of rows travel as fast inside the message.
+constexpr std::int64_t worth_lending = 64 << 10;
+
 /// For each shard, which of `keys` it holds.
 std::vector<row_numbers> deal(const array& keys, int shards) {
   std::vector<row_numbers> dealt(shards);
@@ -25,13 +28,25 @@ std::vector<row_numbers> deal(const array& keys, int shards) {
   return dealt;
 }
 
-array pick_rows(const array& all, const row_numbers& rows) {
+}  // namespace
+
+struct shard_set::transfer {
+  exchange content;
+  std::shared_ptr<const void> kept;
+  std::vector<std::vector<row_numbers>> dealt;  // For each batch of rows, and then for the keys of the pull.
+  std::vector<array> row_targets;               // By shard, where it writes them in place.
+  std::vector<array> loans;
+  std::vector<std::optional<message<proto::Exchanged>>> replies;
+};
+
+array shard_set::pick_rows(const array& all, std::span<const std::int64_t> rows) {
   array_spec spec = all.spec();
   if (spec.shape.front() == std::ssize(rows)) {
     return all;
   }
   const std::int64_t row_bytes = spec.size_bytes() / std::exchange(spec.shape.front(), std::ssize(rows));
-  array picked = array::allocate(std::move(spec));
+  array picked = spec.size_bytes() < worth_lending ? array::allocate(std::move(spec))
+                                                   : row_buffers_.take(std::move(spec));
   std::byte* next = picked.writable().writable_data();
   for (const std::int64_t row : rows) {
     std::memcpy(std::exchange(next, next + row_bytes), &all.bytes()[row * row_bytes], row_bytes);
@@ -39,16 +54,7 @@ array pick_rows(const array& all, const row_numbers& rows) {
   return picked;
 }
 
-}  // namespace
-
-struct shard_set::transfer {
-  exchange content;
-  std::shared_ptr<const void> kept;
-  std::vector<std::vector<row_numbers>> dealt;  // For each batch of rows, and then for the keys of the pull.
-  std::vector<std::optional<message<proto::Exchanged>>> replies;
-};
-
-exchange shard_set::piece_for(int shard, transfer& whole) const {
+exchange shard_set::piece_for(int shard, transfer& whole) {
   const exchange& all = whole.content;
   exchange piece{all.body};
   piece.body.set_shard(shard);
@@ -62,7 +68,8 @@ exchange shard_set::piece_for(int shard, transfer& whole) const {
   }
   for (std::size_t i = 0; i < all.rows.size(); ++i) {
     const row_numbers& rows = whole.dealt[i][shard];
-    piece.rows.push_back({pick_rows(all.rows[i].keys, rows), pick_rows(all.rows[i].values, rows)});
+    piece.rows.push_back({pick_rows(all.rows[i].keys, rows), array_sharing::lend(whole.loans.emplace_back(
+                                                                 pick_rows(all.rows[i].values, rows)))});
   }
   if (all.body.pull().in_place()) {
     piece.body.mutable_pull()->set_in_place(can_lend(shards_[shard], all.targets));
@@ -72,6 +79,14 @@ exchange shard_set::piece_for(int shard, transfer& whole) const {
   }
   if (all.body.pull().has_table()) {
     piece.keys = pick_rows(all.keys, whole.dealt.back()[shard]);
+    const array_spec spec = contents_->rows_spec(all.body.pull().table(), piece.keys.size());
+    if (spec.size_bytes() >= worth_lending && can_lend(shards_[shard], {})) {
+      const std::array target{row_buffers_.take(spec)};
+      if (can_lend(shards_[shard], target)) {
+        piece.body.mutable_pull()->set_in_place(true);
+        piece.targets = {array_sharing::lend(whole.row_targets[shard] = target[0])};
+      }
+    }
   }
   return piece;
 }
@@ -89,6 +104,7 @@ future<message<proto::Exchanged>> shard_set::send(exchange whole, std::shared_pt
     moving->dealt.push_back(deal(content.keys, shards));
   }
   moving->replies.resize(shards);
+  moving->row_targets.resize(shards);
 
   // The calls have no limit of their own and cannot be cancelled, so that their end is the end of the loans.
   const auto done = std::make_shared<detail::future_state<message<proto::Exchanged>>>(core_->home());
@@ -110,6 +126,7 @@ future<message<proto::Exchanged>> shard_set::send(exchange whole, std::shared_pt
                            detail::patience::unlimited),
         [self, moving, done, missing, shard](result<message<proto::Exchanged>> reply) {
           if (!reply) {
+            self->row_buffers_.clear();  // A lost shard that was only frozen may yet write to them.
             done->fail(reply.failure());
             return;
           }
@@ -161,12 +178,14 @@ void shard_set::carry_votes(std::int64_t push) {
 message<proto::Exchanged> shard_set::join(const transfer& whole) const {
   const proto::Pull& pull = whole.content.body.pull();
   message<proto::Exchanged> joined{whole.replies.front()->body, whole.content.targets};
+  const auto rows_from = [&](std::size_t shard) {
+    const std::vector<array>& arrived = whole.replies[shard]->arrays;
+    return arrived.empty() ? whole.row_targets[shard] : arrived.front();
+  };
   if (pull.has_table()) {
-    joined.arrays = {
-        shards_.size() == 1
-            ? whole.replies.front()->arrays.at(0)
-            : array::allocate({element_type::float32,
-                               {whole.content.keys.size(), contents_->wire().tables(pull.table()).width()}})};
+    joined.arrays = {shards_.size() == 1
+                         ? rows_from(0)
+                         : array::allocate(contents_->rows_spec(pull.table(), whole.content.keys.size()))};
   }
   for (std::size_t shard = 0; shard < shards_.size(); ++shard) {
     const message<proto::Exchanged>& reply = *whole.replies[shard];
@@ -184,7 +203,7 @@ message<proto::Exchanged> shard_set::join(const transfer& whole) const {
     if (pull.has_table() && shards_.size() > 1) {
       const std::span all = joined.arrays.front().writable().values<float>();
       const std::int64_t width = joined.arrays.front().shape()[1];
-      const float* next = reply.arrays.at(0).values<float>().data();
+      const float* next = rows_from(shard).values<float>().data();
       for (const std::int64_t row : whole.dealt.back()[shard]) {
         std::copy_n(std::exchange(next, next + width), width, &all[row * width]);
       }

@@ -82,7 +82,7 @@ struct row_term {
 /// differ, as in sum_tree, and equal positions at once. `stack` has room for a row at each height.
 void sum_terms(std::span<const row_term> terms, std::size_t first, std::span<float> total,
                std::vector<float>& stack) {
-  std::array<int, sum_tree::max_depth + 1> heights{};
+  std::array<int, sum_tree::max_depth + 1> heights;
   const auto at = [&](std::size_t depth) {
     return depth == 0 ? total.data() : &stack[(depth - 1) * total.size()];
   };

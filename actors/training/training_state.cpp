@@ -59,7 +59,7 @@ void training_state::add_rows(std::int64_t index, const std::string& table,
                               std::span<const std::uint64_t> keys, const array_view& gradients) {
   const int number = setup_.layout.table_named(table);
   const row_batch& added =
-      rows_.emplace_back(copy_rows(setup_.layout.wire().tables(number), keys, gradients));
+      rows_.emplace_back(copy_rows(setup_.layout, number, keys, gradients, row_buffers_));
   proto::Push::Rows& rows = *push_.add_rows();
   rows.set_table(number);
   rows.set_position(index);

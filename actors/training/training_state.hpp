@@ -67,6 +67,7 @@ private:
   setup setup_;
   schedule schedule_;
   partial_sums sums_;
+  buffer_pool row_buffers_;
   training_progress progress_;
   training_step step_{*this};
   bool open_ = false;

@@ -8,6 +8,7 @@
 #include <troupe/cli/train/monitor.hpp>
 #include <troupe/kernels/backward.hpp>
 #include <troupe/messages/array_header.hpp>
+#include <troupe/messages/copy_bytes.hpp>
 #include <troupe/messages/failure.hpp>
 
 #include <algorithm>
@@ -72,14 +73,6 @@ training start_training(node& home, const proto::TrainJob& job, std::int64_t sam
                }}};
 }
 
-/// Shuffled samples are in no cache, and too short for the processor to fetch ahead by itself.
-void prefetch(std::span<const std::byte> row) {
-  constexpr std::size_t line = 64;
-  for (std::size_t at = 0; at < std::min(row.size(), 64 * line); at += line) {
-    __builtin_prefetch(&row[at]);
-  }
-}
-
 /// Runs a model's passes on a device.
 class network {
 public:
@@ -126,7 +119,8 @@ private:
     losses_.resize(indices.size());
     for (std::size_t i = 0; i < indices.size(); ++i) {
       if (i + 1 < indices.size()) {
-        prefetch(stored.bytes().subspan(indices[i + 1] * row_bytes, row_bytes));
+        // Shuffled samples are in no cache, and too short for the processor to fetch ahead by itself.
+        prefetch(&stored.bytes()[indices[i + 1] * row_bytes], std::min<std::size_t>(row_bytes, 4096));
       }
       labels_[i] = data.labels.values.values<std::int64_t>()[indices[i]];
       if (stored.type() == element_type::uint8) {

@@ -59,6 +59,7 @@ struct weight_update {
   T* weights;
   std::array<T*, 2> state;
   std::span<T* const> copies;  ///< Each gets the new weights too.
+  bool streaming = false;      ///< Whether the copies are too large for the caches.
 };
 
 /// Sums the gradients, applies the rule and writes the copies, in one pass over elements

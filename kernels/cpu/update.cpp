@@ -5,6 +5,8 @@
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/copy_bytes.hpp>
 
+#include <hwy/cache_control.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -47,11 +49,17 @@ HWY_INLINE void sweep(std::size_t count, const Step& step) {
 
 template <class Tag, class T>
 HWY_INLINE update_constants<hn::Vec<Tag>> broadcast(Tag tag, const update_constants<T>& c) {
-  return {hn::Set(tag, c.divisor),     hn::Set(tag, c.rate),
-          hn::Set(tag, c.decay),       hn::Set(tag, c.epsilon),
-          hn::Set(tag, c.keep_first),  hn::Set(tag, c.take_first),
-          hn::Set(tag, c.keep_second), hn::Set(tag, c.take_second),
-          hn::Set(tag, c.root_scale),  c.has_decay};
+  return {hn::Set(tag, c.divisor),
+          hn::Set(tag, c.rate),
+          hn::Set(tag, c.decay),
+          hn::Set(tag, c.epsilon),
+          hn::Set(tag, c.keep_first),
+          hn::Set(tag, c.take_first),
+          hn::Set(tag, c.keep_second),
+          hn::Set(tag, c.take_second),
+          hn::Set(tag, c.root_scale),
+          c.has_decay,
+          c.multiplies};
 }
 
 template <class T>
@@ -61,6 +69,19 @@ void add(const T* left, const T* right, T* sum, std::size_t count) {
   });
 }
 
+/// Writes a block of new weights past the caches, where they are aligned for that.
+template <class T>
+void stream_block(const T* source, T* target, std::size_t count) {
+  const hn::ScalableTag<T> tag;
+  std::size_t i = 0;
+  if (reinterpret_cast<std::uintptr_t>(target) % (hn::Lanes(tag) * sizeof(T)) == 0) {
+    for (; i + hn::Lanes(tag) <= count; i += hn::Lanes(tag)) {
+      hn::Stream(hn::LoadU(tag, source + i), tag, target + i);
+    }
+  }
+  std::copy(source + i, source + count, target + i);
+}
+
 /// Updates one block from the gradient `left + right`, or `left` alone if `right` is null.
 template <update_rule Rule, class T>
 void update_block(const weight_update<T>& work, const T* left, const T* right, std::size_t offset,
@@ -68,7 +89,7 @@ void update_block(const weight_update<T>& work, const T* left, const T* right, s
   const update_constants<T> constants = work.constants;
   T* const weights = work.weights;
   const std::array<T*, 2> state = work.state;
-  const std::span<T* const> copies = work.copies;
+  const std::span<T* const> copies = work.streaming ? std::span<T* const>{} : work.copies;
   sweep<T>(count, [&](auto tag, std::size_t i) HWY_ATTR {
     const std::size_t at = offset + i;
     // Other processes have just written some gradients and read the copies, so these lie in other cores'
@@ -82,9 +103,13 @@ void update_block(const weight_update<T>& work, const T* left, const T* right, s
       __builtin_prefetch(right + i + prefetch_distance);
       gradient = gradient + hn::LoadU(tag, right + i);
     }
-    auto weight = hn::LoadU(tag, weights + at);
-    auto first = state_count(Rule) > 0 ? hn::LoadU(tag, state[0] + at) : hn::Zero(tag);
-    auto second = state_count(Rule) > 1 ? hn::LoadU(tag, state[1] + at) : hn::Zero(tag);
+    const auto load = [&](const T* values) HWY_ATTR {
+      __builtin_prefetch(values + at + prefetch_distance);
+      return hn::LoadU(tag, values + at);
+    };
+    auto weight = load(weights);
+    auto first = state_count(Rule) > 0 ? load(state[0]) : hn::Zero(tag);
+    auto second = state_count(Rule) > 1 ? load(state[1]) : hn::Zero(tag);
     apply_rule<Rule>(broadcast(tag, constants), gradient, weight, first, second);
     hn::StoreU(weight, tag, weights + at);
     if constexpr (state_count(Rule) > 0) {
@@ -97,6 +122,9 @@ void update_block(const weight_update<T>& work, const T* left, const T* right, s
       hn::StoreU(weight, tag, copy + at);
     }
   });
+  for (T* copy : work.copies.subspan(copies.size())) {
+    stream_block(weights + offset, copy + offset, count);
+  }
 }
 
 template <class T>
@@ -121,6 +149,7 @@ void update_range(const weight_update<T>& work, std::size_t first, std::size_t e
         });
     apply(work, stack[0], stack[1], offset, count);
   }
+  hwy::FlushStream();
 }
 
 void update_floats(const weight_update<float>& work, std::size_t first, std::size_t end) {

@@ -6,6 +6,7 @@
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/kernels/device_backend.hpp>
 #include <troupe/kernels/operators/built_in.hpp>
+#include <troupe/messages/copy_bytes.hpp>
 
 #include <cmath>
 #include <limits>
@@ -153,7 +154,10 @@ update_constants<T> constants_of(update_rule rule, const operation& op) {
     root_scale = 1 / std::sqrt(1 - power(keep_second, step));
   }
   const auto round = [](double value) { return static_cast<T>(value); };
-  return {.divisor = round(setting("divisor")),
+  const T divisor = round(setting("divisor"));
+  int exponent = 0;
+  const bool multiplies = std::frexp(divisor, &exponent) == 0.5 && std::abs(exponent) < 100;
+  return {.divisor = multiplies ? 1 / divisor : divisor,
           .rate = round(rate),
           .decay = round(decay),
           .epsilon = round(epsilon),
@@ -162,7 +166,8 @@ update_constants<T> constants_of(update_rule rule, const operation& op) {
           .keep_second = round(keep_second),
           .take_second = round(1 - keep_second),
           .root_scale = round(root_scale),
-          .has_decay = weight_decay != 0};
+          .has_decay = weight_decay != 0,
+          .multiplies = multiplies};
 }
 
 template <class T>
@@ -190,7 +195,8 @@ void run_update_of(update_rule rule, operands<array_view>& views, device_backend
                                    .gradients = gradients,
                                    .weights = weights.data(),
                                    .state = {state(0), state(1)},
-                                   .copies = copies};
+                                   .copies = copies,
+                                   .streaming = weights.size_bytes() >= streaming_size};
   device.for_each_part(std::ssize(weights), cpu::part_size,
                        [&](std::int64_t first, std::int64_t count) { cpu::update(work, first, count); });
 }

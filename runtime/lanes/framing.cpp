@@ -206,7 +206,7 @@ void frame_reader::read_head(lane& pipe) {
   for (const proto::ArrayHeader& entry : frame_.header.arrays()) {
     array_spec spec = read_spec(entry);
     frame_.arrays.push_back(entry.segment() != 0 ? borrow_in_place(pipe, entry, std::move(spec))
-                                                 : array::allocate(std::move(spec)));
+                                                 : buffers_.take(std::move(spec)));
   }
 }
 

@@ -2,6 +2,7 @@
 
 // Whole messages over a lane's bytes. wire.proto gives the layout.
 
+#include <troupe/messages/buffer_pool.hpp>
 #include <troupe/runtime/lanes/lane.hpp>
 #include <troupe/runtime/links/parcel.hpp>
 
@@ -74,6 +75,7 @@ private:
   std::string head_;
   frame frame_;
   parcel parcel_;
+  buffer_pool buffers_;
   std::size_t next_array_ = 0;
   std::span<std::byte> missing_ = std::as_writable_bytes(std::span{sizes_});  // Where the next bytes go.
 };

@@ -61,6 +61,37 @@ BOOST_AUTO_TEST_CASE(large_and_strided_parameters_cross_every_lane_and_results_c
   }
 }
 
+BOOST_AUTO_TEST_CASE(huge_gradients_and_many_rows_are_lent_in_shared_memory) {
+  for (const std::size_t shards : {1, 2}) {
+    const std::array servers{start_server(lane_choice::shm), start_server(lane_choice::shm)};
+    std::vector addresses{servers[0].address(), servers[1].address()};
+    addresses.resize(shards);
+    node home = node::join({.secret = shared_secret});
+    parameter_client client{home, {.addresses = addresses}};
+    const array own =
+        client.allocate({element_type::float32, {9'000'003}});  // Past the size for streaming stores.
+    const std::span counting = own.writable().values<float>();
+    std::iota(counting.begin(), counting.end(), 0.0F);
+    std::vector<std::uint64_t> keys(30'000);
+    std::iota(keys.rbegin(), keys.rend(), 0);
+    BOOST_TEST_REQUIRE(client.begin_init());
+    client.init("w", own, optimizer_options{.rate = 0.5});
+    client.init({.name = "t", .width = 3, .bound = 0, .optimizer = optimizer_options{.rate = 1}});
+    client.finish_init();
+
+    const std::vector<gradient> gradients{{"w", own}, {"t", counting.first(keys.size() * 3), keys}};
+    const array half = client.push_pull(gradients, {"w"}).parameters.at(0).values;
+    const array once = client.pull_rows("t", keys).values;
+    const array none = client.push_pull_async(gradients, {"w"}).get().parameters.at(0).values;  // It copies.
+    const array twice = client.pull_rows("t", keys).values;
+    for (const auto& [pulled, factor] :
+         {std::pair{half, 0.5F}, {none, 0.0F}, {once, -1.0F}, {twice, -2.0F}}) {
+      BOOST_TEST(std::ranges::equal(pulled.values<float>(), counting.first(pulled.size()), {}, {},
+                                    [by = factor](float value) { return value * by; }));
+    }
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_push_that_times_out_lets_go_of_the_callers_memory) {
   const node server = start_server(lane_choice::tcp);
   node home = node::join({.timeout = 3s, .secret = shared_secret});

@@ -136,8 +136,9 @@ void check_reduction(reduce_op op, std::size_t inputs, std::int64_t length, std:
 
 template <update_rule Rule>
 void check_update(std::size_t inputs, std::int64_t length, bool has_decay, std::mt19937_64& random) {
-  const update_constants<float> constants{3,    0.01F,  0.97F,  1e-8F, 0.9F,
-                                          0.1F, 0.999F, 0.001F, 1.7F,  has_decay};
+  const bool multiplies = random() % 2 == 0;
+  const update_constants<float> constants{
+      multiplies ? 4.0F : 3.0F, 0.01F, 0.97F, 1e-8F, 0.9F, 0.1F, 0.999F, 0.001F, 1.7F, has_decay, false};
   std::vector<array> gradients;
   std::vector<const float*> starts;
   starts.reserve(inputs);
@@ -163,8 +164,18 @@ void check_update(std::size_t inputs, std::int64_t length, bool has_decay, std::
   const auto start_of = [&](int index) { return actual[index].writable().values<float>().data(); };
   const std::array copies{start_of(3)};
   std::fesetround(FE_UPWARD);  // The caller's mode must not matter.
-  cpu::update({Rule, constants, sum_tree{inputs}, starts, start_of(0), {start_of(1), start_of(2)}, copies}, 0,
-              length);
+  update_constants<float> given = constants;
+  given.divisor = multiplies ? 0.25F : given.divisor;
+  given.multiplies = multiplies;
+  cpu::update({Rule,
+               given,
+               sum_tree{inputs},
+               starts,
+               start_of(0),
+               {start_of(1), start_of(2)},
+               copies,
+               random() % 2 == 0},
+              0, length);
   BOOST_TEST(std::fegetround() == FE_UPWARD);
   std::fesetround(FE_TONEAREST);
   for (int i = 0; i < 4; ++i) {

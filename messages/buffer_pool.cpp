@@ -1,0 +1,41 @@
+#include <troupe/messages/buffer_pool.hpp>
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+
+namespace troupe {
+
+buffer_pool::buffer_pool()
+    : allocate_{[](std::int64_t bytes) { return array::allocate({element_type::uint8, {bytes}}); }},
+      least_bytes_{256 << 10} {}
+
+array buffer_pool::take(array_spec spec) {
+  const std::int64_t bytes = spec.size_bytes();
+  std::erase_if(buffers_, [](buffer& other) { return ++other.passed_over > patience; });
+  if (bytes < least_bytes_ || bytes > (std::int64_t{1} << 40)) {
+    return array::allocate(std::move(spec));
+  }
+  const auto is_free = [](const buffer& other) { return other.memory.use_count() == 1; };
+  auto found = std::ranges::find_if(buffers_, [&](const buffer& other) {
+    return is_free(other) && other.memory->size() >= bytes && other.memory->size() / 2 <= bytes + 64;
+  });
+  if (found == buffers_.end()) {
+    if (buffers_.size() == max_buffers) {
+      const auto spare = std::ranges::find_if(buffers_, is_free);
+      if (spare == buffers_.end()) {
+        return array::allocate(std::move(spec));
+      }
+      buffers_.erase(spare);
+    }
+    // With some room, for the next that is a little larger.
+    const auto unit = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(bytes) / 8 + 64));
+    found = buffers_.insert(buffers_.end(),
+                            {std::make_shared<array>(allocate_((bytes + unit - 1) / unit * unit))});
+  }
+  std::atomic_thread_fence(std::memory_order_acquire);  // Its last user may have been another thread.
+  found->passed_over = 0;
+  return array::adopt({found->memory->writable().writable_data(), std::move(spec)}, found->memory);
+}
+
+}  // namespace troupe
