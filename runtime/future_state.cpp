@@ -120,7 +120,18 @@ void future_core::impose(const time_limit& limit) {
       pending->impose(limit);
     }
   }
-  start_timer(limit, false);  // After the sources, whose errors say more.
+  start_timer(limit, false);
+}
+
+void future_core::time_out(duration length) {
+  for (const auto& source : std::vector{sources_}) {  // They go first, because their errors say more.
+    if (const auto pending = source.lock(); pending && imposed_ && !pending->ready_) {
+      pending->time_out(length);
+    }
+  }
+  const error late =
+      make_error(errc::timed_out, "no answer within {:g} s", std::chrono::duration<double>{length}.count());
+  fail(activity_ ? late.during(activity_()) : late);
 }
 
 void future_core::start_timer(const time_limit& limit, bool is_backstop) {
@@ -129,11 +140,7 @@ void future_core::start_timer(const time_limit& limit, bool is_backstop) {
   }
   timer_ = home_->after(
       limit.length - (home_->now() - limit.start),
-      [self = shared_from_this(), limit] {
-        const error late = make_error(errc::timed_out, "no answer within {:g} s",
-                                      std::chrono::duration<double>{limit.length}.count());
-        self->fail(self->activity_ ? late.during(self->activity_()) : late);
-      },
+      [self = shared_from_this(), limit] { self->time_out(limit.length); },
       is_backstop ? event_loop::timer_kind::backstop : event_loop::timer_kind::ordinary);
 }
 

@@ -90,6 +90,7 @@ private:
   };
 
   void impose(const time_limit& limit);
+  void time_out(duration length);
   void start_timer(const time_limit& limit, bool is_backstop);
 
   std::shared_ptr<environment> home_;
