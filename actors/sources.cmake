@@ -10,6 +10,7 @@ troupe_sources(troupe actors
     collectives/opening.cpp collectives/pipeline.cpp collectives/registrar.cpp collectives/request.cpp
     collectives/signature.cpp collectives/track.cpp
     devices/device.cpp devices/device_actor.cpp devices/device_manager.cpp
+    parameters/attendance.cpp
     parameters/catalog.cpp parameters/catalog_builder.cpp parameters/client_session.cpp parameters/exchange.cpp
     parameters/optimizer.cpp parameters/options.cpp parameters/parameter_client.cpp parameters/request_builder.cpp
     parameters/round_table.cpp parameters/row_store.cpp parameters/shard.cpp parameters/shard_engine.cpp

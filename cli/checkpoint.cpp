@@ -4,11 +4,11 @@
 #include <troupe/actors/checkpoints/stored_tensors.hpp>
 #include <troupe/actors/parameters/catalog.hpp>
 #include <troupe/cli/commands.hpp>
+#include <troupe/cli/data/holding_disk.hpp>
 #include <troupe/cli/data/weights_file.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/runtime/future_state.hpp>
-#include <troupe/runtime/os/os_disk.hpp>
 
 #include <nlohmann/json.hpp>
 
@@ -36,6 +36,23 @@ std::vector<path> checkpoints_at(disk& files, const path& given) {
     refuse("{} {}", given.string(), files.exists(given) ? "holds no checkpoint" : "does not exist");
   }
   return found;
+}
+
+/// As a job that is still running does with its old checkpoints.
+bool has_been_removed(const path& own_folder) {
+  std::error_code ignored;
+  return std::filesystem::symlink_status(own_folder, ignored).type() == std::filesystem::file_type::not_found;
+}
+
+folder_survey survey_while_written(disk& files, const path& folder) {
+  while (true) {
+    const std::vector<path> before = checkpoints_at(files, folder);
+    result<folder_survey> survey = detail::attempt([&] { return survey_folder(files, folder); });
+    if ((survey && survey.value().newest && survey.value().damaged.empty()) ||
+        std::ranges::none_of(before, has_been_removed)) {
+      return std::move(survey).value();
+    }
+  }
 }
 
 nlohmann::ordered_json to_report(const path& folder, const result<checkpoint>& verified) {
@@ -147,11 +164,19 @@ void merge_rows(const stored_tensors& stored, const std::string& table, const st
 }  // namespace
 
 int inspect_checkpoints(const std::string& folder, bool json) {
-  os_disk files;
+  holding_disk files;
+  std::vector<std::pair<path, result<checkpoint>>> all;
+  while (all.empty()) {
+    for (const path& own_folder : checking_input([&] { return checkpoints_at(files, folder); })) {
+      result<checkpoint> verified = detail::attempt([&] { return verify_checkpoint(files, own_folder); });
+      if (verified || !has_been_removed(own_folder)) {
+        all.emplace_back(own_folder, std::move(verified));
+      }
+    }
+  }
   int status = status_done;
   bool shown = false;
-  for (const path& own_folder : checking_input([&] { return checkpoints_at(files, folder); })) {
-    const result<checkpoint> verified = detail::attempt([&] { return verify_checkpoint(files, own_folder); });
+  for (const auto& [own_folder, verified] : all) {
     status = verified ? status : status_failed;
     if (json) {
       fmt::print(
@@ -167,23 +192,22 @@ int inspect_checkpoints(const std::string& folder, bool json) {
 }
 
 int export_checkpoint(const std::string& folder, const std::string& file) {
-  os_disk files;
+  holding_disk files;
   const bool is_one = checking_input([&] {
     check_can_save(file);
+    if (std::error_code ignored; files.exists(
+            std::filesystem::weakly_canonical(std::filesystem::absolute(file), ignored).parent_path() /
+            manifest::state_file)) {
+      refuse("{} is inside the checkpoint of a run; choose another place", file);
+    }
     return checkpoints_at(files, folder).front() == folder;
   });
   const folder_survey survey =
-      is_one ? folder_survey{verify_checkpoint(files, folder)} : survey_folder(files, folder);
+      is_one ? folder_survey{verify_checkpoint(files, folder)} : survey_while_written(files, folder);
   for (const std::string& warning : folder_survey{.damaged = survey.damaged}.warnings()) {
     fmt::print(stderr, "troupe: warning: {}\n", warning);
   }
   const auto& [own_folder, contents] = survey.newest.value();
-  if (std::error_code ignored; std::filesystem::equivalent(
-          std::filesystem::weakly_canonical(std::filesystem::absolute(file), ignored).parent_path(),
-          own_folder, ignored)) {
-    throw usage_error{
-        make_error(errc::invalid_argument, "{} is inside the checkpoint; choose another place", file)};
-  }
   const stored_tensors stored{files, contents.shard_files(own_folder)};
   std::vector<tensor_source> tensors;
   std::ranges::transform(contents.parameters, std::back_inserter(tensors),

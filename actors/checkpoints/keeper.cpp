@@ -4,6 +4,7 @@
 #include <troupe/runtime/node_core.hpp>
 
 #include <cstdio>
+#include <numeric>
 
 namespace troupe {
 namespace {
@@ -74,6 +75,17 @@ void checkpoint_keeper::lock(disk& files) {
   }
 }
 
+void checkpoint_keeper::write_probe(disk& files, const path& probe, std::string_view token) const {
+  const auto write = [&] {
+    files.write(probe, std::as_bytes(std::span{token}));
+    files.sync(probe);
+  };
+  if (!detail::attempt(write)) {  // Drafts may be what fills the disk.
+    std::ranges::for_each(survey_.drafts, [&](const path& unfinished) { files.remove(unfinished); });
+    write();
+  }
+}
+
 future<std::shared_ptr<checkpoint_keeper>> checkpoint_keeper::open(const std::shared_ptr<shard_set>& shards,
                                                                    const checkpoint_options& options) {
   if (options.keep < 1) {
@@ -87,16 +99,14 @@ future<std::shared_ptr<checkpoint_keeper>> checkpoint_keeper::open(const std::sh
   const std::string token = fmt::format("{:016x}\n", node_core::of(home).home()->random_number());
   future<void> locked = home.offload([self, probe, token, &files = home.disk()] {
     self->lock(files);
-    files.write(probe, std::as_bytes(std::span{token}));
-    files.sync(probe);
+    self->survey_ = survey_folder(files, self->options_.folder);
+    self->newest_step_ = self->found() != nullptr ? self->found()->step : -1;
+    self->write_probe(files, probe, token);
   });
   future<void> seen = future_access::chain(std::move(locked), [=] { return shards->probe(probe, token); });
-  return future_access::chain(std::move(seen), [self, &home] {
-    return home.offload([self, &files = home.disk()] {
-      self->survey_ = survey_folder(files, self->options_.folder);
-      self->newest_step_ = self->found() != nullptr ? self->found()->step : -1;
-      return self;
-    });
+  return future_access::transform(std::move(seen), [self](const result<void>& outcome) {
+    outcome.value();
+    return self;
   });
 }
 
@@ -114,6 +124,7 @@ void checkpoint_keeper::expect(const proto::Catalog& wanted, run_settings settin
     explain_failure([&] { return "resuming from " + newest->folder.string(); },
                     [&] { check_same_settings(newest->contents.settings, settings_); });
     versions_ = versions_for(wanted, newest->contents);
+    newest_updates_ = std::reduce(versions_.begin(), versions_.end());
   }
 }
 
@@ -133,14 +144,23 @@ future<shard_set::source> checkpoint_keeper::resume(std::vector<array> first_val
   });
 }
 
-checkpoint_keeper::draft checkpoint_keeper::start_save(std::int64_t step, std::int64_t after_push) {
+checkpoint_keeper::draft checkpoint_keeper::start_save(std::int64_t step,
+                                                       std::optional<std::int64_t> after_push) {
   const path folder =
       draft_path(options_.folder, step, node_core::of(shards_->home()).home()->random_number());
   std::vector<path> files(shards_->members().size());
   for (std::size_t shard = 0; shard < files.size(); ++shard) {
     files[shard] = folder / shard_name(shard);
   }
-  return {step, folder, shards_->save(files, after_push)};
+  return {step, folder, shards_->save(files, after_push.value_or(-1)), !after_push};
+}
+
+std::int64_t checkpoint_keeper::last_step(const proto::Saved& saved) const {
+  if (newest_step_ >= 0 && std::reduce(saved.versions().begin(), saved.versions().end()) == newest_updates_) {
+    fail(errc::invalid_state, "nothing has been updated since step {} was saved", newest_step_.load());
+  }
+  // Without sync, slower trainers may have pushed since a save of the same count.
+  return std::max(shards_->service().body.first_step() + saved.most_pushes(), newest_step_ + 1);
 }
 
 manifest checkpoint_keeper::describe(std::int64_t step, std::span<const proto::Saved> saved) const {
@@ -165,20 +185,25 @@ manifest checkpoint_keeper::describe(std::int64_t step, std::span<const proto::S
 
 future<path> checkpoint_keeper::finish_save(draft started, std::vector<array> state) {
   using written = result<std::vector<proto::Saved>>;
-  const auto publish = [self = shared_from_this(), step = started.step, folder = started.folder,
+  const auto publish = [self = shared_from_this(), step = started.step, is_last = started.is_last,
+                        folder = started.folder,
                         state = std::move(state)](disk& files, const written& saved) {
     const result<path> own_folder = detail::attempt([&] {
-      manifest contents = self->describe(step, saved.value());
+      manifest contents =
+          self->describe(is_last ? self->last_step(saved.value().front()) : step, saved.value());
       contents.files.emplace(manifest::state_file, save_tensors(files, folder / manifest::state_file,
                                                                 {tensor_of(state_names[0], state.at(0)),
                                                                  tensor_of(state_names[1], state.at(1))}));
-      return publish_checkpoint(files, folder, contents);
+      path published = publish_checkpoint(files, folder, contents);
+      const auto& versions = saved.value().front().versions();
+      self->newest_updates_ = std::reduce(versions.begin(), versions.end());
+      self->newest_step_ = contents.step;
+      return published;
     });
     if (!own_folder) {
       std::ignore = detail::attempt([&] { files.remove(folder); });  // Else the next start removes it.
       throw own_folder.failure().during(fmt::format("saving the checkpoint of step {}", step));
     }
-    self->newest_step_ = step;
     if (const result<void> pruned =
             detail::attempt([&] { prune_checkpoints(files, folder.parent_path(), self->options_.keep); });
         !pruned) {

@@ -39,9 +39,11 @@ public:
     std::int64_t step;
     std::filesystem::path folder;
     future<std::vector<proto::Saved>> written;
+    bool is_last;
   };
 
-  [[nodiscard]] draft start_save(std::int64_t step, std::int64_t after_push);
+  /// Without `after_push` it saves when all trainers have left, and the shards say which step that is.
+  [[nodiscard]] draft start_save(std::int64_t step, std::optional<std::int64_t> after_push);
 
   /// `state` has the user's bytes, and a list of float64 of Troupe's own. Gives the checkpoint's folder.
   /// After a failure the draft is gone, and the earlier checkpoints are as they were.
@@ -49,6 +51,8 @@ public:
 
 private:
   void lock(disk& files);
+  void write_probe(disk& files, const std::filesystem::path& probe, std::string_view token) const;
+  [[nodiscard]] std::int64_t last_step(const proto::Saved& saved) const;
   [[nodiscard]] manifest describe(std::int64_t step, std::span<const proto::Saved> saved) const;
 
   std::shared_ptr<shard_set> shards_;
@@ -58,6 +62,7 @@ private:
   run_settings settings_;
   std::vector<std::int64_t> versions_;  // Of the checkpoint that was found.
   std::atomic<std::int64_t> newest_step_ = -1;
+  std::atomic<std::int64_t> newest_updates_ = 0;  // The sum of its versions.
 };
 
 }  // namespace troupe

@@ -14,8 +14,10 @@ constexpr std::int64_t max_width = std::int64_t{1} << 20;
 }  // namespace
 
 void catalog_builder::check_name(const std::string& name) const {
-  if (name.empty() || name == "__metadata__" || !google::protobuf::internal::IsStructurallyValidUTF8(name)) {
-    refuse("'{}' cannot name a parameter: a name is UTF-8, and neither empty nor __metadata__", name);
+  if (name.empty() || name == "__metadata__" || name.find('\0') != std::string::npos ||
+      !google::protobuf::internal::IsStructurallyValidUTF8(name)) {
+    refuse("'{}' cannot name a parameter: a name is UTF-8 without NUL, and neither empty nor __metadata__",
+           name.c_str());
   }
   if (names_.contains(name)) {
     refuse("two parameters are named '{}'", name);
@@ -70,6 +72,11 @@ proto::Catalog catalog_builder::finish(const consistency& mode, std::optional<do
                                        non_finite policy) const {
   if (clip_norm && (std::isnan(*clip_norm) || *clip_norm <= 0)) {
     refuse("'clip_norm' must be above 0, not {}", *clip_norm);
+  }
+  for (const proto::Catalog::Table& table : wire_.tables()) {
+    if (names_.contains(table.name() + ".keys")) {
+      refuse("the name '{0}.keys' is needed for exporting the keys of table '{0}'", table.name());
+    }
   }
   proto::Catalog finished = wire_;
   finished.set_consistency(to_string(mode));

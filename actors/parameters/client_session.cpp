@@ -1,17 +1,17 @@
 #include <troupe/actors/parameters/client_session.hpp>
 #include <troupe/actors/parameters/optimizer.hpp>
 #include <troupe/actors/parameters/round_table.hpp>
+#include <troupe/actors/parameters/shard_finder.hpp>
 #include <troupe/messages/fail.hpp>
-
-#include <cmath>
 
 namespace troupe {
 
 using detail::future_access;
 
-parameter_client::session::session(std::shared_ptr<shard_set> shards, std::function<bool()> selector)
+parameter_client::session::session(std::shared_ptr<shard_set> shards, const client_options& options)
     : shards_{std::move(shards)},
-      selector_{std::move(selector)},
+      selector_{options.selector},
+      trainer_ranks_{default_trainer_ranks(home(), options)},
       devices_{home()},
       gradient_buffers_{std::bind_front(&shard_set::allocate, shards_)},
       result_buffers_{std::bind_front(&shard_set::allocate, shards_)} {
@@ -23,6 +23,7 @@ future<void> parameter_client::session::attach() {
   message<proto::Attach> request;
   *request.body.mutable_client() = id_;
   request.body.set_trainer(shards_->trainer());
+  request.body.set_trainers(shards_->trainers());
   std::vector<future<message<proto::Attached>>> replies;
   for (const shard_set::member& shard : shards_->members()) {
     replies.push_back(call_async(home(), shard.actor, request));
@@ -86,6 +87,7 @@ void parameter_client::session::add(const std::string& name, const array_view& v
 future<void> parameter_client::session::install(const service_options& options) {
   const draft& own = drafting();
   proto::Service service;
+  service.mutable_trainer_ranks()->Add(trainer_ranks_.begin(), trainer_ranks_.end());
   proto::Catalog& wire = *service.mutable_catalog() =
       own.builder.finish(options.consistency, options.clip_norm, options.non_finite);
   // Parameters that one operator can update come together.
@@ -136,9 +138,9 @@ future<round_trip> parameter_client::session::push(const std::vector<gradient>& 
     fail(errc::out_of_memory, "{} pushes are unanswered; wait for one first", round_table::remembered_pushes);
   }
   const std::int64_t id = options.id.value_or(last_push_ + 1);
-  if (!std::isfinite(options.weight) || options.weight < 0 || id < 1) {
-    refuse("a push's weight must be finite and not negative, and its id at least 1; they are {} and {}",
-           options.weight, id);
+  check_weight("a push", options.weight);
+  if (id < 1) {
+    refuse("a push's id must be at least 1, not {}", id);
   }
   const catalog& contents = *shards_->contents();
   exchange request;
@@ -196,10 +198,10 @@ future<std::filesystem::path> parameter_client::session::save(const std::string&
     fail(errc::invalid_state, "only a trainer that has initialised with a folder for checkpoints can save");
   }
   const std::int64_t step = shards_->service().body.first_step() + pushes_;
-  if (step == keeper_->newest_step()) {
+  if (step == keeper_->newest_step() && !left_) {
     fail(errc::invalid_state, "step {} has been saved already", step);
   }
-  return keeper_->finish_save(keeper_->start_save(step, last_push_),
+  return keeper_->finish_save(keeper_->start_save(step, left_ ? std::nullopt : std::optional{last_push_}),
                               {array::copy_of(state), array{std::vector<double>{}}});
 }
 

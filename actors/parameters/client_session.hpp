@@ -12,7 +12,7 @@ namespace troupe {
 /// baton.
 class parameter_client::session : public std::enable_shared_from_this<session> {
 public:
-  session(std::shared_ptr<shard_set> shards, std::function<bool()> selector);
+  session(std::shared_ptr<shard_set> shards, const client_options& options);
 
   [[nodiscard]] node& home() const { return shards_->home(); }
   [[nodiscard]] const shard_set& shards() const noexcept { return *shards_; }
@@ -66,6 +66,7 @@ private:
 
   std::shared_ptr<shard_set> shards_;
   std::function<bool()> selector_;
+  std::vector<int> trainer_ranks_;
   device_manager devices_;
   proto::ClientId id_;
   std::optional<draft> draft_;

@@ -96,6 +96,12 @@ bool same_spans(const google::protobuf::RepeatedPtrField<proto::Span>& left,
   });
 }
 
+void check_weight(std::string_view owner, double weight) {
+  if (std::isnan(weight) || (weight != 0 && (weight < 1e-30 || weight > 1e30))) {
+    refuse("the weight of {} is {}, and must be 0 or from 1e-30 to 1e30", owner, weight);
+  }
+}
+
 std::optional<std::pair<std::int64_t, double>> find_non_finite(const array& values) {
   if (values.type() == element_type::float32 && cpu::all_finite(values.values<float>())) {
     return std::nullopt;

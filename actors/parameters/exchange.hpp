@@ -39,6 +39,9 @@ struct exchange {
 [[nodiscard]] bool same_spans(const google::protobuf::RepeatedPtrField<proto::Span>& left,
                               const google::protobuf::RepeatedPtrField<proto::Span>& right);
 
+/// Throws unless `weight` is 0, or one whose sums a float32 can divide by.
+void check_weight(std::string_view owner, double weight);
+
 /// The position and the value of the first infinity or NaN in contiguous values, if there is one.
 [[nodiscard]] std::optional<std::pair<std::int64_t, double>> find_non_finite(const array& values);
 

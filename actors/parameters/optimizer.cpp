@@ -131,7 +131,7 @@ std::string to_string(const proto::Optimizer& optimizer) {
   for (const proto::Attribute& setting : optimizer.settings()) {
     text += fmt::format(", {} {}", setting.name(), to_string(value_of(setting)));
   }
-  return text;
+  return optimizer.group().empty() ? text : fmt::format("{}, in group '{}'", text, optimizer.group());
 }
 
 double rate_at(const proto::Optimizer& optimizer, std::int64_t step) {

@@ -10,14 +10,13 @@ using detail::future_access;
 
 future<parameter_client> parameter_client::connect_async(node& home, const client_options& options) {
   const node_access guard{home};
-  return future_access::chain(
-      find_shards(home, options), [selector = options.selector](std::shared_ptr<shard_set> shards) {
-        const auto opened = std::make_shared<session>(std::move(shards), selector);
-        return future_access::transform(opened->attach(), [opened](const result<void>& attached) {
-          attached.value();
-          return parameter_client{opened};
-        });
-      });
+  return future_access::chain(find_shards(home, options), [options](std::shared_ptr<shard_set> shards) {
+    const auto opened = std::make_shared<session>(std::move(shards), options);
+    return future_access::transform(opened->attach(), [opened](const result<void>& attached) {
+      attached.value();
+      return parameter_client{opened};
+    });
+  });
 }
 
 parameter_client::~parameter_client() {

@@ -165,7 +165,8 @@ public:
   void leave();
 
   /// For the trainer that initialised with a folder for checkpoints: saves what its last push left, with
-  /// `state`, and gives the checkpoint's own folder. Others can push meanwhile.
+  /// `state`, and gives the checkpoint's own folder. Others can push meanwhile. After `leave` it waits
+  /// until all trainers have left, and saves the final values.
   std::filesystem::path save(const std::string& state = {}) {
     return detail::block_on([&] { return save_async(state); });
   }

@@ -53,6 +53,10 @@ bool round_table::all_leaving() const {
   return std::ranges::all_of(trainers_, &seat::leaving);
 }
 
+bool round_table::all_have_left() const {
+  return std::ranges::all_of(trainers_, &seat::has_left);
+}
+
 std::vector<request> round_table::take_answerable() {
   std::int64_t slowest = std::numeric_limits<std::int64_t>::max();
   for (const seat& other : trainers_) {

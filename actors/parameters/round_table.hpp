@@ -48,6 +48,9 @@ public:
 
   [[nodiscard]] bool all_leaving() const;
 
+  /// And all their pushes are over.
+  [[nodiscard]] bool all_have_left() const;
+
   [[nodiscard]] std::int64_t pushes(int trainer) const {
     return trainers_.at(trainer).made + trainers_.at(trainer).unmade;
   }

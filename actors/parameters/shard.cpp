@@ -1,4 +1,4 @@
-#include <troupe/actors/parameters/election.hpp>
+#include <troupe/actors/parameters/attendance.hpp>
 #include <troupe/actors/parameters/shard.hpp>
 #include <troupe/actors/parameters/shard_engine.hpp>
 #include <troupe/actors/parameters/tallies.hpp>
@@ -20,53 +20,52 @@ public:
       : self_{self}, on_deserted_{std::move(on_deserted)} {}
 
   interface::behavior_type make_behavior() {
-    return {
-        [this](const message<proto::Attach>& in) {
-          return serve<proto::Attached>([&](const auto& call) { call.reply({attach(in.body)}); });
-        },
-        [this](const message<proto::Detach>& in) { detach(id_of(in.body.client()), in.body.stays(), false); },
-        [this](const message<proto::WatchTrainers>& in) { watch(in.body); },
-        [this](const message<proto::Elect>& in) {
-          return serve<proto::Elected>([&](const auto& call) { elect(in.body, call); });
-        },
-        [this](message<proto::Stage>& in) {
-          return serve<void>([&](const auto& call) { stage(std::move(in), call); });
-        },
-        [this](const message<proto::Commit>& in) {
-          return serve<void>([&](const auto& call) {
-            commit(in.body.service(), in.arrays);
-            call.reply();
-          });
-        },
-        [this](const message<proto::Describe>& in) {
-          return serve<proto::Service>([&](const auto& call) { describe(in.body, call); });
-        },
-        [this](message<proto::Exchange>& in) {
-          return serve<proto::Exchanged>([&](const auto& call) {
-            shard_engine& serving = commit(in.body.service());
-            serving.take(std::move(in), call);
-            check_in_step();
-          });
-        },
-        [this](const message<proto::AskVote>& in) {
-          return serve<proto::Vote>([&](const auto& call) { engine().take(in.body, call); });
-        },
-        [this](const message<proto::Verdict>& in) {
-          return serve<void>([&](const auto& call) {
-            engine().take(in.body);
-            call.reply();
-          });
-        },
-        [this](const message<proto::Probe>& in) {
-          return serve<void>([&](const auto& call) { probe(in.body, call); });
-        },
-        [this](const message<proto::Save>& in) {
-          return serve<proto::Saved>(
-              [&](const auto& call) { commit(in.body.service()).take(in.body, call); });
-        },
-        [this](const message<proto::Tally>& in) {
-          return serve<proto::Tallied>([&](const auto& call) { tally(in, call); });
-        }};
+    return {[this](const message<proto::Attach>& in) {
+              return serve<proto::Attached>([&](const auto& call) { call.reply({attach(in.body)}); });
+            },
+            [this](const message<proto::Detach>& in) { detach(in.body); },
+            [this](const message<proto::WatchTrainers>& in) { watch(in.body); },
+            [this](const message<proto::Elect>& in) {
+              return serve<proto::Elected>([&](const auto& call) { elect(in.body, call); });
+            },
+            [this](message<proto::Stage>& in) {
+              return serve<void>([&](const auto& call) { stage(std::move(in), call); });
+            },
+            [this](const message<proto::Commit>& in) {
+              return serve<void>([&](const auto& call) {
+                commit(in.body.service(), in.arrays);
+                call.reply();
+              });
+            },
+            [this](const message<proto::Describe>& in) {
+              return serve<proto::Service>([&](const auto& call) { describe(in.body, call); });
+            },
+            [this](message<proto::Exchange>& in) {
+              return serve<proto::Exchanged>([&](const auto& call) {
+                shard_engine& serving = commit(in.body.service());
+                serving.take(std::move(in), call);
+                check_in_step();
+              });
+            },
+            [this](const message<proto::AskVote>& in) {
+              return serve<proto::Vote>([&](const auto& call) { engine().take(in.body, call); });
+            },
+            [this](const message<proto::Verdict>& in) {
+              return serve<void>([&](const auto& call) {
+                engine().take(in.body);
+                call.reply();
+              });
+            },
+            [this](const message<proto::Probe>& in) {
+              return serve<void>([&](const auto& call) { probe(in.body, call); });
+            },
+            [this](const message<proto::Save>& in) {
+              return serve<proto::Saved>(
+                  [&](const auto& call) { commit(in.body.service()).take(in.body, call); });
+            },
+            [this](const message<proto::Tally>& in) {
+              return serve<proto::Tallied>([&](const auto& call) { tally(in, call); });
+            }};
   }
 
 private:
@@ -94,54 +93,61 @@ private:
   proto::Attached attach(const proto::Attach& request) {
     const int trainer = request.trainer();
     proto::Attached attached;
-    if (trainer >= 0) {
-      if (std::ranges::any_of(clients_, [&](const auto& entry) { return entry.second == trainer; })) {
-        refuse("another client is trainer {} already; give each its own 'trainer', or set 'pull_only'",
-               trainer);
-      }
-      if (committed_) {
-        engine_->admit(trainer);
-        attached.set_last_push(engine_->rounds().last_push(trainer));
-        attached.set_pushes(engine_->rounds().pushes(trainer));
-      }
-      left_early_.erase(trainer);
+    if (trainer >= 0 && committed_) {
+      check_trainers(engine_->service(), request.trainers());
+      engine_->admit(trainer);
+      attached.set_last_push(engine_->rounds().last_push(trainer));
+      attached.set_pushes(engine_->rounds().pushes(trainer));
     }
-    clients_[id_of(request.client())] = trainer;
-    if (const std::uint64_t home = request.client().node(); watched_nodes_.insert(home).second) {
+    attendance_.attach(id_of(request.client()), {trainer, request.trainers()});
+    watch_node(request.client().node());
+    return attached;
+  }
+
+  void watch_node(std::uint64_t home) {
+    if (watched_nodes_.insert(home).second) {
       const auto lose = [this, home](const auto&...) {
         watched_nodes_.erase(home);
-        for (auto next = clients_.lower_bound({home, 0});
-             next != clients_.end() && next->first.first == home;) {
-          detach(client_id{next++->first}, false, true);
+        for (const client_id& client : attendance_.lose(home)) {
+          election_.withdraw(client);
         }
+        pass_on_departures();
       };
       // A node's agent ends when the node does.
       ended(self_, handle_at<actor<takes<proto::Detach>>>(self_, {home, router::agent_number}, "agent"))
           .then(self_, lose, lose);
     }
-    return attached;
   }
 
-  void detach(const client_id& client, bool stays, bool lost) {
-    const auto found = clients_.find(client);
-    if (found == clients_.end()) {
-      return;
+  /// So that nobody waits for a trainer whose node ends before it has come.
+  void expect_trainers(const proto::Service& service) {
+    attendance_.settle(service.trainers());
+    for (int trainer = 0; trainer < service.trainer_ranks_size(); ++trainer) {
+      const result<std::uint64_t> home = node_core::of(self_).node_of_rank(service.trainer_ranks(trainer));
+      attendance_.expect({trainer, service.trainers()}, home ? home.value() : 0);
+      if (home) {
+        watch_node(home.value());
+      }
     }
-    const int trainer = found->second;
-    if (!stays) {
-      clients_.erase(found);
-      election_.withdraw(client);
+    std::ignore = attendance_.lose(0);
+  }
+
+  void detach(const proto::Detach& notice) {
+    attendance_.detach(id_of(notice.client()), notice.stays());
+    if (!notice.stays()) {
+      election_.withdraw(id_of(notice.client()));
     }
+    pass_on_departures();
+  }
+
+  void pass_on_departures() {
     if (!committed_) {
-      left_early_.insert(trainer);
       return;
     }
-    engine_->leave(trainer, lost);
-    check_deserted();
-  }
-
-  void check_deserted() const {
-    if (clients_.empty() && engine_->rounds().all_leaving()) {
+    for (const auto& [who, lost] : attendance_.take_departures()) {
+      engine_->leave(who.trainer, lost);
+    }
+    if (attendance_.empty() && engine_->rounds().all_leaving()) {
       on_deserted_();
     }
   }
@@ -196,13 +202,11 @@ private:
     if (!std::exchange(committed_, true)) {
       state_ = state;
       election_.close();
-      for (const int trainer : std::exchange(left_early_, {})) {
-        engine_->leave(trainer, false);
-      }
+      expect_trainers(engine_->service());
       for (const auto& call : std::exchange(describing_, {})) {
         describe({}, call);
       }
-      check_deserted();
+      pass_on_departures();
     }
     return *engine_;
   }
@@ -257,9 +261,8 @@ private:
   actor_context& self_;
   std::function<void()> on_deserted_;
 
-  std::map<client_id, int> clients_;  // Each one's trainer.
+  attendance attendance_;
   std::set<std::uint64_t> watched_nodes_;
-  std::set<int> left_early_;
 
   election election_;
   std::int64_t term_ = 0;
@@ -274,6 +277,12 @@ private:
 };
 
 }  // namespace
+
+void check_trainers(const proto::Service& service, int trainers) {
+  if (service.trainers() != trainers) {
+    refuse("the service has {} trainers, and this client counts {}", service.trainers(), trainers);
+  }
+}
 
 shard_actor spawn_shard(node& home, std::function<void()> on_deserted) {
   return spawn<shard_state>(home, std::move(on_deserted));

@@ -37,6 +37,9 @@ using shard_actor = actor<
     // To the first shard, from each trainer for each evaluation. Answered when all have come.
     takes<proto::Tally, proto::Tallied>>;
 
+/// Throws unless a trainer who counts that many belongs to the service.
+void check_trainers(const proto::Service& service, int trainers);
+
 /// The shard calls `on_deserted` when every trainer has left and no client is attached.
 [[nodiscard]] shard_actor spawn_shard(node& home, std::function<void()> on_deserted = [] {});
 

@@ -172,7 +172,8 @@ std::vector<shard_engine::armed_save> shard_engine::take_due_saves(std::span<con
   std::vector<armed_save> due;
   std::erase_if(saves_, [&](const armed_save& armed) {
     const auto& [save, call] = armed;
-    if (rounds_.last_answered(save.trainer()) < save.after_push()) {
+    if (save.after_push() < 0 ? !rounds_.all_have_left()
+                              : rounds_.last_answered(save.trainer()) < save.after_push()) {
       return false;
     }
     const auto failed = std::ranges::find_if(answered, [trainer = save.trainer()](const request& next) {
@@ -185,11 +186,19 @@ std::vector<shard_engine::armed_save> shard_engine::take_due_saves(std::span<con
 }
 
 void shard_engine::write(const armed_save& save, std::span<const array> variables) {
+  std::int64_t most_pushes = 0;
+  for (int trainer = 0; trainer < service_.trainers(); ++trainer) {
+    most_pushes = std::max(most_pushes, rounds_.pushes(trainer));
+  }
   self_.node()
       .offload([&files = self_.node().disk(), file = save.first.file(), layout = layout_,
                 values = store_.snapshot(variables)] { return write_shard(files, file, *layout, values); })
       .then(
-          self_, [call = save.second](const proto::Saved& saved) { call.reply({saved}); },
+          self_,
+          [call = save.second, most_pushes](proto::Saved saved) {
+            saved.set_most_pushes(most_pushes);
+            call.reply({std::move(saved)});
+          },
           [call = save.second](const error& failure) { call.fail(failure); });
 }
 

@@ -74,6 +74,19 @@ future<void> serve_parameters_async(node& home) {
   return future{over};
 }
 
+std::vector<int> default_trainer_ranks(const node& home, const client_options& options) {
+  std::vector<int> ranks;
+  if (options.addresses.empty() && !options.trainer && !options.trainers) {
+    const bool apart = std::ranges::count(options.ranks, home.rank()) == 0;
+    for (int rank = 0; rank < home.size(); ++rank) {
+      if (!apart || std::ranges::count(options.ranks, rank) == 0) {
+        ranks.push_back(rank);
+      }
+    }
+  }
+  return ranks;
+}
+
 future<std::shared_ptr<shard_set>> find_shards(node& given_home, const client_options& options) {
   node_core& core = node_core::of(given_home);
   node& home = core.handle();

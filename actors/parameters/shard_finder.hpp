@@ -9,4 +9,8 @@ namespace troupe {
 /// the options contradict each other. Needs the node's baton.
 [[nodiscard]] future<std::shared_ptr<shard_set>> find_shards(node& home, const client_options& options);
 
+/// The rank of each trainer. Empty if the options say otherwise than the default, or the shards may be in
+/// another job.
+[[nodiscard]] std::vector<int> default_trainer_ranks(const node& home, const client_options& options);
+
 }  // namespace troupe

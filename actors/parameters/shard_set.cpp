@@ -61,8 +61,8 @@ void shard_set::adopt(message<proto::Service> described) {
   if (body.shards() != std::ssize(shards_)) {
     refuse("the service has {} shards, and this client lists {}", body.shards(), shards_.size());
   }
-  if (trainer_ >= 0 && body.trainers() != trainers_) {
-    refuse("the service has {} trainers, and this client counts {}", body.trainers(), trainers_);
+  if (trainer_ >= 0) {
+    check_trainers(body, trainers_);
   }
   if (!contents_) {
     contents_ = std::make_shared<const catalog>(body.catalog());

@@ -28,6 +28,7 @@ public:
 
   [[nodiscard]] node& home() const;
   [[nodiscard]] std::span<const member> members() const noexcept { return shards_; }
+  [[nodiscard]] int trainers() const noexcept { return trainers_; }
   [[nodiscard]] int trainer() const noexcept { return trainer_; }
 
   /// A caller's memory as an array to send, if no copy would serve better: it is from `allocate`, or every

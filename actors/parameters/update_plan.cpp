@@ -10,6 +10,7 @@
 #include <bit>
 #include <cmath>
 #include <functional>
+#include <limits>
 
 namespace troupe {
 namespace {
@@ -156,7 +157,9 @@ result<proto::Outcome> judge(const update_round& decided, const catalog& content
     exact_sum squares;
     squares.add({verdict.squares().data(), static_cast<std::size_t>(verdict.squares_size())});
     outcome.set_norm(std::sqrt(squares.total()));
-    if (!std::isfinite(outcome.norm()) && contents.on_non_finite() != non_finite::ignore) {
+    const double divisor = outcome.weight() * clipping_divisor(outcome, contents);
+    if ((!std::isfinite(outcome.norm()) || divisor > std::numeric_limits<float>::max()) &&
+        contents.on_non_finite() != non_finite::ignore) {
       objection = error{errc::not_finite, "the gradients are finite, but their sum or its norm is not"};
     }
   }

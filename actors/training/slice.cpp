@@ -2,7 +2,6 @@
 #include <troupe/messages/fail.hpp>
 
 #include <algorithm>
-#include <cmath>
 
 namespace troupe {
 
@@ -42,8 +41,8 @@ void slice::skip_zeroing() {
 }
 
 void slice::report(double loss_sum, std::optional<double> weight) {
-  if (weight && (!std::isfinite(*weight) || *weight < 0)) {
-    refuse("the weight of slice {} is {}, and must be finite and not negative", index(), *weight);
+  if (weight) {
+    check_weight(fmt::format("slice {}", index()), *weight);
   }
   owner_->report(index(), {buffer(true), loss_sum, weight.value_or(static_cast<double>(samples().size()))});
   buffer_.reset();

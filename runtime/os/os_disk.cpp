@@ -55,7 +55,11 @@ std::int64_t os_disk::size(const path& file) {
 }
 
 void os_disk::read(const path& file, std::int64_t offset, std::span<std::byte> target) {
-  const descriptor opened = open_file(file, O_RDONLY);
+  read_from(open_file(file, O_RDONLY), file, offset, target);
+}
+
+void os_disk::read_from(const descriptor& opened, const path& file, std::int64_t offset,
+                        std::span<std::byte> target) {
   while (!target.empty()) {
     const ssize_t count = checked(pread(opened.get(), target.data(), target.size(), offset), file.string());
     if (count == 0) {

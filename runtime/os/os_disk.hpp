@@ -1,11 +1,12 @@
 #pragma once
 
 #include <troupe/runtime/disk.hpp>
+#include <troupe/runtime/os/descriptor.hpp>
 
 namespace troupe {
 
 /// The machine's own files.
-class os_disk final : public disk {
+class os_disk : public disk {
 public:
   [[nodiscard]] bool exists(const std::filesystem::path& file) override;
   [[nodiscard]] std::int64_t size(const std::filesystem::path& file) override;
@@ -17,6 +18,10 @@ public:
   void remove(const std::filesystem::path& file) override;
   [[nodiscard]] std::vector<std::string> list(const std::filesystem::path& folder) override;
   [[nodiscard]] std::shared_ptr<void> lock(const std::filesystem::path& file) override;
+
+protected:
+  static void read_from(const descriptor& opened, const std::filesystem::path& file, std::int64_t offset,
+                        std::span<std::byte> target);
 };
 
 }  // namespace troupe

@@ -1,9 +1,11 @@
 import hashlib
+import io
 import json
 import os
 import resource
 import shutil
 import signal
+import threading
 
 import numpy as np
 import pytest
@@ -143,7 +145,19 @@ def test_export_gives_the_weights_that_were_hashed(finished, tmp_path):
         assert (digest == expected) == is_final
     assert "holds no checkpoint" in refusal("checkpoint", "export", tmp_path, tmp_path / "weights")
     assert "does not exist" in refusal("checkpoint", "inspect", tmp_path / "missing")
-    assert "inside the checkpoint" in refusal("checkpoint", "export", folder, folder / "step-000000000012/x")
+    for inside in ("step-000000000012/x", "step-000000000009/shard-00000.safetensors"):
+        assert "inside the checkpoint" in refusal("checkpoint", "export", folder, folder / inside)
+
+
+def test_a_folder_can_be_read_while_its_job_replaces_the_checkpoints(blobs, tmp_path):
+    folder = tmp_path / "saved"
+    flags = ("--data", blobs, "--epochs", 10**9, "--checkpoint", folder, "--checkpoint-every", 1)
+    with started(TROUPE, "train", "--json", *flags) as job:
+        next(line for line in job.stdout if '"checkpoint"' in line)
+        threading.Thread(target=shutil.copyfileobj, args=(job.stdout, io.StringIO())).start()
+        for words in [("inspect", folder), ("export", folder, tmp_path / "weights")] * 15:
+            done = run(TROUPE, "checkpoint", *words)
+            assert (done.returncode, "damaged" in done.stderr) == (0, False), done.stdout + done.stderr
 
 
 def test_export_merges_the_rows_of_all_shards_by_key(tmp_path):

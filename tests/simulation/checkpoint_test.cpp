@@ -257,6 +257,35 @@ BOOST_AUTO_TEST_CASE(without_sync_a_checkpoint_still_has_every_push_of_its_step_
           });
 }
 
+BOOST_AUTO_TEST_CASE(a_client_that_has_left_saves_what_the_others_end_with) {
+  explore({.nodes = 5}, 6, [](cluster& job) {
+    with_service(job, 3, [](node& home, parameter_client& client) {
+      if (client.begin_init()) {
+        client.init("w", spread(0), optimizer_options{.rate = 1});
+        client.finish_init({.checkpoints = {.folder = "saved"}});
+        client.push({{"w", spread(1)}});
+        BOOST_TEST(client.save() == "saved/step-000000000001");
+        client.leave();
+        const manifest last = verify_checkpoint(home.disk(), client.save()).contents;
+        BOOST_TEST((last.step == 20 && last.parameters.at(0).version == 20));
+        CHECK_THROWS("nothing has been updated since step 20", client.save());
+        return;
+      }
+      for (int step = 0; step < 20; ++step) {
+        client.push({{"w", spread(1)}});
+      }
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_draft_that_fills_the_disk_does_not_stop_a_resume) {
+  cluster job{{}};
+  put_files(job.disk(), finished_run());
+  put_files(job.disk(), {{draft_path("saved", 10, 1) / "shard", {std::byte{1}}}});
+  job.fail_writes(0);
+  job.run([](node& home) { BOOST_TEST(same_bits(train_table_toy(home, saving()), unbroken())); });
+}
+
 BOOST_AUTO_TEST_CASE(a_client_saves_and_another_service_goes_on_from_there) {
   const std::vector<std::uint64_t> keys{1, 2, 3, 4, 5};
   const auto serve = [&](int shards, const file_copies& stored, int until, std::vector<array>& reached) {

@@ -158,6 +158,71 @@ BOOST_AUTO_TEST_CASE(under_async_a_trainer_can_come_back) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_trainer_that_ends_with_pushes_under_way_hangs_nobody) {
+  explore({.nodes = 4}, 24, [](cluster& job) {
+    const consistency mode = consistency::parse(std::array{"sync", "stale:1", "async"}.at(job.seed() % 3));
+    with_service(job, 2, [&](node& home, parameter_client& client) {
+      init_plain(client, {.consistency = mode, .clip_norm = INFINITY});
+      std::ignore = client.pull({"w"});
+      for (int step = 0; step < 5 && home.rank() == 1; ++step) {
+        std::ignore = client.push_async({{"v", spread(1)}});
+      }
+      for (int step = 1; step <= 8 && home.rank() == 0; ++step) {
+        BOOST_TEST(client.push_pull({{"w", spread(1)}}, {"w"}).parameters.at(0).version == step);
+      }
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_trainer_that_dies_before_it_comes_is_not_waited_for) {
+  explore({.nodes = 3}, 8, [](cluster& job) {
+    job.run([&](node& home) {
+      if (home.rank() == 2) {
+        serve_parameters(home);
+        return;
+      }
+      home.sleep(job.seed() % 2 == static_cast<unsigned>(home.rank()) ? 1s : 10ms);
+      if (home.rank() == 1) {
+        job.crash(1);
+      }
+      parameter_client client{home, {.ranks = {2}}};
+      init_plain(client);
+      BOOST_TEST(client.push({{"w", spread(1)}}).weight == 1);
+    });
+    BOOST_CHECK(job.elapsed() < 10s);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_client_that_miscounts_the_trainers_uses_up_no_number) {
+  for (const bool before_init : {true, false}) {
+    cluster{{}}.run([&](node& home) {
+      serve_parameters_async(home);
+      parameter_client first{home, {.trainer = 0, .trainers = 2}};
+      const auto miscount = [&] { parameter_client{home, {.trainer = 1, .trainers = 3}}; };
+      if (before_init) {
+        miscount();
+      }
+      init_plain(first);
+      CHECK_THROWS("the service has 2 trainers, and this client counts 3", miscount());
+      parameter_client second{home, {.trainer = 1, .trainers = 2}};
+      auto pushed = first.push_async({{"w", spread(1)}});
+      BOOST_TEST(second.push({{"w", spread(1)}}).weight == 2);
+    });
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_number_is_free_as_soon_as_its_client_has_left) {
+  cluster{{}}.run([](node& home) {
+    serve_parameters_async(home);
+    std::optional<parameter_client> first{home};
+    init_plain(*first, {.consistency = consistency::async()});
+    first->leave();
+    parameter_client second{home};
+    first.reset();
+    BOOST_TEST(level(second.push_pull({{"w", spread(1)}}, {"w"}).parameters.at(0)) == -1);
+  });
+}
+
 BOOST_AUTO_TEST_CASE(a_lost_shard_fails_the_calls_at_once) {
   explore({.nodes = 3}, 10, [](cluster& job) {
     with_service(job, 1, [&](node&, parameter_client& client) {

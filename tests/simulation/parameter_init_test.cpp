@@ -110,6 +110,16 @@ BOOST_AUTO_TEST_CASE(bad_definitions_are_named_and_leave_the_rest) {
   });
 }
 
+BOOST_AUTO_TEST_CASE(names_that_a_checkpoint_could_not_keep_are_refused) {
+  with_service(1, 1, [](node&, parameter_client& client) {
+    BOOST_REQUIRE(client.begin_init());
+    CHECK_THROWS("without NUL", client.init(std::string{"a\0b", 3}, spread(0)));
+    client.init("t.keys", spread(0));
+    client.init({.name = "t", .width = 1});
+    CHECK_THROWS("the name 't.keys' is needed", client.finish_init());
+  });
+}
+
 BOOST_AUTO_TEST_CASE(clients_that_disagree_about_the_service_are_told) {
   cluster{{.nodes = 3}}.run([](node& home) {
     serve_parameters_async(home);

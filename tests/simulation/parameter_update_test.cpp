@@ -260,6 +260,15 @@ BOOST_AUTO_TEST_CASE(a_gradient_that_is_not_finite_changes_no_weight_or_moment_u
   }
 }
 
+BOOST_AUTO_TEST_CASE(a_divisor_that_float32_cannot_hold_is_an_error) {
+  with_service(1, 1, [](node&, parameter_client& client) {
+    init_plain(client, {.clip_norm = 1});
+    CHECK_THROWS("must be 0 or from 1e-30", client.push({{"w", spread(0)}}, {.weight = 1e-50}));
+    CHECK_THROWS("its norm is not", client.push({{"w", spread(1e37F)}}));
+    BOOST_TEST(client.pull({"w"}).at(0).version == 0);
+  });
+}
+
 BOOST_AUTO_TEST_CASE(with_a_norm_a_sum_that_overflows_is_caught_too) {
   with_service(2, 2, [](node&, parameter_client& client) {
     init_plain(client, {.clip_norm = 1, .non_finite = non_finite::skip});

@@ -1,0 +1,60 @@
+#include <troupe/actors/parameters/attendance.hpp>
+#include <troupe/messages/fail.hpp>
+
+#include <algorithm>
+
+namespace troupe {
+
+void attendance::attach(const client& id, claim given) {
+  if (given.trainer >= 0) {
+    if (std::ranges::any_of(clients_,
+                            [&](const auto& entry) { return entry.second.trainer == given.trainer; })) {
+      refuse("another client is trainer {} already; give each its own 'trainer', or set 'pull_only'",
+             given.trainer);
+    }
+    std::erase_if(departures_,
+                  [&](const departure& earlier) { return earlier.who.trainer == given.trainer; });
+    homes_.insert_or_assign(given.trainer, std::pair{given, id.first});
+  }
+  clients_.insert_or_assign(id, given);
+}
+
+void attendance::detach(const client& id, bool stays) {
+  const auto found = clients_.find(id);
+  if (found == clients_.end()) {
+    return;
+  }
+  if (found->second.trainer >= 0) {
+    departures_.push_back({found->second, false});
+    found->second.trainer = -1;
+  }
+  if (!stays) {
+    clients_.erase(found);
+  }
+}
+
+std::vector<attendance::client> attendance::lose(std::uint64_t node) {
+  std::vector<client> lost;
+  std::erase_if(clients_, [&](const auto& entry) {
+    if (entry.first.first == node) {
+      lost.push_back(entry.first);
+    }
+    return entry.first.first == node;
+  });
+  for (const auto& [trainer, home] : homes_) {
+    if (home.second == node) {
+      departures_.push_back({home.first, true});
+    }
+  }
+  return lost;
+}
+
+void attendance::settle(int trainers) {
+  for (auto& [id, given] : clients_) {
+    given.trainer = given.trainers == trainers ? given.trainer : -1;
+  }
+  std::erase_if(homes_, [trainers](const auto& entry) { return entry.second.first.trainers != trainers; });
+  std::erase_if(departures_, [trainers](const departure& gone) { return gone.who.trainers != trainers; });
+}
+
+}  // namespace troupe
