@@ -22,6 +22,7 @@ target_link_libraries(troupe
 foreach(layer IN ITEMS messages kernels runtime actors)
   troupe_add_layer(${layer})
 endforeach()
+include(cmake/cuda.cmake)
 add_subdirectory(cli)
 
 if(TROUPE_BUILD_TESTS)

@@ -20,6 +20,12 @@ target_link_libraries(troupe_cli
   PRIVATE OpenSSL::Crypto ZLIB::ZLIB)
 troupe_vectorise(train/worker.cpp)  # For the scaling of pixels.
 
-troupe_program(troupe_command main.cpp LINK troupe_cli CLI11::CLI11)
+# A test links this with fake GPUs.
+add_library(troupe_main OBJECT main.cpp)
+troupe_compile_options(troupe_main)
+target_link_libraries(troupe_main PUBLIC troupe_cli PRIVATE CLI11::CLI11)
+target_compile_definitions(troupe_main PRIVATE TROUPE_VERSION="${PROJECT_VERSION}")
+
+add_executable(troupe_command)
+target_link_libraries(troupe_command PRIVATE troupe_main)
 set_target_properties(troupe_command PROPERTIES OUTPUT_NAME troupe)
-target_compile_definitions(troupe_command PRIVATE TROUPE_VERSION="${PROJECT_VERSION}")

@@ -50,6 +50,7 @@ struct train_flags {
   std::string data = "/usr/share/datasets/fashion-mnist";
   std::string model;
   std::string device;
+  std::string shard_device;
   std::string save;
   std::string consistency = "sync";
   std::string checkpoint;

@@ -121,6 +121,9 @@ int list_devices(bool json) {
                  static_cast<double>(device.memory_bytes) / (1U << 30U), device.description);
     }
   }
+  for (const auto& [type, reason] : manager.local().absent()) {
+    fmt::print(json ? stderr : stdout, "No {}: {}\n", type, reason);
+  }
   if (json) {
     fmt::print("{}\n", list.dump());
   }

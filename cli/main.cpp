@@ -65,6 +65,8 @@ CLI::App* add_train(CLI::App& app, train_flags& flags) {
            "A model in Protobuf text format [default: a network with two hidden layers]");
   add_text(command, "--device", flags.device, "NAME",
            "Such as cpu or gpu:1 [default: the best that can run the model]");
+  add_text(command, "--shard-device", flags.shard_device, "NAME",
+           "Where the shards keep and update the weights [default: --device]");
   add_text(command, "--save", flags.save, "FILE", "Write the final weights as safetensors");
   add_text(command, "--consistency", flags.consistency, "MODE",
            "How long a trainer waits for the others: sync, stale:N or async");

@@ -2,8 +2,10 @@
 
 // The conversion of one element from any type to any other.
 
+#include <troupe/kernels/host_device.hpp>
 #include <troupe/messages/element_type.hpp>
 
+#include <bit>
 #include <cmath>
 #include <concepts>
 #include <cstdint>
@@ -14,22 +16,27 @@ namespace troupe {
 /// Narrows to float, and makes the last bit odd if anything was lost. Rounding that float to 16 bits gives
 /// what rounding `value` directly would, where rounding to nearest twice might not.
 template <class From>
-float round_to_odd(From value) {
-  // On x86-64 and AArch64 a long double holds every 64-bit integer.
-  using exact = std::conditional_t<std::integral<From> && sizeof(From) == 8, long double, double>;
-  const auto nearest = static_cast<float>(value);
-  const auto wide = static_cast<exact>(value);
-  if (std::isnan(nearest) || static_cast<exact>(nearest) == wide) {
+TROUPE_HOST_DEVICE float round_to_odd(From value) {
+  if constexpr (std::integral<From> && sizeof(From) == 8) {
+    // A double may not hold it. Then the same trick drops its low bits first.
+    constexpr From low_bits = 0x7FF;
+    if (std::abs(static_cast<double>(value)) >= 0x1p53 && (value & low_bits) != 0) {
+      value = (value & ~low_bits) | (low_bits + 1);
+    }
+  }
+  const auto wide = static_cast<double>(value);
+  const auto nearest = static_cast<float>(wide);
+  if (std::isnan(nearest) || double{nearest} == wide) {
     return nearest;
   }
-  const std::uint32_t overshoot = std::abs(static_cast<exact>(nearest)) > std::abs(wide) ? 1 : 0;
-  return detail::same_bits<float>((detail::same_bits<std::uint32_t>(nearest) - overshoot) | 1U);
+  const std::uint32_t overshoot = std::abs(double{nearest}) > std::abs(wide) ? 1 : 0;
+  return std::bit_cast<float>((std::bit_cast<std::uint32_t>(nearest) - overshoot) | 1U);
 }
 
 /// To a float type: rounds once, to nearest even. Float to integer: drops the fraction, saturates, and turns
 /// NaN into 0. Integer to integer: keeps the low bits.
 template <class To, class From>
-inline To convert(From value) {
+TROUPE_HOST_DEVICE To convert(From value) {
   if constexpr (std::same_as<To, From>) {
     return value;
   } else if constexpr (half_float<From>) {

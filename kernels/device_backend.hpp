@@ -5,6 +5,7 @@
 #include <cstring>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -27,6 +28,9 @@ public:
 
   /// Returns when all work that kernels have started has finished. Throws if any of it failed.
   virtual void sync() {}
+
+  /// For a GPU's kernels: the `cudaStream_t` on which to queue their work. They need not wait for it.
+  [[nodiscard]] virtual std::optional<std::uint64_t> stream() { return std::nullopt; }
 
   /// Whether kernels can work on host memory, and the host can read the device's. If not, override the two
   /// copies as well, and kernels see views that are `on_gpu()`.

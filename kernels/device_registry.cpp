@@ -1,5 +1,6 @@
 #include <troupe/kernels/cpu/cpu_backend.hpp>
 #include <troupe/kernels/device_registry.hpp>
+#include <troupe/kernels/gpu/backend.hpp>
 #include <troupe/messages/device_name.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/spelling.hpp>
@@ -23,6 +24,16 @@ device_registry device_registry::built_in() {
   registry.add("CPU", [](const device_resources& resources) {
     std::vector<std::unique_ptr<device_backend>> devices;
     devices.push_back(make_cpu_backend(resources.threads));
+    return devices;
+  });
+  registry.add("GPU", [](const device_resources& resources) {
+    if (resources.simulated) {
+      fail(errc::not_found, "a simulation has only fake ones");
+    }
+    std::vector<std::unique_ptr<device_backend>> devices;
+    for (std::shared_ptr<gpu::driver>& card : gpu::find_gpus()) {
+      devices.push_back(std::make_unique<gpu::backend>(std::move(card)));
+    }
     return devices;
   });
   return registry;

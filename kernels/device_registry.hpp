@@ -14,16 +14,18 @@ namespace troupe {
 
 /// What a node can spare for its devices.
 struct device_resources {
-  int threads = 1;  ///< This process's share of the host's processors.
+  int threads = 1;         ///< This process's share of the host's processors.
+  bool simulated = false;  ///< The node is in a simulation, where real hardware would not replay.
 };
 
-/// Makes every device of one type that this machine has, which may be none. Their ids count from 0.
+/// Makes every device of one type that this machine has, which may be none. Their ids count from 0. To say
+/// why there are none it throws `errc::not_found`.
 using device_factory = std::function<std::vector<std::unique_ptr<device_backend>>(const device_resources&)>;
 
 /// The types of device that a node knows. A value, like `operator_registry`.
 class device_registry {
 public:
-  /// Holds the type "CPU".
+  /// Holds the types "CPU" and "GPU".
   [[nodiscard]] static device_registry built_in();
 
   /// Placement prefers a higher priority. The default is 60 for "CPU", 210 for "GPU" and 50 for the rest.

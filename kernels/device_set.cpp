@@ -56,7 +56,9 @@ const device_info& device_set::place(const device_name& name,
       present.back() += fmt::format(" (no kernel for {})", *lacking);
     }
   }
-  fail(errc::not_found, "no device fits '{}'; present: {}", to_string(name),
+  const auto reason = absent_.find(name.type.value_or(""));
+  fail(errc::not_found, "no device fits '{}'{}; present: {}", to_string(name),
+       reason == absent_.end() ? "" : ": " + reason->second,
        present.empty() ? "none" : fmt::to_string(fmt::join(present, ", ")));
 }
 

@@ -3,6 +3,7 @@
 #include <troupe/messages/device_name.hpp>
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -24,6 +25,10 @@ public:
 
   [[nodiscard]] const std::vector<device_info>& devices() const noexcept { return devices_; }
 
+  /// For types of which there is no device, why not.
+  void explain_absence(const std::string& type, const std::string& reason) { absent_.emplace(type, reason); }
+  [[nodiscard]] const std::map<std::string, std::string>& absent() const noexcept { return absent_; }
+
   /// Each type once, best first.
   [[nodiscard]] std::vector<std::string> types() const;
 
@@ -37,6 +42,7 @@ public:
 
 private:
   std::vector<device_info> devices_;
+  std::map<std::string, std::string> absent_;
 };
 
 }  // namespace troupe

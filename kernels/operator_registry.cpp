@@ -12,6 +12,7 @@ operator_registry operator_registry::built_in() {
   add_arithmetic(registry);
   add_optimizers(registry);
   add_square_sums(registry);
+  add_find_non_finite(registry);
   return registry;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <troupe/kernels/host_device.hpp>
+
 #include <cstdint>
 
 namespace troupe {

@@ -5,7 +5,8 @@
 // each, after update_rule.hpp and a function `root` that takes the square root of a V.
 
 template <update_rule Rule, class V>
-inline void apply_rule(const update_constants<V>& c, V gradient_sum, V& weight, V& first, V& second) {
+TROUPE_HOST_DEVICE void apply_rule(const update_constants<V>& c, V gradient_sum, V& weight, V& first,
+                                   V& second) {
   V gradient = c.multiplies ? gradient_sum * c.divisor : gradient_sum / c.divisor;
   if (c.has_decay) {
     if constexpr (Rule == update_rule::adamw) {

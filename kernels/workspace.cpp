@@ -1,3 +1,4 @@
+#include <troupe/kernels/gpu/arithmetic.hpp>
 #include <troupe/kernels/workspace.hpp>
 #include <troupe/messages/array_sharing.hpp>
 #include <troupe/messages/fail.hpp>
@@ -15,9 +16,12 @@ std::span<std::byte> bytes_of(const array_view& view) {
 
 }  // namespace
 
-workspace::variable workspace::make_variable(array_spec spec) {
+workspace::workspace(device_context& device)
+    : device_{device}, gpu_{dynamic_cast<gpu::backend*>(device.backend.get())} {}
+
+workspace::variable workspace::make_variable(array_spec spec, const array* contents) {
   const std::int64_t bytes = spec.size_bytes();
-  const std::int64_t available = device_.backend->memory_bytes() - device_.bytes_in_use;
+  const std::int64_t available = device_.backend->memory_bytes() - *device_.bytes_in_use;
   if (bytes > available) {
     fail(errc::out_of_memory, "out of memory: {} needs {} bytes, and {} are free", to_string(spec), bytes,
          available);
@@ -25,96 +29,147 @@ workspace::variable workspace::make_variable(array_spec spec) {
   if (bytes == 0) {
     return {{nullptr, std::move(spec)}, nullptr};
   }
-  std::shared_ptr<void> memory = device_.backend->allocate(bytes);
+  const bool filled = contents != nullptr && gpu_ != nullptr;
+  const std::shared_ptr<void> memory =
+      filled ? gpu_->allocate_copy(contents->bytes()) : device_.backend->allocate(bytes);
   array_view view{memory.get(), std::move(spec), {.on_gpu = !device_.backend->uses_host_memory()}};
-  device_.bytes_in_use += bytes;
+  if (contents != nullptr && !filled) {
+    device_.backend->copy_to_device(contents->bytes(), view.writable_data());
+  }
+  *device_.bytes_in_use += bytes;
   return {std::move(view),
-          block{memory.get(), [memory, bytes, &used = device_.bytes_in_use](void*) { used -= bytes; }}};
+          block{memory.get(), [memory, bytes, used = device_.bytes_in_use](void*) { *used -= bytes; }}};
 }
 
-void workspace::upload(const array& value, variable& target) const {
-  if (value.size() > 0) {
-    device_.backend->copy_to_device(value.bytes(), target.view.writable_data());
+workspace::variable workspace::duplicate(const variable& source) {
+  if (gpu_ != nullptr) {
+    variable copy = make_variable(source.view.spec());
+    gpu::cast(*gpu_, source.view, copy.view);
+    return copy;
+  }
+  const array between = array::allocate(source.view.spec());
+  download(source, between);
+  return make_variable(between.spec(), &between);
+}
+
+void workspace::download(const variable& source, const array& target) {
+  if (gpu_ != nullptr) {
+    downloads_.push_back({source, target});
+    return;
+  }
+  device_.backend->sync();
+  if (target.size() > 0) {
+    device_.backend->copy_to_host(source.view.data(), bytes_of(target.writable()));
+  }
+}
+
+std::function<void()> workspace::finish() {
+  std::vector<gpu::download> due;
+  due.reserve(downloads_.size());
+  for (const auto& [source, target] : downloads_) {
+    due.push_back({source.view.data(), bytes_of(target.writable())});
+  }
+  return [wait = gpu_->finish(std::move(due)), kept = std::exchange(downloads_, {})]() mutable {
+    const auto dropped_at_the_end = std::move(kept);
+    wait();
+  };
+}
+
+void workspace::before_dropping_memory() const {
+  if (gpu_ == nullptr) {  // A GPU frees in the order of its stream.
+    device_.backend->sync();
   }
 }
 
 void workspace::allocate(const std::string& name, const array_spec& spec) {
+  if (gpu_ == nullptr && !device_.backend->uses_host_memory()) {
+    write(name, array::zeros(spec));
+    return;
+  }
   variable made = make_variable(spec);
-  if (device_.backend->uses_host_memory()) {
-    std::ranges::fill(bytes_of(made.view), std::byte{});
+  if (gpu_ != nullptr) {
+    gpu::fill(*gpu_, made.view, 0);
   } else {
-    upload(array::zeros(spec), made);
+    std::ranges::fill(bytes_of(made.view), std::byte{});
   }
   variables_.insert_or_assign(name, std::move(made));
 }
 
 void workspace::write(const std::string& name, const array& value) {
-  auto known = variables_.find(name);
-  if (known == variables_.end() || known->second.view.spec() != value.spec()) {
-    known = variables_.insert_or_assign(name, make_variable(value.spec())).first;
+  const auto known = variables_.find(name);
+  // On a GPU, kernels may still be using the old memory, and the copy should not wait for them.
+  if (gpu_ != nullptr || known == variables_.end() || known->second.view.spec() != value.spec()) {
+    variables_.insert_or_assign(name, make_variable(value.spec(), &value));
+  } else if (value.size() > 0) {
+    device_.backend->copy_to_device(value.bytes(), known->second.view.writable_data());
   }
-  upload(value, known->second);
 }
 
 array workspace::read(const std::string& name) {
-  const array_view& view = at(name).view;
-  array copy = array::allocate(view.spec());
-  device_.backend->sync();
-  if (view.size() > 0) {
-    device_.backend->copy_to_host(view.data(), bytes_of(copy.writable()));
-  }
+  const variable& source = at(name);
+  array copy = array::allocate(source.view.spec());
+  download(source, copy);
   return copy;
 }
 
 void workspace::release(const std::string& name) {
   at(name);
-  device_.backend->sync();
+  before_dropping_memory();
   variables_.erase(name);
 }
 
-void workspace::bind(const std::string& name, const array& memory) {
-  binding bound{.host = memory};
-  if (device_.backend->uses_host_memory()) {
-    bound.value.view = array_sharing::is_writable(memory) ? memory.writable() : array_view{memory};
-  } else {
-    bound.value = make_variable(memory.spec());
-    upload(memory, bound.value);
-  }
+void workspace::add_binding(const std::string& name, binding bound) {
   if (!bindings_.emplace(name, std::move(bound)).second) {
     refuse("variable '{}' is bound twice", name);
   }
 }
 
+void workspace::bind(const std::string& name, const array& memory) {
+  array_view view = array_sharing::is_writable(memory) ? memory.writable() : array_view{memory};
+  if (view.on_gpu()) {
+    if (gpu_ == nullptr) {
+      refuse("'{}' is bound to a GPU's memory", name);
+    }
+    gpu_->accept(view);
+  } else if (!device_.backend->uses_host_memory()) {
+    add_binding(name, {.host = memory});
+    return;
+  }
+  add_binding(name, {.value = {std::move(view), nullptr}});
+}
+
 void workspace::bind_part(const std::string& name, const std::string& whole, std::int64_t first,
                           std::int64_t count) {
   const variable& source = at(whole);
-  const array_view part = array::adopt(source.view, nullptr).part(first, count).writable();
-  if (!bindings_.emplace(name, binding{.value = {part, source.memory}}).second) {
-    refuse("variable '{}' is bound twice", name);
-  }
+  add_binding(name,
+              {.value = {array::adopt(source.view, nullptr).part(first, count).writable(), source.memory}});
 }
 
 void workspace::unbind() {
   const auto ended = std::exchange(bindings_, {});
-  device_.backend->sync();
+  before_dropping_memory();
   for (const auto& [name, bound] : ended) {
-    if (bound.written && bound.value.memory && bound.host.size() > 0) {
-      device_.backend->copy_to_host(bound.value.view.data(), bytes_of(bound.host.writable()));
+    if (bound.written && bound.host) {
+      download(bound.value, *bound.host);
     }
   }
 }
 
-workspace::variable* workspace::lookup(const std::string& name) {
-  if (const auto bound = bindings_.find(name); bound != bindings_.end()) {
-    return &bound->second.value;
-  }
-  const auto found = variables_.find(name);
-  return found == variables_.end() ? nullptr : &found->second;
+const array_spec& workspace::spec_of(const std::string& name) {
+  const auto bound = bindings_.find(name);
+  return bound != bindings_.end() && bound->second.host ? bound->second.host->spec() : at(name).view.spec();
 }
 
-workspace::variable& workspace::at(const std::string& name) {
-  variable* found = lookup(name);
-  if (found == nullptr) {
+const workspace::variable& workspace::at(const std::string& name) {
+  if (const auto found = bindings_.find(name); found != bindings_.end()) {
+    binding& bound = found->second;
+    if (bound.host && !bound.value.memory) {
+      bound.value = make_variable(bound.host->spec(), &*bound.host);
+    }
+    return bound.value;
+  }
+  const auto found = variables_.find(name);
+  if (found == variables_.end()) {
     std::vector<std::string> known;
     const auto key = [](const auto& entry) { return entry.first; };
     std::ranges::transform(variables_, std::back_inserter(known), key);
@@ -122,24 +177,26 @@ workspace::variable& workspace::at(const std::string& name) {
     std::ranges::sort(known);
     fail(errc::not_found, "unknown variable '{}'{}", name, suggest(name, known));
   }
-  return *found;
+  return found->second;
 }
 
-array_view workspace::output_for(const std::string& name, array_spec spec) {
-  if (const auto bound = bindings_.find(name); bound != bindings_.end()) {
-    const array_view& view = bound->second.value.view;
-    if (view.spec() != spec) {
-      refuse("output '{}' is {}, but is bound to {}", name, to_string(spec), to_string(view.spec()));
+array_view workspace::output_for(const std::string& name, array_spec spec, bool in_place) {
+  if (const auto found = bindings_.find(name); found != bindings_.end()) {
+    binding& bound = found->second;
+    if (spec_of(name) != spec) {
+      refuse("output '{}' is {}, but is bound to {}", name, to_string(spec), to_string(spec_of(name)));
     }
-    if (!array_sharing::is_writable(bound->second.host)) {
+    if (bound.host ? !array_sharing::is_writable(*bound.host) : bound.value.view.read_only()) {
       refuse("output '{}' is bound to a read-only view", name);
     }
-    bound->second.written = true;
-    return view;
+    if (bound.host && !bound.value.memory) {
+      bound.value = make_variable(std::move(spec), in_place ? &*bound.host : nullptr);
+    }
+    return bound.value.view;
   }
-  const variable* known = lookup(name);
-  if (known != nullptr && known->view.spec() == spec) {
-    return known->view;
+  if (const auto known = variables_.find(name);
+      known != variables_.end() && known->second.view.spec() == spec) {
+    return known->second.view;
   }
   return variables_.insert_or_assign(name, make_variable(std::move(spec))).first->second.view;
 }
@@ -159,7 +216,7 @@ void workspace::execute(const operation& op, const std::vector<bool>& scratch) {
     fail(errc::not_found, "it has no kernel for {} devices", device_.type);
   }
   std::vector<array_spec> specs =
-      op.infer([&](const std::string& name) -> const array_spec& { return at(name).view.spec(); });
+      op.infer([&](const std::string& name) -> const array_spec& { return spec_of(name); });
 
   const auto& outputs = op.descriptor().outputs();
   operands<array_view> views{op, {}, {}};
@@ -168,13 +225,13 @@ void workspace::execute(const operation& op, const std::vector<bool>& scratch) {
     if (std::ranges::find(outputs, name) == outputs.end()) {
       views.all_inputs.push_back(at(name).view.as_read_only());
     } else {  // The kernel reads a copy, so that none has to allow for an output that is also an input.
-      upload(read(name), short_lived.emplace_back(make_variable(at(name).view.spec())));
-      views.all_inputs.push_back(short_lived.back().view.as_read_only());
+      views.all_inputs.push_back(short_lived.emplace_back(duplicate(at(name))).view.as_read_only());
     }
   }
   for (int position = 0; position < outputs.size(); ++position) {
     if (!scratch[position]) {
-      views.all_outputs.push_back(output_for(outputs[position], std::move(specs[position])));
+      views.all_outputs.push_back(
+          output_for(outputs[position], std::move(specs[position]), op.slot_of_output(position).in_place()));
     } else if (op.slot_of_output(position).optional()) {
       views.all_outputs.emplace_back();
     } else {
@@ -182,8 +239,13 @@ void workspace::execute(const operation& op, const std::vector<bool>& scratch) {
     }
   }
   kernel->second(views, *device_.backend);
+  for (const std::string& name : outputs) {
+    if (const auto bound = bindings_.find(name); bound != bindings_.end()) {
+      bound->second.written = true;
+    }
+  }
   if (!short_lived.empty()) {
-    device_.backend->sync();
+    before_dropping_memory();
   }
 }
 

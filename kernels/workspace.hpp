@@ -4,6 +4,7 @@
 #include <troupe/kernels/operator_registry.hpp>
 #include <troupe/messages/array.hpp>
 
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -12,18 +13,25 @@
 
 namespace troupe {
 
+namespace gpu {
+class backend;
+}
+
 /// What the workspaces of one device share.
 struct device_context {
   std::string type;
   std::unique_ptr<device_backend> backend;
   operator_registry operators;
-  std::int64_t bytes_in_use = 0;
+  std::shared_ptr<std::atomic<std::int64_t>> bytes_in_use = std::make_shared<std::atomic<std::int64_t>>();
 };
 
 /// One client's named variables on a device, and the running of operators on them.
+///
+/// On a GPU these functions only queue their work. What they leave in host memory is whole, and bound memory
+/// is free again, when the function that `finish` gives has returned.
 class workspace {
 public:
-  explicit workspace(device_context& device) : device_{device} {}
+  explicit workspace(device_context& device);
 
   /// Makes a variable of zeros, replacing any of that name.
   void allocate(const std::string& name, const array_spec& spec);
@@ -37,17 +45,20 @@ public:
   void release(const std::string& name);
 
   /// Until `unbind`, operators use `memory` itself under `name`. A device that cannot work on host memory
-  /// takes a copy, and `unbind` copies it back if it was written.
+  /// takes a copy when an operator first needs it, and `unbind` copies it back if it was written.
   void bind(const std::string& name, const array& memory);
 
   /// Until `unbind`, `name` is a list of `count` elements of a variable.
   void bind_part(const std::string& name, const std::string& whole, std::int64_t first, std::int64_t count);
 
-  /// Ends all bindings, and touches their memory for the last time.
+  /// Ends all bindings.
   void unbind();
 
   /// Infers the outputs, makes those that do not exist with that spec, and runs the kernel.
   void run(operator_descriptor descriptor);
+
+  /// For a GPU. The function may run on any thread, and throws if any of the work has failed.
+  [[nodiscard]] std::function<void()> finish();
 
 private:
   /// Memory of the device, counted in `bytes_in_use` while it lives.
@@ -59,19 +70,30 @@ private:
   };
 
   struct binding {
-    array host;  // Empty for a part of a variable.
     variable value;
+    std::optional<array> host;  // If the device works on a copy. Until that is made, `value` is empty.
     bool written = false;
   };
 
-  variable make_variable(array_spec spec);
-  void upload(const array& value, variable& target) const;
-  variable* lookup(const std::string& name);
-  variable& at(const std::string& name);
+  struct pending_download {
+    variable source;
+    array target;
+  };
+
+  /// With the bytes of `contents`, unless that is null.
+  variable make_variable(array_spec spec, const array* contents = nullptr);
+  variable duplicate(const variable& source);
+  void download(const variable& source, const array& target);
+  void add_binding(const std::string& name, binding bound);
+  void before_dropping_memory() const;
+  const array_spec& spec_of(const std::string& name);
+  const variable& at(const std::string& name);
   void execute(const operation& op, const std::vector<bool>& scratch);
-  array_view output_for(const std::string& name, array_spec spec);
+  array_view output_for(const std::string& name, array_spec spec, bool in_place);
 
   device_context& device_;
+  gpu::backend* gpu_;  // Null unless the device is one.
+  std::vector<pending_download> downloads_;
   std::unordered_map<std::string, variable> variables_;
   std::unordered_map<std::string, binding> bindings_;  // They hide variables of the same name.
 };

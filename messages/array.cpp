@@ -70,7 +70,7 @@ array array::part(std::int64_t first, std::int64_t count) const {
   array piece = *this;
   piece.view_ = {const_cast<std::byte*>(view_.data()) + (first * size_of(type())),
                  {type(), {count}},
-                 {.read_only = view_.read_only(), .on_gpu = view_.on_gpu()}};
+                 {.read_only = view_.read_only(), .on_gpu = view_.on_gpu(), .stream = view_.stream()}};
   return piece;
 }
 

@@ -38,4 +38,21 @@ array buffer_pool::take(array_spec spec) {
   return array::adopt({found->memory->writable().writable_data(), std::move(spec)}, found->memory);
 }
 
+std::vector<array> carve(std::span<const array_spec> specs,
+                         const std::function<array(array_spec)>& allocate) {
+  const auto padded = [](const array_spec& spec) { return (spec.size_bytes() + 63) / 64 * 64; };
+  std::int64_t bytes = 0;
+  for (const array_spec& spec : specs) {
+    bytes += padded(spec);
+  }
+  const auto buffer = std::make_shared<array>(allocate({element_type::uint8, {bytes}}));
+  std::byte* next = buffer->writable().writable_data();
+  std::vector<array> made;
+  for (const array_spec& spec : specs) {
+    made.push_back(array::adopt({next, spec, {.on_gpu = buffer->writable().on_gpu()}}, buffer));
+    next += padded(spec);
+  }
+  return made;
+}
+
 }  // namespace troupe

@@ -40,4 +40,8 @@ private:
   std::vector<buffer> buffers_;
 };
 
+/// An array for each spec, all in the one list of bytes that `allocate` gives, which may be on a GPU.
+[[nodiscard]] std::vector<array> carve(std::span<const array_spec> specs,
+                                       const std::function<array(array_spec)>& allocate);
+
 }  // namespace troupe

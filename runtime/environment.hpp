@@ -22,6 +22,7 @@ struct process_info {
   std::int64_t pid = 0;
   std::string host;
   int processors = 1;  ///< How many this process may use.
+  bool simulated = false;
 };
 
 /// A message as it reaches an actor, or a reply as it reaches its caller.

@@ -25,15 +25,19 @@ foreach(folder IN ITEMS reference unit simulation network)
   endforeach()
 endforeach()
 
+add_subdirectory(gpu)
+
 # The command and the examples, as real processes.
 troupe_program(test_member command/member.cpp)
 troupe_program(test_reducer command/reducer.cpp)
 troupe_program(test_saver command/saver.cpp)
+troupe_program(test_troupe_with_fake_gpus command/fake_gpus.cpp LINK troupe_main troupe::testing)
 find_program(TROUPE_PYTEST NAMES pytest-3 pytest REQUIRED)
 file(GLOB scripts CONFIGURE_DEPENDS command/test_*.py)
 foreach(script IN LISTS scripts)
   get_filename_component(name ${script} NAME_WE)
   add_test(NAME command/${name} COMMAND ${TROUPE_PYTEST} -q -p no:cacheprovider ${script})
   set_tests_properties(command/${name} PROPERTIES LABELS command TIMEOUT 1800 RUN_SERIAL ON
-    ENVIRONMENT "TROUPE_TEST_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1")
+    ENVIRONMENT "TROUPE_TEST_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1;TROUPE_TEST_PTX=${TROUPE_CUDA_PTX}")
 endforeach()
+set_tests_properties(command/test_ptx PROPERTIES SKIP_REGULAR_EXPRESSION "[0-9]+ skipped")

@@ -1,3 +1,4 @@
+#include <troupe/actors/collectives/gpu_staging.hpp>
 #include <troupe/actors/collectives/group.hpp>
 #include <troupe/actors/collectives/group_client.hpp>
 #include <troupe/messages/array_sharing.hpp>
@@ -7,8 +8,16 @@
 namespace troupe {
 namespace {
 
+std::unique_ptr<gpu_staging> stage(const group_client& client, request& call) {
+  return gpu_staging::begin(client.home().handle(), client.rank(), static_cast<int>(client.members().size()),
+                            call);
+}
+
 template <class Result>
 Result result_of(request& done) {
+  if (done.staging != nullptr) {
+    done.staging->finish(done);
+  }
   if constexpr (!std::is_void_v<Result>) {
     return {std::move(done.received).value(), std::move(done.offsets)};
   }
@@ -16,6 +25,7 @@ Result result_of(request& done) {
 
 template <class Result = void>
 Result finish(group_client& client, request call) {
+  const std::unique_ptr<gpu_staging> staging = stage(client, call);
   client.carry_out(call);
   return result_of<Result>(call);
 }
@@ -33,6 +43,7 @@ struct owning_request {
   std::array<array_view, 2> views;
   std::size_t kept = 0;
   request call;
+  std::unique_ptr<gpu_staging> staging;
 };
 
 /// `make` gets the request's owner, and returns the request.
@@ -41,8 +52,11 @@ future<Result> launch(group_client& client, const Make& make) {
   const auto state = std::make_shared<detail::future_state<Result>>(client.home().home());
   const auto owner = std::make_shared<owning_request>();
   owner->call = make(*owner);
+  owner->staging = stage(client, owner->call);
   owner->call.on_outcome = [owner, state] {
     state->complete(detail::attempt([&] {
+      const std::unique_ptr<gpu_staging> staging =
+          std::move(owner->staging);  // Its copies end before the call does.
       owner->call.outcome->value();
       return result_of<Result>(owner->call);
     }));

@@ -48,6 +48,8 @@ struct unequal_parts {
 /// all get an error, nothing is written, and the group can go on. After any other error the output is
 /// unspecified, other ranks may have finished the call, and `shrink` is the way on.
 ///
+/// A contiguous view may be on a GPU. Its output is there when the call ends.
+///
 /// Only the number of a view's elements matters, and not its shape. Where a buffer holds a part for each
 /// rank, the parts are equal and in order of rank.
 class group {

@@ -1,4 +1,5 @@
 #include <troupe/actors/collectives/elements.hpp>
+#include <troupe/actors/collectives/gpu_staging.hpp>
 #include <troupe/actors/collectives/opening.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/copy_bytes.hpp>
@@ -112,8 +113,11 @@ void opening::begin(const call_port& port, const request* own) {
   if (count == 0) {
     return;
   }
-  pack(*own->input, gathers_in_place(*own) ? port.self() * count : 0, count,
-       &summary_.payload[lengths.size()]);
+  const std::int64_t first = gathers_in_place(*own) ? port.self() * count : 0;
+  if (own->staging != nullptr) {
+    own->staging->need_input(first, count);
+  }
+  pack(*own->input, first, count, &summary_.payload[lengths.size()]);
   if (const element_type wide = cpu::partial_type(call.type); call.reduces() && wide != call.type) {
     const std::vector narrow = summary_.payload;
     summary_.payload.resize(count * size_of(wide));

@@ -1,4 +1,5 @@
 #include <troupe/actors/collectives/elements.hpp>
+#include <troupe/actors/collectives/gpu_staging.hpp>
 #include <troupe/actors/collectives/pipeline.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/copy_bytes.hpp>
@@ -34,11 +35,12 @@ std::int64_t pipeline::width(bool partial) const {
 }
 
 void pipeline::begin(const party& members, const signature& call, const array_view* input,
-                     std::int64_t input_first, const array_view* output) {
+                     std::int64_t input_first, const array_view* output, gpu_staging* staging) {
   call_ = call;
   input_ = input;
   input_first_ = input_first;
   output_ = output;
+  staging_ = staging;
   chunk_size_ = std::max<std::int64_t>(1, chunk_bytes(members, call) / width(call.reduces()));
   ranks_ = members.size();
   flows_ = 0;
@@ -190,6 +192,9 @@ bool pipeline::pass(const call_port& port, junction& at) {
   if (!std::ranges::all_of(seals_, [](const std::atomic<bool>* seal) { return seal->load(); })) {
     return false;
   }
+  if (at.delivers && staging_ != nullptr) {
+    staging_->output_is_final(at.whole.target_first + first, count);
+  }
   hand_on(port, at, {chunk, static_cast<std::size_t>(count * width(at.partial))}, lasting);
   unfinished_ -= ++at.passed == at.chunks ? 1 : 0;
   ++progress_;
@@ -208,6 +213,9 @@ bool pipeline::collect(const call_port& port, junction& at, std::int64_t first, 
     partial_terms_.push_back(in.partial ? 1 : 0);
     if (in.from == port.self()) {
       const std::int64_t start = input_first_ + at.whole.source_first + first;
+      if (staging_ != nullptr) {
+        staging_->need_input(start, count);
+      }
       if (!input_->contiguous()) {
         pack(*input_, start, count, room_in(packed_, bytes));
       }

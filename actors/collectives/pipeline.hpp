@@ -24,7 +24,7 @@ public:
 
   /// Forgets the last call. `input` is where the caller's input starts, and either view may be null.
   void begin(const party& members, const signature& call, const array_view* input, std::int64_t input_first,
-             const array_view* output);
+             const array_view* output, gpu_staging* staging = nullptr);
 
   /// Call for each flow in order, and before anything below.
   void add(const call_port& port, const flow& whole);
@@ -63,6 +63,7 @@ private:
   const array_view* input_ = nullptr;
   std::int64_t input_first_ = 0;
   const array_view* output_ = nullptr;
+  gpu_staging* staging_ = nullptr;
   std::int64_t chunk_size_ = 0;  // In elements.
   std::size_t ranks_ = 0;
   std::uint32_t flows_ = 0;

@@ -10,8 +10,8 @@ namespace troupe {
 namespace {
 
 void check_readable(const array_view& view) {
-  if (view.on_gpu()) {
-    refuse("{} is in GPU memory, where host memory is needed", to_string(view.spec()));
+  if (view.on_gpu() && !view.contiguous()) {
+    refuse("{} is in GPU memory and strided; make it contiguous", to_string(view.spec()));
   }
 }
 

@@ -11,6 +11,8 @@
 
 namespace troupe {
 
+class gpu_staging;
+
 /// One rank's call, from its checked arguments to its outcome. It refers to the caller's views, and stays
 /// where it is until it has an outcome.
 struct request {
@@ -21,6 +23,7 @@ struct request {
   std::optional<error> refusal;        ///< Why `call.refused` is set.
   int partner = -1;                    ///< The other rank of a transfer.
   bool sending = false;
+  gpu_staging* staging = nullptr;  ///< If the views are mirrors of a GPU's memory.
 
   /// Where the ranks declare lengths: what came, and where each rank's part of it starts.
   std::optional<array> received;

@@ -146,7 +146,7 @@ void track::start_flows(const call_port& way, request* own) {
       make_room_for(*own);
     }
     pipeline_.begin(members_, call, own->input, gathers_in_place(*own) ? position_ * call.count : 0,
-                    own->output);
+                    own->output, own->staging);
   }
   const array_view* output = own != nullptr ? own->output : nullptr;
   const auto start = [&](const flow& whole) {

@@ -1,5 +1,6 @@
 #include <troupe/actors/devices/device.hpp>
 #include <troupe/actors/devices/device_actor.hpp>
+#include <troupe/actors/devices/porter.hpp>
 #include <troupe/messages/array_header.hpp>
 #include <troupe/messages/array_sharing.hpp>
 #include <troupe/messages/overlap.hpp>
@@ -11,6 +12,8 @@ namespace {
 
 using request = message<proto::DeviceWork>;
 using outcome = result<message<proto::DeviceDone>>;
+
+constexpr std::uint64_t per_thread_stream = 2;
 
 /// Submits `work`, and gives what `pick` takes from the answer. Errors name the device.
 template <class Pick>
@@ -59,9 +62,13 @@ future<void> device::allocate_async(const std::string& name, const array_spec& s
 }
 
 future<void> device::write_async(const std::string& name, const array_view& value) const {
-  request work{{}, {array::copy_of(value)}};
+  request work{{}, {porter{session_->home()}.copy_of(value)}};
   work.body.add_write(name);
   return submit(*session_, info_.name, std::move(work), nothing);
+}
+
+void device::read(const std::string& name, const array_view& target) const {
+  porter{session_->home()}.copy(read(name), target);
 }
 
 future<array> device::read_async(const std::string& name) const {
@@ -95,14 +102,20 @@ void device::run(std::span<const operator_descriptor> operators, std::span<const
   check_apart(operators, bindings);
   request work = work_of(operators);
   std::vector<const array_view*> returned;
+  const porter carrier{session_->home()};
   for (const auto& [name, memory] : bindings) {
     proto::DeviceWork::Binding& entry = *work.body.add_bind();
     entry.set_name(name);
-    if (session_->is_local() && memory.contiguous()) {
+    const bool reachable =
+        !memory.on_gpu() || (info_.name.type == "GPU" && carrier.place_of(memory) == info_.name.id);
+    if (session_->is_local() && memory.contiguous() && reachable) {
+      if (memory.stream() == per_thread_stream) {
+        carrier.wait_for(memory);  // On the actor's thread that number would mean another stream.
+      }
       work.arrays.push_back(array_sharing::lend(array::adopt(memory, nullptr)));
       continue;
     }
-    work.arrays.push_back(array::copy_of(memory));
+    work.arrays.push_back(carrier.copy_of(memory));
     if (!memory.read_only() && is_written(operators, name)) {
       entry.set_returned(true);
       returned.push_back(&memory);
@@ -113,7 +126,7 @@ void device::run(std::span<const operator_descriptor> operators, std::span<const
     throw done.failure().during(to_string(info_.name));
   }
   for (std::size_t i = 0; i < returned.size(); ++i) {
-    array_view{done.value().arrays.at(i)}.copy_to(*returned[i]);
+    carrier.copy(done.value().arrays.at(i), *returned[i]);
   }
 }
 

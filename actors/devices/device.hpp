@@ -45,9 +45,7 @@ public:
   [[nodiscard]] array read(const std::string& name) const {
     return detail::block_on([&] { return read_async(name); });
   }
-  void read(const std::string& name, const array_view& target) const {
-    array_view{read(name)}.copy_to(target);
-  }
+  void read(const std::string& name, const array_view& target) const;
   [[nodiscard]] future<array> read_async(const std::string& name) const;
 
   void release(const std::string& name) const {
@@ -57,9 +55,9 @@ public:
 
   /// Runs operators in order, making their outputs as needed. If one fails, the rest are not run.
   ///
-  /// The operators read and write `bindings` as if they were variables. A CPU device on this node uses
-  /// contiguous ones in place; otherwise they are copied there and back. One that is written may not overlap
-  /// another.
+  /// The operators read and write `bindings` as if they were variables. A device on this node uses
+  /// contiguous ones in its own memory in place; otherwise they are copied there and back. One that is
+  /// written may not overlap another.
   void run(std::span<const operator_descriptor> operators, std::span<const binding> bindings = {}) const;
   [[nodiscard]] future<void> run_async(std::span<const operator_descriptor> operators) const;
 

@@ -1,8 +1,10 @@
 #include <troupe/actors/devices/device_actor.hpp>
+#include <troupe/kernels/gpu/backend.hpp>
 #include <troupe/messages/array_header.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
 
+#include <deque>
 #include <map>
 
 namespace troupe {
@@ -50,45 +52,155 @@ std::vector<array> carry_out(workspace& variables, message<proto::DeviceWork>& r
   return results;
 }
 
-class device_state {
+/// The workspaces of a device's clients.
+class tenants {
 public:
-  using interface = device_actor;
-  static constexpr const char* name = "device";
+  tenants(actor_context& self, device_context context, std::function<void()> on_eviction)
+      : self_{self}, context_{std::move(context)}, on_eviction_{std::move(on_eviction)} {}
 
-  device_state(actor_context& self, device_context context) : self_{self}, context_{std::move(context)} {}
+  [[nodiscard]] device_backend& backend() const { return *context_.backend; }
 
-  interface::behavior_type make_behavior() {
-    return {[this](message<proto::DeviceWork>& request) -> answer<proto::DeviceDone> {
-              auto results = detail::attempt(
-                  [&] { return carry_out(workspace_for(request.body.workspace()), request); });
-              if (!results) {
-                return reject(results.failure());
-              }
-              message<proto::DeviceDone> done{{}, std::move(results).value()};
-              done.body.set_bytes_in_use(context_.bytes_in_use);
-              return done;
-            },
-            [this](const message<proto::WorkspaceId>& closed) {
-              if (const auto client = clients_.find(closed.body.node()); client != clients_.end()) {
-                client->second.erase(closed.body.number());
-              }
-            }};
-  }
-
-private:
-  workspace& workspace_for(const proto::WorkspaceId& id) {
+  workspace& open(const proto::WorkspaceId& id) {
     const auto [client, is_new] = clients_.try_emplace(id.node());
     if (is_new) {  // A node's agent ends when the node does.
-      const auto forget = [this, node = id.node()](const auto&...) { clients_.erase(node); };
+      const auto forget = [this, node = id.node()](const auto&...) {
+        clients_.erase(node);
+        on_eviction_();
+      };
       ended(self_, handle_at<agent_actor>(self_, {id.node(), router::agent_number}, "agent"))
           .then(self_, forget, forget);
     }
     return client->second.try_emplace(id.number(), context_).first->second;
   }
 
+  void close(const proto::WorkspaceId& id) {
+    if (const auto client = clients_.find(id.node()); client != clients_.end()) {
+      client->second.erase(id.number());
+      on_eviction_();
+    }
+  }
+
+  [[nodiscard]] message<proto::DeviceDone> done(std::vector<array> results) const {
+    message<proto::DeviceDone> made{{}, std::move(results)};
+    made.body.set_bytes_in_use(*context_.bytes_in_use);
+    return made;
+  }
+
+private:
   actor_context& self_;
   device_context context_;
+  std::function<void()> on_eviction_;
   std::map<std::uint64_t, std::map<std::uint64_t, workspace>> clients_;  // By node, then by number.
+};
+
+/// For a device that has done its work when its kernels return.
+class device_state {
+public:
+  using interface = device_actor;
+  static constexpr const char* name = "device";
+
+  device_state(actor_context& self, device_context context) : tenants_{self, std::move(context), [] {}} {}
+
+  interface::behavior_type make_behavior() {
+    return {[this](message<proto::DeviceWork>& request) -> answer<proto::DeviceDone> {
+              auto results = detail::attempt(
+                  [&] { return carry_out(tenants_.open(request.body.workspace()), request); });
+              if (!results) {
+                return reject(results.failure());
+              }
+              return tenants_.done(std::move(results).value());
+            },
+            [this](const message<proto::WorkspaceId>& closed) { tenants_.close(closed.body); }};
+  }
+
+private:
+  tenants tenants_;
+};
+
+/// Queues each message's work on the GPU and returns to its mailbox. Another thread waits for the oldest work
+/// and fetches its results, and its end comes back as a message.
+class gpu_state {
+public:
+  using interface = device_actor;
+  static constexpr const char* name = "GPU";
+
+  gpu_state(actor_context& self, device_context context)
+      : self_{self}, tenants_{self, std::move(context), [this] { queue().collect(); }} {}
+
+  interface::behavior_type make_behavior() {
+    return {[this](message<proto::DeviceWork>& request) {
+              in_turn([this, request = std::move(request),
+                       call = deferred<proto::DeviceDone>{self_}]() mutable { launch(request, call); });
+              return later<proto::DeviceDone>;
+            },
+            [this](const message<proto::WorkspaceId>& closed) {
+              in_turn([this, id = closed.body] { tenants_.close(id); });
+            }};
+  }
+
+private:
+  struct flight {
+    deferred<proto::DeviceDone> call;
+    result<std::vector<array>> results;
+    std::function<void()> wait;
+    std::vector<array> lent;
+    bool reads;  // Until it has landed, later work could change the variables that it reads.
+  };
+
+  [[nodiscard]] gpu::backend& queue() const { return gpu::backend::of(tenants_.backend()); }
+
+  void in_turn(std::function<void()> step) {
+    waiting_.push_back(std::move(step));
+    go_on();
+  }
+
+  void go_on() {
+    for (; !waiting_.empty() && (flights_.empty() || !flights_.back().reads); waiting_.pop_front()) {
+      waiting_.front()();
+    }
+  }
+
+  void launch(message<proto::DeviceWork>& request, const deferred<proto::DeviceDone>& call) {
+    workspace& variables = tenants_.open(request.body.workspace());
+    result<std::vector<array>> results = detail::attempt([&] { return carry_out(variables, request); });
+    flights_.push_back({call, std::move(results), variables.finish(), std::move(request.arrays),
+                        request.body.read_size() > 0});
+    if (flights_.size() == 1) {
+      watch_oldest();
+    }
+  }
+
+  void watch_oldest() {
+    self_.node()
+        .offload(std::exchange(flights_.front().wait, nullptr))
+        .then(self_, [this] { land({}); }, [this](const error& failure) { land(failure); });
+  }
+
+  void land(const result<void>& outcome) {
+    flight oldest = std::move(flights_.front());
+    flights_.pop_front();
+    queue().collect();
+    if (oldest.results && outcome) {
+      oldest.call.reply(tenants_.done(std::move(oldest.results).value()));
+    } else {
+      const error failure = oldest.results ? outcome.failure() : oldest.results.failure();
+      if (queue().card()->is_broken()) {
+        self_.quit((outcome ? failure : outcome.failure()).during("its context is broken"));
+        flights_.push_front(std::move(oldest));  // It fails with the actor, like the rest.
+        return;
+      }
+      oldest.call.fail(failure);
+    }
+    if (!flights_.empty()) {
+      watch_oldest();
+    }
+    go_on();
+  }
+
+  actor_context& self_;
+  std::deque<std::function<void()>> waiting_;
+  std::deque<flight> flights_;
+  tenants tenants_;  // Last, so that the GPU has finished before the calls fail and their memory goes.
 };
 
 struct workspace_counter {
@@ -98,7 +210,8 @@ struct workspace_counter {
 }  // namespace
 
 device_actor spawn_device(node& home, device_context context) {
-  return spawn<device_state>(home, std::move(context));
+  const bool queues = dynamic_cast<gpu::backend*>(context.backend.get()) != nullptr;
+  return queues ? spawn<gpu_state>(home, std::move(context)) : spawn<device_state>(home, std::move(context));
 }
 
 device_session::device_session(node& home, device_actor target)
@@ -111,6 +224,10 @@ device_session::device_session(node& home, device_actor target)
 
 device_session::~device_session() {
   send(core_->handle(), target_, message<proto::WorkspaceId>{workspace_});
+}
+
+node& device_session::home() const {
+  return core_->handle();
 }
 
 future<message<proto::DeviceDone>> device_session::submit(message<proto::DeviceWork> work,

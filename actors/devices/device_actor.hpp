@@ -9,7 +9,8 @@
 
 namespace troupe {
 
-/// One for each CPU or GPU. It owns the device's memory, and does one message's work at a time, in order.
+/// One for each CPU or GPU. It owns the device's memory, and does its messages' work in order. It fails if a
+/// GPU's context breaks.
 using device_actor = actor<
     // Makes the workspace if it is new. A failure leaves what the earlier parts did, and the device usable.
     // When it is answered the work has finished, and lent arrays are no longer touched.
@@ -33,6 +34,8 @@ public:
     return {std::move(info), std::make_shared<const device_session>(home, std::move(target))};
   }
   [[nodiscard]] static const device_session& of(const device& opened) { return *opened.session_; }
+
+  [[nodiscard]] node& home() const;
 
   /// Whether the device is on the caller's node, so that arrays can be lent to it.
   [[nodiscard]] bool is_local() const noexcept { return local_; }

@@ -1,5 +1,7 @@
 #include <troupe/actors/devices/device_actor.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/actors/devices/porter.hpp>
+#include <troupe/messages/failure.hpp>
 #include <troupe/runtime/directory.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
 
@@ -10,7 +12,7 @@ namespace {
 
 using device_list = message<proto::DeviceList>;
 
-/// May be asked any number of times. The list never changes.
+/// May be asked any number of times. The list changes only when a device fails.
 using manager_actor = actor<takes<proto::ListDevices, proto::DeviceList>>;
 
 constexpr const char* directory_name = "troupe/devices";
@@ -22,14 +24,41 @@ int share_of_processors(node_core& core) {
   return std::max(1, core.home()->process().processors / std::max(1, static_cast<int>(neighbours)));
 }
 
+int rank_on_host(node_core& core) {
+  return static_cast<int>(std::ranges::count_if(core.members(), [&](const auto& entry) {
+    return entry.second.host() == core.self().host() && entry.first < core.self().rank();
+  }));
+}
+
+std::vector<std::unique_ptr<device_backend>> look_for(const std::string& type, const device_factory& factory,
+                                                      const device_resources& resources,
+                                                      proto::DeviceList& list) {
+  auto found = detail::attempt([&] { return factory(resources); });
+  if (found) {
+    return std::move(found).value();
+  }
+  if (found.failure().code() != errc::not_found) {
+    throw found.failure().during("looking for devices of type " + type);
+  }
+  proto::DeviceList::Absence& absence = *list.add_absent();
+  absence.set_type(type);
+  absence.set_reason(found.failure().what());
+  return {};
+}
+
 /// Starts an actor for each device that the factories find.
 proto::DeviceList start_devices(node& home, const device_options& options) {
-  const device_resources resources{.threads = share_of_processors(node_core::of(home))};
+  node_core& core = node_core::of(home);
+  const device_resources resources{share_of_processors(core), core.home()->process().simulated};
   proto::DeviceList list;
+  list.set_rank_on_host(rank_on_host(core));
+  porter::cards& cards = core.service<porter::cards>() = {};
   for (const std::string& type : options.devices.types()) {
     int id = 0;
-    for (auto& backend : explain_failure([&] { return "looking for devices of type " + type; },
-                                         [&] { return options.devices.factory(type)(resources); })) {
+    for (auto& backend : look_for(type, options.devices.factory(type), resources, list)) {
+      if (const auto* queue = dynamic_cast<const gpu::backend*>(backend.get())) {
+        cards.push_back(std::make_shared<porter::card>(queue->card()));
+      }
       proto::DeviceList::Device& entry = *list.add_devices();
       entry.set_name(to_string(device_name{"troupe", 0, home.rank(), type, id++}));
       entry.set_priority(options.devices.priority(type));
@@ -55,6 +84,21 @@ void add_devices(device_set& set, const proto::DeviceList& list) {
              entry.description(),
              {entry.kernels().begin(), entry.kernels().end()}});
   }
+  for (const proto::DeviceList::Absence& absence : list.absent()) {
+    set.explain_absence(absence.type(), absence.reason());
+  }
+}
+
+/// As `device_set::place`, except that the processes of a host take turns with its GPUs.
+device_info choose_among(const device_set& present, int rank_on_host, device_name wanted,
+                         const std::vector<std::string>& operator_types) {
+  const device_info& best = present.place(wanted, operator_types);
+  if (best.name.type != "GPU") {
+    return best;
+  }
+  wanted.type = "GPU";
+  const std::vector<device_info> gpus = present.matching(wanted);
+  return gpus[rank_on_host % gpus.size()];
 }
 
 class manager_state {
@@ -66,6 +110,10 @@ public:
   manager_state(actor_context& self, const device_options& options, device_set& found)
       : list_{start_devices(self, options)} {
     add_devices(found, list_);
+    for (proto::DeviceList::Device& entry : *list_.mutable_devices()) {
+      ended(self, handle_at<device_actor>(self, from_proto(entry.actor()), "device"))
+          .then(self, [] {}, [&entry](const error& cause) { *entry.mutable_failure() = to_proto(cause); });
+    }
   }
 
   interface::behavior_type make_behavior() {
@@ -82,6 +130,7 @@ struct device_manager::shared {
   operator_registry operators;
   device_set local;
   manager_actor manager;
+  int rank_on_host;
 };
 
 device_manager::device_manager(node& home) : core_{node_core::of(home).shared_from_this()} {
@@ -104,7 +153,7 @@ std::shared_ptr<const device_manager::shared> device_manager::start(node& home, 
   manager_actor manager = spawn<manager_state>(home, options, local);
   std::ignore = give_name_async(home, manager, directory_name, name_scope::node);
   return running = std::make_shared<const shared>(std::move(options.operators), std::move(local),
-                                                  std::move(manager));
+                                                  std::move(manager), rank_on_host(node_core::of(home)));
 }
 
 const operator_registry& device_manager::operators() const {
@@ -113,6 +162,11 @@ const operator_registry& device_manager::operators() const {
 
 const device_set& device_manager::local() const {
   return shared_->local;
+}
+
+device_info device_manager::choose(std::string_view name,
+                                   const std::vector<std::string>& operator_types) const {
+  return choose_among(shared_->local, shared_->rank_on_host, device_name::parse(name), operator_types);
 }
 
 future<device_set> device_manager::all_async() const {
@@ -142,10 +196,14 @@ future<device> device_manager::open_async(std::string_view name,
       [&home, wanted, operator_types](const result<device_list>& list) {
         device_set present;
         add_devices(present, list.value().body);
-        const device_info& best = present.place(wanted, operator_types);
+        const device_info best =
+            choose_among(present, list.value().body.rank_on_host(), wanted, operator_types);
         const auto& entries = list.value().body.devices();
         const auto entry = std::ranges::find_if(
             entries, [&](const auto& other) { return other.name() == to_string(best.name); });
+        if (entry->has_failure()) {
+          throw from_proto(entry->failure()).during(entry->name());
+        }
         return device_session::open(home, handle_at<device_actor>(home, from_proto(entry->actor()), "device"),
                                     best);
       });

@@ -39,7 +39,8 @@ public:
   [[nodiscard]] future<device_set> all_async() const;
 
   /// The best device that `name` matches and that has a kernel for each of `operator_types`. A name without a
-  /// task means this node. Fails, listing the devices that are present, if none fits.
+  /// task means this node. Among GPUs, the node's rank on its host decides. Fails, listing the devices that
+  /// are present, if none fits.
   [[nodiscard]] device open(std::string_view name = {},
                             const std::vector<std::string>& operator_types = {}) const {
     return detail::block_on([&] { return open_async(name, operator_types); });
@@ -48,6 +49,12 @@ public:
                                           const std::vector<std::string>& operator_types = {}) const;
 
 private:
+  friend class porter;
+
+  /// The device of this node that `open` would take.
+  [[nodiscard]] device_info choose(std::string_view name,
+                                   const std::vector<std::string>& operator_types) const;
+
   struct shared;
   static std::shared_ptr<const shared> start(node& home, device_options options);
 

@@ -4,6 +4,7 @@
 
 #include <google/protobuf/stubs/common.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace troupe {
@@ -14,7 +15,7 @@ constexpr std::int64_t max_width = std::int64_t{1} << 20;
 }  // namespace
 
 void catalog_builder::check_name(const std::string& name) const {
-  if (name.empty() || name == "__metadata__" || name.find('\0') != std::string::npos ||
+  if (name.empty() || name == "__metadata__" || std::ranges::count(name, '\0') > 0 ||
       !google::protobuf::internal::IsStructurallyValidUTF8(name)) {
     refuse("'{}' cannot name a parameter: a name is UTF-8 without NUL, and neither empty nor __metadata__",
            name.c_str());

@@ -13,6 +13,8 @@ parameter_client::session::session(std::shared_ptr<shard_set> shards, const clie
       selector_{options.selector},
       trainer_ranks_{default_trainer_ranks(home(), options)},
       devices_{home()},
+      porter_{home()},
+      results_on_{porter_.place_named(options.arrays_on)},
       gradient_buffers_{std::bind_front(&shard_set::allocate, shards_)},
       result_buffers_{std::bind_front(&shard_set::allocate, shards_)} {
   id_.set_node(node_core::of(home()).self().node());
@@ -79,7 +81,7 @@ parameter_client::session::draft& parameter_client::session::drafting() {
 void parameter_client::session::add(const std::string& name, const array_view& values,
                                     const std::optional<optimizer_options>& optimizer) {
   draft& own = drafting();
-  array copy = array::copy_of(values);
+  array copy = porter_.copy_of(values);
   own.builder.add(name, values.spec(), optimizer);
   own.values.emplace(name, std::move(copy));
 }
@@ -152,8 +154,14 @@ future<round_trip> parameter_client::session::push(const std::vector<gradient>& 
   add_settings(body, contents.wire(),
                shards_->service().body.first_step() + std::max<std::int64_t>(pushes_ - (is_new ? 0 : 1), 0),
                options.settings, devices_.operators());
-  add_gradients(request, contents, gradients, shards_->trainer(), gradient_buffers_,
-                may_borrow ? std::bind_front(&shard_set::borrow, shards_) : borrow_function{});
+  request_memory memory{porter_, gradient_buffers_};
+  if (std::ranges::any_of(gradients, [](const gradient& given) { return given.values.on_gpu(); })) {
+    memory.gpu = shards_->local_gpu();
+  }
+  if (may_borrow) {
+    memory.borrow = std::bind_front(&shard_set::borrow, shards_);
+  }
+  add_gradients(request, contents, gradients, shards_->trainer(), memory);
   future<round_trip> sent = send(std::move(request), names);
   last_push_ = std::max(last_push_, id);
   pushes_ += is_new ? 1 : 0;
@@ -161,7 +169,8 @@ future<round_trip> parameter_client::session::push(const std::vector<gradient>& 
 }
 
 future<round_trip> parameter_client::session::send(exchange request, const std::vector<std::string>& names) {
-  std::vector<int> asked = add_pull(request, *shards_->contents(), names, result_buffers_);
+  std::vector<int> asked =
+      add_pull(request, *shards_->contents(), names, {porter_, result_buffers_, results_on_});
   const proto::Pull pull = request.body.pull();
   auto token = request.body.has_push() ? unanswered_ : nullptr;
   return future_access::transform(
@@ -188,8 +197,10 @@ future<pulled> parameter_client::session::pull_rows(const std::string& table, ar
   exchange request{.keys = std::move(keys)};
   request.body.mutable_pull()->set_table(shards_->contents()->table_named(table));
   return future_access::transform(
-      shards_->send(std::move(request)), [](const result<message<proto::Exchanged>>& answer) {
-        return pulled{answer.value().arrays.at(0), answer.value().body.versions(0)};
+      shards_->send(std::move(request)),
+      [carrier = porter_, gpu = results_on_](const result<message<proto::Exchanged>>& answer) {
+        const array& rows = answer.value().arrays.at(0);
+        return pulled{gpu ? carrier.copy_of(rows, gpu) : rows, answer.value().body.versions(0)};
       });
 }
 

@@ -68,6 +68,8 @@ private:
   std::function<bool()> selector_;
   std::vector<int> trainer_ranks_;
   device_manager devices_;
+  porter porter_;
+  porter::place results_on_;
   proto::ClientId id_;
   std::optional<draft> draft_;
   std::shared_ptr<checkpoint_keeper> keeper_;

@@ -1,6 +1,4 @@
 #include <troupe/actors/parameters/exchange.hpp>
-#include <troupe/kernels/convert.hpp>
-#include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/fail.hpp>
 
 #include <cmath>
@@ -102,25 +100,8 @@ void check_weight(std::string_view owner, double weight) {
   }
 }
 
-std::optional<std::pair<std::int64_t, double>> find_non_finite(const array& values) {
-  if (values.type() == element_type::float32 && cpu::all_finite(values.values<float>())) {
-    return std::nullopt;
-  }
-  return visit(values.type(), [&]<class T>(T) -> std::optional<std::pair<std::int64_t, double>> {
-    if constexpr (is_float(element_type_of<T>)) {
-      const std::span all = values.values<T>();
-      const auto found =
-          std::ranges::find_if(all, [](T value) { return !std::isfinite(convert<double>(value)); });
-      if (found != all.end()) {
-        return std::pair{found - all.begin(), convert<double>(*found)};
-      }
-    }
-    return std::nullopt;
-  });
-}
-
 row_batch copy_rows(const catalog& contents, int table, std::span<const std::uint64_t> keys,
-                    const array_view& gradients, buffer_pool& buffers) {
+                    const array_view& gradients, buffer_pool& buffers, const porter& carrier) {
   const array_spec wanted = contents.rows_spec(table, std::ssize(keys));
   if (gradients.type() != wanted.type || gradients.size() != wanted.size() ||
       (gradients.shape().size() == 2 && gradients.spec() != wanted)) {
@@ -128,7 +109,7 @@ row_batch copy_rows(const catalog& contents, int table, std::span<const std::uin
            to_string(gradients.spec()), keys.size(), to_string(wanted));
   }
   const array values = buffers.take(wanted);
-  gradients.copy_to(values.writable());
+  carrier.copy(gradients, values.writable());
   return {array::copy_of(keys), values};
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/actors/devices/porter.hpp>
 #include <troupe/actors/parameters/catalog.hpp>
 #include <troupe/messages/buffer_pool.hpp>
 #include <troupe/messages/error.hpp>
@@ -42,11 +43,8 @@ struct exchange {
 /// Throws unless `weight` is 0, or one whose sums a float32 can divide by.
 void check_weight(std::string_view owner, double weight);
 
-/// The position and the value of the first infinity or NaN in contiguous values, if there is one.
-[[nodiscard]] std::optional<std::pair<std::int64_t, double>> find_non_finite(const array& values);
-
-/// A copy of a table's gradients. Throws unless they are a row of float32 for each key.
+/// A copy of a table's gradients, on the host. Throws unless they are a row of float32 for each key.
 [[nodiscard]] row_batch copy_rows(const catalog& contents, int table, std::span<const std::uint64_t> keys,
-                                  const array_view& gradients, buffer_pool& buffers);
+                                  const array_view& gradients, buffer_pool& buffers, const porter& carrier);
 
 }  // namespace troupe

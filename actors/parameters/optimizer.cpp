@@ -30,6 +30,9 @@ std::vector<argument> with_variables(const operator_schema& schema, const optimi
 /// The settings with the schema's types and in its order. Throws unless the operator takes them.
 attribute_list check_settings(const operator_schema& schema, double rate,
                               const std::vector<argument>& settings) {
+  if (std::ranges::count(settings, "rows", &argument::name) > 0) {
+    refuse("'rows' is not a setting; a table has rows");
+  }
   const optimizer_step any{.variables = optimizer_slots(schema), .gradients = {"gradient"}};
   const operator_descriptor sample = make_descriptor(schema, with_variables(schema, any, rate, settings));
   attribute_list checked;

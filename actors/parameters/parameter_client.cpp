@@ -72,7 +72,7 @@ future<round_trip> parameter_client::push_pull_async(const std::vector<gradient>
   std::vector<gradient> copies;
   std::vector<array> memory;
   for (const auto& [name, values, keys] : gradients) {
-    copies.push_back({name, memory.emplace_back(array::copy_of(values)),
+    copies.push_back({name, memory.emplace_back(porter{own().home()}.copy_of(values)),
                       memory.emplace_back(array::copy_of(keys)).values<std::uint64_t>()});
   }
   return own().in_turn(false, [&held = own(), copies, memory, names, options] {

@@ -40,6 +40,9 @@ struct client_options {
 
   /// If set, `begin_init` asks it whether this client may initialise.
   std::function<bool()> selector;
+
+  /// A device of this node, such as "gpu", in whose memory pulls give their arrays. The default is the host.
+  std::string arrays_on;
 };
 
 struct service_options {
@@ -58,7 +61,8 @@ struct service_options {
   checkpoint_options checkpoints;
 };
 
-/// It has the parameter's type and size. For a table it has a row of float32 for each of `keys`.
+/// It has the parameter's type and size, and may be on a GPU. For a table it has a row of float32 for each of
+/// `keys`.
 struct gradient {
   std::string name;
   array_view values;

@@ -30,25 +30,18 @@ void extend(span_list& spans, const catalog& contents, int parameter) {
 
 /// Memory for each span that `is_wanted`, all in one buffer. The others get an empty array.
 template <class IsWanted>
-std::vector<array> allocate_spans(const span_list& spans, const catalog& contents, buffer_pool& buffers,
-                                  const IsWanted& is_wanted) {
-  const auto spec_of = [&](const proto::Span& span) {
-    return array_spec{contents.spec(span.first()).type,
-                      {is_wanted(span) ? contents.elements(span).size() : 0}};
-  };
-  const auto padded = [](const array_spec& spec) { return (spec.size_bytes() + 63) / 64 * 64; };
-  std::int64_t bytes = 0;
+std::vector<array> allocate_spans(const span_list& spans, const catalog& contents,
+                                  const request_memory& memory, const IsWanted& is_wanted) {
+  std::vector<array_spec> specs;
+  specs.reserve(spans.size());
   for (const proto::Span& span : spans) {
-    bytes += padded(spec_of(span));
+    specs.push_back(
+        {contents.spec(span.first()).type, {is_wanted(span) ? contents.elements(span).size() : 0}});
   }
-  const auto buffer = std::make_shared<array>(buffers.take({element_type::uint8, {bytes}}));
-  std::byte* next = buffer->writable().writable_data();
-  std::vector<array> made;
-  for (const proto::Span& span : spans) {
-    made.push_back(array::adopt({next, spec_of(span)}, buffer));
-    next += padded(made.back().spec());
-  }
-  return made;
+  return carve(specs, [&](array_spec all) {
+    return memory.gpu ? memory.carrier.allocate(memory.gpu, std::move(all))
+                      : memory.buffers.take(std::move(all));
+  });
 }
 
 void check_gradient(const gradient& given, const array_spec& wanted) {
@@ -58,13 +51,12 @@ void check_gradient(const gradient& given, const array_spec& wanted) {
     refuse("the gradient of '{}' is {}, and the parameter is {}", given.name, to_string(values.spec()),
            to_string(wanted));
   }
-  if (!given.keys.empty() || values.on_gpu()) {
-    refuse("the gradient of '{}' {}", given.name,
-           values.on_gpu() ? "is in a GPU's memory" : "has keys, but that is not a table");
+  if (!given.keys.empty()) {
+    refuse("the gradient of '{}' has keys, but that is not a table", given.name);
   }
 }
 
-void object_if_not_finite(exchange& request, const catalog& contents, int trainer) {
+void object_if_not_finite(exchange& request, const catalog& contents, int trainer, const porter& carrier) {
   proto::Push& push = *request.body.mutable_push();
   const auto object = [&](const std::string& name, double value) {
     *push.mutable_objection() =
@@ -72,13 +64,13 @@ void object_if_not_finite(exchange& request, const catalog& contents, int traine
                             trainer, name, value));
   };
   for (int i = 0; i < push.spans_size() && !push.has_objection(); ++i) {
-    if (const auto found = find_non_finite(request.gradients[i])) {
+    if (const auto found = carrier.find_non_finite(request.gradients[i])) {
       object(contents.name(contents.parameter_at(contents.elements(push.spans(i)).first + found->first)),
              found->second);
     }
   }
   for (int i = 0; i < push.rows_size() && !push.has_objection(); ++i) {
-    if (const auto found = find_non_finite(request.rows[i].values)) {
+    if (const auto found = carrier.find_non_finite(request.rows[i].values)) {
       object(contents.wire().tables(push.rows(i).table()).name(), found->second);
     }
   }
@@ -87,7 +79,7 @@ void object_if_not_finite(exchange& request, const catalog& contents, int traine
 }  // namespace
 
 void add_gradients(exchange& request, const catalog& contents, const std::vector<gradient>& gradients,
-                   int trainer, buffer_pool& buffers, const borrow_function& borrow) {
+                   int trainer, const request_memory& memory) {
   proto::Push& push = *request.body.mutable_push();
   std::vector<std::pair<int, const array_view*>> dense;
   for (const gradient& given : gradients) {
@@ -96,7 +88,8 @@ void add_gradients(exchange& request, const catalog& contents, const std::vector
       rows.set_table(contents.table_named(given.name));
       rows.set_position(trainer);
       push.add_tables(rows.table());
-      request.rows.push_back(copy_rows(contents, rows.table(), given.keys, given.values, buffers));
+      request.rows.push_back(
+          copy_rows(contents, rows.table(), given.keys, given.values, memory.buffers, memory.carrier));
     } else {
       check_gradient(
           given,
@@ -114,13 +107,15 @@ void add_gradients(exchange& request, const catalog& contents, const std::vector
 
   std::map<int, array> borrowed;
   for (const auto& [parameter, values] : dense) {
-    if (auto loan = borrow && is_large(contents, parameter) && values->contiguous() ? borrow(*values)
-                                                                                    : std::nullopt) {
+    const bool may_borrow =
+        memory.borrow && is_large(contents, parameter) && values->contiguous() && !values->on_gpu();
+    if (auto loan = may_borrow ? memory.borrow(*values) : std::nullopt) {
       borrowed.emplace(parameter, std::move(*loan));
     }
   }
   const auto is_copied = [&](const proto::Span& span) { return !borrowed.contains(span.first()); };
-  request.gradients = allocate_spans(push.spans(), contents, buffers, is_copied);
+  request.gradients = allocate_spans(push.spans(), contents, memory, is_copied);
+  std::vector<porter::haul> hauls;
   auto next = dense.begin();
   for (int i = 0; i < push.spans_size(); ++i) {
     if (!is_copied(push.spans(i))) {
@@ -130,17 +125,21 @@ void add_gradients(exchange& request, const catalog& contents, const std::vector
     std::byte* target = request.gradients[i].writable().writable_data();
     for (; next != dense.end() && next->first < push.spans(i).end(); target += next++->second->size_bytes()) {
       const array_view& values = *next->second;
-      values.contiguous() ? copy_bytes(target, values.data(), values.size_bytes())
-                          : values.copy_to({target, values.spec()});
+      if (values.contiguous() && !values.on_gpu() && !memory.gpu) {
+        copy_bytes(target, values.data(), values.size_bytes());
+      } else {
+        hauls.push_back({values, {target, values.spec(), {.on_gpu = memory.gpu.has_value()}}});
+      }
     }
   }
+  memory.carrier.copy(hauls);
   if (contents.on_non_finite() != non_finite::ignore) {
-    object_if_not_finite(request, contents, trainer);
+    object_if_not_finite(request, contents, trainer, memory.carrier);
   }
 }
 
 std::vector<int> add_pull(exchange& request, const catalog& contents, const std::vector<std::string>& names,
-                          buffer_pool& buffers) {
+                          const request_memory& memory) {
   std::vector<int> asked(names.size());
   std::ranges::transform(names, asked.begin(),
                          [&](const std::string& name) { return contents.parameter_named(name); });
@@ -151,7 +150,7 @@ std::vector<int> add_pull(exchange& request, const catalog& contents, const std:
   for (const int parameter : sorted) {
     extend(*pull.mutable_spans(), contents, parameter);
   }
-  request.targets = allocate_spans(pull.spans(), contents, buffers, [](const proto::Span&) { return true; });
+  request.targets = allocate_spans(pull.spans(), contents, memory, [](const proto::Span&) { return true; });
   return asked;
 }
 

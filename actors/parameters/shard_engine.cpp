@@ -15,9 +15,10 @@ future<std::shared_ptr<shard_engine>> shard_engine::start(actor_context& self, m
     *values = staged.body.files().empty() ? shard_store::first_values(*layout, staged.arrays)
                                           : read_shard(files, *layout, staged.body);
   });
-  future<device> opened = future_access::chain(std::move(filled), [devices, layout, name = body.device()] {
-    return devices.open_async(name, shard_work::operator_types(layout->contents));
-  });
+  future<device> opened =
+      future_access::chain(std::move(filled), [devices, layout, name = body.service().device()] {
+        return devices.open_async(name, shard_work::operator_types(layout->contents));
+      });
   return future_access::chain(
       std::move(opened), [&self, devices, layout, values, service = body.service()](const device& home) {
         shard_work work{*layout, devices.operators()};

@@ -1,7 +1,9 @@
 // The shards' initialisation and checkpoints. shard_transfer.cpp has the pushes and pulls.
 
 #include <troupe/actors/parameters/shard_set.hpp>
+#include <troupe/actors/parameters/shard_work.hpp>
 #include <troupe/messages/array_sharing.hpp>
+#include <troupe/messages/device_name.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/node_core.hpp>
 
@@ -11,6 +13,7 @@ using detail::future_access;
 
 shard_set::shard_set(node& home, std::vector<member> shards, int trainer, int trainers)
     : core_{node_core::of(home).shared_from_this()},
+      porter_{home},
       shards_{std::move(shards)},
       trainer_{trainer},
       trainers_{trainers} {}
@@ -31,6 +34,22 @@ bool shard_set::can_lend(const member& shard, std::span<const array> arrays) con
   return route->pipe().shares_memory() && std::ranges::all_of(arrays, [this](const array& memory) {
            return memory.size() == 0 || core_->links().segments().find(memory.bytes()) != nullptr;
          });
+}
+
+porter::place shard_set::local_gpu() {
+  if (!local_gpu_) {
+    const std::string& name = service_.body.device();
+    const bool local = std::ranges::count(shards_, core_->self().node(), &member::node) > 0 &&
+                       device_name::parse(name).task.value_or(home().rank()) == home().rank();
+    local_gpu_.emplace(local ? porter_.place_of_device(name, shard_work::operator_types(*contents_))
+                             : std::nullopt);
+  }
+  return *local_gpu_;
+}
+
+bool shard_set::is_within_reach(const member& shard, const array_view& memory) {
+  return !memory.on_gpu() ||
+         (shard.node == core_->self().node() && local_gpu() && porter_.place_of(memory) == local_gpu());
 }
 
 array shard_set::allocate(std::int64_t bytes) const {
@@ -76,6 +95,7 @@ future<void> shard_set::install(proto::Service service, std::int64_t term, const
   service.set_id(core_->home()->random_number());
   service.set_shards(static_cast<int>(shards_.size()));
   service.set_trainers(trainers_);
+  service.set_device(device);
   const catalog planned{service.catalog()};
   std::vector<future<void>> staged;
   for (const range& held : planned.split(service.shards())) {
@@ -83,7 +103,6 @@ future<void> shard_set::install(proto::Service service, std::int64_t term, const
     *request.body.mutable_service() = service;
     request.body.set_term(term);
     request.body.set_shard(static_cast<int>(staged.size()));
-    request.body.set_device(device);
     request.body.mutable_files()->Add(from.files.begin(), from.files.end());
     request.body.mutable_versions()->Add(from.versions.begin(), from.versions.end());
     for (int parameter = 0; parameter < std::ssize(from.values); ++parameter) {

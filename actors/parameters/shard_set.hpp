@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/actors/devices/porter.hpp>
 #include <troupe/actors/parameters/exchange.hpp>
 #include <troupe/actors/parameters/shard.hpp>
 
@@ -59,9 +60,12 @@ public:
   [[nodiscard]] const message<proto::Service>& service() const noexcept { return service_; }
   [[nodiscard]] const std::shared_ptr<const catalog>& contents() const noexcept { return contents_; }
 
-  /// The answer has an array for each span that was pulled, which is its target or one that arrived whole; or
-  /// the rows. The set holds the lent arrays and `kept` until every shard has answered, even if the future is
-  /// dropped.
+  /// The GPU whose memory this node's own shard uses in place, if there is one.
+  [[nodiscard]] porter::place local_gpu();
+
+  /// Gradients and targets may be on a GPU. The answer has an array for each span that was pulled, which is
+  /// its target or one that arrived whole; or the rows. The set holds the lent arrays and `kept` until every
+  /// shard has answered, even if the future is dropped.
   [[nodiscard]] future<message<proto::Exchanged>> send(exchange whole,
                                                        std::shared_ptr<const void> kept = nullptr);
 
@@ -80,6 +84,8 @@ private:
 
   [[nodiscard]] link* link_to(const member& shard) const;
   [[nodiscard]] bool can_lend(const member& shard, std::span<const array> arrays) const;
+  [[nodiscard]] bool is_within_reach(const member& shard, const array_view& memory);
+  [[nodiscard]] std::vector<array> stage(const member& shard, std::vector<array> pieces, transfer& whole);
   void adopt(message<proto::Service> described);
   [[nodiscard]] array pick_rows(const array& all, std::span<const std::int64_t> rows);
   [[nodiscard]] exchange piece_for(int shard, transfer& whole);
@@ -87,6 +93,8 @@ private:
   [[nodiscard]] message<proto::Exchanged> join(const transfer& whole) const;
 
   std::shared_ptr<node_core> core_;
+  porter porter_;
+  std::optional<porter::place> local_gpu_;
   std::vector<member> shards_;
   int trainer_;
   int trainers_;
@@ -94,6 +102,7 @@ private:
   std::shared_ptr<const catalog> contents_;
   std::vector<range> held_;
   buffer_pool row_buffers_{[this](std::int64_t bytes) { return allocate(bytes); }};
+  buffer_pool gpu_stand_ins_{[this](std::int64_t bytes) { return allocate(bytes); }};
 };
 
 }  // namespace troupe

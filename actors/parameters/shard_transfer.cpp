@@ -54,6 +54,28 @@ array shard_set::pick_rows(const array& all, std::span<const std::int64_t> rows)
   return picked;
 }
 
+/// Replaces the pieces that are on a GPU which the shard cannot use with copies in one buffer on the host.
+std::vector<array> shard_set::stage(const member& shard, std::vector<array> pieces, transfer& whole) {
+  std::vector<array*> staged;
+  std::vector<array_spec> specs;
+  for (array& piece : pieces) {
+    if (!is_within_reach(shard, piece)) {
+      specs.push_back(staged.emplace_back(&piece)->spec());
+    }
+  }
+  if (!staged.empty()) {
+    const std::vector<array> copies =
+        carve(specs, [this](array_spec all) { return gpu_stand_ins_.take(std::move(all)); });
+    std::vector<porter::haul> hauls;
+    for (std::size_t i = 0; i < copies.size(); ++i) {
+      hauls.push_back({*staged[i], copies[i].writable()});
+      *staged[i] = array_sharing::lend(whole.loans.emplace_back(copies[i]));
+    }
+    porter_.copy(hauls);
+  }
+  return pieces;
+}
+
 exchange shard_set::piece_for(int shard, transfer& whole) {
   const exchange& all = whole.content;
   exchange piece{all.body};
@@ -66,13 +88,17 @@ exchange shard_set::piece_for(int shard, transfer& whole) {
   for (int i = 0; i < std::ssize(all.gradients); ++i) {
     piece.gradients.push_back(part_of(pushed[i % pushed.size()], all.gradients[i]));
   }
+  piece.gradients = stage(shards_[shard], std::move(piece.gradients), whole);
   for (std::size_t i = 0; i < all.rows.size(); ++i) {
     const row_numbers& rows = whole.dealt[i][shard];
     piece.rows.push_back({pick_rows(all.rows[i].keys, rows), array_sharing::lend(whole.loans.emplace_back(
                                                                  pick_rows(all.rows[i].values, rows)))});
   }
   if (all.body.pull().in_place()) {
-    piece.body.mutable_pull()->set_in_place(can_lend(shards_[shard], all.targets));
+    piece.body.mutable_pull()->set_in_place(can_lend(shards_[shard], all.targets) &&
+                                            std::ranges::all_of(all.targets, [&](const array& target) {
+                                              return is_within_reach(shards_[shard], target);
+                                            }));
     for (int i = 0; piece.body.pull().in_place() && i < all.body.pull().spans_size(); ++i) {
       piece.targets.push_back(part_of(all.body.pull().spans(i), all.targets[i]));
     }
@@ -105,6 +131,11 @@ future<message<proto::Exchanged>> shard_set::send(exchange whole, std::shared_pt
   }
   moving->replies.resize(shards);
   moving->row_targets.resize(shards);
+  std::vector<exchange> pieces;  // All before any is sent, since staging may fail.
+  pieces.reserve(shards);
+  for (int shard = 0; shard < shards; ++shard) {
+    pieces.push_back(piece_for(shard, *moving));
+  }
 
   // The calls have no limit of their own and cannot be cancelled, so that their end is the end of the loans.
   const auto done = std::make_shared<detail::future_state<message<proto::Exchanged>>>(core_->home());
@@ -122,7 +153,7 @@ future<message<proto::Exchanged>> shard_set::send(exchange whole, std::shared_pt
     const int shard =
         (std::max(trainer_, 0) + turn) % shards;  // So that not all trainers start with the same.
     future_access::when_ready(
-        detail::typed_call(home(), shards_[shard].actor, piece_for(shard, *moving).pack(),
+        detail::typed_call(home(), shards_[shard].actor, std::move(pieces[shard]).pack(),
                            detail::patience::unlimited),
         [self, moving, done, missing, shard](result<message<proto::Exchanged>> reply) {
           if (!reply) {
@@ -187,6 +218,7 @@ message<proto::Exchanged> shard_set::join(const transfer& whole) const {
                          ? rows_from(0)
                          : array::allocate(contents_->rows_spec(pull.table(), whole.content.keys.size()))};
   }
+  std::vector<porter::haul> hauls;
   for (std::size_t shard = 0; shard < shards_.size(); ++shard) {
     const message<proto::Exchanged>& reply = *whole.replies[shard];
     auto& versions = *joined.body.mutable_versions();
@@ -194,10 +226,10 @@ message<proto::Exchanged> shard_set::join(const transfer& whole) const {
     for (int i = 0; i < pull.spans_size() && !reply.arrays.empty(); ++i) {
       const range elements = contents_->elements(pull.spans(i));
       const range piece = elements.within(held_[shard]);
-      if (piece.size() == elements.size()) {
+      if (piece.size() == elements.size() && !array_view{joined.arrays[i]}.on_gpu()) {
         joined.arrays[i] = reply.arrays.at(i);
       } else if (piece.size() > 0) {
-        array_view{reply.arrays.at(i)}.copy_to(piece.of(joined.arrays[i], elements).writable());
+        hauls.push_back({reply.arrays.at(i), piece.of(joined.arrays[i], elements).writable()});
       }
     }
     if (pull.has_table() && shards_.size() > 1) {
@@ -209,6 +241,7 @@ message<proto::Exchanged> shard_set::join(const transfer& whole) const {
       }
     }
   }
+  porter_.copy(hauls);
   return joined;
 }
 

@@ -1,5 +1,4 @@
 #include <troupe/actors/training/partial_sums.hpp>
-#include <troupe/kernels/cpu/simd.hpp>
 
 #include <utility>
 
@@ -34,10 +33,7 @@ void partial_sums::add(std::int64_t index, partial leaf) {
       break;
     }
     partial other = std::move(sums_.extract(sibling).mapped());
-    std::byte* total =
-        other.gradients.writable().writable_data();  // Either order will do: addition commutes.
-    cpu::combine(reduce_op::sum, element_type::float32, grown.gradients.bytes().data(), total, total,
-                 other.gradients.size());
+    add_(grown.gradients, other.gradients.writable());  // Either order will do: addition commutes.
     spare_.push_back(std::exchange(grown.gradients, std::move(other.gradients)));
     grown.loss += other.loss;
     grown.weight += other.weight;

@@ -21,8 +21,11 @@ public:
     std::int64_t span = 1;  ///< The leaves under it, counting those past the last slice.
   };
 
+  using add_function = std::function<void(const array_view& term, const array_view& total)>;
+
   /// `allocate` makes a buffer.
-  explicit partial_sums(std::function<array()> allocate) : allocate_{std::move(allocate)} {}
+  partial_sums(std::function<array()> allocate, add_function add)
+      : allocate_{std::move(allocate)}, add_{std::move(add)} {}
 
   /// Starts a step of `slices` slices in all, and takes back the last step's buffers.
   void start(std::int64_t slices);
@@ -37,6 +40,7 @@ public:
 
 private:
   std::function<array()> allocate_;
+  add_function add_;
   std::int64_t slices_ = 0;
   std::map<std::int64_t, partial> sums_;
   std::vector<array> spare_;

@@ -1,8 +1,6 @@
 #include <troupe/actors/training/training_state.hpp>
 #include <troupe/messages/fail.hpp>
 
-#include <algorithm>
-
 namespace troupe {
 
 void slice::check_open() const {
@@ -16,7 +14,7 @@ const array& slice::buffer(bool zeroed) {
   if (!buffer_) {
     buffer_ = owner_->sums_.take_buffer();
     if (zeroed) {
-      std::ranges::fill(buffer_->writable().values<float>(), 0.0F);
+      owner_->given().carrier.zero(buffer_->writable());
     }
   }
   return *buffer_;

@@ -46,11 +46,13 @@ future<void> install_run(const std::shared_ptr<shard_set>& shards, const trainer
 
   const catalog contents{plan.catalog()};
   std::vector<array> values(contents.parameters());
-  for (int parameter = 0; parameter < contents.parameters(); ++parameter) {
-    values[parameter] = contents.elements(parameter).of(setup.weights, contents.all_elements());
-  }
   node_core& core = node_core::of(shards->home());
   const result<void> checked = detail::attempt([&] {
+    const array first =
+        array_view{setup.weights}.on_gpu() ? porter{shards->home()}.copy_of(setup.weights) : setup.weights;
+    for (int parameter = 0; parameter < contents.parameters(); ++parameter) {
+      values[parameter] = contents.elements(parameter).of(first, contents.all_elements());
+    }
     if (keeper) {
       keeper->expect(plan.catalog(), settings_of(plan));
     }

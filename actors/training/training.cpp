@@ -65,19 +65,27 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
   const proto::TrainingPlan plan = make_plan(parameters, options, devices.operators());
   const catalog layout{plan.catalog()};
   const array_spec spec{element_type::float32, {layout.all_elements().size()}};
-  training_state::setup setup{.plan = plan,
-                              .layout = layout,
-                              .operators = devices.operators(),
-                              .weights = node_access(home)->allocate_shared(spec),
-                              .rank = home.rank(),
-                              .save_state = options.save_state,
-                              .load_state = options.load_state};
-  for (const parameter& given : parameters) {
-    given.initial.copy_to(layout.part(setup.weights, given.name).writable());
+  const porter carrier{home};
+  const porter::place gpu = carrier.place_named(options.arrays_on);
+  if (options.stream == 0) {
+    refuse("the training option 'stream' cannot be 0; CUDA's default streams are 1 and 2");
   }
-  setup.allocate_gradients = [core, spec, made = 0]() mutable {
-    return ++made <= max_shared_buffers ? node_access(core->handle())->allocate_shared(spec)
-                                        : array::allocate(spec);
+  training_state::setup setup{
+      .plan = plan,
+      .layout = layout,
+      .operators = devices.operators(),
+      .carrier = carrier,
+      .stream = options.stream,
+      .weights = gpu ? carrier.allocate(gpu, spec) : node_access(home)->allocate_shared(spec),
+      .rank = home.rank(),
+      .save_state = options.save_state,
+      .load_state = options.load_state};
+  for (const parameter& given : parameters) {
+    carrier.copy(given.initial, layout.part(setup.weights, given.name).writable());
+  }
+  setup.allocate_gradients = [core, carrier, gpu, spec, made = 0]() mutable {
+    return !gpu && ++made <= max_shared_buffers ? node_access(core->handle())->allocate_shared(spec)
+                                                : carrier.allocate(gpu, spec);
   };
 
   const trainer_actor trainer =

@@ -22,7 +22,7 @@ struct parameter {
   std::optional<optimizer_options> optimizer;  ///< In place of the run's.
 };
 
-/// Every trainer must give the same.
+/// Every trainer must give the same, apart from the devices and the stream.
 struct training_options {
   std::int64_t samples = 0;
   std::int64_t batch = 0;  ///< Samples in a step, over all trainers. An epoch's last step takes what is left.
@@ -50,6 +50,11 @@ struct training_options {
 
   /// Where each shard keeps and updates its weights. The default is its node's best device for the optimizer.
   std::string device;
+
+  /// A device of this node, such as "gpu", in whose memory the loop has its weights and gradients. The
+  /// default is the host. On a GPU, `report` and `next` wait for `stream`, which is as in `view_options`.
+  std::string arrays_on;
+  std::uint64_t stream = 1;
 
   /// The run resumes if the folder has a checkpoint. It saves one every so many steps, or with 0 after every
   /// epoch, and at its end.
@@ -133,7 +138,8 @@ public:
   [[nodiscard]] future<std::vector<double>> evaluate_async(std::int64_t samples, std::int64_t batch,
                                                            const metrics_function& metrics);
 
-  /// The weights after the steps applied so far. They stay readable after the loop.
+  /// The weights after the steps applied so far. They stay readable after the loop. On a GPU only views can
+  /// be had.
   [[nodiscard]] std::span<const float> weights() const;
   [[nodiscard]] array_view weight(std::string_view parameter) const;
 

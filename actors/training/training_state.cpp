@@ -13,7 +13,7 @@ namespace troupe {
 training_state::training_state(setup given, std::int64_t steps, std::span<const array> stored)
     : setup_{std::move(given)},
       schedule_{setup_.plan},
-      sums_{setup_.allocate_gradients},
+      sums_{setup_.allocate_gradients, std::bind_front(&porter::add, setup_.carrier)},
       progress_{.steps = steps,
                 .total_steps = schedule_.steps(),
                 .steps_per_epoch = schedule_.steps_per_epoch(),
@@ -59,12 +59,12 @@ void training_state::add_rows(std::int64_t index, const std::string& table,
                               std::span<const std::uint64_t> keys, const array_view& gradients) {
   const int number = setup_.layout.table_named(table);
   const row_batch& added =
-      rows_.emplace_back(copy_rows(setup_.layout, number, keys, gradients, row_buffers_));
+      rows_.emplace_back(copy_rows(setup_.layout, number, keys, gradients, row_buffers_, setup_.carrier));
   proto::Push::Rows& rows = *push_.add_rows();
   rows.set_table(number);
   rows.set_position(index);
   if (!push_.has_objection() && setup_.layout.on_non_finite() != non_finite::ignore) {
-    if (const auto found = find_non_finite(added.values)) {
+    if (const auto found = setup_.carrier.find_non_finite(added.values)) {
       object(index, fmt::format("the gradient of '{}' is not finite ({})", table, found->second));
     }
   }
@@ -81,15 +81,24 @@ std::optional<std::string> training_state::find_fault(const partial_sums::partia
     return fmt::format("the loss is not finite ({})", leaf.loss);
   }
   const catalog& layout = setup_.layout;
-  if (const auto found =
-          layout.on_non_finite() == non_finite::ignore ? std::nullopt : find_non_finite(leaf.gradients)) {
+  if (const auto found = layout.on_non_finite() == non_finite::ignore
+                             ? std::nullopt
+                             : setup_.carrier.find_non_finite(leaf.gradients)) {
     return fmt::format("the gradient of '{}' is not finite ({})",
                        layout.name(layout.parameter_at(found->first)), found->second);
   }
   return std::nullopt;
 }
 
+void training_state::wait_for_stream() const {
+  if (const array_view& weights = setup_.weights.writable(); weights.on_gpu()) {
+    setup_.carrier.wait_for(
+        {weights.writable_data(), weights.spec(), {.on_gpu = true, .stream = setup_.stream}});
+  }
+}
+
 void training_state::report(std::int64_t index, partial_sums::partial leaf) {
+  wait_for_stream();
   if (const auto fault = push_.has_objection() ? std::nullopt : find_fault(leaf)) {
     object(index, *fault);
   }
@@ -101,6 +110,7 @@ message<proto::TakeStep> training_state::finish_step() {
       forgotten != step_.slices_.end()) {
     fail(errc::invalid_state, "step {}: slice {} has not been reported", step_.index_, forgotten->index());
   }
+  wait_for_stream();
   const std::int64_t steps = step_.index_ + 1;
   const std::int64_t every =
       setup_.plan.checkpoint_every() > 0 ? setup_.plan.checkpoint_every() : progress_.steps_per_epoch;

@@ -17,6 +17,8 @@ public:
     proto::TrainingPlan plan;  ///< With the number of slices filled in.
     catalog layout;
     operator_registry operators;
+    porter carrier;
+    std::uint64_t stream;
     array weights;  ///< Others write them, between `finish_step` and `applied`.
     int rank;
     int trainer;
@@ -56,6 +58,8 @@ private:
   friend class slice;
   friend class training_step;
 
+  /// Until the loop's own kernels have finished.
+  void wait_for_stream() const;
   void note(const proto::Outcome& outcome);
   void object(std::int64_t index, const std::string& fault);
   void add_rows(std::int64_t index, const std::string& table, std::span<const std::uint64_t> keys,

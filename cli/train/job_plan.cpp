@@ -30,19 +30,21 @@ void check_optimizer(const train_flags& flags, const operator_registry& operator
   }
 }
 
-void check_device(const train_flags& flags, const operator_registry& operators, const proto::Model& model) {
-  explain_failure([] { return "--device"; },
-                  [&] {
-                    const device_name wanted = device_name::parse(flags.device);
-                    if (wanted.task) {
-                      refuse("each process uses a device of its own, so the name cannot have a task");
-                    }
-                    std::vector<std::string> needed = operator_types(model);
-                    needed.push_back(flags.optimizer);
-                    node alone = node_core::start(make_os_environment(), {});
-                    std::ignore =
-                        device_manager{alone, {.operators = operators}}.local().place(wanted, needed);
-                  });
+void check_devices(const train_flags& flags, const operator_registry& operators, const proto::Model& model) {
+  node alone = node_core::start(make_os_environment(), {});
+  const device_manager devices{alone, {.operators = operators}};
+  const auto check = [&](const char* flag, const std::string& name, const std::vector<std::string>& needed) {
+    explain_failure([flag] { return flag; },
+                    [&] {
+                      const device_name wanted = device_name::parse(name);
+                      if (wanted.task) {
+                        refuse("each process uses a device of its own, so the name cannot have a task");
+                      }
+                      std::ignore = devices.local().place(wanted, needed);
+                    });
+  };
+  check("--device", flags.device, operator_types(model));
+  check("--shard-device", flags.shard_device, {flags.optimizer});
 }
 
 void check_checkpoint_folder(const std::string& folder) {
@@ -91,7 +93,7 @@ dataset load_data(const std::string& folder) {
 proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const operator_registry& operators) {
   proto::TrainJob job;
   *job.mutable_model() = load_model(flags.model, operators, {data.train.width(), data.classes});
-  check_device(flags, operators, job.model());
+  check_devices(flags, operators, job.model());
   std::ignore =
       make_plan({}, {.samples = data.train.count(), .batch = flags.batch, .epochs = flags.epochs}, operators);
 
@@ -111,6 +113,7 @@ proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const op
   job.set_rate(flags.rate);
   job.set_seed(flags.seed);
   job.set_device(flags.device);
+  job.set_shard_device(flags.shard_device.empty() ? flags.device : flags.shard_device);
   job.set_consistency(to_string(explain_failure([] { return "--consistency"; },
                                                 [&] { return consistency::parse(flags.consistency); })));
   if (!flags.checkpoint.empty()) {

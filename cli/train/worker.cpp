@@ -1,6 +1,7 @@
 // A process of `troupe train`. It is an ordinary user of troupe::training and troupe::device.
 
 #include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/actors/devices/porter.hpp>
 #include <troupe/actors/training/training.hpp>
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/data/dataset.hpp>
@@ -37,7 +38,7 @@ struct epoch_totals {
   double seconds = 0;
 };
 
-training start_training(node& home, const proto::TrainJob& job, std::int64_t sample_count,
+training start_training(node& home, const proto::TrainJob& job, std::int64_t sample_count, const device& on,
                         epoch_totals& totals) {
   std::mt19937_64 random{job.seed()};
   std::vector<array> values;
@@ -61,7 +62,8 @@ training start_training(node& home, const proto::TrainJob& job, std::int64_t sam
            .seed = job.seed(),
            .optimizer = {.type = job.optimizer(), .rate = job.rate(), .schedule = rate_schedule::cosine},
            .consistency = consistency::parse(job.consistency()),
-           .device = job.device(),
+           .device = job.shard_device(),
+           .arrays_on = to_string(on.info().name),
            .checkpoints = {.folder = job.checkpoint(),
                            .settings = {job.settings().begin(), job.settings().end()}},
            .checkpoint_every = job.checkpoint_every(),
@@ -106,6 +108,16 @@ public:
       correct += std::ranges::max_element(row) - row.begin() == labels_[sample] ? 1 : 0;
     }
     return correct;
+  }
+
+  /// All of them in a row, on the host.
+  [[nodiscard]] array copy_weights(const porter& carrier) const {
+    std::vector<float> all;
+    for (const auto& [name, memory] : weights_) {
+      const array values = carrier.copy_of(memory);
+      all.insert(all.end(), values.values<float>().begin(), values.values<float>().end());
+    }
+    return all;
   }
 
 private:
@@ -165,8 +177,9 @@ void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob
   const samples train_data = open_samples(job.train_features(), job.train_labels());
   const samples test_data = open_samples(job.test_features(), job.test_labels());
   epoch_totals totals;
-  training run = start_training(home, job, train_data.count(), totals);
-  network model{job.model(), device_manager{home}.open(job.device(), operator_types(job.model())), run};
+  const device on = device_manager{home}.open(job.device(), operator_types(job.model()));
+  training run = start_training(home, job, train_data.count(), on, totals);
+  network model{job.model(), on, run};
 
   proto::TrainReport status;
   const auto report = [&](proto::TrainReport::Kind kind, std::vector<array> arrays = {}) {
@@ -228,11 +241,12 @@ void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob
   if (job.epochs() == 0) {
     test();
   }
-  if (!std::ranges::all_of(run.weights(), [](float weight) { return std::isfinite(weight); })) {
+  const array weights = model.copy_weights(porter{home});
+  if (!std::ranges::all_of(weights.values<float>(), [](float weight) { return std::isfinite(weight); })) {
     fail(errc::not_finite, "step {}: the weights are not finite; try a lower learning rate",
          status.step() - 1);
   }
-  report(proto::TrainReport::DONE, {array::copy_of(run.weights())});
+  report(proto::TrainReport::DONE, {weights});
 }
 
 }  // namespace

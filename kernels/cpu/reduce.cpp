@@ -2,6 +2,7 @@
 
 #include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
+#include <troupe/kernels/reduce_rules.hpp>
 #include <troupe/messages/copy_bytes.hpp>
 #include <troupe/messages/fail.hpp>
 
@@ -23,29 +24,6 @@ namespace {
 /// `output` is either one of the inputs or apart from both.
 using combine_function = void (*)(const std::byte* left, const std::byte* right, std::byte* output,
                                   std::int64_t count);
-
-template <reduce_op Op, class T>
-HWY_INLINE T combine_one(T left, T right) {
-  using wide = decltype(left + 0U);  // Narrow unsigned types would be promoted to int, and overflow.
-  if constexpr (Op == reduce_op::sum) {
-    return static_cast<T>(wide{left} + right);
-  } else if constexpr (Op == reduce_op::product) {
-    return static_cast<T>(wide{left} * right);
-  } else if constexpr (Op == reduce_op::min || Op == reduce_op::max) {
-    const T chosen = (Op == reduce_op::min ? left < right : left > right) ? left : right;
-    if constexpr (std::floating_point<T>) {
-      return std::isnan(left) ? left : chosen;
-    } else {
-      return chosen;
-    }
-  } else if constexpr (Op == reduce_op::bit_and) {
-    return left & right;
-  } else if constexpr (Op == reduce_op::bit_or) {
-    return left | right;
-  } else {
-    return left ^ right;
-  }
-}
 
 // A plain loop, which the compiler vectorises for each target: Highway 1.0 lacks several of these operations
 // for 8- and 64-bit integers.

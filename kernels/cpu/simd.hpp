@@ -72,6 +72,9 @@ void cast(element_type from, const std::byte* source, element_type to, std::byte
 
 [[nodiscard]] bool all_finite(std::span<const float> values);
 
+/// The position of the first infinity or NaN, or else `count`.
+[[nodiscard]] std::int64_t find_non_finite(element_type type, const std::byte* values, std::int64_t count);
+
 /// Such as "AVX-512".
 [[nodiscard]] std::string_view instruction_set();
 

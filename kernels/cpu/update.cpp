@@ -1,6 +1,7 @@
 // The fused optimizer step. It works in blocks small enough for the first-level cache, so that each gradient,
 // weight and state is read from memory once, however many gradients and copies there are.
 
+#include <troupe/kernels/convert.hpp>
 #include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/copy_bytes.hpp>
@@ -8,6 +9,7 @@
 #include <hwy/cache_control.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -164,7 +166,7 @@ bool all_finite_range(const float* values, std::size_t count) {
   constexpr std::uint32_t infinity = 0x7F80'0000;
   std::uint32_t largest = 0;
   for (std::size_t i = 0; i < count; ++i) {
-    largest = std::max(largest, detail::same_bits<std::uint32_t>(values[i]) & infinity);
+    largest = std::max(largest, std::bit_cast<std::uint32_t>(values[i]) & infinity);
   }
   return largest != infinity;
 }
@@ -197,6 +199,19 @@ void update(const weight_update<double>& work, std::int64_t first, std::int64_t 
 
 bool all_finite(std::span<const float> values) {
   return HWY_DYNAMIC_DISPATCH(all_finite_range)(values.data(), values.size());
+}
+
+std::int64_t find_non_finite(element_type type, const std::byte* values, std::int64_t count) {
+  return visit(type, [&]<class T>(T) {
+    const std::span all{reinterpret_cast<const T*>(values), static_cast<std::size_t>(count)};
+    if constexpr (std::same_as<T, float>) {
+      if (all_finite(all)) {
+        return count;
+      }
+    }
+    const auto is_bad = [](T value) { return !std::isfinite(convert<double>(value)); };
+    return is_float(type) ? std::int64_t{std::ranges::find_if(all, is_bad) - all.begin()} : count;
+  });
 }
 
 std::string_view instruction_set() {

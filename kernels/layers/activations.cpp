@@ -1,33 +1,49 @@
 #include <troupe/kernels/backward.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/kernels/device_backend.hpp>
+#include <troupe/kernels/gpu/backend.hpp>
 #include <troupe/kernels/operators/built_in.hpp>
 
 #include <algorithm>
-#include <cmath>
 
 namespace troupe {
 namespace {
 
-/// Adds the operator `type`, which applies `function`, and `type`_grad, where `derivative(out, d_out)` gives
-/// the input's gradient.
-template <class Function, class Derivative>
-void add_activation(operator_registry& registry, const std::string& type, const std::string& formula,
-                    Function function, Derivative derivative) {
-  const auto forward = [function](operands<array_view>& views, device_backend& device) {
+/// With `upstream` it gives the gradient, and `source` is the activation's output.
+void activate_on_gpu(activation kind, const array_view& source, const float* upstream,
+                     const array_view& target, device_backend& device) {
+  if (source.size() > 0) {
+    gpu::backend::of(device).run(
+        gpu::activation_launch{kind, floats_of(source), upstream, writable_floats_of(target), source.size()});
+  }
+}
+
+/// Adds the operators `type` and `type`_grad.
+template <activation Kind>
+void add_activation(operator_registry& registry, const std::string& type, const std::string& formula) {
+  const auto forward = [](operands<array_view>& views, device_backend& device) {
     const std::span input = views.input("X").values<const float>();
     const std::span output = views.output("Out").values<float>();
     device.for_each_part(std::ssize(input), cpu::part_size, [&](std::int64_t first, std::int64_t count) {
-      std::ranges::transform(input.subspan(first, count), output.begin() + first, function);
+      std::ranges::transform(input.subspan(first, count), output.begin() + first,
+                             [](float x) { return activate(Kind, x); });
     });
   };
-  const auto backward = [derivative](operands<array_view>& views, device_backend& device) {
+  const auto backward = [](operands<array_view>& views, device_backend& device) {
     const std::span output = views.input("Out").values<const float>();
     const std::span upstream = views.input("dOut").values<const float>();
     const std::span gradient = views.output("dX").values<float>();
     device.for_each_part(std::ssize(output), cpu::part_size, [&](std::int64_t first, std::int64_t count) {
-      std::transform(&output[first], &output[first] + count, &upstream[first], &gradient[first], derivative);
+      std::transform(&output[first], &output[first] + count, &upstream[first], &gradient[first],
+                     [](float out, float slope) { return activation_gradient(Kind, out, slope); });
     });
+  };
+
+  const auto gpu_forward = [](operands<array_view>& views, device_backend& device) {
+    activate_on_gpu(Kind, views.input("X"), nullptr, views.output("Out"), device);
+  };
+  const auto gpu_backward = [](operands<array_view>& views, device_backend& device) {
+    activate_on_gpu(Kind, views.input("Out"), floats_of(views.input("dOut")), views.output("dX"), device);
   };
 
   registry.add({.schema = schema_builder{type, fmt::format("Applies {} to each element.", formula)}
@@ -38,7 +54,7 @@ void add_activation(operator_registry& registry, const std::string& type, const 
                       expect_float32("X", specs.input("X"));
                       specs.output("Out") = specs.input("X");
                     },
-                .kernels = {{"CPU", forward}},
+                .kernels = {{"CPU", forward}, {"GPU", gpu_forward}},
                 .gradient =
                     [type](derivation& pass) {
                       pass.add(type + "_grad", {{"Out", pass.forward().outputs("Out")},
@@ -55,21 +71,15 @@ void add_activation(operator_registry& registry, const std::string& type, const 
                       expect_spec("dOut", specs.input("dOut"), specs.input("Out"));
                       specs.output("dX") = specs.input("Out");
                     },
-                .kernels = {{"CPU", backward}}});
+                .kernels = {{"CPU", backward}, {"GPU", gpu_backward}}});
 }
 
 }  // namespace
 
 void add_activations(operator_registry& registry) {
-  add_activation(
-      registry, "relu", "max(x, 0)", [](float x) { return x < 0 ? 0.0F : x; },  // NaN stays NaN.
-      [](float out, float upstream) { return out > 0 ? upstream : 0.0F; });
-  add_activation(
-      registry, "tanh", "tanh(x)", [](float x) { return std::tanh(x); },
-      [](float out, float upstream) { return upstream * (1 - (out * out)); });
-  add_activation(
-      registry, "sigmoid", "1 / (1 + exp(-x))", [](float x) { return 1 / (1 + std::exp(-x)); },
-      [](float out, float upstream) { return upstream * out * (1 - out); });
+  add_activation<activation::relu>(registry, "relu", "max(x, 0)");
+  add_activation<activation::tanh>(registry, "tanh", "tanh(x)");
+  add_activation<activation::sigmoid>(registry, "sigmoid", "1 / (1 + exp(-x))");
 }
 
 }  // namespace troupe

@@ -1,5 +1,6 @@
 #include <troupe/kernels/backward.hpp>
 #include <troupe/kernels/device_backend.hpp>
+#include <troupe/kernels/gpu/arithmetic.hpp>
 #include <troupe/kernels/layers.hpp>
 #include <troupe/kernels/operators/built_in.hpp>
 
@@ -16,17 +17,24 @@ struct factor {
   const array_view& matrix;
   bool transposed = false;
 
-  [[nodiscard]] const float* data() const { return matrix.values<const float>().data(); }
+  [[nodiscard]] const float* data() const { return floats_of(matrix); }
   [[nodiscard]] std::int64_t stride() const { return matrix.shape()[1]; }
   [[nodiscard]] std::int64_t columns() const { return matrix.shape()[transposed ? 0 : 1]; }
   [[nodiscard]] char code() const { return transposed ? 'T' : 'N'; }
 };
 
-/// product = left * right + keep * product, where `keep` is 0 or 1.
-///
+/// What the layer is made of, on one type of device.
+struct matrix_arithmetic {
+  /// product = left * right + keep * product, where `keep` is 0 or 1.
+  void (*multiply)(factor left, factor right, float keep, const array_view& product, device_backend& device);
+  void (*repeat_row)(const array_view& row, const array_view& matrix, device_backend& device);
+  void (*sum_columns)(const array_view& matrix, const array_view& sums, device_backend& device);
+};
+
 /// oneDNN's own threads would sum in an order that depends on their number. So it runs on one thread, and
 /// large products are cut into bands of rows by their shape alone.
-void multiply(factor left, factor right, float keep, const array_view& product, device_backend& device) {
+void multiply_on_cpu(factor left, factor right, float keep, const array_view& product,
+                     device_backend& device) {
   const std::span output = product.values<float>();
   const std::int64_t depth = left.columns();
   if (output.empty() || depth == 0) {
@@ -50,6 +58,53 @@ void multiply(factor left, factor right, float keep, const array_view& product, 
   });
 }
 
+void repeat_row_on_cpu(const array_view& row, const array_view& matrix, device_backend& /*device*/) {
+  const std::span output = matrix.values<float>();
+  for (std::int64_t first = 0; first < matrix.size(); first += row.size()) {
+    std::ranges::copy(row.values<const float>(), &output[first]);
+  }
+}
+
+void sum_columns_on_cpu(const array_view& matrix, const array_view& sums, device_backend& /*device*/) {
+  const std::span totals = sums.values<float>();
+  const std::span rows = matrix.values<const float>();
+  std::ranges::fill(totals, 0.0F);
+  for (std::size_t first = 0; !totals.empty() && first < rows.size(); first += totals.size()) {
+    std::ranges::transform(totals, rows.subspan(first, totals.size()), totals.begin(), std::plus{});
+  }
+}
+
+/// cuBLAS is column-major, so it is asked for the transpose: right' * left'.
+void multiply_on_gpu(factor left, factor right, float keep, const array_view& product,
+                     device_backend& device) {
+  if (product.size() > 0 && left.columns() > 0) {
+    gpu::backend::of(device).multiply({right.transposed, left.transposed, product.shape()[1],
+                                       product.shape()[0], left.columns(), right.data(), right.stride(),
+                                       left.data(), left.stride(), keep, writable_floats_of(product)});
+  } else if (keep == 0) {
+    gpu::fill(gpu::backend::of(device), product, 0);
+  }
+}
+
+void repeat_row_on_gpu(const array_view& row, const array_view& matrix, device_backend& device) {
+  if (matrix.size() > 0) {
+    gpu::backend::of(device).run(gpu::matrix_launch{gpu::matrix_launch::task::repeat_row, nullptr,
+                                                    floats_of(row), writable_floats_of(matrix),
+                                                    matrix.shape()[0], row.size()});
+  }
+}
+
+void sum_columns_on_gpu(const array_view& matrix, const array_view& sums, device_backend& device) {
+  if (sums.size() > 0) {
+    gpu::backend::of(device).run(gpu::matrix_launch{gpu::matrix_launch::task::sum_columns, floats_of(matrix),
+                                                    nullptr, writable_floats_of(sums), matrix.shape()[0],
+                                                    sums.size()});
+  }
+}
+
+constexpr matrix_arithmetic on_cpu{multiply_on_cpu, repeat_row_on_cpu, sum_columns_on_cpu};
+constexpr matrix_arithmetic on_gpu{multiply_on_gpu, repeat_row_on_gpu, sum_columns_on_gpu};
+
 /// Checks X and W, and returns the spec of Y.
 array_spec infer_product(const operands<array_spec>& specs) {
   const auto inputs = specs.inputs("X");
@@ -71,15 +126,12 @@ void infer_forward(operands<array_spec>& specs) {
   expect_spec("b", specs.input("b"), {element_type::float32, {specs.output("Y").shape[1]}});
 }
 
+template <const matrix_arithmetic& Arithmetic>
 void run_forward(operands<array_view>& views, device_backend& device) {
-  const std::span bias = views.input("b").values<const float>();
-  const std::span output = views.output("Y").values<float>();
-  for (std::size_t row = 0; row < output.size(); row += bias.size()) {
-    std::ranges::copy(bias, &output[row]);
-  }
+  Arithmetic.repeat_row(views.input("b"), views.output("Y"), device);
   const auto inputs = views.inputs("X");
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    multiply({inputs[i]}, {views.inputs("W")[i], true}, 1, views.output("Y"), device);
+    Arithmetic.multiply({inputs[i]}, {views.inputs("W")[i], true}, 1, views.output("Y"), device);
   }
 }
 
@@ -98,20 +150,16 @@ void infer_backward(operands<array_spec>& specs) {
   specs.output("db") = {element_type::float32, {specs.input("dY").shape[1]}};
 }
 
+template <const matrix_arithmetic& Arithmetic>
 void run_backward(operands<array_view>& views, device_backend& device) {
   const array_view& upstream = views.input("dY");
   for (std::size_t i = 0; i < views.outputs("dX").size(); ++i) {
-    multiply({upstream}, {views.inputs("W")[i]}, 0, views.outputs("dX")[i], device);
+    Arithmetic.multiply({upstream}, {views.inputs("W")[i]}, 0, views.outputs("dX")[i], device);
   }
   for (std::size_t i = 0; i < views.outputs("dW").size(); ++i) {
-    multiply({upstream, true}, {views.inputs("X")[i]}, 0, views.outputs("dW")[i], device);
+    Arithmetic.multiply({upstream, true}, {views.inputs("X")[i]}, 0, views.outputs("dW")[i], device);
   }
-  const std::span bias = views.output("db").values<float>();
-  const std::span rows = upstream.values<const float>();
-  std::ranges::fill(bias, 0.0F);
-  for (std::size_t row = 0; !bias.empty() && row < rows.size(); row += bias.size()) {
-    std::ranges::transform(bias, rows.subspan(row, bias.size()), bias.begin(), std::plus{});
-  }
+  Arithmetic.sum_columns(upstream, views.output("db"), device);
 }
 
 void derive(derivation& pass) {
@@ -132,7 +180,7 @@ void add_fully_connected(operator_registry& registry) {
                               .input("b", "float32 [out].")
                               .output("Y", "b plus the sum of each X times the transpose of its W."),
                 .infer = infer_forward,
-                .kernels = {{"CPU", run_forward}},
+                .kernels = {{"CPU", run_forward<on_cpu>}, {"GPU", run_forward<on_gpu>}},
                 .gradient = derive});
   registry.add({.schema = schema_builder{"fc_grad", "The gradient of fc."}
                               .input("X", "As given to fc.", {.list = true})
@@ -142,7 +190,7 @@ void add_fully_connected(operator_registry& registry) {
                               .output("dW", "The gradient of each W.", {.list = true, .optional = true})
                               .output("db", "The gradient of b.", {.optional = true}),
                 .infer = infer_backward,
-                .kernels = {{"CPU", run_backward}}});
+                .kernels = {{"CPU", run_backward<on_cpu>}, {"GPU", run_backward<on_gpu>}}});
 }
 
 void add_layers(operator_registry& registry) {

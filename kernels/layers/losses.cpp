@@ -3,10 +3,8 @@
 
 #include <troupe/kernels/backward.hpp>
 #include <troupe/kernels/device_backend.hpp>
+#include <troupe/kernels/gpu/backend.hpp>
 #include <troupe/kernels/operators/built_in.hpp>
-
-#include <algorithm>
-#include <cmath>
 
 namespace troupe {
 namespace {
@@ -27,57 +25,37 @@ void infer_loss(operands<array_spec>& specs, bool takes_targets) {
   specs.output("Slope") = scores;
 }
 
-std::size_t class_of(const array_view& labels, std::size_t sample, std::size_t classes) {
-  const std::int64_t label = labels.values<const std::int64_t>()[sample];
-  if (label < 0 || std::cmp_greater_equal(label, classes)) {
-    refuse("label {} of sample {} is not one of {} classes", label, sample, classes);
-  }
-  return static_cast<std::size_t>(label);
-}
-
-float cross_entropy(const_row scores, const array_view& labels, std::size_t sample, row slope) {
-  const std::size_t label = class_of(labels, sample, scores.size());
-  const float largest = std::ranges::max(scores);
-  float total = 0;
-  for (std::size_t i = 0; i < scores.size(); ++i) {
-    slope[i] = std::exp(scores[i] - largest);
-    total += slope[i];
-  }
-  for (float& share : slope) {
-    share /= total;
-  }
-  slope[label] -= 1;
-  return std::log(total) - (scores[label] - largest);
-}
-
-float squared_error(const_row scores, const array_view& labels, std::size_t sample, row slope) {
-  if (is_float(labels.type())) {
-    std::ranges::copy(labels.values<const float>().subspan(sample * scores.size(), scores.size()),
-                      slope.begin());
-  } else {
-    std::ranges::fill(slope, 0.0F);
-    slope[class_of(labels, sample, scores.size())] = 1;
-  }
-  const auto width = static_cast<float>(scores.size());
-  float total = 0;
-  for (std::size_t i = 0; i < scores.size(); ++i) {
-    const float difference = scores[i] - slope[i];
-    total += difference * difference;
-    slope[i] = 2 * difference / width;
-  }
-  return total / width;
-}
-
-template <auto SampleLoss>
-void run_loss(operands<array_view>& views, device_backend& /*device*/) {
-  const const_row scores = views.input("X").values<const float>();
-  const auto width = static_cast<std::size_t>(views.input("X").shape()[1]);
+loss_batch batch_of(bool cross_entropy, operands<array_view>& views) {
   const array_view& labels = views.input("Label");
-  const row losses = views.output("Loss").values<float>();
-  const row slopes = views.output("Slope").values<float>();
-  for (std::size_t sample = 0; sample < losses.size(); ++sample) {
-    losses[sample] = SampleLoss(scores.subspan(sample * width, width), labels, sample,
-                                slopes.subspan(sample * width, width));
+  const bool targets = is_float(labels.type());
+  return {.cross_entropy = cross_entropy,
+          .scores = floats_of(views.input("X")),
+          .labels = targets ? nullptr : reinterpret_cast<const std::int64_t*>(labels.data()),
+          .targets = targets ? floats_of(labels) : nullptr,
+          .losses = writable_floats_of(views.output("Loss")),
+          .slopes = writable_floats_of(views.output("Slope")),
+          .samples = views.input("X").shape()[0],
+          .classes = views.input("X").shape()[1]};
+}
+
+template <bool CrossEntropy>
+void run_loss(operands<array_view>& views, device_backend& /*device*/) {
+  const loss_batch batch = batch_of(CrossEntropy, views);
+  for (std::int64_t sample = 0; sample < batch.samples; ++sample) {
+    if (!batch.evaluate(sample)) {
+      refuse("label {} of sample {} is not one of {} classes", batch.labels[sample], sample, batch.classes);
+    }
+  }
+}
+
+template <bool CrossEntropy>
+void run_loss_on_gpu(operands<array_view>& views, device_backend& device) {
+  if (const loss_batch batch = batch_of(CrossEntropy, views); batch.samples > 0) {
+    gpu::backend& queue = gpu::backend::of(device);
+    queue.run(gpu::loss_launch{batch, queue.watch([type = views.op.type(), batch](std::int64_t sample) {
+                                 refuse("operator {}: the label of sample {} is not one of {} classes", type,
+                                        sample, batch.classes);
+                               })});
   }
 }
 
@@ -113,6 +91,15 @@ void run_gradient(operands<array_view>& views, device_backend& /*device*/) {
   }
 }
 
+void run_gradient_on_gpu(operands<array_view>& views, device_backend& device) {
+  if (const array_view& slopes = views.input("Slope"); slopes.size() > 0) {
+    gpu::backend::of(device).run(gpu::matrix_launch{
+        gpu::matrix_launch::task::scale_rows, floats_of(slopes), floats_of(views.input("dLoss")),
+        writable_floats_of(views.output("dX")), slopes.shape()[0], slopes.shape()[1],
+        static_cast<float>(views.op.attribute<double>("factor"))});
+  }
+}
+
 }  // namespace
 
 void add_losses(operator_registry& registry) {
@@ -121,13 +108,13 @@ void add_losses(operator_registry& registry) {
                              "The negative logarithm of the softmax probability of each sample's class.",
                              "Classes, int64 [samples]."),
        .infer = [](operands<array_spec>& specs) { infer_loss(specs, false); },
-       .kernels = {{"CPU", run_loss<cross_entropy>}},
+       .kernels = {{"CPU", run_loss<true>}, {"GPU", run_loss_on_gpu<true>}},
        .gradient = derive_loss});
   registry.add({.schema = loss_schema(
                     "mean_squared_error", "The mean squared difference of each row from its target.",
                     "Targets shaped like X, or classes, int64 [samples], that stand for one-hot rows."),
                 .infer = [](operands<array_spec>& specs) { infer_loss(specs, true); },
-                .kernels = {{"CPU", run_loss<squared_error>}},
+                .kernels = {{"CPU", run_loss<false>}, {"GPU", run_loss_on_gpu<false>}},
                 .gradient = derive_loss});
   registry.add(
       {.schema = schema_builder{"loss_grad", "The gradient of either loss."}
@@ -143,7 +130,7 @@ void add_losses(operator_registry& registry) {
                          {element_type::float32, {specs.input("Slope").shape[0]}});
              specs.output("dX") = specs.input("Slope");
            },
-       .kernels = {{"CPU", run_gradient}}});
+       .kernels = {{"CPU", run_gradient}, {"GPU", run_gradient_on_gpu}}});
 }
 
 }  // namespace troupe

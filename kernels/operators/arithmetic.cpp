@@ -5,9 +5,11 @@
 #include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/kernels/device_backend.hpp>
+#include <troupe/kernels/gpu/arithmetic.hpp>
 #include <troupe/kernels/operators/built_in.hpp>
 
 #include <algorithm>
+#include <cstring>
 
 namespace troupe {
 namespace {
@@ -44,6 +46,11 @@ operator_definition define_add_two() {
           .kernels = {{"CPU",
                        [](operands<array_view>& views, device_backend& device) {
                          reduce_all(reduce_op::sum, views.all_inputs, views.output("Out"), device);
+                       }},
+                      {"GPU",
+                       [](operands<array_view>& views, device_backend& device) {
+                         gpu::reduce(gpu::backend::of(device), reduce_op::sum, views.all_inputs,
+                                     views.output("Out"));
                        }}},
           .gradient =
               [](derivation& pass) {
@@ -90,6 +97,11 @@ operator_definition define_reduce() {
       .kernels = {{"CPU",
                    [](operands<array_view>& views, device_backend& device) {
                      reduce_all(reduce_op_of(views.op), views.all_inputs, views.output("Out"), device);
+                   }},
+                  {"GPU",
+                   [](operands<array_view>& views, device_backend& device) {
+                     gpu::reduce(gpu::backend::of(device), reduce_op_of(views.op), views.all_inputs,
+                                 views.output("Out"));
                    }}},
       .gradient = derive_reduce};
 }
@@ -110,6 +122,11 @@ void run_scale(operands<array_view>& views, device_backend& device) {
   });
 }
 
+void run_scale_on_gpu(operands<array_view>& views, device_backend& device) {
+  gpu::scale(gpu::backend::of(device), views.input("X"), views.op.attribute<double>("factor"),
+             views.output("Out"));
+}
+
 operator_definition define_scale() {
   return {.schema = schema_builder{"scale", "Multiplies an array of floats by a constant."}
                         .input("X", "Floats of any width.")
@@ -122,7 +139,7 @@ operator_definition define_scale() {
                 }
                 specs.output("Out") = specs.input("X");
               },
-          .kernels = {{"CPU", run_scale}},
+          .kernels = {{"CPU", run_scale}, {"GPU", run_scale_on_gpu}},
           .gradient =
               [](derivation& pass) { pass_gradient(pass, "X", pass.forward().attribute<double>("factor")); }};
 }
@@ -134,6 +151,10 @@ void run_cast(operands<array_view>& views, device_backend& device) {
     cpu::cast(source.type(), source.data() + (first * size_of(source.type())), target.type(),
               target.writable_data() + (first * size_of(target.type())), count);
   });
+}
+
+void run_cast_on_gpu(operands<array_view>& views, device_backend& device) {
+  gpu::cast(gpu::backend::of(device), views.input("X"), views.output("Out"));
 }
 
 operator_definition define_cast() {
@@ -156,7 +177,7 @@ operator_definition define_cast() {
             specs.output("Out") = {parse_element_type(specs.op.attribute<std::string>("to")),
                                    specs.input("X").shape};
           },
-      .kernels = {{"CPU", run_cast}},
+      .kernels = {{"CPU", run_cast}, {"GPU", run_cast_on_gpu}},
       .gradient =
           [](derivation& pass) {
             const element_type type = pass.spec_of(pass.forward().inputs("X").front()).type;
@@ -172,6 +193,15 @@ void run_fill(operands<array_view>& views, device_backend& /*device*/) {
   });
 }
 
+void run_fill_on_gpu(operands<array_view>& views, device_backend& device) {
+  std::uint64_t bits = 0;
+  visit(views.output("Out").type(), [&]<class T>(T) {
+    const T value = convert<T>(views.op.attribute<double>("value"));
+    std::memcpy(&bits, &value, sizeof value);
+  });
+  gpu::fill(gpu::backend::of(device), views.output("Out"), bits);
+}
+
 operator_definition define_fill_like() {
   return {
       .schema = schema_builder{"fill_like", "Makes an array of one value."}
@@ -179,7 +209,7 @@ operator_definition define_fill_like() {
                     .output("Out", "The array.")
                     .attribute("value", Attribute::DOUBLE, "Converted as cast does.", {.default_value = 0}),
       .infer = [](operands<array_spec>& specs) { specs.output("Out") = specs.input("X"); },
-      .kernels = {{"CPU", run_fill}},
+      .kernels = {{"CPU", run_fill}, {"GPU", run_fill_on_gpu}},
       .gradient = [](derivation& pass) { pass_gradient(pass, "X", 0); }};
 }
 

@@ -13,6 +13,7 @@ namespace troupe {
 void add_arithmetic(operator_registry& registry);
 void add_optimizers(operator_registry& registry);
 void add_square_sums(operator_registry& registry);
+void add_find_non_finite(operator_registry& registry);
 void add_fully_connected(operator_registry& registry);
 void add_activations(operator_registry& registry);
 void add_losses(operator_registry& registry);
@@ -23,7 +24,18 @@ void add_gradients(schema_builder& schema);
 
 /// Throws unless `model`, which is in `slot`, is float32 or float64, and all gradients are like it.
 void check_gradients(const operands<array_spec>& specs, std::string_view slot, const array_spec& model);
-[[nodiscard]] sum_tree tree_of_gradients(const operands<array_view>& views);
+
+/// Throws unless they rise.
+[[nodiscard]] std::vector<std::int64_t> positions_of_gradients(const operands<array_view>& views);
+
+/// Addresses in the memory of any device.
+[[nodiscard]] inline const float* floats_of(const array_view& view) {
+  return reinterpret_cast<const float*>(view.data());
+}
+
+[[nodiscard]] inline float* writable_floats_of(const array_view& view) {
+  return reinterpret_cast<float*>(view.writable_data());
+}
 
 inline void expect_spec(std::string_view slot, const array_spec& given, const array_spec& wanted) {
   if (given != wanted) {

@@ -2,14 +2,12 @@
 // Gradients; outputs Weights, one more in place for each array of state, and Copies; and the attributes rate,
 // step, divisor and positions.
 
-#include <troupe/kernels/cpu/ieee_mode.hpp>
-#include <troupe/kernels/cpu/simd.hpp>
-#include <troupe/kernels/device_backend.hpp>
 #include <troupe/kernels/operators/built_in.hpp>
-#include <troupe/messages/copy_bytes.hpp>
+#include <troupe/kernels/operators/optimizer_kernels.hpp>
 
-#include <cmath>
+#include <algorithm>
 #include <limits>
+#include <numeric>
 
 namespace troupe {
 namespace {
@@ -106,104 +104,39 @@ operator_schema schema_of(const optimizer_family& family) {
       .attribute("step", Attribute::INT64, "The number of this step, counted from 1.",
                  {.default_value = 1, .at_least = 1})
       .attribute("weight_decay", Attribute::DOUBLE, "The strength of the pull towards zero.",
-                 {.default_value = family.weight_decay, .at_least = 0});
+                 {.default_value = family.weight_decay, .at_least = 0})
+      .attribute(
+          "rows", Attribute::INT64S,
+          "If not empty, only these rows of a matrix change, and Gradients and Copies have one row for each.",
+          {.default_value = std::vector<int>{}, .at_least = 0});
   family.add_settings(schema);
   return schema;
 }
 
+/// The spec of a gradient for those rows of the weights.
+array_spec spec_of_rows(const array_spec& weights, std::vector<std::int64_t> rows) {
+  if (weights.shape.size() != 2) {
+    refuse("'Weights' is {}, and 'rows' needs a matrix", to_string(weights));
+  }
+  std::ranges::sort(rows);
+  if (rows.back() >= weights.shape[0]) {
+    refuse("'rows' has {}, and 'Weights' only {} rows", rows.back(), weights.shape[0]);
+  }
+  if (const auto twice = std::ranges::adjacent_find(rows); twice != rows.end()) {
+    refuse("'rows' has {} twice; sum its gradients first", *twice);
+  }
+  return {weights.type, {std::ssize(rows), weights.shape[1]}};
+}
+
 void infer_update(operands<array_spec>& specs) {
   const array_spec weights = specs.output("Weights");
-  check_gradients(specs, "Weights", weights);
-  std::ranges::fill(specs.outputs("Copies"), weights);
-  for (std::size_t position = 0; position < specs.all_outputs.size(); ++position) {
+  auto rows = specs.op.attribute<std::vector<std::int64_t>>("rows");
+  const array_spec gradient = rows.empty() ? weights : spec_of_rows(weights, std::move(rows));
+  check_gradients(specs, "Weights", gradient);
+  for (std::size_t position = 0; position < specs.op.output_range("Copies").first; ++position) {
     expect_spec(specs.op.slot_of_output(position).name(), specs.all_outputs[position], weights);
   }
-}
-
-/// By squaring, because std::pow differs in the last bit between machines.
-double power(double base, std::int64_t exponent) {
-  double product = 1;
-  for (; exponent > 0; exponent /= 2, base *= base) {
-    product *= exponent % 2 == 1 ? base : 1;
-  }
-  return product;
-}
-
-template <class T>
-update_constants<T> constants_of(update_rule rule, const operation& op) {
-  const cpu::ieee_mode mode;
-  const auto setting = [&](std::string_view name) { return op.attribute<double>(name); };
-  double rate = setting("rate");
-  const double weight_decay = setting("weight_decay");
-  const double decay = rule == update_rule::adamw ? 1 - (rate * weight_decay) : weight_decay;
-  const double epsilon = rule >= update_rule::adagrad ? setting("epsilon") : 0;
-  double keep_first = 0;
-  double keep_second = 0;
-  double root_scale = 1;
-  if (rule == update_rule::momentum) {
-    keep_first = setting("momentum");
-  } else if (rule == update_rule::adadelta) {
-    keep_first = setting("rho");
-  } else if (rule == update_rule::rmsprop) {
-    keep_first = setting("alpha");
-  } else if (rule >= update_rule::adam) {
-    const auto step = op.attribute<std::int64_t>("step");
-    keep_first = setting("beta1");
-    keep_second = setting("beta2");
-    rate /= 1 - power(keep_first, step);
-    root_scale = 1 / std::sqrt(1 - power(keep_second, step));
-  }
-  const auto round = [](double value) { return static_cast<T>(value); };
-  const T divisor = round(setting("divisor"));
-  int exponent = 0;
-  const bool multiplies = std::frexp(divisor, &exponent) == 0.5 && std::abs(exponent) < 100;
-  return {.divisor = multiplies ? 1 / divisor : divisor,
-          .rate = round(rate),
-          .decay = round(decay),
-          .epsilon = round(epsilon),
-          .keep_first = round(keep_first),
-          .take_first = round(1 - keep_first),
-          .keep_second = round(keep_second),
-          .take_second = round(1 - keep_second),
-          .root_scale = round(root_scale),
-          .has_decay = weight_decay != 0,
-          .multiplies = multiplies};
-}
-
-template <class T>
-void run_update_of(update_rule rule, operands<array_view>& views, device_backend& device) {
-  std::vector<const T*> gradients;
-  gradients.reserve(views.all_inputs.size());
-  for (const array_view& view : views.all_inputs) {
-    gradients.push_back(view.values<const T>().data());
-  }
-  std::vector<T*> copies;
-  for (const array_view& view : views.outputs("Copies")) {
-    if (view.size() > 0) {
-      copies.push_back(view.values<T>().data());
-    }
-  }
-  const auto state = [&](int index) {
-    return index < state_count(rule) ? views.all_outputs[index + 1].values<T>().data() : nullptr;
-  };
-  const sum_tree tree = tree_of_gradients(views);
-  const bool nesterov = rule == update_rule::momentum && views.op.attribute<bool>("nesterov");
-  const std::span weights = views.output("Weights").values<T>();
-  const cpu::weight_update<T> work{.rule = nesterov ? update_rule::nesterov : rule,
-                                   .constants = constants_of<T>(rule, views.op),
-                                   .tree = tree,
-                                   .gradients = gradients,
-                                   .weights = weights.data(),
-                                   .state = {state(0), state(1)},
-                                   .copies = copies,
-                                   .streaming = weights.size_bytes() >= streaming_size};
-  device.for_each_part(std::ssize(weights), cpu::part_size,
-                       [&](std::int64_t first, std::int64_t count) { cpu::update(work, first, count); });
-}
-
-void run_update(update_rule rule, operands<array_view>& views, device_backend& device) {
-  const bool wide = views.output("Weights").type() == element_type::float64;
-  (wide ? run_update_of<double> : run_update_of<float>)(rule, views, device);
+  std::ranges::fill(specs.outputs("Copies"), gradient);
 }
 
 }  // namespace
@@ -234,16 +167,22 @@ void check_gradients(const operands<array_spec>& specs, std::string_view slot, c
   }
 }
 
-sum_tree tree_of_gradients(const operands<array_view>& views) {
-  const auto positions = views.op.attribute<std::vector<std::int64_t>>("positions");
-  return positions.empty() ? sum_tree{views.all_inputs.size()} : sum_tree{positions};
+std::vector<std::int64_t> positions_of_gradients(const operands<array_view>& views) {
+  auto positions = views.op.attribute<std::vector<std::int64_t>>("positions");
+  if (positions.empty()) {
+    positions.resize(views.all_inputs.size());
+    std::iota(positions.begin(), positions.end(), 0);
+  }
+  std::ignore = sum_tree{positions};
+  return positions;
 }
 
 void add_optimizers(operator_registry& registry) {
   for (const optimizer_family& family : families()) {
     registry.add({.schema = schema_of(family),
                   .infer = infer_update,
-                  .kernels = {{"CPU", std::bind_front(run_update, family.rule)}}});
+                  .kernels = {{"CPU", std::bind_front(update_on_cpu, family.rule)},
+                              {"GPU", std::bind_front(update_on_gpu, family.rule)}}});
   }
 }
 

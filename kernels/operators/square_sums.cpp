@@ -4,6 +4,7 @@
 #include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/kernels/device_backend.hpp>
+#include <troupe/kernels/gpu/arithmetic.hpp>
 #include <troupe/kernels/operators/built_in.hpp>
 
 #include <algorithm>
@@ -38,7 +39,7 @@ void run_square_sums_of(operands<array_view>& views, device_backend& device) {
   const auto block = views.op.attribute<std::int64_t>("block");
   const std::int64_t offset = views.op.attribute<std::int64_t>("offset") % block;
   const auto divisor = views.op.attribute<double>("divisor");
-  const sum_tree tree = tree_of_gradients(views);
+  const sum_tree tree{positions_of_gradients(views)};
   const std::int64_t size = views.input("Gradients").size();
   const std::span sums = views.output("Out").values<double>();
   const std::int64_t blocks_in_part = std::max<std::int64_t>(cpu::part_size / block, 1);
@@ -64,6 +65,13 @@ void run_square_sums(operands<array_view>& views, device_backend& device) {
   (wide ? run_square_sums_of<double> : run_square_sums_of<float>)(views, device);
 }
 
+void run_square_sums_on_gpu(operands<array_view>& views, device_backend& device) {
+  const auto block = views.op.attribute<std::int64_t>("block");
+  gpu::square_sums(gpu::backend::of(device), {views.all_inputs, positions_of_gradients(views)}, block,
+                   views.op.attribute<std::int64_t>("offset") % block, views.op.attribute<double>("divisor"),
+                   views.output("Out"));
+}
+
 void infer_square_sums(operands<array_spec>& specs) {
   const array_spec& first = specs.input("Gradients");
   check_gradients(specs, "Gradients", first);
@@ -86,7 +94,9 @@ void add_square_sums(operator_registry& registry) {
       .attribute("offset", proto::Attribute::INT64,
                  "Where the gradient starts in a longer list, over which the blocks are counted.",
                  {.default_value = 0, .at_least = 0});
-  registry.add({.schema = schema, .infer = infer_square_sums, .kernels = {{"CPU", run_square_sums}}});
+  registry.add({.schema = schema,
+                .infer = infer_square_sums,
+                .kernels = {{"CPU", run_square_sums}, {"GPU", run_square_sums_on_gpu}}});
 }
 
 }  // namespace troupe

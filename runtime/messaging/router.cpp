@@ -98,7 +98,8 @@ future<caf::message> router::call(const detail::any_actor& receiver, caf::messag
   const detail::open_message opened = codec->open(content);
   std::size_t bytes = opened.body->ByteSizeLong();
   for (const array& memory : opened.arrays) {
-    if (array_view{memory}.on_gpu()) {
+    if (array_view{memory}.on_gpu() &&
+        (!array_sharing::is_lent(memory) || called->address().node != self_.node())) {
       refuse("a message cannot carry GPU memory");
     }
     array_sharing::freeze(memory);

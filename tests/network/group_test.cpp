@@ -16,10 +16,10 @@ void check_conformance(const real_job& job, const std::function<node_options(int
     return thrown_by([&] {
       node home = node_core::start(make_os_environment(), job.settings_for(rank), options_for(rank));
       group usual{home};
-      check_every_call(usual, std::array<std::int64_t, 3>{2, 4097, 70'001});
+      check_every_call(home, usual, std::array<std::int64_t, 3>{2, 4097, 70'001});
       set_tuning(home, tiny_chunks);
       group tiny{home};
-      check_every_call(tiny, std::array<std::int64_t, 4>{0, 1, 17, 333});
+      check_every_call(home, tiny, std::array<std::int64_t, 4>{0, 1, 17, 333});
       check_every_reduction(tiny, 3);
       check_every_reduction(tiny, 201);
     });
@@ -56,7 +56,7 @@ BOOST_AUTO_TEST_CASE(a_job_of_one_conforms_in_either_topology) {
   for (const topology shape : {topology::peers, topology::star}) {
     node home = node::join({.topology = shape});
     group world{home};
-    BOOST_CHECK_NO_THROW(check_every_call(world, std::array<std::int64_t, 2>{1, 70'001}));
+    BOOST_CHECK_NO_THROW(check_every_call(home, world, std::array<std::int64_t, 2>{1, 70'001}));
   }
 }
 

@@ -19,7 +19,7 @@ void conform(testing::cluster& job, const node_options& options, std::string_vie
     tuning.host = static_cast<unsigned char>(hosts[home.rank()]);
     set_tuning(home, tuning);
     group world{home};
-    check_every_call(world, awkward_lengths);
+    check_every_call(home, world, awkward_lengths);
     check_every_reduction(world, 3);
     check_every_reduction(world, 201);
   });

@@ -1,3 +1,4 @@
+#include <troupe/actors/devices/porter.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/runtime/node_core.hpp>
 
@@ -84,22 +85,31 @@ void expect(std::string_view call, std::span<const T> got, std::int64_t count, c
   }
 }
 
-enum class memory : std::uint8_t { ordinary, allocated, strided };
+enum class memory : std::uint8_t { ordinary, allocated, strided, gpu };
 
 /// A buffer of floats. A strided one runs backwards, with a gap after each element.
 class buffer {
 public:
-  buffer(group& members, memory kind, std::int64_t count, const formula<float>& fill)
-      : count_{count}, step_{kind == memory::strided ? 2 : 1} {
+  buffer(group& members, const porter& carrier, memory kind, std::int64_t count, const formula<float>& fill)
+      : carrier_{carrier}, count_{count}, step_{kind == memory::strided ? 2 : 1} {
     const array_spec spec{element_type::float32, {count * step_}};
     storage_ = kind == memory::allocated ? members.allocate(spec) : array::zeros(spec);
     values_ = storage_.writable().values<float>();
     for (std::int64_t index = 0; index < count; ++index) {
       at(index) = fill(index);
     }
+    if (kind == memory::gpu) {
+      on_gpu_ = carrier.copy_of(values_, carrier.place_named("gpu"));
+    }
   }
 
+  /// A copy in the same place.
+  [[nodiscard]] array copy() const { return carrier_.copy_of(*this, carrier_.place_of(*this)); }
+
   operator array_view() const {
+    if (on_gpu_) {
+      return on_gpu_->writable();
+    }
     if (step_ == 1 || count_ == 0) {
       return values_;
     }
@@ -107,6 +117,9 @@ public:
   }
 
   void must_hold(std::string_view call, const formula<float>& wanted) const {
+    if (on_gpu_) {
+      carrier_.copy(*on_gpu_, values_);
+    }
     expect<float>(call, values_, count_ * step_, [&](std::int64_t place) {
       if (step_ == 1) {
         return wanted(place);
@@ -120,10 +133,12 @@ private:
     return values_[step_ == 1 ? index : 2 * (count_ - 1 - index)];
   }
 
+  const porter& carrier_;
   std::int64_t count_;
   std::int64_t step_;
   array storage_;
   std::span<float> values_;
+  std::optional<array> on_gpu_;
 };
 
 formula<float> input_of(int rank, std::int64_t first = 0) {
@@ -132,14 +147,19 @@ formula<float> input_of(int rank, std::int64_t first = 0) {
 
 struct trial {
   group& members;
+  const porter& carrier;
   memory kind;
   std::int64_t length;
   int root;
   int rank = members.rank();
   int ranks = members.size();
 
-  [[nodiscard]] buffer own(std::int64_t count) const { return {members, kind, count, input_of(rank)}; }
-  [[nodiscard]] buffer blank(std::int64_t count) const { return {members, kind, count, input_of(63)}; }
+  [[nodiscard]] buffer own(std::int64_t count) const {
+    return {members, carrier, kind, count, input_of(rank)};
+  }
+  [[nodiscard]] buffer blank(std::int64_t count) const {
+    return {members, carrier, kind, count, input_of(63)};
+  }
 
   [[nodiscard]] formula<float> sums(std::int64_t first) const {
     return [this, first](std::int64_t index) { return reduced<float>(reduce_op::sum, ranks, first + index); };
@@ -150,6 +170,11 @@ struct trial {
     return [this, first](std::int64_t index) {
       return sample<float>(static_cast<int>(index / length), first + (index % length));
     };
+  }
+
+  void must_hold(std::string_view call, const array& got, std::int64_t count,
+                 const formula<float>& wanted) const {
+    expect<float>(call, carrier.copy_of(got).values<float>(), count, wanted);
   }
 
   void reductions() const {
@@ -185,7 +210,7 @@ struct trial {
     members.allgather(own(length), everywhere);
     everywhere.must_hold("allgather", parts(0));
 
-    const buffer in_place{members, kind, length * ranks,
+    const buffer in_place{members, carrier, kind, length * ranks,
                           [&](std::int64_t index) { return index / length == rank ? parts(0)(index) : -1; }};
     members.allgather(in_place);
     in_place.must_hold("allgather in place", parts(0));
@@ -212,30 +237,29 @@ struct trial {
       for (int receiver = 0; receiver < rank; ++receiver) {
         first += share(origin, receiver);
       }
-      expect<float>("allgatherv", gathered.part(origin).values<float>(), share(origin, 0), input_of(origin));
-      expect<float>("all_to_allv", swapped.part(origin).values<float>(), share(origin, rank),
-                    input_of(origin, first));
+      must_hold("allgatherv", gathered.part(origin), share(origin, 0), input_of(origin));
+      must_hold("all_to_allv", swapped.part(origin), share(origin, rank), input_of(origin, first));
     }
   }
 
   /// Passes values round a ring, while three collectives are in flight.
   void transfers() const {
-    const array summed = array::copy_of(own(length));
-    const array shared = array::copy_of(own(length));
+    const array summed = own(length).copy();
+    const array shared = own(length).copy();
     std::vector<future<void>> calls;
     calls.push_back(members.allreduce_async(summed));
     calls.push_back(members.barrier_async());
     calls.push_back(members.broadcast_async(shared, root));
     if (ranks > 1) {
       const int before = (rank + ranks - 1) % ranks;
-      calls.push_back(members.send_async(array::copy_of(own(length)), (rank + 1) % ranks));
+      calls.push_back(members.send_async(own(length).copy(), (rank + 1) % ranks));
       const buffer passed = blank(length);
       members.receive(passed, before);
       passed.must_hold("receive", input_of(before));
     }
     when_all(std::move(calls)).get();
-    expect<float>("allreduce_async", summed.values<float>(), length, sums(0));
-    expect<float>("broadcast_async", shared.values<float>(), length, input_of(root));
+    must_hold("allreduce_async", summed, length, sums(0));
+    must_hold("broadcast_async", shared, length, input_of(root));
   }
 };
 
@@ -256,13 +280,15 @@ void set_tuning(node& home, const collective_tuning& tuning) {
   node_access(home)->service<collective_tuning>() = tuning;
 }
 
-void check_every_call(group& members, std::span<const std::int64_t> lengths) {
+void check_every_call(node& home, group& members, std::span<const std::int64_t> lengths, bool on_gpu) {
+  const porter carrier{home};
   int turn = 0;
   for (const std::int64_t length : lengths) {
     for (const memory kind : {memory::ordinary, memory::allocated, memory::strided}) {
       // In the second turn of each length the ranks' kinds of memory differ.
-      const memory own = kind == memory::allocated && members.rank() % 3 == 2 ? memory::ordinary : kind;
-      const trial next{members, own, length, turn++ % members.size()};
+      const bool differs = kind == memory::allocated && members.rank() % 3 == 2;
+      const memory usual = on_gpu ? memory::gpu : kind;
+      const trial next{members, carrier, differs ? memory::ordinary : usual, length, turn++ % members.size()};
       next.reductions();
       next.moves();
       next.unequal_moves();

@@ -20,8 +20,8 @@ void set_tuning(node& home, const collective_tuning& tuning);
 /// Every rank calls these alike. They compare with results that they work out element by element, and throw
 /// at the first difference: Boost.Test is not thread-safe.
 ///
-/// This one makes each call with each length, in ordinary, allocated and strided memory.
-void check_every_call(group& members, std::span<const std::int64_t> lengths);
+/// This one makes each call with each length, in ordinary, allocated and strided memory, or else in a GPU's.
+void check_every_call(node& home, group& members, std::span<const std::int64_t> lengths, bool on_gpu = false);
 
 /// This one tries each reduction on each type.
 void check_every_reduction(group& members, std::int64_t length);

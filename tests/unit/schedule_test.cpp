@@ -80,7 +80,10 @@ BOOST_AUTO_TEST_CASE(adding_subtrees_early_changes_no_bit) {
       indices order(mine.count);
       std::iota(order.begin(), order.end(), mine.first);
       std::ranges::shuffle(order, random);
-      partial_sums sums{[] { return array::zeros({element_type::float32, {1}}); }};
+      partial_sums sums{[] { return array::zeros({element_type::float32, {1}}); },
+                        [](const array_view& term, const array_view& total) {
+                          total.values<float>()[0] += term.values<const float>()[0];
+                        }};
       sums.start(slices);
       for (const std::int64_t index : order) {
         sums.add(index, {sums.take_buffer(), leaves[index], 1});

@@ -1,0 +1,75 @@
+#include <troupe/actors/collectives/gpu_staging.hpp>
+#include <troupe/kernels/gpu/mirror.hpp>
+
+namespace troupe {
+
+gpu_staging::gpu_staging(node& home, int rank, int ranks, request& call) : porter_{home} {
+  try {
+    input_place_ = call.input != nullptr ? porter_.place_of(*call.input) : std::nullopt;
+    ranks == 1 ? stay_on_card(call) : redirect(rank, call);
+  } catch (const error& failure) {
+    call = {.call = {.kind = call.call.kind, .refused = true},
+            .refusal = failure,
+            .partner = call.partner,
+            .sending = call.sending};
+  }
+}
+
+gpu_staging::~gpu_staging() = default;
+
+// In a group of one every call is a copy at most. A barrier takes its place, and fails if it would have.
+void gpu_staging::stay_on_card(request& call) const {
+  request barrier;
+  if (!call.lengths.empty()) {
+    barrier.received = porter_.copy_of(*call.input, input_place_);
+    barrier.offsets = {0, call.input->size()};
+  } else if (call.output != nullptr && call.output->data() != call.input->data()) {
+    porter_.copy(*call.input, *call.output);
+  } else {
+    porter_.wait_for(*call.input);
+  }
+  call = std::move(barrier);
+}
+
+void gpu_staging::redirect(int rank, request& call) {
+  const bool in_place = call.input == call.output;
+  const bool gathers = gathers_in_place(call);
+  if (input_place_) {
+    const std::int64_t first = gathers ? rank * call.call.count : 0;
+    input_ = porter_.mirror(*call.input, first, gathers ? first + call.call.count : call.input->size());
+    if (gathers) {
+      input_->skip(first, call.call.count);
+    }
+    call.input = &input_->host();
+  }
+  if (in_place) {
+    output_ = input_;
+  } else if (call.output != nullptr && porter_.place_of(*call.output)) {
+    output_ = porter_.mirror(*call.output, 0, 0);
+  }
+  call.output = output_ ? &output_->host() : call.output;
+  call.staging = this;
+}
+
+void gpu_staging::need_input(std::int64_t first, std::int64_t count) {
+  if (input_) {
+    input_->need(first, count);
+  }
+}
+
+void gpu_staging::output_is_final(std::int64_t first, std::int64_t count) {
+  if (output_) {
+    output_->send(first, count);
+  }
+}
+
+void gpu_staging::finish(request& call) {
+  if (output_) {
+    output_->send_rest();
+  }
+  if (input_ && call.received) {
+    call.received = porter_.copy_of(*call.received, input_place_);
+  }
+}
+
+}  // namespace troupe

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <troupe/actors/collectives/request.hpp>
+#include <troupe/actors/devices/porter.hpp>
+
+namespace troupe {
+
+/// Lets a call whose views are on a GPU run on pinned mirrors of them. The algorithms say which elements they
+/// need next and which are final, so the copies overlap the exchange. Positions count elements of the views.
+class gpu_staging {
+public:
+  /// Null unless a view of `call` is on a GPU. It rewrites the call, to a refusal if it cannot be staged.
+  [[nodiscard]] static std::unique_ptr<gpu_staging> begin(node& home, int rank, int ranks, request& call) {
+    const auto on_gpu = [](const array_view* view) { return view != nullptr && view->on_gpu(); };
+    return on_gpu(call.input) || on_gpu(call.output) ? std::make_unique<gpu_staging>(home, rank, ranks, call)
+                                                     : nullptr;
+  }
+
+  gpu_staging(node& home, int rank, int ranks, request& call);
+  ~gpu_staging();
+
+  gpu_staging(const gpu_staging&) = delete;
+  gpu_staging& operator=(const gpu_staging&) = delete;
+
+  void need_input(std::int64_t first, std::int64_t count);
+  void output_is_final(std::int64_t first, std::int64_t count);
+
+  /// For a call that has succeeded. Returns when its outputs are on the GPU.
+  void finish(request& call);
+
+private:
+  void stay_on_card(request& call) const;
+  void redirect(int rank, request& call);
+
+  porter porter_;
+  porter::place input_place_;
+  std::shared_ptr<gpu::mirror> input_;
+  std::shared_ptr<gpu::mirror> output_;
+};
+
+}  // namespace troupe

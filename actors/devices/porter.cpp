@@ -1,0 +1,188 @@
+#include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/actors/devices/porter.hpp>
+#include <troupe/kernels/cpu/simd.hpp>
+#include <troupe/kernels/gpu/arithmetic.hpp>
+#include <troupe/kernels/gpu/mirror.hpp>
+#include <troupe/messages/fail.hpp>
+#include <troupe/runtime/node_core.hpp>
+
+#include <algorithm>
+#include <map>
+
+namespace troupe {
+namespace {
+
+std::span<std::byte> writable_bytes(const array_view& view) {
+  return {view.writable_data(), static_cast<std::size_t>(view.size_bytes())};
+}
+
+}  // namespace
+
+porter::porter(node& home) : core_{node_core::of(home).shared_from_this()} {}
+
+porter::cards porter::all_cards() const {
+  const node_access core{core_->handle()};
+  std::ignore = device_manager{core_->handle()};
+  return core->service<cards>();
+}
+
+template <class Work>
+void porter::on_card(int number, const Work& work) const {
+  const std::shared_ptr<card> own = all_cards().at(number);
+  const std::lock_guard lock{own->mutex};
+  own->queue.collect();
+  const result<void> queued = detail::attempt([&] { work(own->queue); });
+  const result<void> finished = detail::attempt([&] { own->queue.sync(); });
+  explain_failure([number] { return fmt::format("GPU {}", number); },
+                  [&] { (queued ? finished : queued).value(); });
+}
+
+porter::place porter::place_of(const array_view& view) const {
+  if (!view.on_gpu() || view.size() == 0) {
+    return std::nullopt;
+  }
+  if (!view.contiguous()) {
+    refuse("{} is in GPU memory and strided; make it contiguous", to_string(view.spec()));
+  }
+  const cards all = all_cards();
+  const auto owner =
+      std::ranges::find_if(all, [&](const auto& one) { return one->queue.card()->owns(view.data()); });
+  if (owner == all.end()) {
+    refuse("{} is in GPU memory, but not on any of this node's {} GPUs", to_string(view.spec()), all.size());
+  }
+  return static_cast<int>(owner - all.begin());
+}
+
+porter::place porter::place_of_device(std::string_view name,
+                                      const std::vector<std::string>& operator_types) const {
+  const device_name found = device_manager{core_->handle()}.choose(name, operator_types).name;
+  return found.type == "GPU" && std::cmp_less(found.id.value(), all_cards().size()) ? found.id : std::nullopt;
+}
+
+porter::place porter::place_named(std::string_view name) const {
+  return name.empty()
+             ? std::nullopt
+             : explain_failure([] { return "'arrays_on'"; }, [&] { return place_of_device(name, {}); });
+}
+
+array porter::allocate(place where, array_spec spec) const {
+  if (!where || spec.size() == 0) {
+    return array::allocate(std::move(spec));
+  }
+  std::shared_ptr<void> memory;
+  on_card(*where, [&](gpu::backend& queue) { memory = queue.allocate(spec.size_bytes()); });
+  return array::adopt({memory.get(), std::move(spec), {.on_gpu = true}}, memory);
+}
+
+array porter::copy_of(const array_view& source, place where) const {
+  array made = allocate(where, source.spec());
+  copy(source, made.writable());
+  return made;
+}
+
+void porter::copy(std::span<const haul> hauls) const {
+  std::map<int, std::vector<haul>> by_card;
+  for (const auto& [source, target] : hauls) {
+    if (!source.on_gpu() && !target.on_gpu()) {
+      source.copy_to(target);
+      continue;
+    }
+    if (source.type() != target.type() || source.size() != target.size()) {
+      refuse("cannot copy {} to {}", to_string(source.spec()), to_string(target.spec()));
+    }
+    const place from = place_of(source);
+    const place to = place_of(target);
+    if (!source.contiguous() || !target.contiguous() || (from && to && from != to)) {
+      copy(copy_of(source), target);
+    } else if (from || to) {
+      by_card[from ? *from : *to].push_back({source, target});
+    }
+  }
+  for (const auto& [number, own] : by_card) {
+    copy_through(number, own);
+  }
+}
+
+void porter::copy_through(int number, std::span<const haul> hauls) const {
+  on_card(number, [&](gpu::backend& queue) {
+    std::vector<gpu::download> downloads;
+    for (const auto& [source, target] : hauls) {
+      for (const array_view* end : {&source, &target}) {
+        if (end->on_gpu()) {
+          queue.accept(*end);
+        }
+      }
+      if (!target.on_gpu()) {
+        downloads.push_back({source.data(), writable_bytes(target)});
+      } else if (source.on_gpu()) {
+        queue.copy_within(source.data(), target.writable_data(), source.size_bytes());
+      } else {
+        queue.copy_to_device({source.data(), static_cast<std::size_t>(source.size_bytes())},
+                             target.writable_data());
+      }
+    }
+    queue.fetch(downloads);
+  });
+}
+
+void porter::wait_for(const array_view& view) const {
+  if (const place where = view.stream() ? place_of(view) : std::nullopt) {
+    on_card(*where, [&](gpu::backend& queue) { queue.accept(view); });
+  }
+}
+
+void porter::zero(const array_view& target) const {
+  if (const place where = place_of(target)) {
+    on_card(*where, [&](gpu::backend& queue) {
+      queue.accept(target);
+      gpu::fill(queue, target, 0);
+    });
+  } else {
+    std::ranges::fill(writable_bytes(target), std::byte{});
+  }
+}
+
+void porter::add(const array_view& term, const array_view& total) const {
+  if (const place where = place_of(total)) {
+    on_card(*where, [&](gpu::backend& queue) {
+      queue.accept(term);
+      queue.accept(total);
+      gpu::reduce(queue, reduce_op::sum, std::array{term, total}, total);
+    });
+  } else {
+    cpu::combine(reduce_op::sum, total.type(), term.data(), total.data(), total.writable_data(),
+                 total.size());
+  }
+}
+
+std::optional<std::pair<std::int64_t, double>> porter::find_non_finite(const array_view& values) const {
+  std::int64_t first = 0;
+  if (const place where = place_of(values)) {
+    on_card(*where, [&](gpu::backend& queue) {
+      const std::shared_ptr<void> memory = queue.allocate(sizeof first);
+      const array_view found{memory.get(), {element_type::int64, {1}}, {.on_gpu = true}};
+      queue.accept(values);
+      gpu::find_non_finite(queue, values, found);
+      queue.copy_to_host(found.data(), std::as_writable_bytes(std::span{&first, 1}));
+    });
+  } else {
+    first = cpu::find_non_finite(values.type(), values.data(), values.size());
+  }
+  if (first == values.size()) {
+    return std::nullopt;
+  }
+  const array culprit = copy_of(array::adopt(values, nullptr).part(first, 1));
+  double value = 0;
+  cpu::cast(culprit.type(), culprit.bytes().data(), element_type::float64,
+            reinterpret_cast<std::byte*>(&value), 1);
+  return std::pair{first, value};
+}
+
+std::unique_ptr<gpu::mirror> porter::mirror(const array_view& original, std::int64_t first,
+                                            std::int64_t end) const {
+  const std::shared_ptr<card> own = all_cards().at(place_of(original).value());
+  const std::lock_guard lock{own->mutex};
+  return std::make_unique<gpu::mirror>(own->queue, original, first, end);
+}
+
+}  // namespace troupe

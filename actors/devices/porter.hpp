@@ -1,0 +1,85 @@
+#pragma once
+
+#include <troupe/kernels/gpu/backend.hpp>
+#include <troupe/messages/array.hpp>
+#include <troupe/runtime/node.hpp>
+
+#include <mutex>
+
+namespace troupe {
+
+namespace gpu {
+class mirror;
+}
+
+/// Does what clients have to do with their callers' arrays, wherever those are. On a GPU it has streams of
+/// its own, beside the device actor's. Each function waits for the views' streams, and has finished when it
+/// returns. Any thread may call, with or without the baton. It leaves the devices alone until it meets a
+/// GPU's memory.
+class porter {
+public:
+  /// One of a node's GPUs. The device manager lists them in the node's `service<porter::cards>`.
+  struct card {
+    explicit card(std::shared_ptr<gpu::driver> driver) : queue{std::move(driver)} {}
+
+    std::mutex mutex;
+    gpu::backend queue;
+  };
+  using cards = std::vector<std::shared_ptr<card>>;
+
+  /// A GPU's number, or nothing for the host.
+  using place = std::optional<int>;
+
+  struct haul {
+    array_view source;
+    array_view target;
+  };
+
+  explicit porter(node& home);
+
+  /// Throws if the view claims to be on a GPU, and is strided or on none of this node's.
+  [[nodiscard]] place place_of(const array_view& view) const;
+
+  /// Where this node's best device of that name, with these kernels, keeps arrays. Throws if there is none.
+  [[nodiscard]] place place_of_device(std::string_view name,
+                                      const std::vector<std::string>& operator_types) const;
+
+  /// For the option `arrays_on`, where an empty name means the host.
+  [[nodiscard]] place place_named(std::string_view name) const;
+
+  [[nodiscard]] array allocate(place where, array_spec spec) const;
+  [[nodiscard]] array copy_of(const array_view& source, place where = std::nullopt) const;
+
+  /// As `array_view::copy_to`. Many small copies to or from a GPU cost little more than one.
+  void copy(std::span<const haul> hauls) const;
+  void copy(const array_view& source, const array_view& target) const {
+    copy(std::array{haul{source, target}});
+  }
+
+  /// Waits for the view's stream.
+  void wait_for(const array_view& view) const;
+
+  // These take contiguous views, in one place.
+  void zero(const array_view& target) const;
+  void add(const array_view& term, const array_view& total) const;
+
+  /// The position and the value of the first infinity or NaN, if there is one.
+  [[nodiscard]] std::optional<std::pair<std::int64_t, double>> find_non_finite(
+      const array_view& values) const;
+
+  /// Unlike the rest, it does not wait. Use it while the node lives.
+  [[nodiscard]] std::unique_ptr<gpu::mirror> mirror(const array_view& original, std::int64_t first,
+                                                    std::int64_t end) const;
+
+private:
+  [[nodiscard]] cards all_cards() const;
+  void copy_through(int number, std::span<const haul> hauls) const;
+
+  /// Calls `work(queue)` with the card to itself, and waits for what that has queued.
+  template <class Work>
+  void on_card(int number, const Work& work) const;
+
+  std::shared_ptr<node_core> core_;
+};
+
+}  // namespace troupe

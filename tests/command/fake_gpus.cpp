@@ -1,0 +1,8 @@
+// Linked with the command, this takes the place of CUDA.
+
+#include <troupe/kernels/gpu/fake_driver.hpp>
+
+std::vector<std::shared_ptr<troupe::gpu::driver>> troupe::gpu::find_gpus() {
+  const auto make = [] { return std::make_shared<fake_driver>(std::int64_t{1} << 30, [] {}); };
+  return {make(), make()};
+}
