@@ -82,7 +82,22 @@ def soak() -> None:
 def main() -> None:
     benchmarks = {
         benchmark.__name__: benchmark
-        for benchmark in (training, step, optimizers, service, tables, shm, cached, tcp, crowded, moves, stalls, calls, simulation, soak)
+        for benchmark in (
+            training,
+            step,
+            optimizers,
+            service,
+            tables,
+            shm,
+            cached,
+            tcp,
+            crowded,
+            moves,
+            stalls,
+            calls,
+            simulation,
+            soak,
+        )
     }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     listing = "; ".join(f"{name}: {benchmark.__doc__}" for name, benchmark in benchmarks.items())

@@ -77,7 +77,9 @@ def service() -> None:
 def tables() -> None:
     """pull and Adagrad push of random rows"""
     cases = ((10**6, "ignore"), (10**6, "error"), (10**7, "ignore"))
-    rounds = [[figures_of(job("bench_service", check, "sparse", rows)) for rows, check in cases] for _ in range(3)]
+    rounds = [
+        [figures_of(job("bench_service", check, "sparse", rows)) for rows, check in cases] for _ in range(3)
+    ]
     print("\n| Rows | Million rows a second | The shard's memory / rows and state |\n|---|---|---|")
     for (rows, check), figures in zip(cases, zip(*rounds, strict=True), strict=True):
         rate = spread([one["million rows a second"] for one in figures])

@@ -66,7 +66,8 @@ public:
   /// Returns at once. If the connection fails, reading from it says why.
   [[nodiscard]] virtual std::unique_ptr<stream> connect(const std::string& address) = 0;
 
-  /// Runs `work` on another thread without the baton, and then `done` with it. Neither may throw.
+  /// Runs `work` on another thread without the baton, and then `done` with it. Neither may throw. After a
+  /// simulated crash `work` may be left out.
   virtual void offload(std::function<void()> work, std::function<void()> done) = 0;
 
   /// Turns the loop on the calling thread until `done()`.

@@ -109,9 +109,13 @@ public:
     using value = std::invoke_result_t<Work>;
     const auto state = std::make_shared<detail::future_state<value>>(home());
     const auto outcome = std::make_shared<std::optional<result<value>>>();
-    start_offload([outcome, kept = std::make_shared<Work>(
-                                std::move(work))] { outcome->emplace(detail::attempt(*kept)); },
-                  [outcome, state] { state->complete(std::move(*outcome).value()); });
+    start_offload(
+        [outcome, kept = std::make_shared<Work>(std::move(work))] {
+          outcome->emplace(detail::attempt(*kept));
+        },
+        [outcome, state] {
+          state->complete(*outcome ? std::move(**outcome) : error{errc::cancelled, "the node has crashed"});
+        });
     return future<value>{state};
   }
 

@@ -38,7 +38,9 @@ def fill(folder: Path, build: Path) -> None:
             shutil.copyfile(file, folder / "lib" / library)
     for file in DATA.glob("*-ubyte.gz"):
         copy_sample(file, folder / "data" / file.name, 6000 if file.name.startswith("train") else 1000)
-    (folder / "data" / "SOURCE").write_text("The first samples of Fashion-MNIST, by Zalando SE, MIT licence.\n")
+    (folder / "data" / "SOURCE").write_text(
+        "The first samples of Fashion-MNIST, by Zalando SE, MIT licence.\n"
+    )
     for name in ("timing.py", "torch_gpu.py"):
         shutil.copy(ROOT / "benchmarks" / "peers" / name, folder / "peers")
     shutil.copy(ROOT / "tools" / "check_gpu", folder)

@@ -2,6 +2,7 @@
 #include <troupe/messages/fail.hpp>
 
 #include <algorithm>
+#include <set>
 
 namespace troupe {
 
@@ -47,6 +48,16 @@ std::vector<attendance::client> attendance::lose(std::uint64_t node) {
     }
   }
   return lost;
+}
+
+bool attendance::all_departed() const {
+  std::set<int> gone;
+  int counted = 1;
+  for (const departure& one : departures_) {
+    gone.insert(one.who.trainer);
+    counted = std::max(counted, one.who.trainers);
+  }
+  return std::ssize(gone) == counted;
 }
 
 void attendance::settle(int trainers) {

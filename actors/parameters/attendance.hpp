@@ -41,6 +41,9 @@ public:
   /// Those since the last call.
   [[nodiscard]] std::vector<departure> take_departures() { return std::exchange(departures_, {}); }
 
+  /// Whether the departures that have not been taken are of as many trainers as they all count.
+  [[nodiscard]] bool all_departed() const;
+
   [[nodiscard]] bool empty() const noexcept { return clients_.empty(); }
 
 private:

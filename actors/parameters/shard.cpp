@@ -141,13 +141,12 @@ private:
   }
 
   void pass_on_departures() {
-    if (!committed_) {
-      return;
+    if (committed_) {
+      for (const auto& [who, lost] : attendance_.take_departures()) {
+        engine_->leave(who.trainer, lost);
+      }
     }
-    for (const auto& [who, lost] : attendance_.take_departures()) {
-      engine_->leave(who.trainer, lost);
-    }
-    if (attendance_.empty() && engine_->rounds().all_leaving()) {
+    if (attendance_.empty() && (committed_ ? engine_->rounds().all_leaving() : attendance_.all_departed())) {
       on_deserted_();
     }
   }

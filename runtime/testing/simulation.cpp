@@ -121,12 +121,13 @@ std::unique_ptr<stream> virtual_process::connect(const std::string& address) {
 
 void virtual_process::offload(std::function<void()> work, std::function<void()> done) {
   ++offloaded_;
-  home_->world.start_thread(state_, [this, work = std::move(work), done = std::move(done)] {
-    work();
-    const detail::baton_guard guard{this};
-    done();
-    --offloaded_;
-  });
+  // Also if the thread never starts, or whoever waits would never be freed.
+  const std::shared_ptr<void> finally{nullptr, [this, done = std::move(done)](void*) {
+                                        const detail::baton_guard guard{this};
+                                        done();
+                                        --offloaded_;
+                                      }};
+  home_->world.start_thread(state_, [work = std::move(work), finally] { work(); });
 }
 
 void virtual_process::stop() {

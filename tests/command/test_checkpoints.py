@@ -111,7 +111,14 @@ def test_a_disk_that_takes_no_more_is_reported_and_training_goes_on(finished):
 def test_flags_that_would_change_the_result_are_refused_by_name(finished, blobs):
     flags, folder, _ = finished
     before = contents_of(folder)
-    for flag, value in (("--lr", 0.1), ("--optimizer", "sgd"), ("--batch", 64), ("--slices", 3), ("--seed", 1), ("--consistency", "async")):
+    for flag, value in (
+        ("--lr", 0.1),
+        ("--optimizer", "sgd"),
+        ("--batch", 64),
+        ("--slices", 3),
+        ("--seed", 1),
+        ("--consistency", "async"),
+    ):
         assert f"{flag[2:]} was" in refusal("train", *flags, flag, value)
     np.save(blobs / "train_y.npy", np.load(blobs / "train_y.npy")[::-1])
     assert "--data was" in refusal("train", *flags)
@@ -119,7 +126,16 @@ def test_flags_that_would_change_the_result_are_refused_by_name(finished, blobs)
 
 
 def test_two_jobs_cannot_write_one_folder(blobs, tmp_path):
-    flags = ("--data", blobs, "--epochs", 10**9, "--checkpoint", tmp_path / "saved", "--checkpoint-every", 10**9)
+    flags = (
+        "--data",
+        blobs,
+        "--epochs",
+        10**9,
+        "--checkpoint",
+        tmp_path / "saved",
+        "--checkpoint-every",
+        10**9,
+    )
     with started(TROUPE, "train", "--json", *flags) as job:
         job.stdout.readline()
         assert "another job is writing checkpoints" in refusal("train", *flags)
@@ -130,7 +146,17 @@ def test_two_jobs_cannot_write_one_folder(blobs, tmp_path):
 def test_a_node_that_sees_another_folder_is_found_at_the_start(tmp_path):
     (tmp_path / "0").mkdir()
     (tmp_path / "1").mkdir()
-    done = run(TROUPE, "run", "-n", 2, "--", "sh", "-c", f"cd $TROUPE_RANK; exec {program('test_saver')} saved", cwd=tmp_path)
+    done = run(
+        TROUPE,
+        "run",
+        "-n",
+        2,
+        "--",
+        "sh",
+        "-c",
+        f"cd $TROUPE_RANK; exec {program('test_saver')} saved",
+        cwd=tmp_path,
+    )
     assert done.returncode == 1
     assert "the shard on rank 1 does not see the same folder saved" in done.stderr
 

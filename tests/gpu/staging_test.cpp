@@ -157,7 +157,7 @@ BOOST_AUTO_TEST_CASE(a_shards_broken_gpu_ends_the_run_everywhere_with_its_cause)
 
 BOOST_AUTO_TEST_CASE(without_a_gpu_asking_for_one_says_why) {
   testing::cluster{{}}.run([](node& home) {
-    CHECK_THROWS("'arrays_on': no device fits '/device:GPU': a simulation has only fake ones",
+    CHECK_THROWS("'arrays_on': no device fits '/device:GPU:*': a simulation has only fake ones",
                  start_toy(home, toy_on("", "gpu")));
   });
 }

@@ -167,7 +167,7 @@ BOOST_AUTO_TEST_CASE(a_wrong_name_type_or_size_refuses_the_whole_call) {
                  client.push({{"w", ones}, {"v", std::vector<double>(spread_size)}}));
     CHECK_THROWS("'v' is float32[2]", client.push({{"w", ones}, {"v", std::vector<float>(2)}}));
     CHECK_THROWS("two gradients for 'w'", client.push({{"w", ones}, {"w", ones}}));
-    CHECK_THROWS("weight must be finite", client.push({{"w", ones}}, {.weight = -1}));
+    CHECK_THROWS("the weight of a push is -1", client.push({{"w", ones}}, {.weight = -1}));
     BOOST_TEST(client.last_push() == 0);
     for (const pulled& parameter : client.pull({"w", "v", "w"})) {
       BOOST_TEST((level(parameter) == 0 && parameter.version == 0));
