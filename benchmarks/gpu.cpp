@@ -64,7 +64,7 @@ public:
   }
 
   void time_reduction(const std::string& op, int inputs, float expected) {
-    time(op + " of " + std::to_string(inputs), 4 * (inputs + 1),
+    time(op + " of " + std::to_string(inputs), 4 * (std::int64_t{inputs} + 1),
          {operators_.describe("reduce", {{"X", fill_several(inputs, 2)}, {"Out", "out"}, {"op", op}})});
     check_all("out", expected);
   }

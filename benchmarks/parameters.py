@@ -43,7 +43,7 @@ def optimizers() -> None:
     """each optimizer on one thread, beside PyTorch's fastest form"""
     size = 16 << 20
     commands = (BIN / "bench_updates", "kernels", size), (*peer("torch_updates.py"), "kernels", size)
-    ours, theirs = zip(*([figures_of(command) for command in commands] for _ in range(3)), strict=True)
+    ours, theirs = zip(*([figures_of(command) for command in commands] for _ in range(ROUNDS)), strict=True)
     print("\n| 16 Mi parameters, ms | Troupe | PyTorch | PyTorch / Troupe |\n|---|---|---|---|")
     for name in sorted(ours[0]):
         own, other = ([figures[name] / 1000 for figures in rounds] for rounds in (ours, theirs))
@@ -78,7 +78,8 @@ def tables() -> None:
     """pull and Adagrad push of random rows"""
     cases = ((10**6, "ignore"), (10**6, "error"), (10**7, "ignore"))
     rounds = [
-        [figures_of(job("bench_service", check, "sparse", rows)) for rows, check in cases] for _ in range(3)
+        [figures_of(job("bench_service", check, "sparse", rows)) for rows, check in cases]
+        for _ in range(ROUNDS)
     ]
     print("\n| Rows | Million rows a second | The shard's memory / rows and state |\n|---|---|---|")
     for (rows, check), figures in zip(cases, zip(*rounds, strict=True), strict=True):

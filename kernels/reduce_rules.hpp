@@ -26,8 +26,8 @@ TROUPE_HOST_DEVICE T combine_one(T left, T right) {
   } else {
     // Narrow types would be promoted to int, and overflow.
     using wrapping = std::common_type_t<std::make_unsigned_t<T>, unsigned>;
-    const wrapping one = static_cast<std::make_unsigned_t<T>>(left);
-    const wrapping other = static_cast<std::make_unsigned_t<T>>(right);
+    const wrapping one{static_cast<std::make_unsigned_t<T>>(left)};
+    const wrapping other{static_cast<std::make_unsigned_t<T>>(right)};
     switch (Op) {
         // clang-format off
       case reduce_op::product: return static_cast<T>(one * other);

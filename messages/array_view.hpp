@@ -68,8 +68,10 @@ public:
   [[nodiscard]] static array_view from_array_interface(std::string_view text);
   [[nodiscard]] static array_view from_cuda_array_interface(std::string_view text);
 
-  /// The caller keeps `tensor`, and calls its deleter when the view is no longer used.
-  [[nodiscard]] static array_view from_dlpack(const DLManagedTensor& tensor);
+  /// The caller keeps `tensor`, and calls its deleter when the view is no longer used. On a GPU, `stream` is
+  /// the one that its producer was told to order it on; DLPack's default is 1.
+  [[nodiscard]] static array_view from_dlpack(const DLManagedTensor& tensor,
+                                              std::optional<std::uint64_t> stream = 1);
 
   /// The view as array-interface JSON, version 3.
   [[nodiscard]] std::string to_array_interface() const;

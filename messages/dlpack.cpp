@@ -40,12 +40,13 @@ bool is_gpu_memory(DLDevice device) {
   }
 }
 
-array_view read_view(const DLTensor& tensor) {
+array_view read_view(const DLTensor& tensor, std::optional<std::uint64_t> stream) {
   if (tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
     refuse("no valid shape");
   }
   array_spec spec{read_type(tensor.dtype), {tensor.shape, tensor.shape + tensor.ndim}};
   view_options options{.on_gpu = is_gpu_memory(tensor.device)};
+  options.stream = options.on_gpu ? stream : std::nullopt;
   if (tensor.strides != nullptr) {
     options.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
     for (std::int64_t& stride : options.strides) {  // DLPack counts elements.
@@ -60,8 +61,8 @@ array_view read_view(const DLTensor& tensor) {
 
 }  // namespace
 
-array_view array_view::from_dlpack(const DLManagedTensor& tensor) {
-  return explain_failure([] { return "DLPack tensor"; }, [&] { return read_view(tensor.dl_tensor); });
+array_view array_view::from_dlpack(const DLManagedTensor& tensor, std::optional<std::uint64_t> stream) {
+  return explain_failure([] { return "DLPack tensor"; }, [&] { return read_view(tensor.dl_tensor, stream); });
 }
 
 }  // namespace troupe

@@ -32,7 +32,7 @@ public:
   /// If set, what `node::join` does on this thread. The simulator sets it.
   [[nodiscard]] static std::function<node(const node_options&)>& join_override();
 
-  node_core(std::shared_ptr<environment> home, job_settings job, const node_options& options);
+  node_core(std::shared_ptr<environment> home, job_settings job, node_options options);
   ~node_core();
 
   /// These six need no baton.

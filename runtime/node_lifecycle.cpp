@@ -21,10 +21,10 @@ constexpr duration goodbye_limit = 10s;
 
 }  // namespace
 
-node_core::node_core(std::shared_ptr<environment> home, job_settings job, const node_options& options)
+node_core::node_core(std::shared_ptr<environment> home, job_settings job, node_options options)
     : home_{std::move(home)},
       job_{std::move(job)},
-      options_{options},
+      options_{std::move(options)},
       handle_{std::shared_ptr<node_core>{std::shared_ptr<void>{}, this}, false} {}
 
 node_core::~node_core() = default;

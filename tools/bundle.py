@@ -1,4 +1,4 @@
-"""Packs what a GPU host needs to check and time Troupe: bundle.py BUILD. It needs only glibc and CUDA there."""
+"""Packs what a host with only glibc and CUDA needs to check and time its GPU: bundle.py BUILD."""
 
 import gzip
 import re
@@ -36,8 +36,8 @@ def fill(folder: Path, build: Path) -> None:
         subprocess.run(["strip", "-o", folder / "bin" / name, build / "bin" / name], check=True)
         for library, file in libraries_of(build / "bin" / name).items():
             shutil.copyfile(file, folder / "lib" / library)
-    for file in DATA.glob("*-ubyte.gz"):
-        copy_sample(file, folder / "data" / file.name, 6000 if file.name.startswith("train") else 1000)
+    for data in DATA.glob("*-ubyte.gz"):
+        copy_sample(data, folder / "data" / data.name, 6000 if data.name.startswith("train") else 1000)
     (folder / "data" / "SOURCE").write_text(
         "The first samples of Fashion-MNIST, by Zalando SE, MIT licence.\n"
     )

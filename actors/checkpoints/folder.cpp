@@ -57,6 +57,7 @@ std::vector<path> list_checkpoints(disk& files, const path& folder) {
 
 std::vector<std::string> folder_survey::warnings() const {
   std::vector<std::string> lines;
+  lines.reserve(drafts.size() + damaged.size());
   for (const path& draft : drafts) {
     lines.push_back(fmt::format("{} is a save that did not finish", draft.string()));
   }

@@ -106,7 +106,7 @@ future<std::shared_ptr<checkpoint_keeper>> checkpoint_keeper::open(const std::sh
   future<void> seen = future_access::chain(std::move(locked), [=] { return shards->probe(probe, token); });
   return future_access::transform(std::move(seen), [self](const result<void>& outcome) {
     outcome.value();
-    return self;
+    return std::shared_ptr{self};
   });
 }
 

@@ -1,6 +1,8 @@
 #include <troupe/actors/collectives/gpu_staging.hpp>
 #include <troupe/kernels/gpu/mirror.hpp>
 
+#include <algorithm>
+
 namespace troupe {
 
 gpu_staging::gpu_staging(node& home, int rank, int ranks, request& call) : porter_{home} {
@@ -48,7 +50,33 @@ void gpu_staging::redirect(int rank, request& call) {
     output_ = porter_.mirror(*call.output, 0, 0);
   }
   call.output = output_ ? &output_->host() : call.output;
+  for (const gpu::mirror* side : {input_.get(), in_place ? nullptr : output_.get()}) {
+    if (auto wait = side != nullptr ? side->wait_for_stream() : nullptr) {
+      waits_.push_back(std::move(wait));
+    }
+  }
   call.staging = this;
+}
+
+void gpu_staging::watch_streams(node& home, std::function<void()> resume) {
+  if (waits_.empty()) {
+    return;
+  }
+  waited_ = std::make_shared<std::optional<result<void>>>();
+  detail::future_access::when_ready(
+      home.offload(
+          [waits = std::move(waits_)] { std::ranges::for_each(waits, [](const auto& wait) { wait(); }); }),
+      [waited = waited_, resume = std::move(resume)](const result<void>& outcome) {
+        *waited = outcome;
+        resume();
+      });
+}
+
+bool gpu_staging::is_ready() const {
+  if (waited_ && *waited_) {
+    (*waited_)->value();
+  }
+  return !waited_ || waited_->has_value();
 }
 
 void gpu_staging::need_input(std::int64_t first, std::int64_t count) {

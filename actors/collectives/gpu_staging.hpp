@@ -22,6 +22,13 @@ public:
   gpu_staging(const gpu_staging&) = delete;
   gpu_staging& operator=(const gpu_staging&) = delete;
 
+  /// Calls `resume` with the baton when the views' streams are ready, unless they are already. Another thread
+  /// waits for them, so that the node goes on meanwhile.
+  void watch_streams(node& home, std::function<void()> resume);
+
+  /// Whether the call may begin. Throws if a stream has failed.
+  [[nodiscard]] bool is_ready() const;
+
   void need_input(std::int64_t first, std::int64_t count);
   void output_is_final(std::int64_t first, std::int64_t count);
 
@@ -36,6 +43,8 @@ private:
   porter::place input_place_;
   std::shared_ptr<gpu::mirror> input_;
   std::shared_ptr<gpu::mirror> output_;
+  std::vector<std::function<void()>> waits_;
+  std::shared_ptr<std::optional<result<void>>> waited_;  // Null if there is no need to.
 };
 
 }  // namespace troupe

@@ -1,3 +1,4 @@
+#include <troupe/actors/collectives/gpu_staging.hpp>
 #include <troupe/actors/collectives/group_engine.hpp>
 #include <troupe/messages/failure.hpp>
 #include <troupe/runtime/links/link_table.hpp>
@@ -118,6 +119,13 @@ void group_engine::submit(request& call) {
   if (call.partner >= 0) {
     id = call.sending ? transfer_track(rank_, call.partner, formed_.seats_size())
                       : transfer_track(call.partner, rank_, formed_.seats_size());
+  }
+  if (call.staging != nullptr) {
+    call.staging->watch_streams(home_.handle(), [id, engine = weak_from_this()] {
+      if (const auto alive = engine.lock()) {
+        alive->drive(id, alive->tracks_.at(id));
+      }
+    });
   }
   timed_track& entry = track_for(id);
   entry.calls.submit(call);

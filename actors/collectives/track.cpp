@@ -1,4 +1,5 @@
 #include <troupe/actors/collectives/elements.hpp>
+#include <troupe/actors/collectives/gpu_staging.hpp>
 #include <troupe/actors/collectives/track.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/runtime/future_state.hpp>
@@ -53,6 +54,9 @@ std::optional<result<void>> track::step(const call_port& way, request* own) {
     return end_->second;
   }
   if (phase_ == phase::idle) {
+    if (own != nullptr && own->staging != nullptr && !own->staging->is_ready()) {
+      return std::nullopt;
+    }
     opening_.begin(way, own);
     phase_ = phase::opening;
   }

@@ -5,11 +5,14 @@
 #include <troupe/messages/array_sharing.hpp>
 #include <troupe/messages/overlap.hpp>
 
+#include <absl/container/flat_hash_set.h>
+
 #include <algorithm>
 
 namespace troupe {
 namespace {
 
+using name_set = absl::flat_hash_set<std::string_view>;
 using request = message<proto::DeviceWork>;
 using outcome = result<message<proto::DeviceDone>>;
 
@@ -34,18 +37,30 @@ request work_of(std::span<const operator_descriptor> operators) {
   return work;
 }
 
-bool is_written(std::span<const operator_descriptor> operators, const std::string& name) {
-  return std::ranges::any_of(operators, [&](const operator_descriptor& descriptor) {
-    return std::ranges::find(descriptor.outputs(), name) != descriptor.outputs().end();
-  });
+name_set outputs_of(std::span<const operator_descriptor> operators) {
+  name_set names;
+  for (const operator_descriptor& descriptor : operators) {
+    names.insert(descriptor.outputs().begin(), descriptor.outputs().end());
+  }
+  return names;
 }
 
-void check_apart(std::span<const operator_descriptor> operators, std::span<const binding> bindings) {
-  for (const binding& written : bindings) {
-    for (const binding& other : bindings) {
-      if (&written != &other && surely_overlap(written.memory, other.memory) &&
-          is_written(operators, written.name)) {
-        refuse("the memory bound to '{}' is written, and overlaps that of '{}'", written.name, other.name);
+/// In the order of their addresses, a binding need only be compared with those that start before it ends.
+void check_apart(std::span<const binding> bindings, const name_set& written) {
+  std::vector<const binding*> sorted;
+  for (const binding& entry : bindings) {
+    if (entry.memory.contiguous() && entry.memory.size() > 0) {
+      sorted.push_back(&entry);
+    }
+  }
+  std::ranges::stable_sort(sorted, {}, [](const binding* entry) { return entry->memory.data(); });
+  for (auto one = sorted.begin(); one != sorted.end(); ++one) {
+    for (auto other = one + 1; other != sorted.end() && surely_overlap((*one)->memory, (*other)->memory);
+         ++other) {
+      for (const auto& [target, rest] : {std::pair{*one, *other}, {*other, *one}}) {
+        if (written.contains(target->name)) {
+          refuse("the memory bound to '{}' is written, and overlaps that of '{}'", target->name, rest->name);
+        }
       }
     }
   }
@@ -99,7 +114,8 @@ void device::run(std::span<const operator_descriptor> operators, std::span<const
   const detail::patience limit =
       session_->is_local() ? detail::patience::unlimited : detail::patience::node_timeout;
 
-  check_apart(operators, bindings);
+  const name_set written = outputs_of(operators);
+  check_apart(bindings, written);
   request work = work_of(operators);
   std::vector<const array_view*> returned;
   const porter carrier{session_->home()};
@@ -116,7 +132,7 @@ void device::run(std::span<const operator_descriptor> operators, std::span<const
       continue;
     }
     work.arrays.push_back(carrier.copy_of(memory));
-    if (!memory.read_only() && is_written(operators, name)) {
+    if (!memory.read_only() && written.contains(name)) {
       entry.set_returned(true);
       returned.push_back(&memory);
     }

@@ -26,9 +26,8 @@ array fake_gpu::upload(const array_view& values, std::optional<std::uint64_t> st
   if (values.size() == 0) {
     return array::adopt({nullptr, values.spec(), {.on_gpu = true, .stream = stream}}, nullptr);
   }
-  const auto pool = std::make_shared<gpu::device_pool>(driver_);
-  const std::shared_ptr<void> memory = pool->allocate(values.size_bytes(), pool->stream());
-  driver_->drain(pool->stream());
+  const std::shared_ptr<void> memory =
+      std::make_shared<gpu::device_pool>(driver_)->allocate_apart(values.size_bytes());
   values.copy_to({memory.get(), values.spec()});
   return array::adopt({memory.get(), values.spec(), {.on_gpu = true, .stream = stream}}, memory);
 }

@@ -30,7 +30,6 @@ template <class Work>
 void porter::on_card(int number, const Work& work) const {
   const std::shared_ptr<card> own = all_cards().at(number);
   const std::lock_guard lock{own->mutex};
-  own->queue.collect();
   const result<void> queued = detail::attempt([&] { work(own->queue); });
   const result<void> finished = detail::attempt([&] { own->queue.sync(); });
   explain_failure([number] { return fmt::format("GPU {}", number); },
@@ -70,7 +69,7 @@ array porter::allocate(place where, array_spec spec) const {
     return array::allocate(std::move(spec));
   }
   std::shared_ptr<void> memory;
-  on_card(*where, [&](gpu::backend& queue) { memory = queue.allocate(spec.size_bytes()); });
+  on_card(*where, [&](gpu::backend& queue) { memory = queue.allocate_apart(spec.size_bytes()); });
   return array::adopt({memory.get(), std::move(spec), {.on_gpu = true}}, memory);
 }
 
@@ -95,6 +94,8 @@ void porter::copy(std::span<const haul> hauls) const {
     if (!source.contiguous() || !target.contiguous() || (from && to && from != to)) {
       copy(copy_of(source), target);
     } else if (from || to) {
+      wait_for(source);
+      wait_for(target);
       by_card[from ? *from : *to].push_back({source, target});
     }
   }
@@ -107,11 +108,6 @@ void porter::copy_through(int number, std::span<const haul> hauls) const {
   on_card(number, [&](gpu::backend& queue) {
     std::vector<gpu::download> downloads;
     for (const auto& [source, target] : hauls) {
-      for (const array_view* end : {&source, &target}) {
-        if (end->on_gpu()) {
-          queue.accept(*end);
-        }
-      }
       if (!target.on_gpu()) {
         downloads.push_back({source.data(), writable_bytes(target)});
       } else if (source.on_gpu()) {
@@ -127,16 +123,14 @@ void porter::copy_through(int number, std::span<const haul> hauls) const {
 
 void porter::wait_for(const array_view& view) const {
   if (const place where = view.stream() ? place_of(view) : std::nullopt) {
-    on_card(*where, [&](gpu::backend& queue) { queue.accept(view); });
+    all_cards()[*where]->queue.card()->drain(gpu::stream_id{*view.stream()});
   }
 }
 
 void porter::zero(const array_view& target) const {
   if (const place where = place_of(target)) {
-    on_card(*where, [&](gpu::backend& queue) {
-      queue.accept(target);
-      gpu::fill(queue, target, 0);
-    });
+    wait_for(target);
+    on_card(*where, [&](gpu::backend& queue) { gpu::fill(queue, target, 0); });
   } else {
     std::ranges::fill(writable_bytes(target), std::byte{});
   }
@@ -144,11 +138,10 @@ void porter::zero(const array_view& target) const {
 
 void porter::add(const array_view& term, const array_view& total) const {
   if (const place where = place_of(total)) {
-    on_card(*where, [&](gpu::backend& queue) {
-      queue.accept(term);
-      queue.accept(total);
-      gpu::reduce(queue, reduce_op::sum, std::array{term, total}, total);
-    });
+    wait_for(term);
+    wait_for(total);
+    on_card(*where,
+            [&](gpu::backend& queue) { gpu::reduce(queue, reduce_op::sum, std::array{term, total}, total); });
   } else {
     cpu::combine(reduce_op::sum, total.type(), term.data(), total.data(), total.writable_data(),
                  total.size());
@@ -158,10 +151,10 @@ void porter::add(const array_view& term, const array_view& total) const {
 std::optional<std::pair<std::int64_t, double>> porter::find_non_finite(const array_view& values) const {
   std::int64_t first = 0;
   if (const place where = place_of(values)) {
+    wait_for(values);
     on_card(*where, [&](gpu::backend& queue) {
       const std::shared_ptr<void> memory = queue.allocate(sizeof first);
       const array_view found{memory.get(), {element_type::int64, {1}}, {.on_gpu = true}};
-      queue.accept(values);
       gpu::find_non_finite(queue, values, found);
       queue.copy_to_host(found.data(), std::as_writable_bytes(std::span{&first, 1}));
     });

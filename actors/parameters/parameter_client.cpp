@@ -8,6 +8,19 @@ namespace troupe {
 
 using detail::future_access;
 
+namespace {
+
+/// Before the baton is taken, so that the node goes on meanwhile.
+void wait_for_streams(node& home, const std::vector<gradient>& gradients) {
+  for (const gradient& given : gradients) {
+    if (given.values.stream()) {
+      porter{home}.wait_for(given.values);
+    }
+  }
+}
+
+}  // namespace
+
 future<parameter_client> parameter_client::connect_async(node& home, const client_options& options) {
   const node_access guard{home};
   return future_access::chain(find_shards(home, options), [options](std::shared_ptr<shard_set> shards) {
@@ -65,11 +78,13 @@ future<push_outcome> parameter_client::push_async(const std::vector<gradient>& g
 future<round_trip> parameter_client::push_pull_async(const std::vector<gradient>& gradients,
                                                      const std::vector<std::string>& names,
                                                      const push_options& options) {
+  wait_for_streams(own().home(), gradients);
   const node_access guard{own().home()};
   if (own().is_ready()) {
     return own().in_turn(false, [&] { return own().push(gradients, names, options, false); });
   }
   std::vector<gradient> copies;
+  copies.reserve(gradients.size());
   std::vector<array> memory;
   for (const auto& [name, values, keys] : gradients) {
     copies.push_back({name, memory.emplace_back(porter{own().home()}.copy_of(values)),
@@ -83,6 +98,7 @@ future<round_trip> parameter_client::push_pull_async(const std::vector<gradient>
 round_trip parameter_client::push_pull(const std::vector<gradient>& gradients,
                                        const std::vector<std::string>& names, const push_options& options) {
   detail::check_may_block().value();
+  wait_for_streams(own().home(), gradients);
   future<round_trip> sent;
   {
     const node_access guard{own().home()};

@@ -28,8 +28,8 @@ public:
             [this](const message<proto::Elect>& in) {
               return serve<proto::Elected>([&](const auto& call) { elect(in.body, call); });
             },
-            [this](message<proto::Stage>& in) {
-              return serve<void>([&](const auto& call) { stage(std::move(in), call); });
+            [this](const message<proto::Stage>& in) {
+              return serve<void>([&](const auto& call) { stage(in, call); });
             },
             [this](const message<proto::Commit>& in) {
               return serve<void>([&](const auto& call) {
@@ -174,12 +174,12 @@ private:
     }
   }
 
-  void stage(message<proto::Stage> request, const deferred<>& call) {
+  void stage(const message<proto::Stage>& request, const deferred<>& call) {
     const std::int64_t term = request.body.term();
     check_may_stage(term);
     term_ = term;
     engine_.reset();
-    shard_engine::start(self_, std::move(request))
+    shard_engine::start(self_, request)
         .then(
             self_,
             [this, call, number = ++stagings_](std::shared_ptr<shard_engine> started) {

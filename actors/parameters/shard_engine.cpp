@@ -5,7 +5,8 @@
 
 namespace troupe {
 
-future<std::shared_ptr<shard_engine>> shard_engine::start(actor_context& self, message<proto::Stage> staged) {
+future<std::shared_ptr<shard_engine>> shard_engine::start(actor_context& self,
+                                                          const message<proto::Stage>& staged) {
   using detail::future_access;
   const device_manager devices{self};
   const proto::Stage& body = staged.body;

@@ -12,7 +12,7 @@ class shard_engine {
 public:
   /// Ready when the values are on the device.
   [[nodiscard]] static future<std::shared_ptr<shard_engine>> start(actor_context& self,
-                                                                   message<proto::Stage> staged);
+                                                                   const message<proto::Stage>& staged);
 
   shard_engine(actor_context& self, device_manager devices, proto::Service service,
                std::shared_ptr<const shard_layout> layout, device opened, shard_values<row_store> values);

@@ -102,7 +102,13 @@ void training_state::report(std::int64_t index, partial_sums::partial leaf) {
   if (const auto fault = push_.has_objection() ? std::nullopt : find_fault(leaf)) {
     object(index, *fault);
   }
-  sums_.add(index, std::move(leaf));
+  try {
+    sums_.add(index, std::move(leaf));
+  } catch (const error& failure) {  // Other slices have gone with it, so the step must not be applied.
+    *push_.mutable_objection() =
+        to_proto(failure.during(fmt::format("adding slice {} on rank {}", index, setup_.rank)));
+    throw;
+  }
 }
 
 message<proto::TakeStep> training_state::finish_step() {

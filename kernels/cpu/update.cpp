@@ -92,21 +92,26 @@ void update_block(const weight_update<T>& work, const T* left, const T* right, s
   T* const weights = work.weights;
   const std::array<T*, 2> state = work.state;
   const std::span<T* const> copies = work.streaming ? std::span<T* const>{} : work.copies;
+  // Where there are copies, other processes have just read them and written some gradients, so these lie in
+  // other cores' caches. Otherwise the processor fetches ahead better by itself.
+  const auto fetch_ahead = [shared = !work.copies.empty()](const T* now) {
+    if (shared) {
+      prefetch(now + prefetch_distance, 1);
+    }
+  };
   sweep<T>(count, [&](auto tag, std::size_t i) HWY_ATTR {
     const std::size_t at = offset + i;
-    // Other processes have just written some gradients and read the copies, so these lie in other cores'
-    // caches.
-    __builtin_prefetch(left + i + prefetch_distance);
+    fetch_ahead(left + i);
     for (T* copy : copies) {
       prefetch_for_writing(copy + at + prefetch_distance);
     }
     auto gradient = hn::LoadU(tag, left + i);
     if (right != nullptr) {
-      __builtin_prefetch(right + i + prefetch_distance);
+      fetch_ahead(right + i);
       gradient = gradient + hn::LoadU(tag, right + i);
     }
     const auto load = [&](const T* values) HWY_ATTR {
-      __builtin_prefetch(values + at + prefetch_distance);
+      fetch_ahead(values + at);
       return hn::LoadU(tag, values + at);
     };
     auto weight = load(weights);

@@ -1,49 +1,20 @@
 #include <troupe/kernels/cuda/cublas.hpp>
+#include <troupe/kernels/cuda/driver_api.hpp>
 #include <troupe/kernels/cuda/grid.hpp>
-#include <troupe/kernels/cuda/shared_library.hpp>
-
-#include <cuda.h>
 
 #include <atomic>
+#include <bit>
+#include <chrono>
 #include <limits>
 #include <mutex>
 #include <optional>
+#include <thread>
 
 namespace troupe::gpu {
 namespace {
 
-/// Gives the calling thread its CUDA context back, since the caller may use CUDA too. cudaSetDevice cannot:
-/// it would make a context on GPU 0 for a thread that had none.
-class context_restorer {
-public:
-  context_restorer() {
-    if (const CUresult status = functions().get(&outer_); status != CUDA_SUCCESS) {
-      fail(errc::system, "cuCtxGetCurrent: error {}", static_cast<int>(status));
-    }
-  }
-  ~context_restorer() { std::ignore = functions().set(outer_); }  // Its owner's next call reports a bad one.
-
-  context_restorer(const context_restorer&) = delete;
-  context_restorer& operator=(const context_restorer&) = delete;
-
-private:
-  struct loaded_functions {
-    shared_library library{"libcuda.so.1"};
-    decltype(&cuCtxGetCurrent) get = library.find<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
-    decltype(&cuCtxSetCurrent) set = library.find<decltype(cuCtxSetCurrent)>("cuCtxSetCurrent");
-  };
-
-  static const loaded_functions& functions() {
-    static const loaded_functions loaded;
-    return loaded;
-  }
-
-  CUcontext outer_ = nullptr;
-};
-
 cudaStream_t native(stream_id stream) {
-  return reinterpret_cast<cudaStream_t>(
-      stream);  // NOLINT(performance-no-int-to-ptr): the array interface's form.
+  return std::bit_cast<cudaStream_t>(stream);
 }
 
 cudaEvent_t native(const event& point) {
@@ -75,10 +46,7 @@ public:
   [[nodiscard]] bool is_broken() const override { return broken_; }
 
   [[nodiscard]] bool owns(const void* address) override {
-    cudaPointerAttributes found{};
-    check(cudaPointerGetAttributes(&found, address), "cudaPointerGetAttributes");
-    return (found.type == cudaMemoryTypeDevice || found.type == cudaMemoryTypeManaged) &&
-           found.device == ordinal_;
+    return driver_api::loaded().owner_of(address) == ordinal_;
   }
 
   [[nodiscard]] stream_id make_stream() override {
@@ -112,6 +80,25 @@ public:
 
   void finish(const event& point) override {
     call("cudaEventSynchronize", [&] { return cudaEventSynchronize(native(point)); });
+  }
+
+  // cudaEventSynchronize would spin for as long as the kernels take.
+  void await(const event& point) override {
+    using namespace std::chrono_literals;
+    for (const auto start = std::chrono::steady_clock::now(); !is_done(point);) {
+      if (std::chrono::steady_clock::now() - start > 200us) {
+        std::this_thread::sleep_for(20us);
+      }
+    }
+  }
+
+  [[nodiscard]] bool is_done(const event& point) override {
+    cudaError_t status = cudaSuccess;
+    call("cudaEventQuery", [&] {
+      status = cudaEventQuery(native(point));
+      return status == cudaErrorNotReady ? cudaSuccess : status;
+    });
+    return status == cudaSuccess;
   }
 
   [[nodiscard]] void* allocate(std::int64_t bytes, stream_id stream) override {
@@ -153,6 +140,11 @@ public:
   }
 
 private:
+  [[noreturn]] static void complain(cudaError_t status, std::string_view name) {
+    fail(status == cudaErrorMemoryAllocation ? errc::out_of_memory : errc::system, "{}: {}", name,
+         cudaGetErrorString(status));
+  }
+
   void check(cudaError_t status, std::string_view name) {
     if (status == cudaSuccess) {
       return;
@@ -163,15 +155,17 @@ private:
         probe != cudaSuccess && probe != cudaErrorNotReady && probe != cudaErrorMemoryAllocation) {
       broken_ = true;
     }
-    fail(status == cudaErrorMemoryAllocation ? errc::out_of_memory : errc::system, "{}: {}", name,
-         cudaGetErrorString(status));
+    complain(status, name);
   }
 
   /// Makes one call of CUDA's with this GPU current.
   template <class Work>
   void call(std::string_view name, const Work& work) {
     const context_restorer restorer;
-    check(cudaSetDevice(ordinal_), "cudaSetDevice");
+    if (const cudaError_t status = cudaSetDevice(ordinal_); status != cudaSuccess) {
+      broken_ = broken_ || status != cudaErrorMemoryAllocation;
+      complain(status, "cudaSetDevice");
+    }
     check(work(), name);
   }
 

@@ -129,11 +129,9 @@ void backend::fetch(std::span<const download> downloads) {
 }
 
 void backend::accept(const array_view& memory) {
-  if (memory.size() > 0 && !card_->owns(memory.data())) {
-    refuse("{} is not in this GPU's memory", to_string(memory.spec()));
-  }
-  if (memory.stream()) {
+  if (memory.stream() && std::ranges::count(awaited_, *memory.stream()) == 0) {
     card_->wait(own().memory->stream(), card_->record(stream_id{*memory.stream()}));
+    awaited_.push_back(*memory.stream());
   }
 }
 
@@ -149,6 +147,7 @@ std::int64_t* backend::watch(std::function<void(std::int64_t)> complain) {
 }
 
 std::function<void()> backend::finish(std::vector<download> downloads) {
+  awaited_.clear();
   event done;
   try {
     done = card_->record(flush());

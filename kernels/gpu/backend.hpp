@@ -35,6 +35,11 @@ public:
 
   [[nodiscard]] std::shared_ptr<void> allocate(std::int64_t bytes) override;
 
+  /// Memory for a client's array: any stream may use it at once, and it is freed as soon as it is dropped.
+  [[nodiscard]] std::shared_ptr<void> allocate_apart(std::int64_t bytes) {
+    return own().memory->allocate_apart(bytes);
+  }
+
   /// New memory with these contents. The copy does not wait for earlier kernels.
   [[nodiscard]] std::shared_ptr<void> allocate_copy(byte_range source);
 
@@ -46,7 +51,8 @@ public:
   void copy_to_host(const std::byte* source, std::span<std::byte> target) override;
   void fetch(std::span<const download> downloads);
 
-  /// Later work waits for the view's stream. Throws unless the view is in this GPU's memory.
+  /// Later work waits for the stream of a view on this GPU. Between two calls of `finish`, each stream counts
+  /// once.
   void accept(const array_view& memory);
 
   [[nodiscard]] std::optional<std::uint64_t> stream() override;
@@ -104,6 +110,7 @@ private:
   bool uploading_ = false;      // The kernels' stream has yet to wait for some upload.
   std::exception_ptr dropped_;  // Why jobs that were held back have never run.
   std::vector<std::function<void()>> checks_;
+  std::vector<std::uint64_t> awaited_;
 };
 
 }  // namespace troupe::gpu

@@ -56,10 +56,12 @@ public:
   [[nodiscard]] virtual event record(stream_id stream) = 0;
   virtual void wait(stream_id stream, const event& point) = 0;
 
+  [[nodiscard]] virtual bool is_done(const event& point) = 0;
+
   /// These block. `await` is for a thread that has nothing else to do.
   virtual void drain(stream_id stream) = 0;
   virtual void finish(const event& point) = 0;
-  virtual void await(const event& point) { finish(point); }
+  virtual void await(const event& point) = 0;
 
   /// The memory may be used from the one point in a stream to the other.
   [[nodiscard]] virtual void* allocate(std::int64_t bytes, stream_id stream) = 0;
@@ -79,8 +81,7 @@ public:
   void settle(stream_id stream) noexcept {
     try {
       drain(stream);
-    } catch (
-        const std::exception&) {  // NOLINT(bugprone-empty-catch): the context is broken, and runs nothing.
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a broken context runs nothing.
     }
   }
 };

@@ -111,6 +111,12 @@ void fake_driver::wait(stream_id stream, const event& point) {
   backlog_of(stream).work.emplace_back([this, point] { run_to(*static_cast<const mark*>(point.get())); });
 }
 
+bool fake_driver::is_done(const event& point) {
+  const auto lock = begin_call("is_done");
+  const mark& wanted = *static_cast<const mark*>(point.get());
+  return backlog_of(wanted.stream).done >= wanted.done;
+}
+
 void fake_driver::drain(stream_id stream) {
   const std::lock_guard lock{mutex_};
   run_to(end_of(stream));

@@ -47,6 +47,7 @@ public:
   void destroy(stream_id stream) noexcept override { settle(stream); }
   [[nodiscard]] event record(stream_id stream) override;
   void wait(stream_id stream, const event& point) override;
+  [[nodiscard]] bool is_done(const event& point) override;
   void drain(stream_id stream) override;
   void finish(const event& point) override;
   void await(const event& point) override;

@@ -25,12 +25,16 @@ mirror::~mirror() {
   }
 }
 
+std::function<void()> mirror::wait_for_stream() const {
+  if (!ready_ || card_->is_done(ready_)) {
+    return nullptr;
+  }
+  return [card = card_, point = ready_] { card->await(point); };
+}
+
 void mirror::copy(way& along, const array_view& target, const array_view& source, std::int64_t first,
                   std::int64_t count) {
-  // Not sooner, since mirrors share these streams, and an earlier one's copies would wait too.
-  if (!std::exchange(along.used, true) && ready_) {
-    card_->wait(along.stream, ready_);
-  }
+  along.used = true;
   const std::int64_t width = size_of(source.type());
   card_->copy(target.writable_data() + (first * width), source.data() + (first * width), count * width,
               along.stream);

@@ -9,7 +9,8 @@ namespace troupe::gpu {
 /// copies overlap the algorithm. Positions count elements.
 class mirror {
 public:
-  /// Copies will wait for what the view's stream has now. Only `[first, end)` is ever read from the GPU.
+  /// No copy may start before the view's stream has done what it has now. Only `[first, end)` is ever read
+  /// from the GPU.
   mirror(backend& device, array_view original, std::int64_t first, std::int64_t end);
 
   /// Waits for the copies that are under way.
@@ -19,6 +20,9 @@ public:
   mirror& operator=(const mirror&) = delete;
 
   [[nodiscard]] const array_view& host() const noexcept { return host_; }
+
+  /// Null if the view's stream has got there, and otherwise a function that waits for it, on any thread.
+  [[nodiscard]] std::function<void()> wait_for_stream() const;
 
   /// Returns when these elements have come. The host may not write to any that have yet to.
   void need(std::int64_t first, std::int64_t count);

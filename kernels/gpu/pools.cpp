@@ -16,6 +16,15 @@ std::shared_ptr<void> device_pool::allocate(std::int64_t bytes, stream_id first_
           }};
 }
 
+std::shared_ptr<void> device_pool::allocate_apart(std::int64_t bytes) {
+  std::shared_ptr<void> memory{card_->allocate(bytes, stream_), [self = shared_from_this()](void* dropped) {
+                                 self->card_->release(dropped, self->stream_);
+                                 self->card_->settle(self->stream_);
+                               }};
+  card_->drain(stream_);
+  return memory;
+}
+
 void device_pool::collect() noexcept {
   const std::lock_guard lock{mutex_};
   for (void* memory : returned_) {
@@ -30,31 +39,33 @@ pinned_pool::~pinned_pool() {
   }
 }
 
-std::shared_ptr<std::byte> pinned_pool::take(std::int64_t bytes) {
-  buffer taken{nullptr, bytes};
-  {
-    const std::lock_guard lock{mutex_};
-    const auto fits = [bytes](const buffer& spare) {
-      return spare.bytes >= bytes && spare.bytes / 2 <= bytes;
-    };
-    if (const auto found = std::ranges::find_if(spares_, fits); found != spares_.end()) {
-      taken = *found;
-      spares_.erase(found);
-    }
+pinned_pool::buffer pinned_pool::make(std::int64_t bytes) {
+  for (; held_ + bytes > 2 * std::max(peak_, in_use_ + bytes); spares_.erase(spares_.begin())) {
+    held_ -= spares_.front().bytes;
+    card_->release_pinned(spares_.front().start);
   }
-  if (taken.start == nullptr) {
-    taken.start = static_cast<std::byte*>(card_->allocate_pinned(bytes));
-  }
-  return {taken.start, [self = shared_from_this(), taken](std::byte*) { self->give_back(taken); }};
+  const buffer made{static_cast<std::byte*>(card_->allocate_pinned(bytes)), bytes};
+  held_ += bytes;
+  return made;
 }
 
-void pinned_pool::give_back(buffer spare) noexcept {
+std::shared_ptr<std::byte> pinned_pool::take(std::int64_t bytes) {
   const std::lock_guard lock{mutex_};
-  if (spares_.size() == max_spares) {
-    card_->release_pinned(spares_.front().start);
-    spares_.erase(spares_.begin());
+  const auto found = std::ranges::find_if(
+      spares_, [bytes](const buffer& spare) { return spare.bytes >= bytes && spare.bytes / 2 <= bytes; });
+  buffer taken{};
+  if (found != spares_.end()) {
+    taken = *found;
+    spares_.erase(found);
+  } else {
+    taken = make(bytes);
   }
-  spares_.push_back(spare);
+  peak_ = std::max(peak_, in_use_ += taken.bytes);
+  return {taken.start, [self = shared_from_this(), taken](std::byte*) {
+            const std::lock_guard returning{self->mutex_};
+            self->in_use_ -= taken.bytes;
+            self->spares_.push_back(taken);
+          }};
 }
 
 }  // namespace troupe::gpu

@@ -25,6 +25,9 @@ public:
   /// It may be used from this point of `first_user` on.
   [[nodiscard]] std::shared_ptr<void> allocate(std::int64_t bytes, stream_id first_user);
 
+  /// This one blocks, and frees without `collect`. Use it only where the stream is never busy for long.
+  [[nodiscard]] std::shared_ptr<void> allocate_apart(std::int64_t bytes);
+
   /// Frees, in the order of the stream, what has come back. So all its uses must be queued by now.
   void collect() noexcept;
 
@@ -35,7 +38,8 @@ private:
   std::vector<void*> returned_;
 };
 
-/// Pinning is slow, so a few buffers are kept. No copy may be under way when one comes back.
+/// Pinning is slow, so buffers are kept, up to twice the most bytes that have been in use at once. No copy
+/// may be under way when one comes back.
 class pinned_pool : public std::enable_shared_from_this<pinned_pool> {
 public:
   explicit pinned_pool(std::shared_ptr<driver> card) : card_{std::move(card)} {}
@@ -47,18 +51,19 @@ public:
   [[nodiscard]] std::shared_ptr<std::byte> take(std::int64_t bytes);
 
 private:
-  static constexpr std::size_t max_spares = 16;
-
   struct buffer {
     std::byte* start;
     std::int64_t bytes;
   };
 
-  void give_back(buffer spare) noexcept;
+  [[nodiscard]] buffer make(std::int64_t bytes);
 
   std::shared_ptr<driver> card_;
   std::mutex mutex_;
   std::vector<buffer> spares_;  // Oldest first.
+  std::int64_t held_ = 0;
+  std::int64_t in_use_ = 0;
+  std::int64_t peak_ = 0;
 };
 
 }  // namespace troupe::gpu

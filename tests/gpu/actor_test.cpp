@@ -94,10 +94,10 @@ BOOST_AUTO_TEST_CASE(a_thousand_tensors_take_one_launch) {
     floats weights(3000);
     const floats ones(3, 1);
     std::vector<binding> bindings{{"g", ones}};
-    std::vector<operator_descriptor> steps;
-    for (std::size_t i = 0; i < 1000; ++i) {
-      steps.push_back(
-          descend(bindings.emplace_back(std::to_string(i), std::span{weights}.subspan(3 * i, 3)).name, "g"));
+    std::vector<operator_descriptor> steps(1000);
+    for (std::size_t i = 0; i < steps.size(); ++i) {
+      steps[i] =
+          descend(bindings.emplace_back(std::to_string(i), std::span{weights}.subspan(3 * i, 3)).name, "g");
     }
     gpu.run(steps, bindings);
     BOOST_TEST(card.counts().kernels_run == 1);
@@ -208,7 +208,7 @@ BOOST_AUTO_TEST_CASE(a_broken_context_fails_the_actor_and_nothing_falls_back) {
     auto behind = gpu.read_async("x");
     home.sleep(10ms);
     card.break_context();
-    const auto cause = "its context is broken: fake GPU: the test has broken the context";
+    const std::string cause = "its context is broken: fake GPU: the test has broken the context";
     CHECK_THROWS(cause, queued.get());
     CHECK_THROWS(cause, behind.get());
     CHECK_THROWS(cause, gpu.sync());

@@ -14,7 +14,7 @@ namespace {
 
 testing::fake_gpu install_gpu(node& home) {
   testing::fake_gpu card{home};
-  device_manager{home, {.devices = testing::devices_with({card})}};
+  const device_manager started{home, {.devices = testing::devices_with({card})}};
   return card;
 }
 
@@ -60,6 +60,63 @@ BOOST_AUTO_TEST_CASE(an_allreduce_waits_for_the_stream_and_sends_before_all_has_
     BOOST_TEST(overlapped);
     BOOST_TEST(same_bits(card.peek(values), std::vector<float>(100'000, 3)));
     BOOST_TEST(bytes_moved(card) == 800'000);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(collectives_wait_for_a_stream_in_the_background_and_pin_their_memory_once) {
+  testing::cluster{{.nodes = 2}}.run([](node& home) {
+    const testing::fake_gpu card = install_gpu(home);
+    group world{home};
+    std::vector<array> buckets(40);
+    std::ranges::generate(buckets, [&] { return card.upload(std::vector<float>(4), 1); });
+    std::vector<std::int64_t> calls_made;
+    for (int step = 0; step < 3; ++step) {
+      bool begun = false;
+      card.enqueue(1, [&] { begun = true; });
+      std::vector<future<void>> calls;
+      for (const array& bucket : buckets) {
+        fill_later(card, 1, bucket.writable(), 2);
+        calls.push_back(world.allreduce_async(bucket));
+      }
+      BOOST_TEST(!begun);
+      when_all(std::move(calls)).get();
+      BOOST_TEST(same_bits(card.peek(buckets.back()), std::vector<float>(4, 4)));
+      calls_made.push_back(card.counts().calls);
+    }
+    BOOST_TEST(calls_made[2] - calls_made[1] == 40 * 5);  // Two events, a query, and a copy each way.
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_report_that_fails_never_leads_to_a_wrong_step) {
+  for (std::int64_t passing = 0; passing < 20; ++passing) {
+    testing::cluster{{}}.run([&](node& home) {
+      const testing::fake_gpu card = install_gpu(home);
+      training run = start_toy(
+          home, {.samples = 4, .batch = 4, .slices = 4, .optimizer = {.rate = 1}, .arrays_on = "gpu"});
+      for (slice& part : run.next()->slices()) {
+        fill_later(card, 1, part.gradient("w"), static_cast<float>(part.index()));
+        card.fail_after(part.index() == 3 ? passing : 1'000'000);
+        const bool reported = static_cast<bool>(detail::attempt([&] { part.report(0); }));
+        card.fail_after(1'000'000);
+        if (!reported) {
+          part.report(0);
+        }
+      }
+      if (const result<training_step*> outcome = run.next_async().wait()) {
+        BOOST_TEST(same_bits(card.peek(run.weight("w")), std::vector<float>(toy_size, -1)));
+      } else {
+        CHECK_CONTAINS(outcome.failure().what(), "adding slice 3");
+      }
+    });
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_runs_arrays_are_freed_with_it) {
+  testing::cluster{{}}.run([](node& home) {
+    const testing::fake_gpu card = install_gpu(home);
+    train_toy_anywhere(home, toy_on("gpu", "gpu"));
+    home.sleep(std::chrono::seconds{1});
+    BOOST_TEST(card.counts().bytes_in_use == 0);
   });
 }
 

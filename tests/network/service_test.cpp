@@ -50,9 +50,8 @@ BOOST_AUTO_TEST_CASE(large_and_strided_parameters_cross_every_lane_and_results_c
         return client.push_pull({{"large", counting}, {"strided", every_other}}, {"large", "strided"});
       });
       for (std::size_t step = 0; step < kept.size(); ++step) {
-        const auto is_scaled = [factor = -static_cast<float>(step)](float value, float first) {
-          return value == factor * first;
-        };
+        const float factor = -static_cast<float>(step);
+        const auto is_scaled = [factor](float value, float first) { return value == factor * first; };
         BOOST_TEST(std::ranges::equal(kept[step].parameters[0].values.values<float>(), counting, is_scaled));
         BOOST_TEST(std::ranges::equal(kept[step].parameters[1].values.values<float>(),
                                       values_of<float>(every_other), is_scaled));

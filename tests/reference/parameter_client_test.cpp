@@ -28,7 +28,7 @@ BOOST_AUTO_TEST_CASE(a_hundred_parameters_on_ten_shards) {
   std::vector<std::vector<float>> values;
   for (int i = 0; i < 100; ++i) {
     names.push_back("p_" + std::to_string(i));
-    values.emplace_back((i + 1) * 100 / sizeof(float), static_cast<float>(i));
+    values.emplace_back((i + 1) * std::size_t{100} / sizeof(float), static_cast<float>(i));
     client.init(names.back(), values.back());
   }
   client.finish_init();

@@ -28,7 +28,7 @@ std::vector<std::int64_t> race(cluster& job) {
 }
 
 /// How long a call from rank 0 to rank 1 takes after `fault`.
-duration round_trip(cluster& job, const std::function<void()>& fault) {
+duration time_round_trip(cluster& job, const std::function<void()>& fault) {
   duration taken{};
   job.run([&](node& home) {
     offer<counter>(home);
@@ -108,7 +108,7 @@ BOOST_AUTO_TEST_CASE(a_run_that_never_ends_is_stopped) {
 BOOST_AUTO_TEST_CASE(delays_partitions_and_freezes_lose_nothing) {
   const auto check = [this](const std::function<void(cluster&)>& fault) {
     explore({.nodes = 2}, 5, [&](cluster& job) {
-      const duration taken = round_trip(job, [&] { fault(job); });
+      const duration taken = time_round_trip(job, [&] { fault(job); });
       BOOST_CHECK(taken >= 10s && taken < 11s);
     });
   };

@@ -85,7 +85,8 @@ BOOST_AUTO_TEST_CASE(async_waits_for_nobody_and_loses_no_push) {
       }
       std::vector<future<push_outcome>> pushes(10);
       std::ranges::generate(pushes, [&] { return client.push_async({{"w", spread(1)}}); });
-      BOOST_TEST(when_all(std::move(pushes)).get().back().weight == 1);
+      const std::vector outcomes = when_all(std::move(pushes)).get();
+      BOOST_TEST(outcomes.back().weight == 1);
       if (++finished == 3) {
         const pulled all = client.pull({"w"}).at(0);
         BOOST_TEST(level(all) == -30);

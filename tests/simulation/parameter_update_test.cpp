@@ -43,6 +43,7 @@ void follow_pytorch(parameter_client& client, double tolerance) {
   const std::vector<pulled> reached = client.pull({"a", "b"});
   std::vector<T> all = values_of<T>(reached.at(0).values);
   std::ranges::copy(reached.at(1).values.values<T>(), std::back_inserter(all));
+  // NOLINTNEXTLINE(modernize-use-std-numbers): near 1/pi by chance.
   const std::array expected{0.319210665757719, -1.38354011668389, -0.0672292600184212, 0.0064972008928914,
                             3.42976854926072};
   for (std::size_t i = 0; i < expected.size(); ++i) {

@@ -76,7 +76,7 @@ BOOST_AUTO_TEST_CASE(a_full_table_refuses_the_whole_push_on_every_shard) {
                   .width = 2,
                   .bound = 0,
                   .optimizer = optimizer_options{.rate = 1},
-                  .memory_limit = 3 * 8},
+                  .memory_limit = std::int64_t{3} * 8},
                  mode);
       key_list keys(12);
       std::iota(keys.begin(), keys.end(), 0);

@@ -160,6 +160,10 @@ BOOST_AUTO_TEST_CASE(a_dlpack_tensor_is_viewed_in_place) {
   BOOST_TEST(values_of<float>(view) == (std::vector<float>{1, 4, 2, 5}));
   tensor.dl_tensor.dtype = {kDLBfloat, 16, 1};
   BOOST_CHECK(array_view::from_dlpack(tensor).type() == element_type::bfloat16);
+  BOOST_TEST(!view.stream());
+  tensor.dl_tensor.device = {kDLCUDA, 0};
+  BOOST_TEST(array_view::from_dlpack(tensor).stream().value() == 1U);
+  BOOST_TEST(array_view::from_dlpack(tensor, 77).stream().value() == 77U);
   tensor.dl_tensor.dtype.lanes = 4;
   CHECK_THROWS("4 lanes", array_view::from_dlpack(tensor));
 }

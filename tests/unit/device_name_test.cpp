@@ -78,9 +78,10 @@ BOOST_AUTO_TEST_CASE(registering_a_type_again_goes_by_priority) {
   const auto making = [](std::size_t count) {
     return [count](const device_resources&) { return std::vector<std::unique_ptr<device_backend>>(count); };
   };
-  device_registry registry = device_registry::built_in();
+  BOOST_TEST(device_registry::built_in().priority("CPU") == 60);
+  BOOST_TEST(device_registry::built_in().priority("GPU") == 210);
+  device_registry registry;
   registry.add("GPU", making(1));
-  BOOST_TEST(registry.priority("CPU") == 60);
   BOOST_TEST(registry.priority("GPU") == 210);
   registry.add("GPU", making(2), 209);
   BOOST_TEST(registry.factory("GPU")({}).size() == 1U);

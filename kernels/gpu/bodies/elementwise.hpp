@@ -8,7 +8,7 @@ namespace troupe::gpu {
 
 /// A base for a body that goes once over `given.elements`, in packs of `Size`.
 template <class Body, class Launch, int Size>
-struct sweeping {
+struct sweeping {  // NOLINT(bugprone-crtp-constructor-accessibility): an aggregate.
   Launch given;
 
   [[nodiscard]] std::int64_t blocks() const { return given.elements.tiles(Size); }

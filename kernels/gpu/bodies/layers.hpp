@@ -8,7 +8,7 @@ namespace troupe::gpu {
 
 /// A base for a body whose thread i calls `work(i)`, for each i below `count()`.
 template <class Body, class Launch>
-struct counting {
+struct counting {  // NOLINT(bugprone-crtp-constructor-accessibility): an aggregate.
   Launch given;
 
   [[nodiscard]] std::int64_t blocks() const {
