@@ -76,7 +76,10 @@ future<void> serve_parameters_async(node& home) {
 
 std::vector<int> default_trainer_ranks(const node& home, const client_options& options) {
   std::vector<int> ranks;
-  if (options.addresses.empty() && !options.trainer && !options.trainers) {
+  const client_options usual{.ranks = options.ranks, .pull_only = options.pull_only};
+  const auto usual_place = detail::attempt([&] { return place_among_trainers(home, usual); });
+  if (options.addresses.empty() && usual_place &&
+      usual_place.value() == place_among_trainers(home, options)) {
     const bool apart = std::ranges::count(options.ranks, home.rank()) == 0;
     for (int rank = 0; rank < home.size(); ++rank) {
       if (!apart || std::ranges::count(options.ranks, rank) == 0) {
