@@ -27,8 +27,8 @@ struct fake_gpu_options {
 };
 
 /// Stands in for CUDA, under the real device actor and the real kernels. It completes everything as late as
-/// it may: work runs only when something waits for it, so a missing wait reads NaNs. Copies are handles to
-/// one GPU.
+/// it may: a stream runs only when something waits for it, so a missing wait reads NaNs. Copies are handles
+/// to one GPU.
 ///
 ///     const troupe::testing::fake_gpu card{node};
 ///     const troupe::device_manager devices{node, {.devices = troupe::testing::devices_with({card})}};

@@ -131,7 +131,7 @@ void fake_driver::finish(const event& point) {
 
 void fake_driver::await(const event& point) {
   pause_();
-  finish(point);
+  drain(static_cast<const mark*>(point.get())->stream);  // Later kernels get ahead of the waiter's copies.
 }
 
 // Exactly as large as asked, so that AddressSanitizer sees a kernel that strays.

@@ -11,8 +11,9 @@
 namespace troupe::gpu {
 
 /// A GPU made of host memory, which is as unhelpful as CUDA's rules allow: nothing runs until somebody waits
-/// for it, and then only that and what it waits for in turn. New memory is full of NaNs. A copy that touches
-/// memory outside its lifetime, or host memory that is not pinned, breaks the context.
+/// for it, and then only that and what it waits for in turn; but during `await` the stream runs on to its
+/// end. New memory is full of NaNs. A copy that touches memory outside its lifetime, or host memory that is
+/// not pinned, breaks the context.
 class fake_driver final : public driver {
 public:
   struct tally {
