@@ -82,15 +82,13 @@ void workspace::before_dropping_memory() const {
 }
 
 void workspace::allocate(const std::string& name, const array_spec& spec) {
-  if (gpu_ == nullptr && !device_.backend->uses_host_memory()) {
-    write(name, array::zeros(spec));
-    return;
-  }
   variable made = make_variable(spec);
   if (gpu_ != nullptr) {
     gpu::fill(*gpu_, made.view, 0);
-  } else {
+  } else if (device_.backend->uses_host_memory()) {
     std::ranges::fill(bytes_of(made.view), std::byte{});
+  } else if (spec.size() > 0) {
+    device_.backend->copy_to_device(array::zeros(spec).bytes(), made.view.writable_data());
   }
   variables_.insert_or_assign(name, std::move(made));
 }

@@ -44,7 +44,8 @@ array shard_set::pick_rows(const array& all, std::span<const std::int64_t> rows)
   if (spec.shape.front() == std::ssize(rows)) {
     return all;
   }
-  const std::int64_t row_bytes = spec.size_bytes() / std::exchange(spec.shape.front(), std::ssize(rows));
+  const std::int64_t row_bytes = spec.size_bytes() / spec.shape.front();
+  spec.shape.front() = std::ssize(rows);
   array picked = spec.size_bytes() < worth_lending ? array::allocate(std::move(spec))
                                                    : row_buffers_.take(std::move(spec));
   std::byte* next = picked.writable().writable_data();
