@@ -3,18 +3,12 @@
 #include <troupe/messages/array_sharing.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/spelling.hpp>
+#include <troupe/messages/writable_bytes.hpp>
 
 #include <algorithm>
 #include <utility>
 
 namespace troupe {
-namespace {
-
-std::span<std::byte> bytes_of(const array_view& view) {
-  return {view.writable_data(), static_cast<std::size_t>(view.size_bytes())};
-}
-
-}  // namespace
 
 workspace::workspace(device_context& device)
     : device_{device}, gpu_{dynamic_cast<gpu::backend*>(device.backend.get())} {}
@@ -59,7 +53,7 @@ void workspace::download(const variable& source, const array& target) {
   }
   device_.backend->sync();
   if (target.size() > 0) {
-    device_.backend->copy_to_host(source.view.data(), bytes_of(target.writable()));
+    device_.backend->copy_to_host(source.view.data(), writable_bytes(target.writable()));
   }
 }
 
@@ -67,7 +61,7 @@ std::function<void()> workspace::finish() {
   std::vector<gpu::download> due;
   due.reserve(downloads_.size());
   for (const auto& [source, target] : downloads_) {
-    due.push_back({source.view.data(), bytes_of(target.writable())});
+    due.push_back({source.view.data(), writable_bytes(target.writable())});
   }
   return [wait = gpu_->finish(std::move(due)), kept = std::exchange(downloads_, {})]() mutable {
     const auto dropped_at_the_end = std::move(kept);
@@ -86,7 +80,7 @@ void workspace::allocate(const std::string& name, const array_spec& spec) {
   if (gpu_ != nullptr) {
     gpu::fill(*gpu_, made.view, 0);
   } else if (device_.backend->uses_host_memory()) {
-    std::ranges::fill(bytes_of(made.view), std::byte{});
+    std::ranges::fill(writable_bytes(made.view), std::byte{});
   } else if (spec.size() > 0) {
     device_.backend->copy_to_device(array::zeros(spec).bytes(), made.view.writable_data());
   }

@@ -1,5 +1,6 @@
 #include <troupe/actors/checkpoints/safetensors.hpp>
 #include <troupe/messages/fail.hpp>
+#include <troupe/messages/writable_bytes.hpp>
 
 #include <nlohmann/json.hpp>
 #include <xxhash.h>
@@ -173,8 +174,7 @@ void tensor_file::read(const std::string& name, std::int64_t first, const array_
     refuse("{}: tensor '{}' is {}, and has no {} from element {} on", file_.string(), name,
            to_string(found.spec), to_string(target.spec()), first);
   }
-  files_->read(file_, found.offset + (first * size_of(target.type())),
-               {target.writable_data(), static_cast<std::size_t>(target.size_bytes())});
+  files_->read(file_, found.offset + (first * size_of(target.type())), writable_bytes(target));
 }
 
 }  // namespace troupe

@@ -4,19 +4,13 @@
 #include <troupe/kernels/gpu/arithmetic.hpp>
 #include <troupe/kernels/gpu/mirror.hpp>
 #include <troupe/messages/fail.hpp>
+#include <troupe/messages/writable_bytes.hpp>
 #include <troupe/runtime/node_core.hpp>
 
 #include <algorithm>
 #include <map>
 
 namespace troupe {
-namespace {
-
-std::span<std::byte> writable_bytes(const array_view& view) {
-  return {view.writable_data(), static_cast<std::size_t>(view.size_bytes())};
-}
-
-}  // namespace
 
 porter::porter(node& home) : core_{node_core::of(home).shared_from_this()} {}
 
