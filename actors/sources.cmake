@@ -17,6 +17,10 @@ troupe_sources(troupe actors
     parameters/round_table.cpp parameters/row_store.cpp parameters/shard.cpp parameters/shard_engine.cpp
     parameters/shard_finder.cpp parameters/shard_set.cpp parameters/shard_store.cpp parameters/shard_transfer.cpp
     parameters/shard_work.cpp parameters/tallies.cpp parameters/update_plan.cpp
+    recovery/custodian.cpp recovery/image.cpp recovery/placement.cpp recovery/restorer.cpp recovery/service_guard.cpp
+    recovery/vault.cpp
+    training/archive.cpp training/direction.cpp training/direction_members.cpp training/director.cpp
+    training/enrolment.cpp training/roll.cpp
     training/partial_sums.cpp training/plan.cpp training/schedule.cpp training/slice.cpp training/step_saver.cpp
     training/trainer.cpp training/training.cpp training/training_state.cpp)
 

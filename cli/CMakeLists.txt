@@ -11,7 +11,8 @@ add_library(troupe_cli STATIC
   checkpoint.cpp listings.cpp run.cpp
   data/array_file.cpp data/dataset.cpp data/weights_file.cpp
   launch/child_processes.cpp launch/launcher.cpp
-  train/job_plan.cpp train/model_file.cpp train/model_syntax.cpp train/progress_display.cpp train/train.cpp
+  train/job_plan.cpp train/job_progress.cpp train/join.cpp train/model_file.cpp
+  train/model_syntax.cpp train/progress_display.cpp train/train.cpp
   train/worker.cpp)
 troupe_compile_options(troupe_cli)
 troupe_protos(troupe_cli ${TROUPE_INCLUDE_DIR} troupe/cli/train/train.proto)

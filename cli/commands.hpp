@@ -7,6 +7,8 @@
 #include <troupe/messages/error.hpp>
 
 #include <cstdint>
+#include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -38,6 +40,15 @@ decltype(auto) checking_input(const Work& work) {
   return operators;
 }
 
+/// What `train` and `run` have in common.
+struct launch_flags {
+  std::string lane = "auto";
+  std::string listen;
+  std::string join;
+  double failure_timeout = 10;
+  int max_restarts = 0;
+};
+
 struct train_flags {
   int trainers = 1;
   int shards = 0;
@@ -55,13 +66,15 @@ struct train_flags {
   std::string consistency = "sync";
   std::string checkpoint;
   std::int64_t checkpoint_every = 0;
-  std::string lane = "auto";
+  int min_trainers = 0;
+  launch_flags launch;
   bool json = false;
+  std::set<std::string> given;  ///< The names of those that are not defaults.
 };
 
 struct run_flags {
   int processes = 1;
-  std::string lane = "auto";
+  launch_flags launch;
   bool fail_fast = false;
   std::vector<std::string> command;
 };
@@ -69,7 +82,7 @@ struct run_flags {
 int train(const train_flags& flags);
 
 /// What each process that `train` starts does.
-int work();
+int work(std::span<const std::string> arguments);
 
 int run(const run_flags& flags);
 int list_devices(bool json);

@@ -38,14 +38,26 @@ void add_text(CLI::App& command, const std::string& name, std::string& value, co
   command.add_option(name, value, help)->type_name(kind)->capture_default_str()->check(not_empty);
 }
 
-void add_lane(CLI::App& command, std::string& lane) {
-  add_text(command, "--lane", lane, "LANE", "How arrays travel: auto, shm, tcp or caf");
+void add_launch(CLI::App& command, launch_flags& flags) {
+  add_text(command, "--lane", flags.lane, "LANE", "How arrays travel: auto, shm, tcp or caf");
+  add_text(command, "--listen", flags.listen, "HOST:PORT",
+           "Where other hosts can join [default: a free port on loopback]");
+  add_text(command, "--join", flags.join, "HOST:PORT", "Add this host's processes to a job that is running");
+  command.get_option("--join")->excludes("--listen");
+  command
+      .add_option("--failure-timeout", flags.failure_timeout,
+                  "How long a process may be silent before it is dropped")
+      ->type_name("SECONDS")
+      ->capture_default_str()
+      ->check(not_empty);
+  add_count(command, "--max-restarts", flags.max_restarts, 0,
+            "How many of this host's processes are replaced if they die");
 }
 
 CLI::App* add_train(CLI::App& app, train_flags& flags) {
   CLI::App& command =
       *app.add_subcommand("train", "Train a model of built-in operators, in processes that this starts");
-  add_count(command, "-n", flags.trainers, 1, "Trainer processes", max_processes);
+  add_count(command, "-n", flags.trainers, 0, "Trainer processes", max_processes);
   add_count(command, "--shards", flags.shards, 0,
             "Processes that hold only shards; with none, the trainers hold them", max_processes);
   add_count<std::int64_t>(
@@ -75,7 +87,9 @@ CLI::App* add_train(CLI::App& app, train_flags& flags) {
   add_count<std::int64_t>(command, "--checkpoint-every", flags.checkpoint_every, 1,
                           "Steps between checkpoints [default: an epoch]")
       ->needs("--checkpoint");
-  add_lane(command, flags.lane);
+  add_count(command, "--min-trainers", flags.min_trainers, 1,
+            "With fewer, the job waits for more [default: it ends when none is left]");
+  add_launch(command, flags.launch);
   command.add_flag("--json", flags.json, "Print one JSON object for each event");
   return &command;
 }
@@ -84,14 +98,14 @@ CLI::App* add_run(CLI::App& app, run_flags& flags) {
   CLI::App& command =
       *app.add_subcommand("run", "Start processes of a program as one job: troupe run -n N -- PROGRAM ...");
   add_count(command, "-n", flags.processes, 1, "Processes", max_processes);
-  add_lane(command, flags.lane);
+  add_launch(command, flags.launch);
   command.add_flag("--fail-fast", flags.fail_fast, "Stop all processes when one fails");
   return &command;
 }
 
 int dispatch(std::vector<std::string> words) {
-  if (words == std::vector<std::string>{"worker"}) {  // Started by `train`, and not for people.
-    return work();
+  if (!words.empty() && words.front() == "worker") {  // Started by `train`, and not for people.
+    return work(std::span{words}.subspan(1));
   }
   CLI::App app{"Troupe: actors for distributed training.", "troupe"};
   app.set_version_flag("--version", "troupe " TROUPE_VERSION);
@@ -143,6 +157,9 @@ int dispatch(std::vector<std::string> words) {
   }
 
   if (train_command->parsed()) {
+    for (const CLI::Option* option : train_command->parse_order()) {
+      for_train.given.insert(option->get_name());
+    }
     return train(for_train);
   }
   if (run_command->parsed()) {

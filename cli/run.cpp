@@ -24,6 +24,7 @@ public:
     while (!job_.children().finished()) {
       const auto limit = kill_at_ ? std::optional{*kill_at_ - steady_clock::now()} : std::nullopt;
       std::visit([this](const auto& event) { handle(event); }, job_.next_event(limit));
+      std::ranges::for_each(job_.take_notices(), [this](const job_notice& notice) { heed(notice); });
       if (kill_at_ && steady_clock::now() >= *kill_at_) {
         job_.children().signal_all(SIGKILL);
         kill_at_.reset();
@@ -36,27 +37,32 @@ public:
       return succeed();
     }
     if (ending_signal_ != 0) {
-      job_.children().die_of(ending_signal_);
+      job_.die_of(ending_signal_);
     }
-    // Processes exit in any order. Membership knows who went first, and one that never joined went before
-    // that.
+    if (head_gone_) {
+      throw error{*head_gone_};
+    }
+    // Processes exit in any order. Membership knows who went first.
     const proto::Departures all = job_.departures();
     const auto departure_of = [&](const child_exit& failure) {
-      return std::ranges::find_if(all.departures(), [&](const proto::Departure& gone) {
-        return gone.member().rank() == failure.rank;
+      const auto is_rank = [&](const proto::Departure& gone) { return gone.member().rank() == failure.rank; };
+      const auto own = std::ranges::find_if(all.departures(), [&](const proto::Departure& gone) {
+        return is_rank(gone) && gone.member().pid() == failure.pid;
       });
+      return own != all.departures().end()
+                 ? own
+                 : std::ranges::find_if(all.departures(), is_rank);  // A script may stand between.
     };
     std::erase_if(failures_, [&](const child_exit& failure) {
       const auto gone = departure_of(failure);
-      return gone != all.departures().end() && gone->recovered() && !gone->left() && !stopping_;
+      const bool recovered = gone != all.departures().end() && gone->recovered() && !gone->left();
+      return (recovered || finished_ranks_.contains(failure.rank)) && !stopping_;
     });
     if (failures_.empty()) {
       put(STDERR_FILENO, "troupe: the job has made up for every process that it lost\n");
       return succeed();
     }
-    const bool formed = std::cmp_equal(all.departures_size(), job_.head().size());
-    const child_exit first =
-        !formed ? failures_.front() : *std::ranges::min_element(failures_, {}, departure_of);
+    const child_exit first = *std::ranges::min_element(failures_, {}, departure_of);
     const std::string& said = last_errors_[first.rank];
     fail(errc::lost_peer, "the job failed, first on rank {} (pid {}), which {}{}{}", first.rank, first.pid,
          first.how(), said.empty() ? "" : "; its last message: ", said);
@@ -89,7 +95,15 @@ private:
     return status_done;
   }
 
+  void heed(const job_notice& notice) {
+    if (const auto* cause = std::get_if<error>(&notice)) {
+      head_gone_ = *cause;
+      kill_at_ = steady_clock::now() + grace;
+    }
+  }
+
   void handle(std::monostate /*nothing*/) {}
+  void handle(const child_pause& /*paused*/) {}
 
   void handle(const child_line& line) {
     put(line.is_error ? STDERR_FILENO : STDOUT_FILENO, fmt::format("[{}] {}\n", line.rank, line.text));
@@ -103,6 +117,9 @@ private:
     const bool stopped_by_us =
         stopping_ && WIFSIGNALED(ended.status) &&
         (WTERMSIG(ended.status) == SIGTERM || (!kill_at_ && WTERMSIG(ended.status) == SIGKILL));
+    if (ended.succeeded()) {
+      finished_ranks_.insert(ended.rank);
+    }
     if (ended.succeeded() || stopped_by_us) {
       return;
     }
@@ -111,7 +128,7 @@ private:
       put(STDERR_FILENO, fmt::format("troupe: rank {} (pid {}) {}\n", ended.rank, ended.pid, ended.how()));
     }
     if (fail_fast_ && !std::exchange(stopping_, true)) {
-      job_.children().signal_all(SIGTERM);
+      job_.terminate();
       kill_at_ = steady_clock::now() + grace;
     }
   }
@@ -122,8 +139,11 @@ private:
     }
     if (signal.number != SIGUSR1 && signal.number != SIGUSR2) {
       ending_signal_ = signal.number;
+      job_.stop_replacing();
     }
-    if (!signal.from_terminal) {
+    if (signal.number == SIGTERM) {
+      job_.terminate();
+    } else if (!signal.from_terminal) {
       job_.children().signal_all(signal.number);
     }
   }
@@ -133,7 +153,9 @@ private:
   bool stopping_ = false;
   std::optional<time_point> kill_at_;
   int ending_signal_ = 0;
+  std::optional<error> head_gone_;
   std::vector<child_exit> failures_;
+  std::set<int> finished_ranks_;  // A replacement makes up for those that it replaces.
   std::map<int, std::string> last_errors_;
   std::map<int, int> broken_outputs_;  // Why, by descriptor.
 };
@@ -144,10 +166,10 @@ int run(const run_flags& flags) {
   if (flags.command.empty()) {
     throw usage_error{{errc::invalid_argument, "no program to run; write: troupe run -n N -- PROGRAM ..."}};
   }
-  launcher job{flags.processes, checking_input([&] { return parse_lane(flags.lane); })};
+  launcher job{flags.launch, flags.processes};
   for (int rank = 0; rank < flags.processes; ++rank) {
     try {
-      job.start(rank, {.program = flags.command.front(), .arguments = flags.command, .capture_output = true});
+      job.start({.program = flags.command.front(), .arguments = flags.command, .capture_output = true});
     } catch (const error& failure) {
       if (failure.code() == errc::not_found) {
         throw usage_error{failure};

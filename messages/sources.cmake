@@ -10,5 +10,6 @@ troupe_protos(troupe ${TROUPE_INCLUDE_DIR}
   troupe/messages/membership.proto
   troupe/messages/operator.proto
   troupe/messages/parameters.proto
+  troupe/messages/recovery.proto
   troupe/messages/training.proto
   troupe/messages/wire.proto)

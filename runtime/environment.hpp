@@ -70,6 +70,14 @@ public:
   /// simulated crash `work` may be left out.
   virtual void offload(std::function<void()> work, std::function<void()> done) = 0;
 
+  /// Calls `work` after every `interval` while the result lives, without the baton and whoever holds that. It
+  /// may use `offload`, and streams that nothing else uses.
+  [[nodiscard]] virtual std::shared_ptr<void> every(duration interval, std::function<void()> work) = 0;
+
+  /// While the result lives, a request to end the process (SIGTERM) only calls `on_request`. It takes effect
+  /// when the last such result is dropped, which needs the baton.
+  [[nodiscard]] virtual std::shared_ptr<void> defer_termination(std::function<void()> on_request) = 0;
+
   /// Turns the loop on the calling thread until `done()`.
   virtual void wait_until(const std::function<bool()>& done) = 0;
 

@@ -22,6 +22,7 @@ struct job_settings {
   int size = 1;
   bool head = true;  ///< Whether the membership actor lives here.
   lane_choice lane = lane_choice::automatic;
+  duration failure_timeout = std::chrono::seconds{10};  ///< Only the head's counts. The others learn it.
 
   /// Reads the variables that `variables_for` writes. `lookup` gives null for one that is not set.
   [[nodiscard]] static job_settings from_variables(const std::function<const char*(const char*)>& lookup);

@@ -109,6 +109,17 @@ proto::Departures node_core::departures() {
   return call(handle_, membership_of(handle_), message<proto::ListDepartures>{}).body;
 }
 
+int node_core::reserve_ranks(int count) {
+  message<proto::Reserve> request;
+  request.body.set_ranks(count);
+  return call(handle_, membership_of(handle_), std::move(request)).body.first();
+}
+
+void node_core::linger(future<void> until) {
+  ++lingering_;
+  detail::future_access::when_ready(std::move(until), [this](const result<void>&) { --lingering_; });
+}
+
 void node_core::report_recovery(int rank) {
   message<proto::Recovered> notice;
   notice.body.set_rank(rank);
@@ -152,6 +163,9 @@ void node_core::on_dropped(const proto::Departure& departure) {
   const error cause = describe(departure);
   links_->ban(departure.member().node(), {errc::lost_peer, departure.reason()});
   departed_.insert_or_assign(departure.member().rank(), cause);
+  if (on_drop) {
+    on_drop(departure);
+  }
   check_meshed();
 
   loss lost{departure.member().rank(), cause.what()};

@@ -79,11 +79,18 @@ public:
   void report_exit(int rank, std::int64_t pid, const std::string& how);
   [[nodiscard]] proto::Departures departures();
 
+  /// For a launcher that joins a running job: the first of `count` new ranks. Needs no baton.
+  [[nodiscard]] int reserve_ranks(int count);
+
+  /// The node does not leave before this is ready.
+  void linger(future<void> until);
+
   void report_recovery(int rank);
   [[nodiscard]] future<loss> next_loss();
 
   /// Membership has dropped a member.
   void on_dropped(const proto::Departure& departure);
+  std::function<void(const proto::Departure&)> on_drop;  ///< For a launcher.
 
   /// The node's one `Service`, made when first asked for and destroyed when the node leaves.
   template <class Service>
@@ -117,6 +124,7 @@ private:
   void dial_head(const std::shared_ptr<detail::future_state<void>>& linked);
   void connect();
   void link_up(const proto::Roster& roster);
+  void on_unreachable(const proto::Member& member, const error& cause, bool is_newcomer);
   void check_meshed();
   void report(proto::Departure departure);
   void on_link_closed(link& closed, const error& reason);
@@ -140,6 +148,7 @@ private:
   std::map<int, error> departed_;     // Why there is no link to a rank.
   std::set<std::uint64_t> unlinked_;  // Members that joining still waits for.
   std::shared_ptr<detail::future_state<void>> meshed_;
+  int lingering_ = 0;
   std::deque<loss> losses_;
   std::deque<std::shared_ptr<detail::future_state<loss>>> loss_watchers_;
 };

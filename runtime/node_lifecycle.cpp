@@ -48,7 +48,7 @@ void node_core::connect() {
     caf_ = std::make_unique<caf_host>(*home_, self_.node());
     router_ = std::make_unique<router>(home_, *caf_, handle_, self_, options_);
     links_ = std::make_unique<link_table>(
-        *home_, *caf_, self_, job_.secret, options_.lane.value_or(job_.lane),
+        *home_, *caf_, self_, job_.secret, options_.lane.value_or(job_.lane), job_.failure_timeout,
         link_table::handlers{.on_open =
                                  [this](link& opened) {
                                    router_->add_peer(opened);
@@ -66,6 +66,7 @@ void node_core::connect() {
       head_ = self_.node();
       spawn_membership(handle_, job_.size);
       spawn_registrar(handle_);
+      offer_directors(handle_);
       job_.address = job_.address.empty() ? "" : links_->listen(job_.address);
       self_.set_address(job_.address);
       linked->complete({});
@@ -110,11 +111,11 @@ void node_core::keep_dialling(const std::string& address, const dial_function& d
 
 void node_core::dial_head(const std::shared_ptr<detail::future_state<void>>& linked) {
   keep_dialling(
-      job_.address, [this](auto ended) { links_->dial(job_.address, std::move(ended)); }, linked,
+      job_.address, [this](auto ended) { links_->dial(job_.address, true, std::move(ended)); }, linked,
       [this](const link& dialled) {
         head_ = dialled.peer().node();
         // The address by which this node reached the head is the one by which the others can reach it.
-        if (options_.topology != topology::star) {
+        if (options_.topology != topology::star && job_.rank != launcher_rank) {
           self_.set_address(
               links_->listen(options_.listen.empty() ? dialled.local_host() + ":0" : options_.listen));
         }
@@ -154,6 +155,7 @@ void node_core::link_up(const proto::Roster& roster) {
     const detail::baton_guard guard{home_.get()};
     meshed->await(options_.timeout,
                   [this] { return fmt::format("waiting for links to {} members", unlinked_.size()); });
+    meshed_ = meshed;
     for (const proto::Member& member : roster.members()) {
       if (cut_off_ || member.node() == self_.node() || links_->is_known(member.node())) {
         continue;
@@ -167,28 +169,53 @@ void node_core::link_up(const proto::Roster& roster) {
         continue;
       }
       unlinked_.insert(member.node());
-      if (roster.formed_before() || member.rank() < self_.rank()) {
-        links_->dial(member.address(), [this, member, meshed](link&, const result<void>& outcome) {
-          if (outcome) {
-            return;
-          }
-          if (outcome.failure().code() != errc::lost_peer) {
-            meshed->fail(outcome.failure());
-          }
-          proto::Departure departure;
-          *departure.mutable_member() = member;
-          departure.set_reason(
-              fmt::format("rank {} cannot reach it: {}", self_.rank(), outcome.failure().what()));
-          links_->ban(member.node(), outcome.failure());
-          report(std::move(departure));
-          check_meshed();
-        });
+    }
+    for (const proto::Member& member : roster.members()) {
+      if (unlinked_.contains(member.node()) && (roster.formed_before() || member.rank() < self_.rank())) {
+        // Within a host no link can fall silent unless a process does, which the head notices.
+        const bool pulse = host_of(member.address()) != host_of(self_.address());
+        links_->dial(member.address(), pulse,
+                     [this, member, late = roster.formed_before()](link&, const result<void>& outcome) {
+                       if (!outcome) {
+                         on_unreachable(member, outcome.failure(), late);
+                       }
+                     });
       }
     }
-    meshed_ = meshed;
+    for (const proto::Departure& absent : roster.absent()) {
+      if (!job_.head) {  // Membership has told the head.
+        on_dropped(absent);
+      }
+    }
     check_meshed();
   }
   future{meshed}.get();
+}
+
+void node_core::on_unreachable(const proto::Member& member, const error& cause, bool is_newcomer) {
+  if (!meshed_) {
+    return;
+  }
+  if (cause.code() != errc::lost_peer) {
+    meshed_->fail(cause);
+  } else if (is_newcomer) {
+    // Its word does not drop a member that is at work. If that is gone, membership says so in time.
+    const error failure = cause.during("connecting to " + to_string(member));
+    home_->after(links_->failure_timeout(), [this, id = member.node(), failure] {
+      if (meshed_ && unlinked_.contains(id)) {
+        meshed_->fail(failure);
+      }
+    });
+    return;
+  }
+  proto::Departure departure;
+  *departure.mutable_member() = member;
+  departure.set_reason(fmt::format("rank {} cannot reach it: {}", self_.rank(), cause.what()));
+  links_->ban(member.node(), cause);
+  if (!is_newcomer) {
+    report(std::move(departure));
+  }
+  check_meshed();
 }
 
 void node_core::check_meshed() {
@@ -205,6 +232,10 @@ void node_core::close_boxes() {
 }
 
 void node_core::say_goodbye() {
+  {
+    const detail::baton_guard guard{home_.get()};
+    home_->wait_until([this] { return lingering_ == 0; });
+  }
   // Before anything else, so that membership knows who went first when others fail for want of this node.
   message<proto::Departure> notice;
   notice.body.set_reporter(self_.node());

@@ -67,13 +67,18 @@ std::vector<std::string> folder_survey::warnings() const {
   return lines;
 }
 
-folder_survey survey_folder(disk& files, const path& folder) {
-  folder_survey survey;
+std::vector<path> list_drafts(disk& files, const path& folder) {
+  std::vector<path> drafts;
   for (const std::string& name : files.list(folder)) {
     if (is_ours(name, draft_prefix, 17)) {
-      survey.drafts.push_back(folder / name);
+      drafts.push_back(folder / name);
     }
   }
+  return drafts;
+}
+
+folder_survey survey_folder(disk& files, const path& folder) {
+  folder_survey survey{.drafts = list_drafts(files, folder)};
   std::vector<std::string> causes;
   for (const path& own_folder : list_checkpoints(files, folder)) {
     try {

@@ -24,6 +24,9 @@ struct checkpoint {
 [[nodiscard]] std::vector<std::filesystem::path> list_checkpoints(disk& files,
                                                                   const std::filesystem::path& folder);
 
+[[nodiscard]] std::vector<std::filesystem::path> list_drafts(disk& files,
+                                                             const std::filesystem::path& folder);
+
 struct folder_survey {
   std::optional<checkpoint> newest;                              ///< That is whole.
   std::vector<std::pair<std::filesystem::path, error>> damaged;  ///< And newer than that.

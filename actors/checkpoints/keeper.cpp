@@ -15,6 +15,7 @@ using std::filesystem::path;
 /// The processes of a job that was killed a moment ago may still be dying.
 constexpr duration lock_patience = std::chrono::seconds{3};
 
+constexpr const char* probe_name = "probe";
 constexpr std::array<const char*, 2> state_names{"user", "progress"};
 
 std::string shard_name(std::size_t shard) {
@@ -66,7 +67,7 @@ void checkpoint_keeper::lock(disk& files) {
   if (files.exists(options_.folder / manifest::file_name)) {
     refuse("{} is one checkpoint; give the folder that holds it", options_.folder.string());
   }
-  node& home = shards_->home();
+  node& home = core_->handle();
   for (const time_point start = home.now(); !(lock_ = files.lock(options_.folder / "lock"));) {
     if (home.now() - start > lock_patience) {
       refuse("another job is writing checkpoints to {}", options_.folder.string());
@@ -75,9 +76,10 @@ void checkpoint_keeper::lock(disk& files) {
   }
 }
 
-void checkpoint_keeper::write_probe(disk& files, const path& probe, std::string_view token) const {
+void checkpoint_keeper::write_probe(disk& files) const {
+  const path probe = options_.folder / probe_name;
   const auto write = [&] {
-    files.write(probe, std::as_bytes(std::span{token}));
+    files.write(probe, std::as_bytes(std::span{token_}));
     files.sync(probe);
   };
   if (!detail::attempt(write)) {  // Drafts may be what fills the disk.
@@ -86,31 +88,61 @@ void checkpoint_keeper::write_probe(disk& files, const path& probe, std::string_
   }
 }
 
-future<std::shared_ptr<checkpoint_keeper>> checkpoint_keeper::open(const std::shared_ptr<shard_set>& shards,
-                                                                   const checkpoint_options& options) {
-  if (options.keep < 1) {
-    return node_core::of(shards->home())
-        .ready<std::shared_ptr<checkpoint_keeper>>(make_error(
-            errc::invalid_argument, "the checkpoint option 'keep' must be at least 1, not {}", options.keep));
-  }
-  const auto self = std::make_shared<checkpoint_keeper>(shards, options);
-  node& home = shards->home();
-  const path probe = options.folder / "probe";
-  const std::string token = fmt::format("{:016x}\n", node_core::of(home).home()->random_number());
-  future<void> locked = home.offload([self, probe, token, &files = home.disk()] {
-    self->lock(files);
+checkpoint_keeper::checkpoint_keeper(node& home, checkpoint_options options)
+    : core_{node_core::of(home).shared_from_this()},
+      options_{std::move(options)},
+      token_{fmt::format("{:016x}\n", core_->home()->random_number())} {}
+
+future<void> checkpoint_keeper::open() {
+  return core_->handle().offload([self = shared_from_this(), &files = core_->handle().disk()] {
+    if (self->options_.keep < 1) {
+      refuse("the checkpoint option 'keep' must be at least 1, not {}", self->options_.keep);
+    }
+    const bool is_first = !self->lock_;
+    if (is_first) {
+      self->lock(files);
+    }
     self->survey_ = survey_folder(files, self->options_.folder);
     self->newest_step_ = self->found() != nullptr ? self->found()->step : -1;
-    self->write_probe(files, probe, token);
-  });
-  future<void> seen = future_access::chain(std::move(locked), [=] { return shards->probe(probe, token); });
-  return future_access::transform(std::move(seen), [self](const result<void>& outcome) {
-    outcome.value();
-    return std::shared_ptr{self};
+    if (is_first) {
+      self->write_probe(files);
+    }
   });
 }
 
-void checkpoint_keeper::expect(const proto::Catalog& wanted, run_settings settings) {
+future<void> checkpoint_keeper::remove_drafts() const {
+  return core_->handle().offload([folder = options_.folder, &files = core_->handle().disk()] {
+    std::ranges::for_each(list_drafts(files, folder),
+                          [&](const path& unfinished) { files.remove(unfinished); });
+  });
+}
+
+future<void> checkpoint_keeper::check_seen_by(std::span<const shard_set::member> shards) const {
+  message<proto::Probe> request;
+  request.body.set_file((options_.folder / probe_name).string());
+  request.body.set_contents(token_);
+  std::vector<future<void>> seen;
+  seen.reserve(shards.size());
+  for (const shard_set::member& shard : shards) {
+    seen.push_back(future_access::transform(
+        call_async(core_->handle(), shard.actor, request),
+        [folder = options_.folder, label = shard.label](const result<void>& outcome) {
+          if (!outcome && (outcome.failure().code() == errc::system ||
+                           outcome.failure().code() == errc::invalid_argument)) {
+            refuse(
+                "the shard on {} does not see the same folder {} ({}); checkpoints need one that all shards "
+                "share",
+                label, folder.string(), outcome.failure().what());
+          }
+          outcome.value();
+        }));
+  }
+  return when_all(std::move(seen));
+}
+
+void checkpoint_keeper::expect(const proto::Catalog& wanted, std::int64_t slices, run_settings settings) {
+  contents_.emplace(wanted);
+  slices_ = slices;
   settings_ = std::move(settings);
   add_catalog(settings_, wanted);
   for (const auto& [name, value] : options_.settings) {
@@ -130,7 +162,7 @@ void checkpoint_keeper::expect(const proto::Catalog& wanted, run_settings settin
 
 future<shard_set::source> checkpoint_keeper::resume(std::vector<array> first_values) {
   shard_set::source from{.values = std::move(first_values)};
-  node& home = shards_->home();
+  node& home = core_->handle();
   return home.offload([self = shared_from_this(), from = std::move(from), &files = home.disk()]() mutable {
     if (const std::optional<checkpoint>& newest = self->survey_.newest) {
       from = {.files = newest->contents.shard_files(newest->folder), .versions = self->versions_};
@@ -144,28 +176,29 @@ future<shard_set::source> checkpoint_keeper::resume(std::vector<array> first_val
   });
 }
 
-checkpoint_keeper::draft checkpoint_keeper::start_save(std::int64_t step,
+checkpoint_keeper::draft checkpoint_keeper::start_save(shard_set& shards, const path& folder,
+                                                       std::int64_t step,
                                                        std::optional<std::int64_t> after_push) {
-  const path folder =
-      draft_path(options_.folder, step, node_core::of(shards_->home()).home()->random_number());
-  std::vector<path> files(shards_->members().size());
+  const path own = draft_path(folder, step, node_core::of(shards.home()).home()->random_number());
+  std::vector<path> files(shards.members().size());
   for (std::size_t shard = 0; shard < files.size(); ++shard) {
-    files[shard] = folder / shard_name(shard);
+    files[shard] = own / shard_name(shard);
   }
-  return {step, folder, shards_->save(files, after_push.value_or(-1)), !after_push};
+  return {step, own, shards.save(files, after_push.value_or(-1)),
+          after_push ? std::nullopt : std::optional{shards.service().body.first_step()}};
 }
 
-std::int64_t checkpoint_keeper::last_step(const proto::Saved& saved) const {
+std::int64_t checkpoint_keeper::last_step(std::int64_t first_step, const proto::Saved& saved) const {
   if (newest_step_ >= 0 && std::reduce(saved.versions().begin(), saved.versions().end()) == newest_updates_) {
     fail(errc::invalid_state, "nothing has been updated since step {} was saved", newest_step_.load());
   }
   // Without sync, slower trainers may have pushed since a save of the same count.
-  return std::max(shards_->service().body.first_step() + saved.most_pushes(), newest_step_ + 1);
+  return std::max(first_step + saved.most_pushes(), newest_step_ + 1);
 }
 
 manifest checkpoint_keeper::describe(std::int64_t step, std::span<const proto::Saved> saved) const {
-  const catalog& contents = *shards_->contents();
-  manifest made{.step = step, .slices = shards_->service().body.slices(), .settings = settings_};
+  const catalog& contents = contents_.value();
+  manifest made{.step = step, .slices = slices_, .settings = settings_};
   auto version = saved.front().versions().begin();
   for (int parameter = 0; parameter < contents.parameters(); ++parameter) {
     made.parameters.push_back({contents.name(parameter), contents.spec(parameter), *version++});
@@ -183,14 +216,21 @@ manifest checkpoint_keeper::describe(std::int64_t step, std::span<const proto::S
   return made;
 }
 
+future<void> checkpoint_keeper::discard(draft started) const {
+  return future_access::chain(future_access::transform(std::move(started.written), [](const auto&) {}),
+                              [&home = core_->handle(), folder = started.folder] {
+                                return home.offload([folder, &files = home.disk()] { files.remove(folder); });
+                              });
+}
+
 future<path> checkpoint_keeper::finish_save(draft started, std::vector<array> state) {
   using written = result<std::vector<proto::Saved>>;
-  const auto publish = [self = shared_from_this(), step = started.step, is_last = started.is_last,
+  const auto publish = [self = shared_from_this(), step = started.step, first_step = started.first_step,
                         folder = started.folder,
                         state = std::move(state)](disk& files, const written& saved) {
     const result<path> own_folder = detail::attempt([&] {
-      manifest contents =
-          self->describe(is_last ? self->last_step(saved.value().front()) : step, saved.value());
+      manifest contents = self->describe(
+          first_step ? self->last_step(*first_step, saved.value().front()) : step, saved.value());
       contents.files.emplace(manifest::state_file, save_tensors(files, folder / manifest::state_file,
                                                                 {tensor_of(state_names[0], state.at(0)),
                                                                  tensor_of(state_names[1], state.at(1))}));
@@ -214,7 +254,7 @@ future<path> checkpoint_keeper::finish_save(draft started, std::vector<array> st
   return future_access::chain(
       future_access::transform(std::move(started.written),
                                [](written saved) { return std::optional{std::move(saved)}; }),
-      [publish, &home = shards_->home()](const std::optional<written>& saved) {
+      [publish, &home = core_->handle()](const std::optional<written>& saved) {
         return home.offload([publish, saved, &files = home.disk()] { return publish(files, *saved); });
       });
 }

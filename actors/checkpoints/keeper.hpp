@@ -9,16 +9,20 @@
 
 namespace troupe {
 
-/// The one writer of a folder of checkpoints, which holds its lock. It lives with the client that initialises
-/// the shards. Its functions need the node's baton, and leave the disk to other threads.
+/// The one writer of a folder of checkpoints, which holds its lock. It lives with a training run's
+/// director, or with the client that initialises the shards. Its functions need the node's baton, and leave
+/// the disk to other threads.
 class checkpoint_keeper : public std::enable_shared_from_this<checkpoint_keeper> {
 public:
-  /// Locks the folder, checks that every shard sees it, and finds its newest whole checkpoint.
-  [[nodiscard]] static future<std::shared_ptr<checkpoint_keeper>> open(
-      const std::shared_ptr<shard_set>& shards, const checkpoint_options& options);
+  checkpoint_keeper(node& home, checkpoint_options options);
 
-  checkpoint_keeper(std::shared_ptr<shard_set> shards, checkpoint_options options)
-      : shards_{std::move(shards)}, options_{std::move(options)} {}
+  /// Locks the folder, and finds its newest whole checkpoint. It may be repeated, to look again.
+  [[nodiscard]] future<void> open();
+  [[nodiscard]] const std::filesystem::path& folder() const noexcept { return options_.folder; }
+  /// Fails, naming the node, unless each of these shards sees the same folder.
+  [[nodiscard]] future<void> check_seen_by(std::span<const shard_set::member> shards) const;
+  /// Of saves that a loss has cut short. Call it when none is under way.
+  [[nodiscard]] future<void> remove_drafts() const;
 
   /// Null if the folder had none.
   [[nodiscard]] const manifest* found() const { return survey_.newest ? &survey_.newest->contents : nullptr; }
@@ -27,7 +31,7 @@ public:
   [[nodiscard]] std::int64_t newest_step() const noexcept { return newest_step_; }
 
   /// Says what this run is. Throws if the checkpoint that was found has another catalog or other settings.
-  void expect(const proto::Catalog& wanted, run_settings settings);
+  void expect(const proto::Catalog& wanted, std::int64_t slices, run_settings settings);
 
   /// After that, gives what the shards start from: that checkpoint, or else `first_values`. It also tidies
   /// the folder, and warns of what it finds there.
@@ -39,26 +43,32 @@ public:
     std::int64_t step;
     std::filesystem::path folder;
     future<std::vector<proto::Saved>> written;
-    bool is_last;
+    std::optional<std::int64_t> first_step;  ///< Of the service, if the shards are to say which step this is.
   };
 
   /// Without `after_push` it saves when all trainers have left, and the shards say which step that is.
-  [[nodiscard]] draft start_save(std::int64_t step, std::optional<std::int64_t> after_push);
+  /// Any node can start a save.
+  [[nodiscard]] static draft start_save(shard_set& shards, const std::filesystem::path& folder,
+                                        std::int64_t step, std::optional<std::int64_t> after_push);
 
   /// `state` has the user's bytes, and a list of float64 of Troupe's own. Gives the checkpoint's folder.
   /// After a failure the draft is gone, and the earlier checkpoints are as they were.
   [[nodiscard]] future<std::filesystem::path> finish_save(draft started, std::vector<array> state);
+  [[nodiscard]] future<void> discard(draft started) const;
 
 private:
   void lock(disk& files);
-  void write_probe(disk& files, const std::filesystem::path& probe, std::string_view token) const;
-  [[nodiscard]] std::int64_t last_step(const proto::Saved& saved) const;
+  void write_probe(disk& files) const;
+  [[nodiscard]] std::int64_t last_step(std::int64_t first_step, const proto::Saved& saved) const;
   [[nodiscard]] manifest describe(std::int64_t step, std::span<const proto::Saved> saved) const;
 
-  std::shared_ptr<shard_set> shards_;
+  std::shared_ptr<node_core> core_;
   checkpoint_options options_;
   std::shared_ptr<void> lock_;
   folder_survey survey_;
+  std::string token_;  // What the probe holds.
+  std::optional<catalog> contents_;
+  std::int64_t slices_ = 0;
   run_settings settings_;
   std::vector<std::int64_t> versions_;  // Of the checkpoint that was found.
   std::atomic<std::int64_t> newest_step_ = -1;

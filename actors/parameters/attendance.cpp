@@ -15,6 +15,7 @@ void attendance::attach(const client& id, claim given) {
     }
     std::erase_if(departures_,
                   [&](const departure& earlier) { return earlier.who.trainer == given.trainer; });
+    absent_.erase(given.trainer);
     homes_.insert_or_assign(given.trainer, std::pair{given, id.first});
   }
   clients_.insert_or_assign(id, given);
@@ -48,6 +49,13 @@ std::vector<attendance::client> attendance::lose(std::uint64_t node) {
     }
   }
   return lost;
+}
+
+std::vector<attendance::departure> attendance::take_departures() {
+  for (const auto& [who, lost] : departures_) {
+    absent_[who.trainer] = lost;
+  }
+  return std::exchange(departures_, {});
 }
 
 bool attendance::all_departed() const {

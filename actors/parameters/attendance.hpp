@@ -39,8 +39,10 @@ public:
   void settle(int trainers);
 
   /// Those since the last call.
-  [[nodiscard]] std::vector<departure> take_departures() { return std::exchange(departures_, {}); }
+  [[nodiscard]] std::vector<departure> take_departures();
 
+  /// Those that have been taken, of trainers that have not come back.
+  [[nodiscard]] const std::map<int, bool>& absent() const noexcept { return absent_; }
   /// Whether the departures that have not been taken are of as many trainers as they all count.
   [[nodiscard]] bool all_departed() const;
 
@@ -51,6 +53,7 @@ private:
   std::map<int, std::pair<claim, std::uint64_t>>
       homes_;  // Also of those who have left: their pushes may not have.
   std::vector<departure> departures_;
+  std::map<int, bool> absent_;  // Whether it was lost, by trainer.
 };
 
 }  // namespace troupe

@@ -89,6 +89,10 @@ void parameter_client::session::add(const std::string& name, const array_view& v
 future<void> parameter_client::session::install(const service_options& options) {
   const draft& own = drafting();
   proto::Service service;
+  if (options.snapshot_interval && *options.snapshot_interval <= duration{}) {
+    refuse("the option 'snapshot_interval' must be above 0");
+  }
+  service.set_snapshot_nanoseconds(options.snapshot_interval.value_or(duration{}).count());
   service.mutable_trainer_ranks()->Add(trainer_ranks_.begin(), trainer_ranks_.end());
   proto::Catalog& wire = *service.mutable_catalog() =
       own.builder.finish(options.consistency, options.clip_norm, options.non_finite);
@@ -110,16 +114,18 @@ future<void> parameter_client::session::install(const service_options& options) 
     service.set_first_step(found != nullptr ? found->step : 0);
     return self->shards_->install(service, term, device, from);
   };
-  keeper_.reset();
+  keeper_ = options.checkpoints.folder.empty()
+                ? nullptr
+                : std::make_shared<checkpoint_keeper>(home(), options.checkpoints);
   future<shard_set::source> from =
-      options.checkpoints.folder.empty()
-          ? node_core::of(home()).ready<shard_set::source>(shard_set::source{.values = values})
-          : future_access::chain(checkpoint_keeper::open(shards_, options.checkpoints),
-                                 [self, wire, values](std::shared_ptr<checkpoint_keeper> opened) {
-                                   self->keeper_ = std::move(opened);
-                                   self->keeper_->expect(wire, {});
-                                   return self->keeper_->resume(values);
-                                 });
+      !keeper_ ? node_core::of(home()).ready<shard_set::source>(shard_set::source{.values = values})
+               : future_access::chain(keeper_->open(), [self, wire, values, opened = keeper_] {
+                   return future_access::chain(opened->check_seen_by(self->shards_->members()),
+                                               [opened, wire, values] {
+                                                 opened->expect(wire, 0, {});
+                                                 return opened->resume(values);
+                                               });
+                 });
   return future_access::transform(future_access::chain(std::move(from), install),
                                   [self](const result<void>& outcome) {
                                     if (!outcome) {
@@ -168,13 +174,41 @@ future<round_trip> parameter_client::session::push(const std::vector<gradient>& 
   return sent;
 }
 
+future<message<proto::Exchanged>> parameter_client::session::transfer(exchange request,
+                                                                      std::shared_ptr<const void> kept) {
+  using answer = result<message<proto::Exchanged>>;
+  future<message<proto::Exchanged>> sent = shards_->send(std::move(request), std::move(kept));
+  if (shards_->service().body.snapshot_nanoseconds() == 0) {
+    return sent;
+  }
+  const auto self = shared_from_this();
+  const auto tell = [self](const result<void>& followed) -> message<proto::Exchanged> {
+    followed.value();
+    const proto::Service& service = self->shards_->service().body;
+    if (std::exchange(self->generation_, service.generation()) != service.generation()) {
+      self->pushes_ = 0;
+      self->result_buffers_.clear();  // A shard that was only frozen may yet write to them.
+    }
+    fail(errc::rolled_back, "{}; the parameters have gone back to version {}", service.cause(),
+         service.version());
+  };
+  return future_access::chain(
+      future_access::transform(std::move(sent),
+                               [](answer outcome) { return std::optional{std::move(outcome)}; }),
+      [self, tell, id = shards_->service().body.id()](std::optional<answer> outcome) {
+        return *outcome || outcome->failure().code() != errc::lost_peer
+                   ? node_core::of(self->home()).ready(std::move(*outcome))
+                   : future_access::transform(self->shards_->follow(id), tell);
+      });
+}
+
 future<round_trip> parameter_client::session::send(exchange request, const std::vector<std::string>& names) {
   std::vector<int> asked =
       add_pull(request, *shards_->contents(), names, {porter_, result_buffers_, results_on_});
   const proto::Pull pull = request.body.pull();
   auto token = request.body.has_push() ? unanswered_ : nullptr;
   return future_access::transform(
-      shards_->send(std::move(request), std::move(token)),
+      transfer(std::move(request), std::move(token)),
       [self = shared_from_this(), pull,
        asked = std::move(asked)](const result<message<proto::Exchanged>>& answer) {
         if (!answer && answer.failure().code() == errc::lost_peer) {
@@ -197,7 +231,7 @@ future<pulled> parameter_client::session::pull_rows(const std::string& table, ar
   exchange request{.keys = std::move(keys)};
   request.body.mutable_pull()->set_table(shards_->contents()->table_named(table));
   return future_access::transform(
-      shards_->send(std::move(request)),
+      transfer(std::move(request)),
       [carrier = porter_, gpu = results_on_](const result<message<proto::Exchanged>>& answer) {
         const array& rows = answer.value().arrays.at(0);
         return pulled{gpu ? carrier.copy_of(rows, gpu) : rows, answer.value().body.versions(0)};
@@ -212,8 +246,11 @@ future<std::filesystem::path> parameter_client::session::save(const std::string&
   if (step == keeper_->newest_step() && !left_) {
     fail(errc::invalid_state, "step {} has been saved already", step);
   }
-  return keeper_->finish_save(keeper_->start_save(step, left_ ? std::nullopt : std::optional{last_push_}),
-                              {array::copy_of(state), array{std::vector<double>{}}});
+  return keeper_->finish_save(
+      checkpoint_keeper::start_save(
+          *shards_, keeper_->folder(), step,
+          left_ ? std::nullopt : std::optional{pushes_ > 0 || generation_ == 0 ? last_push_ : 0}),
+      {array::copy_of(state), array{std::vector<double>{}}});
 }
 
 }  // namespace troupe

@@ -62,6 +62,9 @@ private:
   };
 
   [[nodiscard]] draft& drafting();
+  /// `shard_set::send`, but after a loss it waits for the service to go back, and says so.
+  [[nodiscard]] future<message<proto::Exchanged>> transfer(exchange request,
+                                                           std::shared_ptr<const void> kept = nullptr);
   [[nodiscard]] future<round_trip> send(exchange request, const std::vector<std::string>& names);
 
   std::shared_ptr<shard_set> shards_;
@@ -75,6 +78,7 @@ private:
   std::shared_ptr<checkpoint_keeper> keeper_;
   buffer_pool gradient_buffers_;
   buffer_pool result_buffers_;
+  std::int64_t generation_ = 0;  // The last that it has been told of.
   int held_back_ = 0;
   bool left_ = false;
   std::int64_t last_push_ = 0;

@@ -151,7 +151,8 @@ future<starting_point> parameter_client::start_async() {
     const std::span state =
         service.arrays.empty() ? std::span<const char>{} : service.arrays.front().values<char>();
     return node_core::of(held.home())
-        .ready<starting_point>(starting_point{service.body.first_step(), {state.begin(), state.end()}});
+        .ready<starting_point>(
+            starting_point{service.body.first_step(), {state.begin(), state.end()}, service.body.version()});
   });
 }
 // NOLINTEND(readability-make-member-function-const)

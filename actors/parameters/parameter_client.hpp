@@ -59,6 +59,10 @@ struct service_options {
 
   /// If the folder has a checkpoint, its values replace those that were given.
   checkpoint_options checkpoints;
+  /// If set, the shards copy a snapshot to each other this often, and all go back to the last when one is
+  /// lost. Each client's calls then fail once with `errc::rolled_back`. The shards must be members of one
+  /// job.
+  std::optional<duration> snapshot_interval;
 };
 
 /// It has the parameter's type and size, and may be on a GPU. For a table it has a row of float32 for each of
@@ -95,10 +99,11 @@ struct round_trip {
   std::vector<pulled> parameters;
 };
 
-/// Where a service started.
+/// Where a service started, or has gone back to.
 struct starting_point {
   std::int64_t step = 0;  ///< The pushes that the client who saved the checkpoint had made.
   std::string state;
+  std::int64_t version = 0;  ///< The highest of any parameter or table.
 };
 
 /// A way to the parameters on some shards. Use it from one thread or actor at a time. Its calls take effect

@@ -91,6 +91,16 @@ std::vector<request> round_table::take_answerable() {
   return taken;
 }
 
+std::vector<request> round_table::take_all() {
+  std::vector<request> taken = std::exchange(onlookers_, {});
+  for (seat& own : trainers_) {
+    for (entry& waiting : std::exchange(own.queue, {})) {
+      taken.push_back(std::move(waiting.held));
+    }
+  }
+  return taken;
+}
+
 std::vector<int> round_table::round_of(int trainer) const {
   if (!mode_.is_sync()) {
     return {trainer};

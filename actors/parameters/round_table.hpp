@@ -62,6 +62,9 @@ public:
   /// At most one for each trainer, and all of those who only pull.
   [[nodiscard]] std::vector<request> take_answerable();
 
+  /// Every request that is unanswered. The table is of no use afterwards.
+  [[nodiscard]] std::vector<request> take_all();
+
   /// A round to vote on or to apply. Call `vote` or `finish` with it before anything else.
   [[nodiscard]] std::optional<update_round> next_round() const;
   void vote(const update_round& voted, const proto::Vote& own);

@@ -6,6 +6,8 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
+#include <numeric>
+#include <utility>
 
 namespace troupe {
 namespace {
@@ -48,6 +50,42 @@ std::size_t row_pages::add(std::uint64_t key) {
   }
   keys_.push_back(key);
   return keys_.size() - 1;
+}
+
+void row_pages::truncate(std::size_t rows) {
+  keys_.resize(rows);
+  pages_.resize(rows == 0 ? 0 : ((rows - 1) >> page_bits_) + 1);
+}
+
+row_changes row_pages::gather(std::span<const std::size_t> changed,
+                              std::span<const std::size_t> added) const {
+  const row_changes made{
+      array::copy_of(changed), array::allocate({element_type::uint64, {std::ssize(added)}}),
+      array::allocate({element_type::float32, {std::ssize(changed) + std::ssize(added), stride_}})};
+  std::ranges::transform(added, made.keys.writable().values<std::uint64_t>().begin(),
+                         [this](std::size_t place) { return keys_[place]; });
+  float* next = made.values.writable().values<float>().data();
+  for (const std::span places : {changed, added}) {
+    for (std::size_t i = 0; i < places.size(); ++i) {
+      prefetch(row(places[std::min(i + look_ahead, places.size() - 1)]),
+               std::min<std::size_t>(row_bytes(), 1024));
+      next = std::copy_n(row(places[i]), stride_, next);
+    }
+  }
+  return made;
+}
+
+void row_pages::apply(const row_changes& changes) {
+  const float* next = changes.values.values<float>().data();
+  const std::span places = changes.places.values<std::uint64_t>();
+  for (std::size_t i = 0; i < places.size(); ++i, next += stride_) {
+    prefetch(row(places[std::min(i + look_ahead, places.size() - 1)]),
+             std::min<std::size_t>(row_bytes(), 1024));
+    std::copy_n(next, stride_, writable_row(places[i]));
+  }
+  for (const std::uint64_t key : changes.keys.values<std::uint64_t>()) {
+    std::copy_n(std::exchange(next, next + stride_), stride_, writable_row(add(key)));
+  }
 }
 
 std::vector<std::size_t> row_store::find(std::span<const std::uint64_t> keys) const {
@@ -109,12 +147,83 @@ row_store::batch row_store::take(std::span<const std::uint64_t> keys) {
       float* made = rows_.writable_row(place);
       first_values(keys[i], made);
       std::fill_n(made + width, (slots_ - 1) * width, 0.0F);
+    } else {
+      remember(place);
     }
     for (std::int64_t slot = 0; slot < slots_; ++slot) {
       std::copy_n(rows_.row(place) + (slot * width), width, starts[slot] + (i * width));
     }
   }
   return taken;
+}
+
+void row_store::adopt(const row_changes& added) {
+  const std::span keys = added.keys.values<std::uint64_t>();
+  const std::size_t first = rows_.keys().size();
+  rows_.apply(added);
+  places_.reserve(rows_.keys().size());
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    places_.prefetch(keys[std::min(i + (2 * look_ahead), keys.size() - 1)]);
+    places_[keys[i]] = first + i;
+  }
+}
+
+void row_store::remember(std::size_t place) {
+  if (place < touched_.size() && !touched_[place]) {
+    touched_[place] = true;
+    journal& newest = journals_.back();
+    newest.places.push_back(place);
+    newest.values.insert(newest.values.end(), rows_.row(place), rows_.row(place) + (slots_ * rows_.width()));
+  }
+}
+
+void row_store::clear_touched() {
+  if (!journals_.empty()) {
+    std::ranges::for_each(journals_.back().places, [this](std::size_t place) { touched_[place] = false; });
+  }
+}
+
+std::int64_t row_store::mark() {
+  clear_touched();
+  journal& added = journals_.emplace_back(std::exchange(spare_, {}));
+  added.places.clear();
+  added.values.clear();
+  added.rows = rows_.keys().size();
+  touched_.resize(added.rows);
+  return added.mark = ++marks_;
+}
+
+row_changes row_store::changes(bool all) const {
+  const std::size_t first_new = all ? 0 : journals_.back().rows;
+  std::vector<std::size_t> added(rows_.keys().size() - first_new);
+  std::iota(added.begin(), added.end(), first_new);
+  return rows_.gather(all ? std::span<const std::size_t>{} : journals_.back().places, added);
+}
+
+void row_store::roll_back(std::int64_t mark) {
+  clear_touched();
+  const std::int64_t stride = slots_ * rows_.width();
+  for (;; journals_.pop_back()) {
+    journal& newest = journals_.back();
+    for (std::size_t i = 0; i < newest.places.size(); ++i) {
+      std::copy_n(&newest.values[i * stride], stride, rows_.writable_row(newest.places[i]));
+    }
+    std::ranges::for_each(rows_.keys().subspan(newest.rows),
+                          [this](std::uint64_t key) { places_.erase(key); });
+    rows_.truncate(newest.rows);
+    if (newest.mark == mark) {
+      newest.places.clear();
+      newest.values.clear();
+      touched_.resize(newest.rows);
+      return;
+    }
+  }
+}
+
+void row_store::forget_before(std::int64_t mark) {
+  for (; journals_.front().mark < mark; journals_.pop_front()) {
+    spare_ = std::move(journals_.front());
+  }
 }
 
 void row_store::put_back(const batch& changed) {

@@ -1,7 +1,10 @@
+#include <troupe/actors/checkpoints/shard_file.hpp>
 #include <troupe/actors/parameters/attendance.hpp>
 #include <troupe/actors/parameters/shard.hpp>
 #include <troupe/actors/parameters/shard_engine.hpp>
 #include <troupe/actors/parameters/tallies.hpp>
+#include <troupe/actors/recovery/restorer.hpp>
+#include <troupe/actors/recovery/service_guard.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
 
@@ -20,52 +23,82 @@ public:
       : self_{self}, on_deserted_{std::move(on_deserted)} {}
 
   interface::behavior_type make_behavior() {
-    return {[this](const message<proto::Attach>& in) {
-              return serve<proto::Attached>([&](const auto& call) { call.reply({attach(in.body)}); });
-            },
-            [this](const message<proto::Detach>& in) { detach(in.body); },
-            [this](const message<proto::WatchTrainers>& in) { watch(in.body); },
-            [this](const message<proto::Elect>& in) {
-              return serve<proto::Elected>([&](const auto& call) { elect(in.body, call); });
-            },
-            [this](const message<proto::Stage>& in) {
-              return serve<void>([&](const auto& call) { stage(in, call); });
-            },
-            [this](const message<proto::Commit>& in) {
-              return serve<void>([&](const auto& call) {
-                commit(in.body.service(), in.arrays);
-                call.reply();
-              });
-            },
-            [this](const message<proto::Describe>& in) {
-              return serve<proto::Service>([&](const auto& call) { describe(in.body, call); });
-            },
-            [this](message<proto::Exchange>& in) {
-              return serve<proto::Exchanged>([&](const auto& call) {
-                shard_engine& serving = commit(in.body.service());
-                serving.take(std::move(in), call);
-                check_in_step();
-              });
-            },
-            [this](const message<proto::AskVote>& in) {
-              return serve<proto::Vote>([&](const auto& call) { engine().take(in.body, call); });
-            },
-            [this](const message<proto::Verdict>& in) {
-              return serve<void>([&](const auto& call) {
-                engine().take(in.body);
-                call.reply();
-              });
-            },
-            [this](const message<proto::Probe>& in) {
-              return serve<void>([&](const auto& call) { probe(in.body, call); });
-            },
-            [this](const message<proto::Save>& in) {
-              return serve<proto::Saved>(
-                  [&](const auto& call) { commit(in.body.service()).take(in.body, call); });
-            },
-            [this](const message<proto::Tally>& in) {
-              return serve<proto::Tallied>([&](const auto& call) { tally(in, call); });
-            }};
+    return {
+        [this](const message<proto::Attach>& in) {
+          return serve<proto::Attached>([&](const auto& call) { call.reply({attach(in.body)}); });
+        },
+        [this](const message<proto::Detach>& in) { detach(in.body); },
+        [this](const message<proto::Elect>& in) {
+          return serve<proto::Elected>([&](const auto& call) { elect(in.body, call); });
+        },
+        [this](const message<proto::Stage>& in) {
+          return serve<void>([&](const auto& call) { stage(in, call); });
+        },
+        [this](const message<proto::Commit>& in) {
+          return serve<void>([&](const auto& call) {
+            commit(in.body.service(), in.arrays);
+            protect(call);
+          });
+        },
+        [this](const message<proto::Describe>& in) {
+          return serve<proto::Service>([&](const auto& call) { describe(in.body, call); });
+        },
+        [this](message<proto::Exchange>& in) {
+          return serve<proto::Exchanged>([&](const auto& call) {
+            shard_engine& serving = commit(in.body.service());
+            serving.take(std::move(in), call);
+            check_in_step();
+          });
+        },
+        [this](const message<proto::AskVote>& in) {
+          return serve<proto::Vote>([&](const auto& call) { commit(in.body.service()).take(in.body, call); });
+        },
+        [this](const message<proto::Verdict>& in) {
+          return serve<void>([&](const auto& call) {
+            commit(in.body.service()).take(in.body);
+            call.reply();
+          });
+        },
+        [this](const message<proto::Probe>& in) {
+          return serve<void>([&](const auto& call) { probe(in.body, call); });
+        },
+        [this](const message<proto::Save>& in) {
+          return serve<proto::Saved>(
+              [&](const auto& call) { commit(in.body.service()).take(in.body, call); });
+        },
+        [this](const message<proto::Tally>& in) {
+          return serve<proto::Tallied>([&](const auto& call) { tally(in, call); });
+        },
+        [this](const message<proto::Hold>& in) {
+          return serve<proto::Held>([&](const auto& call) {
+            message<proto::Held> held;
+            held.body.set_updates(commit(in.body.service()).hold(!in.body.release()));
+            call.reply(std::move(held));
+          });
+        },
+        [this](const message<proto::Capture>& in) {
+          return serve<proto::Captured>(
+              [&](const auto& call) { restorer_.capture(commit(in.body.service()), in.body, call); });
+        },
+        [this](const message<proto::KeepCopy>& in) {
+          return serve<void>([&](const auto& call) {
+            restorer_.keep_copy(in);
+            call.reply();
+          });
+        },
+        [this](const message<proto::CommitSnapshot>& in) {
+          restorer_.commit(in.body.snapshot());
+          answer_describers();
+        },
+        [this](const message<proto::Halt>& in) {
+          return serve<void>([&](const auto& call) { halt(in.body, call); });
+        },
+        [this](const message<proto::Rebuild>& in) {
+          return serve<void>([&](const auto& call) { rebuild(in.body, call); });
+        },
+        [this](const message<proto::Fetch>& in) {
+          return serve<proto::Image>([&](const auto& call) { restorer_.fetch(in.body, call); });
+        }};
   }
 
 private:
@@ -87,6 +120,9 @@ private:
     if (!committed_) {
       fail(errc::invalid_state, "the parameters are not initialised yet");
     }
+    if (!engine_) {
+      throw broken_.value_or(generation_over());
+    }
     return *engine_;
   }
 
@@ -94,7 +130,7 @@ private:
     const int trainer = request.trainer();
     proto::Attached attached;
     if (trainer >= 0 && committed_) {
-      check_trainers(engine_->service(), request.trainers());
+      check_trainers(engine().service(), request.trainers());
       engine_->admit(trainer);
       attached.set_last_push(engine_->rounds().last_push(trainer));
       attached.set_pushes(engine_->rounds().pushes(trainer));
@@ -141,21 +177,14 @@ private:
   }
 
   void pass_on_departures() {
-    if (committed_) {
+    if (committed_ && engine_) {
       for (const auto& [who, lost] : attendance_.take_departures()) {
         engine_->leave(who.trainer, lost);
       }
     }
-    if (attendance_.empty() && (committed_ ? engine_->rounds().all_leaving() : attendance_.all_departed())) {
+    if (attendance_.empty() &&
+        (committed_ ? broken_ || (engine_ && engine_->rounds().all_leaving()) : attendance_.all_departed())) {
       on_deserted_();
-    }
-  }
-
-  void watch(const proto::WatchTrainers& watched) {
-    for (const proto::ActorAddress& trainer : watched.trainers()) {
-      ended(self_,
-            handle_at<actor<takes<proto::Tally, proto::Tallied>>>(self_, from_proto(trainer), "trainer"))
-          .then(self_, [this] { self_.quit(); }, [this](const error& cause) { self_.quit(cause); });
     }
   }
 
@@ -179,7 +208,14 @@ private:
     check_may_stage(term);
     term_ = term;
     engine_.reset();
-    shard_engine::start(self_, request)
+    const auto layout = std::make_shared<const shard_layout>(request.body.service(), request.body.shard(),
+                                                             device_manager{self_}.operators());
+    const auto load = [layout, request, &files = self_.node().disk()] {
+      return request.body.files().empty() ? shard_store::first_values(*layout, request.arrays)
+                                          : read_shard(files, *layout, request.body);
+    };
+    check_can_guard(self_, request.body.service());
+    shard_engine::start(self_, {request.body.service(), layout, load})
         .then(
             self_,
             [this, call, number = ++stagings_](std::shared_ptr<shard_engine> started) {
@@ -194,28 +230,110 @@ private:
   }
 
   shard_engine& commit(std::uint64_t service, const std::vector<array>& state = {}) {
+    if (restorer_.generation() > 0 && (!engine_ || engine_->service().id() != service)) {
+      throw broken_.value_or(generation_over());
+    }
     if (!engine_ || engine_->service().id() != service) {
       fail(errc::invalid_state,
            "this shard does not hold that initialisation; every client must list the same shards");
     }
-    if (!std::exchange(committed_, true)) {
+    if (!state.empty()) {
       state_ = state;
+    }
+    if (!std::exchange(committed_, true)) {
       election_.close();
       expect_trainers(engine_->service());
-      for (const auto& call : std::exchange(describing_, {})) {
-        describe({}, call);
-      }
+      watch_guard(engine_->service());
+      answer_describers();
       pass_on_departures();
     }
     return *engine_;
   }
 
   void describe(const proto::Describe& request, const deferred<proto::Service>& call) {
-    if (request.wait() && !committed_) {
-      describing_.push_back(call);
+    // Nobody may push to a guarded service before it has a snapshot to go back to.
+    const bool is_open = engine_ && engine_->service().id() != request.stale() &&
+                         (engine_->service().snapshot_nanoseconds() == 0 || restorer_.is_safe());
+    if (broken_) {
+      call.fail(*broken_);
+    } else if (committed_ ? !is_open : request.wait()) {
+      describing_.emplace_back(request, call);
     } else {
-      call.reply({engine().service(), state_});
+      call.reply({engine().service(), restorer_.generation() == 0 ? state_ : std::vector<array>{}});
     }
+  }
+
+  void answer_describers() {
+    for (const auto& [request, call] : std::exchange(describing_, {})) {
+      describe(request, call);
+    }
+  }
+
+  /// Answers the first shard's Commit.
+  void protect(const deferred<>& call) {
+    if (engine_->layout().shard > 0 || engine_->service().snapshot_nanoseconds() == 0) {
+      call.reply();
+      return;
+    }
+    await_first_snapshot(self_, engine_->service())
+        .then(self_, [call] { call.reply(); }, [call](const error& failure) { call.fail(failure); });
+  }
+
+  void watch_guard(const proto::Service& service) {
+    if (service.snapshot_nanoseconds() == 0) {
+      return;
+    }
+    const auto give_up = [this](const error& cause) {
+      broken_ = cause;
+      stop_engine(cause, [] {});
+      answer_describers();
+      pass_on_departures();
+    };
+    guard_ended(self_, service).then(self_, [] {}, give_up);
+  }
+
+  /// Calls `done` when the device has finished.
+  void stop_engine(const error& cause, std::function<void()> done) {
+    std::ranges::for_each(std::exchange(tallying_, {}), [&](const auto& call) { call.fail(cause); });
+    tallies_.clear();
+    after_halt_.push_back(std::move(done));
+    const auto finish = [this] {
+      halting_.reset();
+      std::ranges::for_each(std::exchange(after_halt_, {}), [](const auto& next) { next(); });
+    };
+    if (engine_) {
+      halting_ = std::exchange(engine_, nullptr);
+      halting_->halt(cause, finish);
+    } else if (!halting_) {
+      finish();
+    }
+  }
+
+  void halt(const proto::Halt& order, const deferred<>& call) {
+    restorer_.enter(order.generation());
+    stop_engine(generation_over(), [this, order, call] {
+      restorer_.go_back(order);
+      call.reply();
+    });
+  }
+
+  void rebuild(const proto::Rebuild& order, const deferred<>& call) {
+    restorer_.rebuild(order).then(
+        self_,
+        [this, call](std::shared_ptr<shard_engine> started) {
+          if (started->service().generation() != restorer_.generation() || broken_) {
+            call.fail(generation_over());
+            return;
+          }
+          engine_ = std::move(started);
+          committed_ = true;
+          for (const auto& [trainer, lost] : attendance_.absent()) {
+            engine_->leave(trainer, lost);
+          }
+          pass_on_departures();
+          call.reply();
+        },
+        [call](const error& failure) { call.fail(failure); });
   }
 
   void probe(const proto::Probe& request, const deferred<>& call) {
@@ -230,7 +348,7 @@ private:
   }
 
   void tally(const message<proto::Tally>& request, const deferred<proto::Tallied>& call) {
-    const auto trainers = static_cast<std::size_t>(engine().service().trainers());
+    const auto trainers = static_cast<std::size_t>(commit(request.body.service()).service().trainers());
     tallying_.push_back(call);
     tallies_.emplace(request.body.trainer(), request);
     check_in_step();
@@ -269,7 +387,11 @@ private:
   std::shared_ptr<shard_engine> engine_;
   bool committed_ = false;
   std::vector<array> state_;
-  std::vector<deferred<proto::Service>> describing_;
+  restorer restorer_{self_};
+  std::shared_ptr<shard_engine> halting_;  // Until its device has finished.
+  std::vector<std::function<void()>> after_halt_;
+  std::optional<error> broken_;  // Why a guarded service is beyond recovery.
+  std::vector<std::pair<proto::Describe, deferred<proto::Service>>> describing_;
 
   std::vector<deferred<proto::Tallied>> tallying_;
   std::map<int, message<proto::Tally>> tallies_;

@@ -5,43 +5,37 @@
 
 namespace troupe {
 
-future<std::shared_ptr<shard_engine>> shard_engine::start(actor_context& self,
-                                                          const message<proto::Stage>& staged) {
+future<std::shared_ptr<shard_engine>> shard_engine::start(actor_context& self, const origin& from) {
   using detail::future_access;
   const device_manager devices{self};
-  const proto::Stage& body = staged.body;
-  const auto layout = std::make_shared<const shard_layout>(body.service(), body.shard(), devices.operators());
   const auto values = std::make_shared<shard_values<row_store>>();
-  future<void> filled = self.node().offload([layout, values, staged, &files = self.node().disk()] {
-    *values = staged.body.files().empty() ? shard_store::first_values(*layout, staged.arrays)
-                                          : read_shard(files, *layout, staged.body);
-  });
+  future<void> filled = self.node().offload([values, load = from.load] { *values = load(); });
   future<device> opened =
-      future_access::chain(std::move(filled), [devices, layout, name = body.service().device()] {
+      future_access::chain(std::move(filled), [devices, layout = from.layout, name = from.service.device()] {
         return devices.open_async(name, shard_work::operator_types(layout->contents));
       });
-  return future_access::chain(
-      std::move(opened), [&self, devices, layout, values, service = body.service()](const device& home) {
-        shard_work work{*layout, devices.operators()};
-        work.load(*values);
-        return future_access::transform(
-            device_session::of(home).submit(std::move(work).finish(), detail::patience::unlimited),
-            [=, &self](const auto& done) {
-              std::ignore = done.value();
-              return std::make_shared<shard_engine>(self, devices, service, layout, home, std::move(*values));
-            });
-      });
+  return future_access::chain(std::move(opened), [&self, devices, values, from](const device& home) {
+    shard_work work{*from.layout, devices.operators()};
+    work.load(*values);
+    return future_access::transform(
+        device_session::of(home).submit(std::move(work).finish(), detail::patience::unlimited),
+        [=, &self](const auto& done) {
+          std::ignore = done.value();
+          return std::make_shared<shard_engine>(self, devices, from, home, std::move(*values));
+        });
+  });
 }
 
-shard_engine::shard_engine(actor_context& self, device_manager devices, proto::Service service,
-                           std::shared_ptr<const shard_layout> layout, device opened,
+shard_engine::shard_engine(actor_context& self, device_manager devices, const origin& from, device opened,
                            shard_values<row_store> values)
     : self_{self},
-      service_{std::move(service)},
-      layout_{std::move(layout)},
+      service_{from.service},
+      layout_{from.layout},
       devices_{std::move(devices)},
       device_{std::move(opened)},
-      store_{layout_, std::move(values)},
+      store_{layout_,
+             from.tables ? from.tables : std::make_shared<std::vector<row_store>>(std::move(values.tables)),
+             std::move(values.versions)},
       rounds_{service_.trainers(), consistency::parse(service_.catalog().consistency()),
               layout_->contents.needs_votes()} {}
 
@@ -52,6 +46,7 @@ void shard_engine::take(message<proto::Exchange> arrived, const deferred<proto::
   }
   auto content = std::make_shared<exchange>(exchange::from(std::move(arrived)));
   content->check(layout_->contents, layout_->held);
+  next_meeting_ = std::max(next_meeting_, content->body.push().next_meeting());
   rounds_.add({std::move(content), [call](result<message<proto::Exchanged>> outcome) {
                  outcome ? call.reply(std::move(outcome).value()) : call.fail(outcome.failure());
                }});
@@ -69,7 +64,30 @@ void shard_engine::take(const proto::Verdict& verdict) {
 }
 
 void shard_engine::take(const proto::Save& save, const deferred<proto::Saved>& call) {
-  saves_.emplace_back(save, call);
+  observe({save.trainer(), save.after_push()},
+          [this, call, file = save.file()](result<shard_values<row_pages>> values) {
+            values ? write(file, std::move(values).value(), call) : call.fail(values.failure());
+          });
+}
+
+void shard_engine::observe(const moment& when, observer callback) {
+  observers_.emplace_back(when, std::move(callback));
+  advance();
+}
+
+std::int64_t shard_engine::hold(bool held) {
+  held_ = held;
+  advance();
+  return updates_;
+}
+
+void shard_engine::halt(const error& cause, std::function<void()> done) {
+  when_idle_ = [this, cause, done = std::move(done)] {
+    std::ranges::for_each(rounds_.take_all(), [&](const request& open) { open.reply(cause); });
+    std::ranges::for_each(vote_calls_, [&](const auto& open) { open.second.fail(cause); });
+    std::ranges::for_each(observers_, [&](const auto& open) { open.second(cause); });
+    done();
+  };
   advance();
 }
 
@@ -79,6 +97,10 @@ void shard_engine::leave(int trainer, bool lost) {
 }
 
 void shard_engine::advance() {
+  if (when_idle_ && !busy_) {
+    busy_ = true;
+    self_.mailbox()(when_idle_);  // In a turn of its own, since it may destroy the engine.
+  }
   // A failure here is the shard's, and no refusal of the request at hand.
   const result<void> advanced = detail::attempt([this] {
     while (!busy_) {
@@ -86,7 +108,7 @@ void shard_engine::advance() {
         continue;
       }
       const std::optional<update_round> next = rounds_.next_round();
-      if (!next) {
+      if (!next || held_) {
         return;
       }
       next->verdict ? static_cast<void>(carry_out(*next)) : vote(*next);
@@ -136,9 +158,10 @@ bool shard_engine::carry_out(const update_round& decided) {
   const result<proto::Outcome> outcome =
       decided.pushes.empty() ? proto::Outcome{} : judge(decided, layout_->contents);
   rounds_.finish(decided, outcome);
+  updates_ += decided.pushes.empty() ? 0 : 1;
   std::vector<request> answered = rounds_.take_answerable();
-  std::vector<armed_save> saves = take_due_saves(answered);
-  if (decided.pushes.empty() && answered.empty() && saves.empty()) {
+  std::vector<observer> due = take_due_observers(answered);
+  if (decided.pushes.empty() && answered.empty() && due.empty()) {
     return false;
   }
 
@@ -150,11 +173,11 @@ bool shard_engine::carry_out(const update_round& decided) {
   }
   shard_work work{*layout_, devices_.operators()};
   std::function<void()> finish = store_.apply(decided, outcome, readers, work);
-  if (!saves.empty()) {
+  if (!due.empty()) {
     work.read_everything();
   }
   submit(std::move(work), [this, finish = std::move(finish), answered = std::move(answered),
-                           saves = std::move(saves)](std::span<const array> variables) {
+                           due = std::move(due)](std::span<const array> variables) {
     finish();
     for (const request& next : answered) {
       if (!next.outcome) {
@@ -163,45 +186,51 @@ bool shard_engine::carry_out(const update_round& decided) {
       }
       message<proto::Exchanged> made = store_.answer(*next.content);
       *made.body.mutable_outcome() = next.outcome.value();
+      made.body.set_next_meeting(next_meeting_);
       next.reply(std::move(made));
     }
-    std::ranges::for_each(saves, [&](const armed_save& save) { write(save, variables); });
+    std::ranges::for_each(due, [&](const observer& callback) { callback(store_.dense_values(variables)); });
   });
   return true;
 }
 
-std::vector<shard_engine::armed_save> shard_engine::take_due_saves(std::span<const request> answered) {
-  std::vector<armed_save> due;
-  std::erase_if(saves_, [&](const armed_save& armed) {
-    const auto& [save, call] = armed;
-    if (save.after_push() < 0 ? !rounds_.all_have_left()
-                              : rounds_.last_answered(save.trainer()) < save.after_push()) {
+std::vector<shard_engine::observer> shard_engine::take_due_observers(std::span<const request> answered) {
+  std::vector<observer> due;
+  std::erase_if(observers_, [&](const std::pair<moment, observer>& armed) {
+    const auto& [when, callback] = armed;
+    if (updates_ < when.after_updates ||
+        (when.after_push < 0 ? !rounds_.all_have_left()
+                             : rounds_.last_answered(when.trainer) < when.after_push)) {
       return false;
     }
-    const auto failed = std::ranges::find_if(answered, [trainer = save.trainer()](const request& next) {
+    const auto failed = std::ranges::find_if(answered, [trainer = when.trainer](const request& next) {
       return !next.outcome && next.content->body.trainer() == trainer;
     });
-    failed != answered.end() ? call.fail(failed->outcome.failure()) : due.push_back(armed);
+    failed != answered.end() && when.after_push != 0 ? callback(failed->outcome.failure())
+                                                     : due.push_back(callback);
     return true;
   });
   return due;
 }
 
-void shard_engine::write(const armed_save& save, std::span<const array> variables) {
+void shard_engine::write(const std::string& file, shard_values<row_pages> values,
+                         const deferred<proto::Saved>& call) {
   std::int64_t most_pushes = 0;
   for (int trainer = 0; trainer < service_.trainers(); ++trainer) {
     most_pushes = std::max(most_pushes, rounds_.pushes(trainer));
   }
+  std::ranges::transform(*tables(), std::back_inserter(values.tables), &row_store::rows);
   self_.node()
-      .offload([&files = self_.node().disk(), file = save.first.file(), layout = layout_,
-                values = store_.snapshot(variables)] { return write_shard(files, file, *layout, values); })
+      .offload([&files = self_.node().disk(), file, layout = layout_, values = std::move(values)] {
+        return write_shard(files, file, *layout, values);
+      })
       .then(
           self_,
-          [call = save.second, most_pushes](proto::Saved saved) {
+          [call, most_pushes](proto::Saved saved) {
             saved.set_most_pushes(most_pushes);
             call.reply({std::move(saved)});
           },
-          [call = save.second](const error& failure) { call.fail(failure); });
+          [call](const error& failure) { call.fail(failure); });
 }
 
 }  // namespace troupe

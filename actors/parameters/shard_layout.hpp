@@ -72,4 +72,7 @@ struct shard_values {
   std::vector<std::int64_t> versions;  ///< Of each parameter, and then of each table.
 };
 
+/// A shard's tables. Its snapshots share them, and they outlive a generation in which no row changes shards.
+using shared_tables = std::shared_ptr<std::vector<row_store>>;
+
 }  // namespace troupe

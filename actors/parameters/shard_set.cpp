@@ -5,7 +5,7 @@
 #include <troupe/messages/array_sharing.hpp>
 #include <troupe/messages/device_name.hpp>
 #include <troupe/runtime/links/link_table.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/messaging/addresses.hpp>
 
 namespace troupe {
 
@@ -77,6 +77,16 @@ void shard_set::recall_loans() const {
 
 void shard_set::adopt(message<proto::Service> described) {
   const proto::Service& body = described.body;
+  if (body.generation() > 0) {
+    if (body.generation() > service_.body.generation()) {
+      check_trainers(body, trainer_ >= 0 ? trainers_ : body.trainers());
+      move_to(std::move(described), trainer_);
+    }
+    return;
+  }
+  if (service_.body.generation() > 0) {
+    return;
+  }
   if (body.shards() != std::ssize(shards_)) {
     refuse("the service has {} shards, and this client lists {}", body.shards(), shards_.size());
   }
@@ -90,12 +100,66 @@ void shard_set::adopt(message<proto::Service> described) {
   }
 }
 
+void shard_set::move_to(message<proto::Service> next, int trainer) {
+  shards_.clear();
+  for (const proto::Service::Place& place : next.body.places()) {
+    shards_.push_back({handle_at<shard_actor>(home(), from_proto(place.shard()), "shard"),
+                       place.shard().node(), fmt::format("rank {}", place.rank())});
+  }
+  trainer_ = trainer;
+  trainers_ = next.body.trainers();
+  contents_ = contents_ ? contents_ : std::make_shared<const catalog>(next.body.catalog());
+  held_ = contents_->split(next.body.shards());
+  service_ = std::move(next);
+  local_gpu_.reset();
+  row_buffers_.clear();  // A lost shard that was only frozen may yet write to them.
+}
+
+future<void> shard_set::follow(std::uint64_t stale_service) {
+  if (service_.body.id() != stale_service) {
+    return core_->ready<void>({});
+  }
+  message<proto::Describe> request;
+  request.body.set_stale(stale_service);
+  const auto done = std::make_shared<detail::future_state<void>>(core_->home());
+  const auto silent = std::make_shared<std::size_t>(shards_.size());
+  for (const member& shard : std::vector{shards_}) {
+    future_access::when_ready(
+        call_async(home(), shard.actor, request),
+        [self = shared_from_this(), done, silent](result<message<proto::Service>> described) {
+          if (described) {
+            done->complete(detail::attempt([&] { self->adopt(std::move(described).value()); }));
+          } else if (--*silent == 0) {
+            done->fail(described.failure());
+          }
+        });
+  }
+  return future{done};
+}
+
+future<std::int64_t> shard_set::capture(proto::Capture request) {
+  request.set_service(service_.body.id());
+  std::vector<future<message<proto::Captured>>> copied;
+  copied.reserve(shards_.size());
+  for (const member& shard : shards_) {
+    *request.mutable_backup() = service_.body.places(static_cast<int>(copied.size())).backup();
+    copied.push_back(detail::typed_call(home(), shard.actor, message<proto::Capture>{request},
+                                        detail::patience::unlimited));
+  }
+  return future_access::transform(when_all(std::move(copied)),
+                                  [](const auto& all) { return all.value().front().body.version(); });
+}
+
 future<void> shard_set::install(proto::Service service, std::int64_t term, const std::string& device,
                                 const source& from) {
   service.set_id(core_->home()->random_number());
   service.set_shards(static_cast<int>(shards_.size()));
   service.set_trainers(trainers_);
   service.set_device(device);
+  service.set_version(from.versions.empty() ? 0 : std::ranges::max(from.versions));
+  for (const member& shard : service.snapshot_nanoseconds() > 0 ? members() : std::span<const member>{}) {
+    *service.add_places()->mutable_shard() = address_of(home(), shard.actor);
+  }
   const catalog planned{service.catalog()};
   std::vector<future<void>> staged;
   for (const range& held : planned.split(service.shards())) {
@@ -141,28 +205,6 @@ future<void> shard_set::describe(bool wait) {
       });
 }
 
-future<void> shard_set::probe(const std::filesystem::path& file, const std::string& contents) {
-  message<proto::Probe> request;
-  request.body.set_file(file.string());
-  request.body.set_contents(contents);
-  std::vector<future<void>> seen;
-  seen.reserve(shards_.size());
-  for (const member& shard : shards_) {
-    seen.push_back(future_access::transform(
-        call_async(home(), shard.actor, request), [file, label = shard.label](const result<void>& outcome) {
-          if (!outcome && (outcome.failure().code() == errc::system ||
-                           outcome.failure().code() == errc::invalid_argument)) {
-            refuse(
-                "the shard on {} does not see the same folder {} ({}); checkpoints need one that all shards "
-                "share",
-                label, file.parent_path().string(), outcome.failure().what());
-          }
-          outcome.value();
-        }));
-  }
-  return when_all(std::move(seen));
-}
-
 future<std::vector<proto::Saved>> shard_set::save(std::span<const std::filesystem::path> files,
                                                   std::int64_t after_push) {
   using reply = result<message<proto::Saved>>;
@@ -171,7 +213,7 @@ future<std::vector<proto::Saved>> shard_set::save(std::span<const std::filesyste
     message<proto::Save> request;
     request.body.set_service(service_.body.id());
     request.body.set_file(files[ended.size()].string());
-    request.body.set_trainer(trainer_);
+    request.body.set_trainer(std::max(trainer_, 0));
     request.body.set_after_push(after_push);
     ended.push_back(future_access::transform(call_async(home(), shard.actor, request), [](reply outcome) {
       return std::optional{std::move(outcome)};

@@ -55,7 +55,13 @@ public:
   /// Learns of a service that another client installs. Unless it may `wait`, it fails before that.
   [[nodiscard]] future<void> describe(bool wait);
 
-  /// The functions below need one of those two to have succeeded.
+  /// Turns to a generation of a service, whose shards are those of its places. Answers from earlier ones are
+  /// ignored from now on.
+  void move_to(message<proto::Service> next, int trainer);
+  /// Waits until a shard knows a later generation than that, and turns to it.
+  [[nodiscard]] future<void> follow(std::uint64_t stale_service);
+
+  /// The functions below need one of those to have succeeded.
   [[nodiscard]] bool is_described() const noexcept { return contents_ != nullptr; }
   [[nodiscard]] const message<proto::Service>& service() const noexcept { return service_; }
   [[nodiscard]] const std::shared_ptr<const catalog>& contents() const noexcept { return contents_; }
@@ -72,12 +78,12 @@ public:
   /// From now on, no link reads an array that was lent to it and could not be used in place.
   void recall_loans() const;
 
-  /// Fails, naming the node, unless every shard sees this file.
-  [[nodiscard]] future<void> probe(const std::filesystem::path& file, const std::string& contents);
-
   /// Shard i writes `files[i]`. The future is ready when all have ended, also if one has failed.
   [[nodiscard]] future<std::vector<proto::Saved>> save(std::span<const std::filesystem::path> files,
                                                        std::int64_t after_push);
+
+  /// Ready when every shard has taken the snapshot and its copy is whole. Gives the highest version.
+  [[nodiscard]] future<std::int64_t> capture(proto::Capture request);
 
 private:
   struct transfer;

@@ -215,13 +215,12 @@ message<proto::Exchanged> shard_store::answer(const exchange& reader) const {
   return made;
 }
 
-shard_values<row_pages> shard_store::snapshot(std::span<const array> variables) const {
+shard_values<row_pages> shard_store::dense_values(std::span<const array> variables) const {
   shard_values<row_pages> values{.versions = versions_};
   for (const shard_layout::segment& home : layout_->segments) {
     values.segments.emplace_back(variables.begin(), variables.begin() + std::ssize(home.slots));
     variables = variables.subspan(home.slots.size());
   }
-  std::ranges::transform(tables_, std::back_inserter(values.tables), &row_store::rows);
   return values;
 }
 

@@ -13,11 +13,12 @@ namespace troupe {
 /// may come between the two.
 class shard_store {
 public:
-  /// Keeps the tables and versions. `shard_work::load` takes the rest.
-  shard_store(std::shared_ptr<const shard_layout> layout, shard_values<row_store> values)
+  shard_store(std::shared_ptr<const shard_layout> layout, shared_tables tables,
+              std::vector<std::int64_t> versions)
       : layout_{std::move(layout)},
-        tables_{std::move(values.tables)},
-        versions_{std::move(values.versions)} {}
+        shared_{std::move(tables)},
+        tables_{*shared_},
+        versions_{std::move(versions)} {}
 
   /// What a new service starts with, from this shard's piece of each parameter.
   [[nodiscard]] static shard_values<row_store> first_values(const shard_layout& layout,
@@ -34,8 +35,9 @@ public:
   /// The answer to a request whose pull `apply` has read for.
   [[nodiscard]] message<proto::Exchanged> answer(const exchange& reader) const;
 
-  /// From what `shard_work::read_everything` gave.
-  [[nodiscard]] shard_values<row_pages> snapshot(std::span<const array> variables) const;
+  /// From what `shard_work::read_everything` gave, and without the tables.
+  [[nodiscard]] shard_values<row_pages> dense_values(std::span<const array> variables) const;
+  [[nodiscard]] const shared_tables& tables() const noexcept { return shared_; }
 
 private:
   [[nodiscard]] update_plan plan(const update_round& pushed) const {
@@ -47,7 +49,8 @@ private:
   [[nodiscard]] result<void> reserve_rows(int trainer, const table_update& rows);
 
   std::shared_ptr<const shard_layout> layout_;
-  std::vector<row_store> tables_;
+  shared_tables shared_;
+  std::vector<row_store>& tables_;
   std::vector<std::int64_t> versions_;
   buffer_pool buffers_;
   std::map<int, std::map<int, std::int64_t>> reserved_;  // By table, then by a round's first trainer.

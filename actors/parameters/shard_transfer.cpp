@@ -146,7 +146,7 @@ future<message<proto::Exchanged>> shard_set::send(exchange whole, std::shared_pt
         std::ranges::find(moving->replies, false, &std::optional<message<proto::Exchanged>>::has_value);
     return fmt::format("{} the shard on {}{}",
                        moving->content.body.has_push() ? "pushing to" : "pulling from",
-                       self->shards_.at(silent - moving->replies.begin()).label,
+                       self->shards_.at((silent - moving->replies.begin()) % self->shards_.size()).label,
                        moving->content.body.has_push() ? ", which may be waiting for another trainer" : "");
   });
   const auto missing = std::make_shared<int>(shards);
@@ -160,6 +160,11 @@ future<message<proto::Exchanged>> shard_set::send(exchange whole, std::shared_pt
           if (!reply) {
             self->row_buffers_.clear();  // A lost shard that was only frozen may yet write to them.
             done->fail(reply.failure());
+            return;
+          }
+          if (moving->content.body.service() !=
+              self->service_.body.id()) {  // Its targets have other uses by now.
+            done->fail(generation_over());
             return;
           }
           moving->replies[shard] = std::move(reply).value();
@@ -178,33 +183,36 @@ void shard_set::carry_votes(std::int64_t push) {
   message<proto::AskVote> request;
   request.body.set_trainer(trainer_);
   request.body.set_push(push);
+  request.body.set_service(service_.body.id());
   std::vector<future<message<proto::Vote>>> votes;
   votes.reserve(shards_.size());
   for (const member& shard : shards_) {
     votes.push_back(detail::typed_call(home(), shard.actor, request, detail::patience::unlimited));
   }
-  future_access::when_ready(when_all(std::move(votes)), [self = shared_from_this(), push](const auto& all) {
-    message<proto::Verdict> verdict;
-    verdict.body.set_trainer(self->trainer_);
-    verdict.body.set_push(push);
-    proto::Vote& sum = *verdict.body.mutable_votes();
-    if (!all) {  // A shard is lost, and the others must not wait for it.
-      *sum.mutable_objection() = to_proto(all.failure());
-    } else {
-      exact_sum squares;
-      for (const message<proto::Vote>& vote : all.value()) {
-        squares.add({vote.body.squares().data(), static_cast<std::size_t>(vote.body.squares_size())});
-        if (vote.body.has_objection() && !sum.has_objection()) {
-          *sum.mutable_objection() = vote.body.objection();
+  future_access::when_ready(
+      when_all(std::move(votes)), [self = shared_from_this(), asked = request.body](const auto& all) {
+        message<proto::Verdict> verdict;
+        verdict.body.set_trainer(asked.trainer());
+        verdict.body.set_push(asked.push());
+        verdict.body.set_service(asked.service());
+        proto::Vote& sum = *verdict.body.mutable_votes();
+        if (!all) {  // A shard is lost, and the others must not wait for it.
+          *sum.mutable_objection() = to_proto(all.failure());
+        } else {
+          exact_sum squares;
+          for (const message<proto::Vote>& vote : all.value()) {
+            squares.add({vote.body.squares().data(), static_cast<std::size_t>(vote.body.squares_size())});
+            if (vote.body.has_objection() && !sum.has_objection()) {
+              *sum.mutable_objection() = vote.body.objection();
+            }
+          }
+          const std::span digits = squares.digits();
+          sum.mutable_squares()->Add(digits.begin(), digits.end());
         }
-      }
-      const std::span digits = squares.digits();
-      sum.mutable_squares()->Add(digits.begin(), digits.end());
-    }
-    for (const member& shard : self->shards_) {
-      troupe::send(self->home(), shard.actor, verdict);
-    }
-  });
+        for (const member& shard : self->shards_) {
+          troupe::send(self->home(), shard.actor, verdict);
+        }
+      });
 }
 
 message<proto::Exchanged> shard_set::join(const transfer& whole) const {

@@ -1,4 +1,3 @@
-#include <troupe/actors/parameters/catalog.hpp>
 #include <troupe/actors/parameters/catalog_builder.hpp>
 #include <troupe/actors/training/plan.hpp>
 #include <troupe/messages/fail.hpp>
@@ -16,22 +15,6 @@ void check_at_least(std::string_view option, std::int64_t value, std::int64_t le
   }
 }
 
-void check_same(const proto::TrainingPlan& first, int first_rank, const proto::TrainingPlan& other,
-                int other_rank) {
-  std::string report;
-  bool same = false;
-  {
-    google::protobuf::util::MessageDifferencer differencer;  // It finishes the report when it is destroyed.
-    differencer.ReportDifferencesToString(&report);
-    differencer.set_message_field_comparison(google::protobuf::util::MessageDifferencer::EQUIVALENT);
-    same = differencer.Compare(first, other);
-  }
-  if (!same) {
-    refuse("ranks {} and {} give different parameters or options ({})", first_rank, other_rank,
-           report.substr(0, report.find('\n')));
-  }
-}
-
 }  // namespace
 
 proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const training_options& options,
@@ -41,6 +24,10 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   check_at_least("epochs", options.epochs, 0);
   check_at_least("slices", options.slices, 0);
   check_at_least("checkpoint_every", options.checkpoint_every, 0);
+  check_at_least("min_trainers", options.min_trainers, 0);
+  if (options.snapshot_interval < duration{}) {
+    refuse("the training option 'snapshot_interval' cannot be negative");
+  }
   if (options.checkpoints.folder.empty() && options.checkpoint_every > 0) {
     refuse("the training option 'checkpoint_every' needs a folder in 'checkpoints'");
   }
@@ -60,6 +47,7 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   plan.set_checkpoints(!options.checkpoints.folder.empty());
   plan.set_checkpoint_every(options.checkpoint_every);
 
+  plan.set_min_trainers(options.min_trainers);
   catalog_builder builder{operators, options.optimizer, schedule{plan}.steps()};
   for (const auto& [name, initial, optimizer] : parameters) {
     if (initial.type() != element_type::float32) {
@@ -80,38 +68,20 @@ run_settings settings_of(const proto::TrainingPlan& plan) {
           {"shuffle", plan.shuffle() ? "true" : "false"}};
 }
 
-cast_list::cast_list(const std::vector<std::string>& participants) {
-  proto::TrainingPlan plan;
-  std::vector<shard> with_trainers;
-  for (int rank = 0; rank < std::ssize(participants); ++rank) {
-    proto::Participant participant;
-    participant.ParseFromString(participants[rank]);
-    (participant.has_trainer() ? with_trainers : shards).push_back({rank, participant.shard()});
-    if (participant.has_trainer()) {
-      if (trainers.empty()) {
-        plan = participant.plan();
-      }
-      trainer_ranks.push_back(rank);
-      trainers.push_back(participant.trainer());
-      check_same(plan, trainer_ranks.front(), participant.plan(), rank);
-    }
+void check_same(const proto::TrainingPlan& first, int first_rank, const proto::TrainingPlan& other,
+                int other_rank) {
+  std::string report;
+  bool same = false;
+  {
+    google::protobuf::util::MessageDifferencer differencer;  // It finishes the report when it is destroyed.
+    differencer.ReportDifferencesToString(&report);
+    differencer.set_message_field_comparison(google::protobuf::util::MessageDifferencer::EQUIVALENT);
+    same = differencer.Compare(first, other);
   }
-  if (trainers.empty()) {
-    refuse("every member only hosts a shard, and none trains");
+  if (!same) {
+    refuse("ranks {} and {} give different parameters or options ({})", first_rank, other_rank,
+           report.substr(0, report.find('\n')));
   }
-  if (shards.empty()) {
-    shards = std::move(with_trainers);
-  }
-
-  if (plan.catalog().tables().empty()) {
-    const std::int64_t blocks =
-        (catalog{plan.catalog()}.all_elements().size() + catalog::block_size - 1) / catalog::block_size;
-    shards.resize(std::clamp<std::int64_t>(blocks, 1, std::ssize(shards)));
-  }
-}
-
-bool cast_list::has_shard_on(int rank) const {
-  return std::ranges::count(shards, rank, &shard::rank) > 0;
 }
 
 }  // namespace troupe

@@ -22,21 +22,8 @@ namespace troupe {
 /// that: if they matter, they are in an optimizer's schedule.
 [[nodiscard]] run_settings settings_of(const proto::TrainingPlan& plan);
 
-/// Who does what in a run.
-struct cast_list {
-  struct shard {
-    int rank;
-    proto::ActorAddress actor;
-  };
-
-  /// Reads each rank's serialized Participant. Throws if there is no trainer, or two differ in their plans.
-  explicit cast_list(const std::vector<std::string>& participants);
-
-  [[nodiscard]] bool has_shard_on(int rank) const;
-
-  std::vector<int> trainer_ranks;
-  std::vector<proto::ActorAddress> trainers;
-  std::vector<shard> shards;  ///< At least one. Without tables, no more than there are blocks.
-};
+/// Throws, showing a difference, unless two ranks' plans are the same.
+void check_same(const proto::TrainingPlan& first, int first_rank, const proto::TrainingPlan& other,
+                int other_rank);
 
 }  // namespace troupe

@@ -39,6 +39,11 @@ public:
   [[nodiscard]] std::int64_t steps_per_epoch() const noexcept { return steps_per_epoch_; }
   [[nodiscard]] std::int64_t steps() const noexcept { return steps_per_epoch_ * plan_.epochs(); }
 
+  /// There is also a save after the last step.
+  [[nodiscard]] std::int64_t steps_between_saves() const {
+    return plan_.checkpoint_every() > 0 ? plan_.checkpoint_every() : steps_per_epoch_;
+  }
+
   /// Fewer than the plan's when the step has fewer samples. The tree over such a prefix is the whole tree
   /// without its empty leaves.
   [[nodiscard]] std::int64_t slices_in(std::int64_t step) const;

@@ -45,6 +45,12 @@ void slice::report(double loss_sum, std::optional<double> weight) {
   owner_->report(index(), {buffer(true), loss_sum, weight.value_or(static_cast<double>(samples().size()))});
   buffer_.reset();
   reported_ = true;
+  owner_->announce_slice();
+}
+
+std::span<slice> training_step::slices() {
+  owner_->announce_slice();
+  return slices_;
 }
 
 std::span<const float> training_step::weights() const {

@@ -71,12 +71,15 @@ public:
   /// Counted from 0 over the whole run.
   [[nodiscard]] std::int64_t index() const noexcept { return index_; }
 
+  /// Whether the run has gone back, and has been through this step before. Compute it as usual, but leave out
+  /// what must not be repeated, such as logs. The same on every trainer.
+  [[nodiscard]] bool is_replay() const noexcept { return is_replay_; }
   /// All parameters one after another, in the order that they were given.
   [[nodiscard]] std::span<const float> weights() const;
   [[nodiscard]] array_view weight(std::string_view parameter) const;
 
   /// May be empty. Reporting each before starting the next needs the least memory. One thread at a time.
-  [[nodiscard]] std::span<slice> slices() noexcept { return slices_; }
+  [[nodiscard]] std::span<slice> slices();
 
   /// Changes the settings of a group of optimizers for this step. The first trainer's changes count.
   void adjust(group_settings changes);
@@ -87,6 +90,7 @@ private:
 
   training_state* owner_;
   std::int64_t index_ = 0;
+  bool is_replay_ = false;
   std::vector<slice> slices_;
 };
 

@@ -6,6 +6,8 @@
 
 namespace troupe {
 
+using detail::future_access;
+
 array store_outcome(const proto::Outcome& outcome) {
   return std::vector<double>{outcome.loss(), outcome.weight(), outcome.has_norm() ? outcome.norm() : -1,
                              outcome.skipped() ? 1.0 : 0.0};
@@ -26,42 +28,100 @@ proto::Outcome restore_outcome(const array& stored) {
   return outcome;
 }
 
-void step_saver::when_idle(std::function<void()> go_on) {
-  if (busy_) {
-    waiting_ = std::move(go_on);
-  } else {
-    go_on();
+void step_saver::go_on_if_free() {
+  if (waiting_ && !(needs_disk_ && saving_) && !(needs_memory_ && copying_)) {
+    std::exchange(waiting_, nullptr)();
   }
 }
 
-void step_saver::start(std::int64_t steps, array user_state) {
-  draft_ = keeper_->start_save(steps, steps);
-  user_state_ = std::move(user_state);
+void step_saver::when_free(bool disk, bool memory, std::function<void()> go_on) {
+  needs_disk_ = disk;
+  needs_memory_ = memory;
+  waiting_ = std::move(go_on);
+  go_on_if_free();
 }
 
-void step_saver::finish(const proto::Outcome& outcome) {
-  if (!draft_) {
+void step_saver::start(const proto::TakeStep& step, array user_state) {
+  step_ = step.push().id();
+  user_state_ = std::move(user_state);
+  draft_.reset();
+  captured_ = {};
+  if (step.save()) {
+    draft_ = checkpoint_keeper::start_save(*shards_, folder_, step_, step_);
+  }
+  if (step.snapshot() && !copying_) {
+    proto::Capture order;
+    order.set_step(step_);
+    order.set_after_push(step_);
+    captured_ = shards_->capture(order);
+  }
+}
+
+void step_saver::finish(std::int64_t steps, const proto::Outcome& outcome) {
+  if (steps != std::exchange(step_, 0)) {
     return;
   }
-  busy_ = true;
-  const auto end = [this, step = draft_->step](const result<std::filesystem::path>& saved) {
-    proto::StepTaken::Checkpoint& event = *ended_.Add();
-    event.set_step(step);
-    if (saved) {
-      event.set_folder(saved.value().string());
-    } else {
-      fmt::print(stderr, "troupe: warning: {}\n", saved.failure().what());
-      *event.mutable_failure() = to_proto(saved.failure());
-    }
-    busy_ = false;
-    if (waiting_) {
-      std::exchange(waiting_, nullptr)();
-    }
+  const std::vector state{std::exchange(user_state_, {}), store_outcome(outcome)};
+  const std::int64_t generation = shards_->service().body.generation();
+  if (captured_.valid()) {
+    message<proto::SnapshotTaken> taken{{}, state};
+    taken.body.set_generation(generation);
+    taken.body.set_step(steps);
+    commit(std::move(taken));
+  }
+  if (draft_) {
+    message<proto::DraftWritten> written{{}, state};
+    written.body.set_generation(generation);
+    written.body.set_step(steps);
+    written.body.set_folder(draft_->folder.string());
+    publish(std::move(draft_->written), std::move(written));
+  }
+}
+
+void step_saver::commit(message<proto::SnapshotTaken> taken) {
+  copying_ = true;
+  const auto end = [this, generation = taken.body.generation()](const auto&... failure) {
+    copying_ = false;
+    (on_failure_(generation, failure), ...);
+    go_on_if_free();
   };
-  keeper_
-      ->finish_save(std::exchange(draft_, std::nullopt).value(),
-                    {std::exchange(user_state_, {}), store_outcome(outcome)})
-      .then(self_, end, end);
+  future_access::chain(std::move(captured_), [&home = self_.node(), director = director_,
+                                              taken = std::move(taken)](std::int64_t /*version*/) {
+    return detail::typed_call(home, director, taken, detail::patience::unlimited);
+  }).then(self_, end, end);
+}
+
+void step_saver::publish(future<std::vector<proto::Saved>> files, message<proto::DraftWritten> written) {
+  saving_ = true;
+  const std::int64_t generation = written.body.generation();
+  const auto describe = [written =
+                             std::move(written)](const result<std::vector<proto::Saved>>& parts) mutable {
+    if (parts) {
+      written.body.mutable_shards()->Add(parts.value().begin(), parts.value().end());
+    } else {
+      *written.body.mutable_failure() = to_proto(parts.failure());
+    }
+    return std::move(written);
+  };
+  future_access::chain(future_access::transform(std::move(files), describe),
+                       [&home = self_.node(), director = director_](message<proto::DraftWritten> request) {
+                         return detail::typed_call(home, director, std::move(request),
+                                                   detail::patience::unlimited);
+                       })
+      .then(
+          self_,
+          [this](const message<proto::SavedCheckpoint>& saved) {
+            saving_ = false;
+            if (saved.body.has_failure() || !saved.body.folder().empty()) {
+              *ended_.Add() = saved.body;
+            }
+            go_on_if_free();
+          },
+          [this, generation](const error& failure) {
+            saving_ = false;
+            on_failure_(generation, failure);
+            go_on_if_free();
+          });
 }
 
 }  // namespace troupe

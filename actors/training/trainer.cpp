@@ -1,171 +1,180 @@
+#include <troupe/actors/recovery/image.hpp>
+#include <troupe/actors/training/enrolment.hpp>
 #include <troupe/actors/training/plan.hpp>
 #include <troupe/actors/training/step_saver.hpp>
 #include <troupe/actors/training/trainer.hpp>
 #include <troupe/messages/failure.hpp>
+#include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
 #include <troupe/runtime/messaging/local_actor.hpp>
 
-#include <algorithm>
+#include <functional>
+#include <optional>
+#include <utility>
 
 namespace troupe {
 namespace {
-
-using detail::future_access;
-
-/// Tells every member of this node's part in the run, and gives who does what. Stops `shard` unless it has a
-/// part.
-future<cast_list> introduce(node& home, const shard_actor& shard, proto::Participant participant) {
-  *participant.mutable_shard() = address_of(home, shard);
-  return future_access::transform(
-      node_core::of(home).gather("training", participant.SerializeAsString()),
-      [&home = node_core::of(home).handle(), shard](const result<std::vector<std::string>>& all) {
-        result<cast_list> cast = detail::attempt([&] { return cast_list{all.value()}; });
-        if (!cast || !cast.value().has_shard_on(home.rank())) {
-          stop(home, shard);
-        } else {
-          message<proto::WatchTrainers> watched;
-          watched.body.mutable_trainers()->Add(cast.value().trainers.begin(), cast.value().trainers.end());
-          send(home, shard, std::move(watched));
-        }
-        return std::move(cast).value();
-      });
-}
-
-/// Starts the shards from the keeper's checkpoint if there is one, and else from this trainer's weights.
-future<void> install_run(const std::shared_ptr<shard_set>& shards, const trainer_setup& setup, int trainers,
-                         const std::shared_ptr<checkpoint_keeper>& keeper) {
-  const manifest* found = keeper ? keeper->found() : nullptr;
-  proto::TrainingPlan plan = setup.plan;
-  if (plan.slices() == 0) {
-    plan.set_slices(found != nullptr && found->slices > 0 ? found->slices : trainers);
-  }
-  proto::Service service;
-  *service.mutable_catalog() = plan.catalog();
-  service.set_slices(plan.slices());
-  service.set_first_step(found != nullptr ? found->step : 0);
-
-  const catalog contents{plan.catalog()};
-  std::vector<array> values(contents.parameters());
-  node_core& core = node_core::of(shards->home());
-  const result<void> checked = detail::attempt([&] {
-    const array first =
-        array_view{setup.weights}.on_gpu() ? porter{shards->home()}.copy_of(setup.weights) : setup.weights;
-    for (int parameter = 0; parameter < contents.parameters(); ++parameter) {
-      values[parameter] = contents.elements(parameter).of(first, contents.all_elements());
-    }
-    if (keeper) {
-      keeper->expect(plan.catalog(), settings_of(plan));
-    }
-    if (const std::int64_t steps = schedule{plan}.steps(); service.first_step() > steps) {
-      refuse("the checkpoint has {} steps, and this run only {}; raise 'epochs'", service.first_step(),
-             steps);
-    }
-  });
-  return future_access::chain(core.ready(checked), [=, &core, device = setup.device] {
-    return future_access::chain(
-        keeper ? keeper->resume(values) : core.ready<shard_set::source>(shard_set::source{.values = values}),
-        [=](const shard_set::source& from) { return shards->install(service, 1, device, from); });
-  });
-}
 
 class trainer_state {
 public:
   using interface = trainer_actor;
   static constexpr const char* name = "trainer";
 
-  trainer_state(actor_context& self, trainer_setup setup) : self_{self}, setup_{std::move(setup)} {}
+  trainer_state(actor_context& self, trainer_setup setup)
+      : self_{self}, setup_{std::move(setup)}, total_steps_{schedule{setup_.plan}.steps()} {
+    report_.set_node(core().self().node());
+    report_.set_handled(-1);
+  }
 
   interface::behavior_type make_behavior() {
     return {[this](const message<proto::StartTraining>&) {
-              start(deferred<proto::TrainingStarted>{self_});
-              return later<proto::TrainingStarted>;
+              start(step_call{self_});
+              return later<proto::StepTaken>;
             },
             [this](message<proto::TakeStep>& step) {
-              take_step(std::move(step), deferred<proto::StepTaken>{self_});
+              take_step(std::move(step), step_call{self_});
               return later<proto::StepTaken>;
             },
             [this](const message<proto::ReadRows>& asked) {
-              const deferred<proto::RowsRead> call{self_};
-              exchange request{.keys = asked.arrays.at(0)};
-              request.body.mutable_pull()->set_table(asked.body.table());
-              shards_->send(std::move(request))
-                  .then(
-                      self_, [call](const message<proto::Exchanged>& rows) { call.reply({{}, rows.arrays}); },
-                      giving_up(call));
+              read_rows(asked, deferred<proto::RowsRead>{self_});
               return later<proto::RowsRead>;
             },
             [this](message<proto::Tally>& own) {
-              const deferred<proto::Tallied> call{self_};
-              tally(std::move(own))
-                  .then(
-                      self_, [call](message<proto::Tallied> sums) { call.reply(std::move(sums)); },
-                      giving_up(call));
+              evaluate(std::move(own), deferred<proto::Tallied>{self_});
               return later<proto::Tallied>;
             },
+            [this](const message<proto::Fetch>& asked) {
+              const range wanted{asked.body.first(), asked.body.end()};
+              const array part = porter{self_}.copy_of(wanted.of(setup_.weights, {0, setup_.weights.size()}));
+              return image{.pieces = {{wanted.first, {part}}}}.pack();
+            },
+            [this](const message<proto::Hurry>&) { hurry_ = true; },
             [this](const message<proto::EndTraining>& end) {
-              self_.quit(end.body.has_cause() ? from_proto(end.body.cause()) : result<void>{});
+              tell_end(end.body);
+              last_call_.emplace(self_);
+              quit_if_done();
+              return later<>;
             }};
   }
 
 private:
+  using step_call = deferred<proto::StepTaken>;
+
+  [[nodiscard]] node_core& core() const { return node_core::of(self_); }
+  [[nodiscard]] const director_actor& director() const { return *setup_.director; }
+  [[nodiscard]] std::int64_t generation() const { return report_.generation(); }
+
+  void tell_end(proto::EndTraining end) {
+    if (enrolled_) {
+      end.set_node(core().self().node());
+      send(self_, director(), message<proto::EndTraining>{std::move(end)});
+    }
+  }
+
+  void quit_if_done() {
+    if (last_call_ && !enrolled_) {
+      last_call_->reply();
+      self_.quit();
+    }
+  }
+
+  /// Returns whether the error only means that this generation is over. Else it ends the run.
+  bool take_failure(const error& cause) {
+    disturbed_ = true;
+    if (cause.code() != errc::lost_peer) {
+      proto::EndTraining end;
+      *end.mutable_cause() = to_proto(cause);
+      tell_end(std::move(end));
+    }
+    return cause.code() == errc::lost_peer;
+  }
+
   template <class Reply>
-  std::function<void(const error&)> giving_up(const deferred<Reply>& call) {
-    return [this, call](const error& cause) {
-      call.fail(cause);
-      self_.quit(cause);
+  std::function<void(const error&)> on_loss(const deferred<Reply>& call, std::function<void()> go_on) {
+    return [this, call, go_on = std::move(go_on)](const error& cause) {
+      take_failure(cause) ? go_on() : call.fail(cause);
     };
   }
 
-  void start(const deferred<proto::TrainingStarted>& call) {
-    proto::Participant participant;
-    *participant.mutable_trainer() = to_proto(static_cast<local_actor&>(self_).address());
-    *participant.mutable_plan() = setup_.plan;
-    introduce(self_, spawn_shard(self_), std::move(participant))
-        .then(self_, [this, call](const cast_list& cast) { meet_shards(cast, call); }, giving_up(call));
+  std::function<void(const error&)> or_resume(const step_call& call) {
+    return on_loss(call, [this, call] { resume(call); });
   }
 
-  void meet_shards(const cast_list& cast, const deferred<proto::TrainingStarted>& call) {
-    std::vector<shard_set::member> members;
-    members.reserve(cast.shards.size());
-    for (const auto& [rank, address] : cast.shards) {
-      members.push_back({handle_at<shard_actor>(self_, from_proto(address), "shard"), address.node(),
-                         fmt::format("rank {}", rank)});
-    }
-    const auto own = std::ranges::find(cast.trainer_ranks, self_.node().rank()) - cast.trainer_ranks.begin();
-    trainers_ = static_cast<int>(cast.trainers.size());
-    shards_ = std::make_shared<shard_set>(self_, std::move(members), static_cast<int>(own), trainers_);
-    const auto fetch = [this, call] { fetch_first_weights(call); };
-    if (own > 0) {
-      shards_->describe(true).then(self_, fetch, giving_up(call));
-    } else if (!setup_.plan.checkpoints()) {
-      install_run(shards_, setup_, trainers_, nullptr).then(self_, fetch, giving_up(call));
-    } else {
-      checkpoint_keeper::open(shards_, setup_.checkpoints)
-          .then(
-              self_,
-              [this, call, fetch](const std::shared_ptr<checkpoint_keeper>& keeper) {
-                saver_.emplace(self_, keeper);
-                install_run(shards_, setup_, trainers_, keeper).then(self_, fetch, giving_up(call));
-              },
-              giving_up(call));
-    }
+  [[nodiscard]] proto::Enrol enrolment() const {
+    proto::Enrol request;
+    *request.mutable_trainer() = to_proto(static_cast<local_actor&>(self_).address());
+    *request.mutable_plan() = setup_.plan;
+    const array first =
+        array_view{setup_.weights}.on_gpu() ? porter{self_}.copy_of(setup_.weights) : setup_.weights;
+    request.set_first_weights(checksum_of(first.bytes()));
+    proto::Enrol::Setup& own = *request.mutable_setup();
+    own.set_device(setup_.device);
+    own.set_folder(setup_.checkpoints.folder.string());
+    own.set_keep(setup_.checkpoints.keep);
+    own.mutable_settings()->insert(setup_.checkpoints.settings.begin(), setup_.checkpoints.settings.end());
+    return request;
   }
 
-  void fetch_first_weights(const deferred<proto::TrainingStarted>& call) {
-    const message<proto::Service>& service = shards_->service();
-    message<proto::TrainingStarted> started{{}, service.arrays};
-    started.body.set_trainer(shards_->trainer());
-    started.body.set_trainers(trainers_);
-    started.body.set_slices(service.body.slices());
-    started.body.set_step(service.body.first_step());
-    fetch_weights({}).then(
-        self_,
-        [this, call, started](const message<proto::Exchanged>& answer) {
-          take_weights(answer);
-          // A trainer that ended at once, or pushed under async, would disturb those who are still fetching.
-          wait_for_all().then(self_, [call, started](const auto&) { call.reply(started); }, giving_up(call));
-        },
-        giving_up(call));
+  void start(const step_call& call) {
+    const auto join = [this, call](const director_actor& found) {
+      *setup_.director = found;
+      saver_.emplace(self_, shards_, found, setup_.checkpoints.folder,
+                     [this](std::int64_t failed_in, const error& cause) {
+                       std::ignore = failed_in == generation() && take_failure(cause);
+                     });
+      const auto dismissed = [this](const auto&... cause) {
+        enrolled_ = false;
+        disturbed_ = true;
+        (dismissal_.emplace(cause), ...);
+        quit_if_done();
+      };
+      enrolled_ = true;
+      enrol(self_, found, enrolment()).then(self_, dismissed, dismissed);
+      resume(call);
+    };
+    find_next_director(self_).then(self_, join, [call](const error& cause) { call.fail(cause); });
+  }
+
+  /// Waits for a later generation, and turns to it.
+  template <class Reply>
+  void reassign(const deferred<Reply>& call, std::function<void(const message<proto::Assignment>&)> go_on) {
+    detail::typed_call(self_, director(), message<proto::Resume>{report_}, detail::patience::unlimited)
+        .then(
+            self_,
+            [this, go_on = std::move(go_on)](const message<proto::Assignment>& part) {
+              report_.set_generation(part.body.service().generation());
+              shards_->move_to({part.body.service()}, part.body.trainer());
+              go_on(part);
+            },
+            [this, call](const error& cause) { call.fail(dismissal_.value_or(cause)); });
+  }
+
+  void resume(const step_call& call) {
+    saver_.value().abandon();
+    reassign(call, [this, call, is_first = generation() == 0](const message<proto::Assignment>& part) {
+      disturbed_ = hurry_ = false;
+      if (!is_first) {  // A shard that was dropped while it wrote the weights goes on with that if it wakes.
+        core().links().segments().renew(setup_.weights.bytes());
+      }
+      message<proto::StepTaken> taken{{}, part.arrays};
+      *taken.body.mutable_assignment() = part.body;
+      *taken.body.mutable_checkpoints() = part.body.checkpoints();
+      fetch_weights({}).then(
+          self_,
+          [this, call, taken](const message<proto::Exchanged>& answer) {
+            take_weights(answer);
+            // A trainer that ended at once, or pushed under async, would disturb those who are still
+            // fetching.
+            tally({{}, {array::zeros({element_type::float64, {0, 0}})}})
+                .then(
+                    self_,
+                    [this, call, taken](const auto&) {
+                      conclude(taken.body.assignment().service().first_step(), taken, call);
+                    },
+                    or_resume(call));
+          },
+          or_resume(call));
+    });
   }
 
   future<message<proto::Exchanged>> fetch_weights(exchange request) {
@@ -185,88 +194,127 @@ private:
 
   future<message<proto::Tallied>> tally(message<proto::Tally> own) {
     own.body.set_trainer(shards_->trainer());
+    own.body.set_service(shards_->service().body.id());
     return call_async(self_, shards_->members().front().actor, std::move(own));
   }
 
-  future<message<proto::Tallied>> wait_for_all() {
-    return tally({{}, {array::zeros({element_type::float64, {0, 0}})}});
+  void evaluate(message<proto::Tally> own, const deferred<proto::Tallied>& call) {
+    const auto give_up = [call] {
+      message<proto::Tallied> none;
+      none.body.set_interrupted(true);
+      call.reply(std::move(none));
+    };
+    if (disturbed_) {
+      give_up();
+      return;
+    }
+    tally(std::move(own))
+        .then(
+            self_, [call](message<proto::Tallied> sums) { call.reply(std::move(sums)); },
+            on_loss(call, give_up));
   }
 
-  void take_step(message<proto::TakeStep> step, const deferred<proto::StepTaken>& call) {
-    if (!saver_ || !step.body.save()) {
+  void read_rows(const message<proto::ReadRows>& asked, const deferred<proto::RowsRead>& call) {
+    if (disturbed_ && !finished_) {
+      call.reply(message<proto::RowsRead>{});
+      return;
+    }
+    const auto again = [this, asked, call] {
+      // The last step has a snapshot of its own, so after it every generation has the same rows.
+      finished_ ? reassign(call, [this, asked, call](const auto&) { read_rows(asked, call); })
+                : read_rows(asked, call);
+    };
+    exchange request{.keys = asked.arrays.at(0)};
+    request.body.mutable_pull()->set_table(asked.body.table());
+    shards_->send(std::move(request))
+        .then(
+            self_, [call](const message<proto::Exchanged>& rows) { call.reply({{}, rows.arrays}); },
+            on_loss(call, again));
+  }
+
+  void take_step(message<proto::TakeStep> step, const step_call& call) {
+    const std::int64_t steps = step.body.push().id();
+    report_.set_handled(shards_->trainer() > 0 ? -1 : steps - (step.body.interrupted() ? 1 : 0));
+    if (!step.body.save() && !step.body.snapshot()) {
       push(std::move(step), call);
       return;
     }
-    saver_->when_idle([this, step, call]() mutable {
-      saver_->start(step.body.push().id(), step.arrays.back());
+    saver_.value().when_free(step.body.save(), steps == total_steps_, [this, step, call]() mutable {
+      if (!disturbed_) {
+        saver_.value().start(step.body, step.arrays.back());
+      }
       step.arrays.pop_back();
       push(std::move(step), call);
     });
   }
 
-  void push(message<proto::TakeStep> step, const deferred<proto::StepTaken>& call) {
-    message<proto::Exchange> packed{{}, std::move(step.arrays)};
-    packed.body.mutable_push()->Swap(step.body.mutable_push());
-    fetch_weights(exchange::from(std::move(packed)))
-        .then(
-            self_,
-            [this, call, last = step.body.last()](const message<proto::Exchanged>& answer) {
-              take_weights(answer);
-              end_step(answer.body.outcome(), last, call);
-            },
-            giving_up(call));
-  }
-
-  void end_step(const proto::Outcome& outcome, bool last, const deferred<proto::StepTaken>& call) {
-    const auto reply = [this, outcome, call](const auto&...) {
-      message<proto::StepTaken> taken;
-      *taken.body.mutable_outcome() = outcome;
-      if (saver_) {
-        saver_->report(taken.body);
-      }
-      call.reply(std::move(taken));
-    };
-    if (saver_) {
-      saver_->finish(outcome);
-    }
-    if (!last) {
-      reply();
+  void push(message<proto::TakeStep> step, const step_call& call) {
+    if (disturbed_) {
+      resume(call);
       return;
     }
-    // The shards end with the first trainer that does, so none may before all have their weights and the last
-    // checkpoint is whole.
-    const auto meet = [this, reply, call] { wait_for_all().then(self_, reply, giving_up(call)); };
-    saver_ ? saver_->when_idle(meet) : meet();
+    const std::int64_t steps = step.body.push().id();
+    message<proto::Exchange> packed{{}, std::move(step.arrays)};
+    packed.body.mutable_push()->Swap(step.body.mutable_push());
+    const auto applied = [this, call, steps](const message<proto::Exchanged>& answer) {
+      take_weights(answer);
+      saver_.value().finish(steps, answer.body.outcome());
+      if (shards_->trainer() == 0 && steps == shards_->service().body.first_step() + 1) {
+        message<proto::FirstStepApplied> notice;
+        notice.body.set_generation(generation());
+        send(self_, director(), std::move(notice));
+      }
+      message<proto::StepTaken> taken;
+      *taken.body.mutable_outcome() = answer.body.outcome();
+      taken.body.set_next_meeting(answer.body.next_meeting());
+      taken.body.set_hurry(hurry_);
+      conclude(steps, std::move(taken), call);
+    };
+    fetch_weights(exchange::from(std::move(packed))).then(self_, applied, or_resume(call));
+  }
+
+  /// Gives the loop the weights after that many steps. After the last, it first waits for all to have them.
+  void conclude(std::int64_t steps, message<proto::StepTaken> taken, const step_call& call) {
+    if (steps < total_steps_) {
+      report_.set_reached(steps);
+      saver_.value().report(taken.body);
+      call.reply(std::move(taken));
+      return;
+    }
+    const auto finished = [this, taken, call]() mutable {
+      finished_ = true;
+      saver_.value().report(taken.body);
+      call.reply(std::move(taken));
+    };
+    saver_.value().when_free(true, true, [this, finished, call] {
+      message<proto::Finish> request;
+      request.body.set_node(core().self().node());
+      request.body.set_generation(generation());
+      disturbed_ ? resume(call)
+                 : detail::typed_call(self_, director(), request, detail::patience::unlimited)
+                       .then(self_, finished, or_resume(call));
+    });
   }
 
   actor_context& self_;
   trainer_setup setup_;
-  int trainers_ = 0;
-  std::shared_ptr<shard_set> shards_;
+  std::int64_t total_steps_;
+  std::shared_ptr<shard_set> shards_ =
+      std::make_shared<shard_set>(self_, std::vector<shard_set::member>{}, 0, 0);
   std::optional<step_saver> saver_;
+  proto::Resume report_;
+  bool enrolled_ = false;
+  bool disturbed_ = false;  // This generation is over, or soon will be.
+  bool finished_ = false;
+  bool hurry_ = false;
+  std::optional<error> dismissal_;
+  std::optional<deferred<>> last_call_;
 };
 
 }  // namespace
 
 trainer_actor spawn_trainer(node& home, trainer_setup setup) {
   return spawn<trainer_state>(home, std::move(setup));
-}
-
-future<void> host_shard_async(node& home) {
-  const shard_actor shard = spawn_shard(home);
-  const auto over = std::make_shared<detail::future_state<void>>(node_core::of(home).home());
-  future_access::when_ready(introduce(home, shard, {}), [over, shard, &home = node_core::of(home).handle()](
-                                                            const result<cast_list>& cast) {
-    if (!cast) {
-      over->fail(cast.failure());
-      return;
-    }
-    future_access::when_ready(ended(home, shard), [over](const result<void>& outcome) {
-      // Trainers that leave their loops early are no failure of this node's.
-      over->complete(outcome || outcome.failure().code() == errc::cancelled ? result<void>{} : outcome);
-    });
-  });
-  return future{over};
 }
 
 }  // namespace troupe

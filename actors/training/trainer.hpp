@@ -1,35 +1,40 @@
 #pragma once
 
 #include <troupe/actors/checkpoints/options.hpp>
-#include <troupe/messages/training.pb.h>
-#include <troupe/runtime/actor.hpp>
+#include <troupe/actors/training/director.hpp>
+#include <troupe/messages/recovery.pb.h>
 
+#include <memory>
 #include <string>
 
 namespace troupe {
 
-/// One for each training loop. It finds the run's shards, takes the loop's pushes to them, and keeps the
-/// loop's copy of the weights. The first one initialises the shards, and writes the checkpoints. Any error
-/// ends it, and through the shards every other trainer, with that cause.
+/// One for each training loop. It takes the loop's pushes to the shards, and keeps the loop's copy of the
+/// weights. After a loss it asks the director where to go on. Any other error ends the run for all, with that
+/// cause.
 using trainer_actor = actor<
-    // Once, first. Answered when every member has come and the weights are the first trainer's.
-    takes<proto::StartTraining, proto::TrainingStarted>,
-    // One for each step, with whole gradients. Answered when the weights are those after the step, and for
-    // the last one when its checkpoint is written.
+    // Once, first. Answered with an assignment, when the weights are those of its step.
+    takes<proto::StartTraining, proto::StepTaken>,
+    // One for each step, with whole gradients. Answered when the weights are those after the step, or those
+    // of a new assignment; and at the end, when every trainer has them and the last checkpoint is written.
     takes<proto::TakeStep, proto::StepTaken>,
     // Between steps.
     takes<proto::ReadRows, proto::RowsRead>,
     // Between the same two steps on every trainer.
     takes<proto::Tally, proto::Tallied>,
-    // Last.
+    // From the shards, for the first weights, and from the director, for a snapshot soon.
+    takes<proto::Fetch, proto::Image>, takes<proto::Hurry>,
+    // Last. Answered when the others need nothing more from this node.
     takes<proto::EndTraining>>;
 
 struct trainer_setup {
   proto::TrainingPlan plan;
   std::string device;
   checkpoint_options checkpoints;
-  array
-      weights;  ///< Holds the initial values. The trainer and the shards write it while a call is unanswered.
+  /// Holds the initial values. The trainer and the shards write it while a call is unanswered.
+  array weights;
+  /// The trainer fills it in before it answers StartTraining.
+  std::shared_ptr<director_actor> director;
 };
 
 [[nodiscard]] trainer_actor spawn_trainer(node& home, trainer_setup setup);

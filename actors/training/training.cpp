@@ -1,4 +1,5 @@
 #include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/actors/parameters/tallies.hpp>
 #include <troupe/actors/training/plan.hpp>
 #include <troupe/actors/training/trainer.hpp>
 #include <troupe/actors/training/training_state.hpp>
@@ -6,8 +7,10 @@
 #include <troupe/messages/failure.hpp>
 #include <troupe/runtime/node_core.hpp>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
+#include <limits>
 
 namespace troupe {
 namespace {
@@ -17,21 +20,49 @@ using detail::future_access;
 /// A shared buffer costs a descriptor. Only a loop that fills many slices before it reports any needs more.
 constexpr int max_shared_buffers = 64;
 
+/// The node stays until the director has heard of it. Else its leaving would look like a loss.
+void end_run(node_core& core, const trainer_actor& trainer, const result<void>& outcome) {
+  const node_access guard{core.handle()};
+  message<proto::EndTraining> end;
+  if (!outcome) {
+    *end.body.mutable_cause() = to_proto(outcome.failure());
+  }
+  core.linger(detail::typed_call(core.handle(), trainer, std::move(end), detail::patience::unlimited));
+}
+
+/// The metrics of some of an evaluation's slices.
+message<proto::Tally> measure(std::int64_t samples, std::int64_t batch, const share& slices,
+                              const metrics_function& metrics) {
+  std::vector<double> table;
+  std::int64_t width = 0;
+  for (std::int64_t index = slices.first; index < slices.first + slices.count; ++index) {
+    const std::vector<double> row = metrics(index * batch, std::min(batch, samples - (index * batch)));
+    if (index > slices.first && std::ssize(row) != width) {
+      refuse("one slice gave {} metrics, and another {}", width, row.size());
+    }
+    width = std::ssize(row);
+    table.insert(table.end(), row.begin(), row.end());
+  }
+  message<proto::Tally> tally{{}, {array{std::move(table)}.reshaped({slices.count, width})}};
+  tally.body.set_samples(samples);
+  tally.body.set_batch(batch);
+  return tally;
+}
+
 }  // namespace
 
 struct training::client {
   enum class phase : std::uint8_t { idle, waiting, failed };
 
   client(std::shared_ptr<node_core> home, trainer_actor started, training_state::setup given,
-         const message<proto::TrainingStarted>& from)
-      : core{std::move(home)},
-        trainer{std::move(started)},
-        state{std::move(given), from.body.step(), from.arrays} {}
+         const message<proto::StepTaken>& from)
+      : core{std::move(home)}, trainer{std::move(started)}, state{std::move(given), from} {}
 
   std::shared_ptr<node_core> core;
   trainer_actor trainer;
   training_state state;
   std::atomic<phase> now = phase::idle;
+  bool alone = false;  ///< A member was lost, so the others have no part in an evaluation.
 
   void check_idle() const {
     if (now != phase::idle) {
@@ -53,8 +84,21 @@ struct training::client {
           if (!outcome) {
             throw outcome.failure().during(fmt::format("step {}", self->state.progress().steps));
           }
-          return use(self->state, outcome.value());
+          return use(*self, outcome.value());
         });
+  }
+
+  /// The first half of `next`.
+  static future<void> apply_step(const std::shared_ptr<client>& self) {
+    self->check_idle();
+    if (!self->state.has_open_step()) {
+      self->state.begin();
+      return self->core->ready<void>({});
+    }
+    return ask(self, self->state.finish_step(), [](client& own, const message<proto::StepTaken>& taken) {
+      own.alone = false;
+      own.state.applied(taken);
+    });
   }
 };
 
@@ -78,6 +122,8 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
       .stream = options.stream,
       .weights = gpu ? carrier.allocate(gpu, spec) : node_access(home)->allocate_shared(spec),
       .rank = home.rank(),
+      .snapshot_interval = options.snapshot_interval,
+      .now = [core] { return core->home()->now(); },
       .save_state = options.save_state,
       .load_state = options.load_state};
   for (const parameter& given : parameters) {
@@ -88,21 +134,31 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
                                                 : carrier.allocate(gpu, spec);
   };
 
+  const auto director = std::make_shared<director_actor>();
+  setup.announce = [core, director](std::int64_t step, std::int64_t slice) {
+    message<proto::AtSlice> notice;
+    notice.body.set_node(core->self().node());
+    notice.body.set_step(step);
+    notice.body.set_slice(slice);
+    send(core->handle(), *director,
+         std::move(notice));  // From this thread, so it is out before the slice starts.
+  };
+
   const trainer_actor trainer =
-      spawn_trainer(home, {plan, options.device, options.checkpoints, setup.weights});
+      spawn_trainer(home, {plan, options.device, options.checkpoints, setup.weights, director});
   return future_access::transform(
       detail::typed_call(home, trainer, message<proto::StartTraining>{}, detail::patience::unlimited),
-      [core, trainer,
-       setup = std::move(setup)](const result<message<proto::TrainingStarted>>& started) mutable {
+      [core, trainer, setup = std::move(setup)](const result<message<proto::StepTaken>>& started) mutable {
         if (!started) {
+          end_run(*core, trainer, started.failure());
           throw started.failure().during("starting to train");
         }
-        setup.trainer = started.value().body.trainer();
-        setup.trainers = started.value().body.trainers();
-        setup.plan.set_slices(started.value().body.slices());
-        if (setup.trainer == 0 && setup.trainers > setup.plan.slices()) {
+        const proto::Assignment& part = started.value().body.assignment();
+        setup.plan.set_slices(part.service().slices());
+        if (const int trainers = part.service().trainers();
+            part.trainer() == 0 && trainers > setup.plan.slices()) {
           fmt::print(stderr, "troupe: warning: {} trainers share {} slices, so {} of them will be idle\n",
-                     setup.trainers, setup.plan.slices(), setup.trainers - setup.plan.slices());
+                     trainers, setup.plan.slices(), trainers - setup.plan.slices());
         }
         return training{std::make_shared<client>(core, trainer, std::move(setup), started.value())};
       });
@@ -112,28 +168,34 @@ training::~training() {
   if (!client_) {
     return;
   }
-  const node_access core{client_->core->handle()};
   const training_progress& reached = progress();
-  message<proto::EndTraining> end;
-  if (reached.steps < reached.total_steps) {
-    *end.body.mutable_cause() =
-        to_proto(make_error(std::uncaught_exceptions() > 0 ? errc::exception : errc::cancelled,
-                            "its loop ended after {} of {} steps", reached.steps, reached.total_steps));
-  }
-  send(core->handle(), client_->trainer, std::move(end));
+  end_run(*client_->core, client_->trainer,
+          reached.steps == reached.total_steps
+              ? result<void>{}
+              : make_error(std::uncaught_exceptions() > 0 ? errc::exception : errc::cancelled,
+                           "the trainer on rank {} has gone: its loop ended after {} of {} steps",
+                           client_->core->job().rank, reached.steps, reached.total_steps));
+}
+
+training_step* training::next() {
+  detail::block_on([&] { return client::apply_step(client_); });
+  return client_->state.open_step();
 }
 
 future<training_step*> training::next_async() {
-  client_->check_idle();
-  if (!client_->state.has_open_step()) {
-    client_->state.begin();
-    return client_->core->ready<training_step*>(client_->state.open_step());
-  }
-  return client::ask(client_, client_->state.finish_step(),
-                     [](training_state& state, const message<proto::StepTaken>& taken) {
-                       state.applied(taken.body);
-                       return state.open_step();
-                     });
+  future<void> applied = client::apply_step(client_);
+  return future_access::transform(std::move(applied), [self = client_](const result<void>& outcome) {
+    outcome.value();
+    return self->state.open_step();
+  });
+}
+
+std::vector<double> training::evaluate(std::int64_t samples, std::int64_t batch,
+                                       const metrics_function& metrics) {
+  detail::check_may_block().value();
+  result<std::vector<double>> sums = evaluate_async(samples, batch, metrics).wait();
+  const bool again = !sums && client_->alone;
+  return again ? evaluate_async(samples, batch, metrics).get() : std::move(sums).value();
 }
 
 future<std::vector<double>> training::evaluate_async(std::int64_t samples, std::int64_t batch,
@@ -142,21 +204,23 @@ future<std::vector<double>> training::evaluate_async(std::int64_t samples, std::
   if (samples < 0 || batch < 1) {
     refuse("cannot evaluate {} samples in slices of {}", samples, batch);
   }
-  const share mine{samples == 0 ? 0 : ((samples - 1) / batch) + 1, trainers(), trainer()};
-  std::vector<double> table;
-  std::int64_t width = 0;
-  for (std::int64_t index = mine.first; index < mine.first + mine.count; ++index) {
-    const std::vector<double> row = metrics(index * batch, std::min(batch, samples - (index * batch)));
-    if (index > mine.first && std::ssize(row) != width) {
-      refuse("one slice gave {} metrics, and another {}", width, row.size());
+  const std::int64_t slices = samples == 0 ? 0 : ((samples - 1) / batch) + 1;
+  const bool was_alone = client_->alone;
+  message<proto::Tally> tally = measure(
+      samples, batch, was_alone ? share{slices, 1, 0} : share{slices, trainers(), trainer()}, metrics);
+  if (was_alone) {
+    const proto::Tallied tallied = sum_columns({{0, tally}}).value();
+    std::vector<double> sums(tallied.sums().begin(), tallied.sums().end());
+    if (interrupted()) {
+      std::ranges::fill(sums, std::numeric_limits<double>::quiet_NaN());
     }
-    width = std::ssize(row);
-    table.insert(table.end(), row.begin(), row.end());
+    return client_->core->ready<std::vector<double>>(std::move(sums));
   }
-  message<proto::Tally> tally{{}, {array{std::move(table)}.reshaped({mine.count, width})}};
-  tally.body.set_samples(samples);
-  tally.body.set_batch(batch);
-  return client::ask(client_, std::move(tally), [](training_state&, const message<proto::Tallied>& tallied) {
+  return client::ask(client_, std::move(tally), [](client& self, const message<proto::Tallied>& tallied) {
+    self.alone = tallied.body.interrupted();
+    if (self.alone) {
+      fail(errc::lost_peer, "a member was lost during the evaluation; call it again");
+    }
     return std::vector<double>(tallied.body.sums().begin(), tallied.body.sums().end());
   });
 }
@@ -164,9 +228,22 @@ future<std::vector<double>> training::evaluate_async(std::int64_t samples, std::
 future<array> training::rows_async(const std::string& table, std::span<const std::uint64_t> keys) {
   client_->check_idle();
   message<proto::ReadRows> request{{}, {array::copy_of(keys)}};
-  request.body.set_table(client_->state.given().layout.table_named(table));
-  return client::ask(client_, std::move(request),
-                     [](training_state&, const message<proto::RowsRead>& read) { return read.arrays.at(0); });
+  const catalog& layout = client_->state.given().layout;
+  request.body.set_table(layout.table_named(table));
+  const auto take = [spec = layout.rows_spec(request.body.table(), std::ssize(keys))](
+                        client& self, const message<proto::RowsRead>& read) {
+    if (read.arrays.empty()) {
+      self.alone = true;
+      self.state.interrupt();
+      return array::zeros(spec);
+    }
+    return read.arrays.front();
+  };
+  return client::ask(client_, std::move(request), take);
+}
+
+bool training::interrupted() const {
+  return client_->state.interrupted();
 }
 
 const std::vector<saved_checkpoint>& training::checkpoints() const {
@@ -190,11 +267,11 @@ const training_progress& training::progress() const {
 }
 
 int training::trainer() const {
-  return client_->state.given().trainer;
+  return client_->state.trainer();
 }
 
 int training::trainers() const {
-  return client_->state.given().trainers;
+  return client_->state.trainers();
 }
 
 }  // namespace troupe

@@ -61,10 +61,16 @@ struct training_options {
   checkpoint_options checkpoints;
   std::int64_t checkpoint_every = 0;
 
-  /// Your own state. `next` calls the first on the first trainer, before it applies a step that it will save.
-  /// When the run resumes, its first `next` gives those bytes to the second, on every trainer.
+  /// Your own state. `next` calls the first before it applies a step that will be kept, and before the first
+  /// step. When the run resumes or goes back, `next` gives the first trainer's bytes to the second, on every
+  /// trainer. Under `next_async` the second may not block.
   std::function<std::string()> save_state;
   std::function<void(std::string_view)> load_state;
+
+  /// With fewer trainers than this, the run waits for more. With 0 it ends when the last has gone.
+  int min_trainers = 0;
+  /// How often the shards take a snapshot, which is about the most work that a loss undoes.
+  duration snapshot_interval = std::chrono::seconds{1};
 };
 
 /// The same on every trainer, except that without sync the last step is this trainer's own part of it.
@@ -101,8 +107,11 @@ using metrics_function = std::function<std::vector<double>(std::int64_t first, s
 ///       }
 ///     }
 ///
-/// Use it from one thread or actor at a time, and not while one of its futures is pending. After an error
-/// from `next` the run is over.
+/// Use it from one thread or actor at a time, and not while one of its futures is pending. When members
+/// come or go, `next` goes back a few steps by itself (docs/recovery.md). After an error from it the run is
+/// over.
+///
+/// While a run lasts, SIGTERM takes effect only when this node has handed its part to the others.
 class training {
 public:
   /// Returns when every member has arrived and this trainer has the first weights.
@@ -119,22 +128,19 @@ public:
   /// Applies the step that was last returned, once all trainers have reported its slices, and returns the
   /// next, or null at the end. That pointer, and all that was reached through it, is valid until the next
   /// call.
-  [[nodiscard]] training_step* next() {
-    return detail::block_on([&] { return next_async(); });
-  }
+  [[nodiscard]] training_step* next();
   [[nodiscard]] future<training_step*> next_async();
 
-  /// The slices that this trainer will take in any step, for prefetching. Empty past the end.
+  /// The slices that this trainer will take in any step, unless the trainers change. For prefetching. Empty
+  /// past the end.
   [[nodiscard]] std::vector<slice_plan> upcoming(std::int64_t step) const;
 
   /// Cuts `[0, samples)` into slices of `batch`, shares them among the trainers, and gives every trainer the
   /// sums of their metrics, with the same bits for any number of trainers. All call it between the same two
-  /// steps.
-  std::vector<double> evaluate(std::int64_t samples, std::int64_t batch, const metrics_function& metrics) {
-    return detail::block_on([&] { return evaluate_async(samples, batch, metrics); });
-  }
-
-  /// Has called `metrics` when it returns.
+  /// steps. If a member is lost, each computes all slices itself.
+  std::vector<double> evaluate(std::int64_t samples, std::int64_t batch, const metrics_function& metrics);
+  /// Has called `metrics` when it returns. If a member is lost it fails with `errc::lost_peer`; call it
+  /// again.
   [[nodiscard]] future<std::vector<double>> evaluate_async(std::int64_t samples, std::int64_t batch,
                                                            const metrics_function& metrics);
 
@@ -143,18 +149,22 @@ public:
   [[nodiscard]] std::span<const float> weights() const;
   [[nodiscard]] array_view weight(std::string_view parameter) const;
 
-  /// A matrix with a table's row for each key. After the loop it works while every trainer keeps its run.
+  /// A matrix with a table's row for each key. It works after the loop too.
   [[nodiscard]] array rows(const std::string& table, std::span<const std::uint64_t> keys) {
     return detail::block_on([&] { return rows_async(table, keys); });
   }
   [[nodiscard]] future<array> rows_async(const std::string& table, std::span<const std::uint64_t> keys);
+
+  /// Whether a loss has made `rows` give zeros, and `evaluate` NaNs, since the last call of `next`. Finish
+  /// the step as usual: it is discarded, and comes again.
+  [[nodiscard]] bool interrupted() const;
 
   [[nodiscard]] const training_progress& progress() const;
 
   /// On the first trainer, the saves that the last call of `next` has learnt of.
   [[nodiscard]] const std::vector<saved_checkpoint>& checkpoints() const;
 
-  /// This trainer's number, counted from 0 in order of rank, and how many there are.
+  /// This trainer's number, counted from 0 in order of rank, and how many there are. `next` may change both.
   [[nodiscard]] int trainer() const;
   [[nodiscard]] int trainers() const;
 

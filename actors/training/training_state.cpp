@@ -10,35 +10,68 @@
 
 namespace troupe {
 
-training_state::training_state(setup given, std::int64_t steps, std::span<const array> stored)
+training_state::training_state(setup given, const message<proto::StepTaken>& started)
     : setup_{std::move(given)},
       schedule_{setup_.plan},
       sums_{setup_.allocate_gradients, std::bind_front(&porter::add, setup_.carrier)},
-      progress_{.steps = steps,
-                .total_steps = schedule_.steps(),
+      progress_{.total_steps = schedule_.steps(),
                 .steps_per_epoch = schedule_.steps_per_epoch(),
                 .slices = setup_.plan.slices()} {
-  if (!stored.empty()) {
-    stored_state_ = stored.front();
-    note(restore_outcome(stored.back()));
-  }
+  go_to(started);
+}
+
+void training_state::go_to(const message<proto::StepTaken>& taken) {
+  const proto::Assignment& part = taken.body.assignment();
+  trainer_ = part.trainer();
+  trainers_ = part.service().trainers();
+  replay_until_ = part.replay_until();
+  progress_.steps = part.service().first_step();
+  note(taken.arrays.empty() ? proto::Outcome{} : restore_outcome(taken.arrays.back()));
+  stored_state_ = taken.arrays.empty() ? first_state_ : taken.arrays.front();
+  const time_point now = setup_.now();
+  // The step at which a member was lost lies about one interval ahead.
+  watched_until_ =
+      part.watched()
+          ? std::optional{now + (3 * std::min<duration>(setup_.snapshot_interval, std::chrono::hours{24}))}
+          : std::nullopt;
+  watched_until_ = part.watched_throughout() ? time_point::max() : watched_until_;
+  pace_.emplace(setup_.snapshot_interval, consistency::parse(setup_.plan.catalog().consistency()).is_sync(),
+                progress_.steps, now);
 }
 
 void training_state::begin() {
   checkpoints_.clear();
+  if (!first_state_ && setup_.save_state && progress_.steps == 0) {
+    first_state_ = array::copy_of(setup_.save_state());
+  }
+}
+
+void training_state::announce_slice() {
+  if (watched_until_) {
+    const auto next = std::ranges::find(step_.slices_, false, &slice::reported_);
+    const std::int64_t index = next != step_.slices_.end() ? next->index() : -1;
+    if (std::exchange(announced_, index) != index) {
+      setup_.announce(step_.index_, index);
+    }
+  }
+}
+
+training_step* training_state::open_step() {
   if (stored_state_ && setup_.load_state) {
     const std::span bytes = stored_state_->values<char>();
     setup_.load_state({bytes.data(), bytes.size()});
   }
   stored_state_.reset();
-}
-
-training_step* training_state::open_step() {
+  interrupted_ = false;
+  if (watched_until_ && progress_.steps > replay_until_ + 1 && setup_.now() > *watched_until_) {
+    watched_until_.reset();
+  }
   step_.slices_.clear();
   if (progress_.steps == progress_.total_steps) {
     return nullptr;
   }
   step_.index_ = progress_.steps;
+  step_.is_replay_ = step_.index_ < replay_until_;
   for (slice_plan& plan : slices_for(step_.index_)) {
     step_.slices_.push_back({*this, std::move(plan)});
   }
@@ -118,18 +151,26 @@ message<proto::TakeStep> training_state::finish_step() {
   }
   wait_for_stream();
   const std::int64_t steps = step_.index_ + 1;
-  const std::int64_t every =
-      setup_.plan.checkpoint_every() > 0 ? setup_.plan.checkpoint_every() : progress_.steps_per_epoch;
+  const bool is_last = steps == progress_.total_steps;
+  const bool saves = setup_.plan.checkpoints() && (steps % schedule_.steps_between_saves() == 0 || is_last);
+  const bool meets = saves || steps % progress_.steps_per_epoch == 0 || pace_.value().meets_after(steps);
   message<proto::TakeStep> step;
-  step.body.set_last(steps == progress_.total_steps);
-  step.body.set_save(setup_.plan.checkpoints() && (steps % every == 0 || step.body.last()));
-  const bool brings_state = step.body.save() && setup_.trainer == 0;
+  step.body.set_interrupted(interrupted_);
+  if (trainer_ == 0) {
+    const time_point now = setup_.now();
+    step.body.set_save(saves);
+    // After the last step every trainer has the weights, but only the shards have the rows.
+    step.body.set_snapshot(is_last ? !setup_.plan.catalog().tables().empty()
+                                   : meets && pace_.value().take_if_due(now));
+    push_.set_next_meeting(pace_.value().name_meeting(steps, now));
+  }
+  const bool brings_state = step.body.save() || step.body.snapshot();
   const std::string state = brings_state && setup_.save_state ? setup_.save_state() : "";
 
   exchange request{.rows = std::exchange(rows_, {})};
   proto::Push& push = *request.body.mutable_push() = std::exchange(push_, {});
   push.set_id(steps);
-  push.set_meet(step.body.save() || steps % progress_.steps_per_epoch == 0);
+  push.set_meet(meets);
   add_settings(push, setup_.layout.wire(), step_.index_, std::exchange(changes_, {}), setup_.operators);
   if (setup_.layout.parameters() > 0) {
     push.add_spans()->set_end(setup_.layout.parameters());
@@ -161,11 +202,15 @@ void training_state::note(const proto::Outcome& outcome) {
   progress_.skipped = outcome.skipped();
 }
 
-void training_state::applied(const proto::StepTaken& taken) {
-  ++progress_.steps;
-  note(taken.outcome());
+void training_state::applied(const message<proto::StepTaken>& taken) {
+  if (taken.body.has_assignment()) {
+    go_to(taken);
+  } else {
+    note(taken.body.outcome());
+    pace_.value().applied(++progress_.steps, taken.body);
+  }
   checkpoints_.clear();
-  for (const proto::StepTaken::Checkpoint& ended : taken.checkpoints()) {
+  for (const proto::SavedCheckpoint& ended : taken.body.checkpoints()) {
     using outcome = result<std::filesystem::path>;
     checkpoints_.push_back(
         {ended.step(), ended.has_failure() ? outcome{from_proto(ended.failure())} : outcome{ended.folder()}});

@@ -3,6 +3,7 @@
 #include <troupe/actors/parameters/exchange.hpp>
 #include <troupe/actors/training/partial_sums.hpp>
 #include <troupe/actors/training/schedule.hpp>
+#include <troupe/actors/training/snapshot_pace.hpp>
 #include <troupe/actors/training/training.hpp>
 
 #include <optional>
@@ -21,33 +22,39 @@ public:
     std::uint64_t stream;
     array weights;  ///< Others write them, between `finish_step` and `applied`.
     int rank;
-    int trainer;
-    int trainers;
+    duration snapshot_interval;
+    std::function<time_point()> now;
+    /// Tells the director of a step and a slice, or -1, before the loop computes it.
+    std::function<void(std::int64_t, std::int64_t)> announce;
     std::function<array()> allocate_gradients;
     std::function<std::string()> save_state;
     std::function<void(std::string_view)> load_state;
   };
 
-  /// `stored` is the state of the checkpoint that has `steps` steps, if the run resumes from one.
-  training_state(setup given, std::int64_t steps, std::span<const array> stored);
+  /// `started` has the first assignment.
+  training_state(setup given, const message<proto::StepTaken>& started);
 
   training_state(const training_state&) = delete;
   training_state& operator=(const training_state&) = delete;
 
-  /// Opens the next step. Null at the end.
+  /// Gives the user their state back, if that is due, and opens the next step. Null at the end.
   [[nodiscard]] training_step* open_step();
   [[nodiscard]] bool has_open_step() const noexcept { return open_; }
 
   /// Closes the open step. Its gradients are lent to the push until `applied`. Throws, and leaves the step
   /// open, if a slice has not been reported.
   [[nodiscard]] message<proto::TakeStep> finish_step();
-  void applied(const proto::StepTaken& taken);
+  void applied(const message<proto::StepTaken>& taken);
 
-  /// For a call of `next` that has no step to apply. Gives the user their state back, if that is due.
+  /// For a call of `next` that has no step to apply.
   void begin();
+  void interrupt() noexcept { interrupted_ = true; }
+  [[nodiscard]] bool interrupted() const noexcept { return interrupted_; }
+  [[nodiscard]] int trainer() const noexcept { return trainer_; }
+  [[nodiscard]] int trainers() const noexcept { return trainers_; }
 
   [[nodiscard]] std::vector<slice_plan> slices_for(std::int64_t step) const {
-    return schedule_.slices_for(step, setup_.trainer, setup_.trainers);
+    return schedule_.slices_for(step, trainer_, trainers_);
   }
 
   [[nodiscard]] const setup& given() const noexcept { return setup_; }
@@ -60,6 +67,8 @@ private:
 
   /// Until the loop's own kernels have finished.
   void wait_for_stream() const;
+  void go_to(const message<proto::StepTaken>& taken);
+  void announce_slice();
   void note(const proto::Outcome& outcome);
   void object(std::int64_t index, const std::string& fault);
   void add_rows(std::int64_t index, const std::string& table, std::span<const std::uint64_t> keys,
@@ -76,9 +85,19 @@ private:
   training_step step_{*this};
   bool open_ = false;
   std::vector<saved_checkpoint> checkpoints_;
-  std::optional<array> stored_state_;
+  std::optional<array> stored_state_;  // For the user to load.
+  std::optional<array> first_state_;   // What they had before step 0.
+
+  // Of this generation.
+  int trainer_ = 0;
+  int trainers_ = 0;
+  std::int64_t replay_until_ = 0;
+  std::optional<time_point> watched_until_;
+  std::optional<snapshot_pace> pace_;
 
   // Of the open step.
+  bool interrupted_ = false;
+  std::int64_t announced_ = -1;
   proto::Push push_;
   std::vector<row_batch> rows_;
   std::vector<group_settings> changes_;

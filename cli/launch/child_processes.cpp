@@ -122,7 +122,7 @@ pid_t child_processes::start(int rank, const child_command& command) {
   }
   for (std::size_t i = 0; i < captured.size(); ++i) {
     fcntl(captured[i].reading.get(), F_SETFL, O_NONBLOCK);
-    outputs_.push_back({rank, i == 1, std::move(captured[i].reading), {}});
+    outputs_.push_back({rank, pid, i == 1, std::move(captured[i].reading), {}});
   }
   return pid;
 }
@@ -160,10 +160,14 @@ void child_processes::read_signals() {
     }
   }
   int status = 0;
-  for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+  for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
+    if (WIFSTOPPED(status) || WIFCONTINUED(status)) {
+      events_.emplace_back(child_pause{pid, WIFSTOPPED(status)});
+      continue;
+    }
     const auto child = running_.extract(pid);
     for (output& source : outputs_) {
-      if (child && source.rank == child.mapped()) {
+      if (source.pid == pid) {
         // A grandchild may hold the pipe open and write for ever, so read no more than a pipe can hold.
         for (int reads = 0; reads < 16 && read_output(source); ++reads) {
         }

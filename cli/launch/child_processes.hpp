@@ -41,6 +41,12 @@ struct child_line {
   std::string text;  ///< Without the newline.
 };
 
+/// A child has been stopped by a signal, or goes on.
+struct child_pause {
+  pid_t pid;
+  bool stopped;
+};
+
 /// A signal that this process got. If it came from the terminal, the children have had it too.
 struct own_signal {
   int number;
@@ -48,7 +54,7 @@ struct own_signal {
 };
 
 /// The monostate means `wake`, or the end of the time.
-using child_event = std::variant<std::monostate, child_exit, child_line, own_signal>;
+using child_event = std::variant<std::monostate, child_exit, child_line, child_pause, own_signal>;
 
 /// The processes of one host. None outlives this object, nor this process, even if that is killed outright.
 /// Make it on the main thread; while it lives it takes that thread's signals.
@@ -66,6 +72,7 @@ public:
   /// Whether no child runs, and every event has been taken.
   [[nodiscard]] bool finished() const noexcept { return running_.empty() && events_.empty(); }
 
+  [[nodiscard]] bool has_events() const noexcept { return !events_.empty(); }
   /// A child's last lines come before its exit.
   [[nodiscard]] child_event next_event(std::optional<duration> limit = std::nullopt);
 
@@ -89,6 +96,7 @@ public:
 private:
   struct output {
     int rank;
+    pid_t pid;
     bool is_error;
     descriptor pipe;
     std::string unfinished;

@@ -1,57 +1,227 @@
+#include <troupe/actors/training/director.hpp>
 #include <troupe/cli/launch/launcher.hpp>
+#include <troupe/messages/failure.hpp>
+#include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/node_core.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
 
 #include <sys/resource.h>
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <chrono>
+#include <csignal>
+#include <utility>
 
 namespace troupe::cli {
 namespace {
 
-node start_head(int size, lane_choice lane) {
-  // Each member has two descriptors for each other one, and the usual soft limit is 1,024.
+using namespace std::chrono_literals;
+using std::chrono::steady_clock;
+
+/// A process that was dropped and can run exits within this.
+constexpr duration exit_limit = 1s;
+/// How long a run with no trainer waits for a process that has been started to replace one.
+constexpr duration start_limit = 60s;
+
+node start_node(const launch_flags& flags, int size) {
+  // Each member has up to three descriptors for each other one, and the usual soft limit is 1,024.
   if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
     limit.rlim_cur =
         std::min<rlim_t>(limit.rlim_max, std::max<rlim_t>(limit.rlim_cur, 1024 + (8 * rlim_t(size))));
     setrlimit(RLIMIT_NOFILE, &limit);
   }
   const auto home = make_os_environment();
-  const std::string made_up = fmt::format("{:016x}{:016x}{:016x}", home->random_number(),
-                                          home->random_number(), home->random_number());
-  return node_core::start(home, {.address = "127.0.0.1:0",
-                                 .secret = secret_from_environment().value_or(made_up),
-                                 .rank = launcher_rank,
-                                 .size = size,
-                                 .lane = lane});
+  job_settings job{.address = flags.join, .rank = launcher_rank, .size = size, .head = flags.join.empty()};
+  checking_input([&] {
+    job.lane = explain_failure([] { return "--lane"; }, [&] { return parse_lane(flags.lane); });
+    if (!(flags.failure_timeout >= 0.1 && flags.failure_timeout <= 1e6)) {
+      refuse("--failure-timeout: {} is not from 0.1 to 1000000 seconds", flags.failure_timeout);
+    }
+    if (!secret_from_environment() && !(flags.join.empty() && flags.listen.empty())) {
+      refuse("{} needs the job's secret; set TROUPE_TOKEN, to the same on every host",
+             job.head ? "--listen" : "--join");
+    }
+  });
+  job.failure_timeout =
+      std::chrono::duration_cast<duration>(std::chrono::duration<double>{flags.failure_timeout});
+  job.secret = secret_from_environment().value_or(fmt::format("{:016x}{:016x}{:016x}", home->random_number(),
+                                                              home->random_number(), home->random_number()));
+  if (job.head) {
+    job.address = flags.listen.empty() ? "127.0.0.1:0" : flags.listen;
+  }
+  try {
+    return node_core::start(home, job);
+  } catch (const error& failure) {
+    if (failure.code() == errc::invalid_argument) {
+      throw usage_error{failure};
+    }
+    throw;
+  }
 }
 
 }  // namespace
 
-launcher::launcher(int size, lane_choice lane) : head_{start_head(size, lane)} {}
+launcher::launcher(const launch_flags& flags, int processes)
+    : restarts_left_{flags.max_restarts}, home_{start_node(flags, processes)}, size_{processes} {
+  listen_to_node();
+  if (node_core& core = node_core::of(home_); !core.job().head) {
+    next_rank_ = core.reserve_ranks(processes);
+    size_ += next_rank_;
+  }
+}
 
-// The children go first: the head would wait for them to take its goodbye.
+// The children go first: the node would wait for them to take its goodbye.
 launcher::~launcher() {
   children_.kill_all();
 }
 
-const std::string& launcher::address() const {
-  return node_core::of(head_).job().address;
+void launcher::listen_to_node() {
+  const auto forward = [this](job_notice notice) {
+    const std::lock_guard lock{mutex_};
+    arrived_.push_back(std::move(notice));
+    children_.wake();
+  };
+  const node_access core{home_};
+  core->on_drop = forward;
+  auto& hooks = core->service<launcher_hooks>();
+  hooks.on_event = forward;
+  hooks.may_replace = [this] { return restarts_left_ > 0 || steady_clock::now() < replacement_due_.load(); };
+  if (!core->job().head) {
+    detail::future_access::when_ready(
+        ended(home_, membership_of(home_)), [forward](const result<void>& outcome) {
+          forward(outcome ? error{errc::lost_peer, "the job has ended"} : outcome.failure());
+        });
+  }
 }
 
-pid_t launcher::start(int rank, child_command command) {
-  std::ranges::move(node_core::of(head_).job().variables_for(rank), std::back_inserter(command.variables));
-  return children_.start(rank, command);
+const std::string& launcher::address() const {
+  return node_core::of(home_).job().address;
+}
+
+pid_t launcher::start(child_command command) {
+  job_settings job = node_core::of(home_).job();
+  job.size = size_;
+  std::ranges::move(job.variables_for(next_rank_), std::back_inserter(command.variables));
+  return spawn(next_rank_++, std::move(command));
+}
+
+pid_t launcher::spawn(int rank, child_command command) {
+  const pid_t pid = children_.start(rank, command);
+  running_.emplace(pid, child{rank, std::move(command)});
+  return pid;
+}
+
+void launcher::await_trainers() {
+  node_access(home_)->service<launcher_hooks>().awaits_trainers = true;
+}
+
+void launcher::stop_replacing() {
+  restarts_left_ = 0;
+  replacement_due_ = time_point{};
+}
+
+void launcher::terminate() {
+  stop_replacing();
+  suspend_runs(home_);
+  children_.signal_all(SIGTERM);
+}
+
+void launcher::die_of(int number) {
+  children_.kill_all();
+  node_core::of(home_).leave();
+  children_.die_of(number);
+}
+
+void launcher::write_off(child& dead) {
+  if (!std::exchange(dead.written_off, true) && !dead.left && restarts_left_ > 0) {
+    replacement_due_ = steady_clock::now() + start_limit;
+    --restarts_left_;
+    newest_replacement_ = spawn(dead.rank, dead.command);
+  }
+}
+
+void launcher::take(const job_notice& notice) {
+  const auto own = [this](const proto::Member& member) {
+    const auto found = running_.find(static_cast<pid_t>(member.pid()));
+    return found != running_.end() && found->second.rank == member.rank() ? &found->second : nullptr;
+  };
+  const auto* event = std::get_if<proto::RunEvent>(&notice);
+  if (const auto* gone = std::get_if<proto::Departure>(&notice)) {
+    if (child* dropped = own(gone->member())) {
+      dropped->stuck_at = steady_clock::now() + exit_limit;
+    }
+  } else if (event == nullptr || (event->kind() == proto::RunEvent::ENDED && event->has_failure())) {
+    stop_replacing();
+  } else if (child* leaver =
+                 event->kind() == proto::RunEvent::LEFT ? own(event->seats(0).member()) : nullptr) {
+    leaver->left = true;
+  }
+  notices_.push_back(notice);
+}
+
+void launcher::take(const child_event& event) {
+  if (const auto* paused = std::get_if<child_pause>(&event);
+      paused != nullptr && running_.contains(paused->pid)) {
+    running_.at(paused->pid).silent_at =
+        paused->stopped ? std::optional{steady_clock::now() + node_access(home_)->links().failure_timeout()}
+                        : std::nullopt;
+  }
+  if (const auto* ended = std::get_if<child_exit>(&event)) {
+    node_core::of(home_).report_exit(ended->rank, ended->pid, "it " + ended->how());
+    if (ended->pid == newest_replacement_) {
+      replacement_due_ = time_point{};
+    }
+    child gone = std::move(running_.extract(ended->pid).mapped());
+    if (!ended->succeeded() && !(WIFSIGNALED(ended->status) && WTERMSIG(ended->status) == SIGTERM)) {
+      write_off(gone);
+    }
+  }
+}
+
+void launcher::check_deadlines() {
+  const auto passed = [now = steady_clock::now()](std::optional<time_point>& deadline) {
+    const bool due = deadline && *deadline <= now;
+    deadline = due ? std::nullopt : deadline;
+    return due;
+  };
+  for (auto& [pid, own] : running_) {
+    if (passed(own.silent_at)) {  // Heartbeats miss one that has not joined yet.
+      node_core::of(home_).report_exit(own.rank, pid, "it was stopped, and has not gone on");
+      own.stuck_at = steady_clock::now() + exit_limit;
+    }
+    if (passed(own.stuck_at)) {
+      write_off(own);
+    }
+  }
+  if (std::ranges::all_of(running_, [](const auto& entry) { return entry.second.written_off; })) {
+    children_.signal_all(SIGKILL);
+  }
 }
 
 child_event launcher::next_event(std::optional<duration> limit) {
+  for (const auto& [pid, own] : running_) {
+    for (const std::optional<time_point>& deadline : {own.silent_at, own.stuck_at}) {
+      limit = deadline ? std::min(limit.value_or(duration::max()), *deadline - steady_clock::now()) : limit;
+    }
+  }
   child_event event = children_.next_event(limit);
-  if (const auto* ended = std::get_if<child_exit>(&event)) {
-    node_core::of(head_).report_exit(ended->rank, ended->pid, "it " + ended->how());
+  std::vector<job_notice> news;
+  {
+    const std::lock_guard lock{mutex_};
+    news.swap(arrived_);
+  }
+  std::ranges::for_each(news, [this](const job_notice& notice) { take(notice); });
+  take(event);
+  if (!children_.has_events()) {  // One of them may say that a stopped process has gone on.
+    check_deadlines();
   }
   return event;
 }
 
 proto::Departures launcher::departures() {
-  return node_core::of(head_).departures();
+  return node_core::of(home_).departures();
 }
 
 }  // namespace troupe::cli

@@ -1,35 +1,86 @@
 #pragma once
 
+#include <troupe/cli/commands.hpp>
 #include <troupe/cli/launch/child_processes.hpp>
 #include <troupe/messages/membership.pb.h>
+#include <troupe/messages/training.pb.h>
 #include <troupe/runtime/node.hpp>
 
+#include <atomic>
+#include <map>
+#include <mutex>
+#include <optional>
 #include <string>
+#include <variant>
+#include <vector>
 
 namespace troupe::cli {
 
-/// The head of a job on this host. It holds the membership actor, so that any member may die, listens on
-/// loopback, and starts the members with the job's address and secret.
+/// A member that membership has dropped, news of a training run, or why this launcher has lost its job's
+/// head.
+using job_notice = std::variant<proto::Departure, proto::RunEvent, error>;
+
+/// Starts this host's members of a job with its address and secret, and replaces those that die. Unless it
+/// joins a running job it holds the membership actor, so that any member may die.
 class launcher {
 public:
-  launcher(int size, lane_choice lane);
+  /// Throws `usage_error` if the flags are at fault.
+  launcher(const launch_flags& flags, int processes);
   ~launcher();
+  launcher(const launcher&) = delete;
+  launcher& operator=(const launcher&) = delete;
 
-  [[nodiscard]] node& head() noexcept { return head_; }
+  [[nodiscard]] node& home() noexcept { return home_; }
   [[nodiscard]] const std::string& address() const;
   [[nodiscard]] child_processes& children() noexcept { return children_; }
 
-  pid_t start(int rank, child_command command);
-
+  /// Starts the next of its processes.
+  pid_t start(child_command command);
   /// The children's next event. Exits are passed on to membership, for the sake of members that wait to join.
   [[nodiscard]] child_event next_event(std::optional<duration> limit = std::nullopt);
+  /// Those since the last call. `next_event` returns when one comes.
+  [[nodiscard]] std::vector<job_notice> take_notices() { return std::exchange(notices_, {}); }
+
+  /// A training run that has no trainer then waits for one to join.
+  void await_trainers();
+  /// From now on it replaces nobody.
+  void stop_replacing();
+  /// Sends its processes SIGTERM. On the head, every training run then writes a checkpoint and ends.
+  void terminate();
+  /// Like `child_processes::die_of`, but it says goodbye to other hosts first.
+  [[noreturn]] void die_of(int number);
 
   /// Who has gone, earliest first.
   [[nodiscard]] proto::Departures departures();
 
 private:
+  struct child {
+    int rank;
+    child_command command;
+    std::optional<time_point> silent_at;  // When it counts as lost, if it is stopped.
+    std::optional<time_point> stuck_at;   // When it counts as dead, if it was dropped and does not exit.
+    bool written_off = false;
+    bool left = false;
+  };
+
+  void listen_to_node();
+  pid_t spawn(int rank, child_command command);
+  void take(const job_notice& notice);
+  void take(const child_event& event);
+  void check_deadlines();
+  void write_off(child& dead);
+
   child_processes children_;
-  node head_;
+  std::mutex mutex_;
+  std::vector<job_notice> arrived_;  // From the node's loop.
+  std::atomic<int> restarts_left_;
+  std::atomic<time_point> replacement_due_{};  // Until then the newest one may still be on its way.
+  node home_;
+  std::vector<job_notice> notices_;
+  std::map<pid_t, child> running_;
+  pid_t newest_replacement_ = 0;
+  int next_rank_ = 0;
+  int size_;
 };
 
 }  // namespace troupe::cli

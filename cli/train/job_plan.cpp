@@ -1,3 +1,4 @@
+#include <troupe/actors/checkpoints/folder.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/actors/parameters/optimizer.hpp>
 #include <troupe/actors/training/plan.hpp>
@@ -5,7 +6,9 @@
 #include <troupe/cli/train/job_plan.hpp>
 #include <troupe/cli/train/model_file.hpp>
 #include <troupe/messages/array_header.hpp>
+#include <troupe/messages/mix.hpp>
 #include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/os/os_disk.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
 
 #include <unistd.h>
@@ -74,9 +77,64 @@ std::map<std::string, std::string> settings_of(const train_flags& flags, const s
           {"--lr", fmt::format("{}", flags.rate)}};
 }
 
+/// Those that the head decides for the whole job, and the two that a host takes from it unless it has its
+/// own.
+std::map<std::string, std::string> shared_flags(const train_flags& flags) {
+  return {{"--slices", std::to_string(flags.slices)},
+          {"--batch", std::to_string(flags.batch)},
+          {"--epochs", std::to_string(flags.epochs)},
+          {"--optimizer", flags.optimizer},
+          {"--lr", fmt::format("{}", flags.rate)},
+          {"--seed", std::to_string(flags.seed)},
+          {"--model", flags.model},
+          {"--shard-device", flags.shard_device},
+          {"--save", flags.save},
+          {"--consistency", flags.consistency},
+          {"--checkpoint", flags.checkpoint},
+          {"--checkpoint-every", std::to_string(flags.checkpoint_every)},
+          {"--min-trainers", std::to_string(flags.min_trainers)},
+          {"--failure-timeout", fmt::format("{}", flags.launch.failure_timeout)},
+          {"--data", std::filesystem::absolute(flags.data)},
+          {"--device", flags.device}};
+}
+
+std::uint64_t checksum_of_all(const dataset& data) {
+  std::uint64_t all = 0;
+  for (const table* part :
+       {&data.train.features, &data.train.labels, &data.test.features, &data.test.labels}) {
+    all = mix(mix(all, checksum_of(part->values.bytes())), part->values.size());
+  }
+  return all;
+}
+
 }  // namespace
 
+train_flags adopt_flags(train_flags flags, const proto::TrainJob& job) {
+  for (const auto& [name, own] : shared_flags(flags)) {
+    const std::string& head = job.flags().at(name);
+    if (name == "--data" || name == "--device") {
+      std::string& value = name == "--data" ? flags.data : flags.device;
+      value = flags.given.contains(name) ? value : head;
+    } else if (flags.given.contains(name) && own != head) {
+      refuse("{} is '{}' here, and '{}' in the job; a host that joins can leave it out", name, own, head);
+    }
+  }
+  return flags;
+}
+
+dataset load_same_data(const train_flags& flags, const proto::TrainJob& job) {
+  dataset data = load_data(flags.data);
+  if (checksum_of_all(data) != job.data_checksum()) {
+    refuse("--data: {} differs from the job's data", flags.data);
+  }
+  check_devices(flags, all_operators(), job.model());
+  return data;
+}
+
 void check_flags(const train_flags& flags, const operator_registry& operators) {
+  if (flags.trainers == 0 && (flags.launch.join.empty() ? flags.launch.listen.empty() : flags.shards == 0)) {
+    refuse("-n: 0 needs --listen, so that trainers can join, or --join with --shards");
+  }
   check_optimizer(flags, operators);
   if (!flags.save.empty()) {
     check_can_save(flags.save);
@@ -97,28 +155,35 @@ proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const op
   std::ignore =
       make_plan({}, {.samples = data.train.count(), .batch = flags.batch, .epochs = flags.epochs}, operators);
 
-  const auto describe = [](const table& shared, proto::TrainJob::Table* entry) {
-    entry->set_file(shared.file.get());
-    write_spec(shared.values.spec(), *entry->mutable_spec());
+  const auto describe = [](const table& shared, proto::ArrayHeader* entry) {
+    write_spec(shared.values.spec(), *entry);
   };
   describe(data.train.features, job.mutable_train_features());
   describe(data.train.labels, job.mutable_train_labels());
   describe(data.test.features, job.mutable_test_features());
   describe(data.test.labels, job.mutable_test_labels());
-  job.set_trainers(flags.trainers);
-  job.set_slices(flags.slices);
+  job.set_data_checksum(checksum_of_all(data));
+  const auto shared = shared_flags(flags);
+  job.mutable_flags()->insert(shared.begin(), shared.end());
+  job.set_ranks(flags.trainers + flags.shards);
+  job.set_min_trainers(flags.min_trainers);
+  // Not left to the run, which cannot count a trainer that is lost before it comes.
+  os_disk files;
+  const bool resumes = !flags.checkpoint.empty() && std::filesystem::is_directory(flags.checkpoint) &&
+                       !list_checkpoints(files, flags.checkpoint).empty();
+  job.set_slices(flags.slices > 0 || resumes ? flags.slices
+                                             : std::max({flags.trainers, flags.min_trainers, 1}));
   job.set_batch(flags.batch);
   job.set_epochs(flags.epochs);
   job.set_optimizer(flags.optimizer);
   job.set_rate(flags.rate);
   job.set_seed(flags.seed);
-  job.set_device(flags.device);
   job.set_shard_device(flags.shard_device.empty() ? flags.device : flags.shard_device);
   job.set_consistency(to_string(explain_failure([] { return "--consistency"; },
                                                 [&] { return consistency::parse(flags.consistency); })));
   if (!flags.checkpoint.empty()) {
     check_checkpoint_folder(flags.checkpoint);
-    job.set_checkpoint(flags.checkpoint);
+    job.set_checkpoint(std::filesystem::absolute(flags.checkpoint));  // A host that joins may work elsewhere.
     job.set_checkpoint_every(flags.checkpoint_every);
     const auto settings = settings_of(flags, data.train, job.model());
     job.mutable_settings()->insert(settings.begin(), settings.end());

@@ -15,4 +15,8 @@ void check_flags(const train_flags& flags, const operator_registry& operators);
 [[nodiscard]] proto::TrainJob plan_job(const train_flags& flags, const dataset& data,
                                        const operator_registry& operators);
 
+/// For a host that joins. They throw if it was given other flags, or has other data, than the job.
+[[nodiscard]] train_flags adopt_flags(train_flags flags, const proto::TrainJob& job);
+[[nodiscard]] dataset load_same_data(const train_flags& flags, const proto::TrainJob& job);
+
 }  // namespace troupe::cli

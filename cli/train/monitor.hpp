@@ -7,10 +7,12 @@ namespace troupe::cli {
 
 /// Lives in the launcher of `troupe train`.
 using monitor_actor = actor<
-    // From each worker, first.
+    // From each worker, and the launcher of each host that joins, first.
     takes<proto::GetTrainJob, proto::TrainJob>,
-    // From the first trainer as it goes, and from any worker that fails.
-    takes<proto::TrainReport>>;
+    // From the trainers as they go, and from any worker that fails.
+    takes<proto::TrainReport>,
+    // From the launcher of a host that has joined. Answered when the head has told the outcome.
+    takes<proto::AwaitOutcome, proto::TrainReport>, takes<proto::TellOutcome>>;
 
 inline constexpr const char* monitor_name = "troupe/train";
 

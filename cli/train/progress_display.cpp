@@ -1,5 +1,6 @@
 #include <troupe/cli/train/progress_display.hpp>
 #include <troupe/messages/fail.hpp>
+#include <troupe/runtime/membership/member.hpp>
 
 #include <nlohmann/json.hpp>
 #include <sys/ioctl.h>
@@ -24,18 +25,29 @@ std::string counted(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
 }
 
+const char* role_of(const proto::RunEvent::Seat& seat) {
+  return seat.trains() ? "trainer" : "shard";
+}
+
+std::string joining(const proto::RunEvent::Seat& seat) {
+  return fmt::format("{} has joined as a {}", to_string(seat.member()), role_of(seat));
+}
+
 class json_display final : public progress_display {
 public:
-  void start(const job_outline& job, const proto::TrainReport& report) override {
+  void start(const job_outline& job, const proto::RunEvent& event) override {
     json nodes = json::array();
-    for (int rank = 0; rank < std::ssize(job.pids); ++rank) {
+    for (const proto::RunEvent::Seat& seat : event.seats()) {
       nodes.push_back(
-          {{"rank", rank}, {"role", rank < job.trainers ? "trainer" : "shard"}, {"pid", job.pids[rank]}});
+          {{"rank", seat.member().rank()}, {"role", role_of(seat)}, {"pid", seat.member().pid()}});
     }
+    std::ranges::sort(nodes.get_ref<json::array_t&>(), {},
+                      [](const json& entry) { return entry.at("rank").get<int>(); });
+    is_sync_ = job.is_sync;
     print({{"event", "start"},
            {"address", job.address},
-           {"step", report.step()},
-           {"slices", report.slices()},
+           {"step", event.step()},
+           {"slices", event.slices()},
            {"nodes", nodes}});
   }
 
@@ -48,29 +60,46 @@ public:
            {"seconds", report.seconds()}});
   }
 
-  void resumed(std::int64_t step, int trainers) override {
-    print({{"event", "resumed"}, {"step", step}, {"trainers", trainers}});
+  void resumed(const proto::RunEvent& event) override {
+    print({{"event", "resumed"},
+           {"step", event.step()},
+           {"trainers", event.trainers()},
+           {"from", event.from_checkpoint() ? "checkpoint" : "snapshot"},
+           {"steps_redone", event.redone()},
+           {"same_bits", is_sync_}});
   }
 
-  void checkpoint(const proto::TrainReport& report) override {
-    print({{"event", "checkpoint"}, {"step", report.step()}, {"path", report.path()}});
+  void joined(const proto::RunEvent::Seat& seat) override {
+    print({{"event", "joined"},
+           {"rank", seat.member().rank()},
+           {"reason", joining(seat)},
+           {"role", role_of(seat)},
+           {"pid", seat.member().pid()}});
+  }
+
+  void waiting(int trainers) override { print({{"event", "waiting"}, {"trainers", trainers}}); }
+
+  void checkpoint(const proto::SavedCheckpoint& saved) override {
+    print({{"event", "checkpoint"}, {"step", saved.step()}, {"path", saved.folder()}});
   }
 
   void lost(int rank, const std::string& reason) override {
     print({{"event", "lost"}, {"rank", rank}, {"reason", reason}});
   }
 
-  void done(const proto::TrainReport& report, const std::string& weights_sha256) override {
+  void done(const proto::TrainReport& report) override {
     print({{"event", "done"},
            {"step", report.step()},
            {"test_accuracy", report.test_accuracy()},
-           {"weights_sha256", weights_sha256}});
+           {"weights_sha256", report.weights_sha256()}});
   }
 
 private:
   static void print(const json& event) {
     emit(event.dump(-1, ' ', false, json::error_handler_t::replace) + "\n");
   }
+
+  bool is_sync_ = true;
 };
 
 class text_display final : public progress_display {
@@ -84,19 +113,33 @@ public:
     }
   }
 
-  void start(const job_outline& job, const proto::TrainReport& report) override {
+  void start(const job_outline& job, const proto::RunEvent& event) override {
     epochs_ = job.epochs;
-    const std::int64_t shards = std::ssize(job.pids) - job.trainers;
+    is_sync_ = job.is_sync;
+    const std::int64_t shards = event.seats_size() - event.trainers();
     line(fmt::format("training {} on {} from {}: {}{}, {}", counted(job.weights, "weight"),
-                     counted(job.samples, "sample"), job.data, counted(job.trainers, "trainer"),
-                     shards > 0 ? ", " + counted(shards, "shard") : "", counted(report.slices(), "slice")));
-    first_step_ = report.step();
+                     counted(job.samples, "sample"), job.data, counted(event.trainers(), "trainer"),
+                     shards > 0 ? ", " + counted(shards, "shard") : "", counted(event.slices(), "slice")));
+    first_step_ = event.step();
     if (first_step_ > 0) {
-      line(fmt::format("resuming after step {} of {}", first_step_, report.total_steps()));
+      line(fmt::format("resuming after step {} of {}", first_step_, event.total_steps()));
     }
   }
 
-  void checkpoint(const proto::TrainReport& report) override { line("saved " + report.path()); }
+  void checkpoint(const proto::SavedCheckpoint& saved) override { line("saved " + saved.folder()); }
+  void lost(int /*rank*/, const std::string& reason) override { line(reason); }
+  void joined(const proto::RunEvent::Seat& seat) override { line(joining(seat)); }
+  void waiting(int trainers) override { line(fmt::format("waiting for more trainers than {}", trainers)); }
+
+  void resumed(const proto::RunEvent& event) override {
+    line(fmt::format(
+        "going on after step {} with {}{}{}", event.step(), counted(event.trainers(), "trainer"),
+        event.from_checkpoint() ? ", from the checkpoint" : "",
+        event.redone() == 0
+            ? ""
+            : fmt::format("; {} {}", counted(event.redone(), "step"),
+                          is_sync_ ? "to redo" : "of pushes lost, whose samples are trained again")));
+  }
 
   void progress(const proto::TrainReport& report) override {
     if (!with_bar_) {
@@ -127,9 +170,9 @@ public:
                      report.samples() / report.seconds()));
   }
 
-  void done(const proto::TrainReport& report, const std::string& weights_sha256) override {
+  void done(const proto::TrainReport& report) override {
     line(fmt::format("done after {}: test accuracy {:.2f}%, weights_sha256 {}",
-                     counted(report.step(), "step"), 100 * report.test_accuracy(), weights_sha256));
+                     counted(report.step(), "step"), 100 * report.test_accuracy(), report.weights_sha256()));
   }
 
 private:
@@ -140,6 +183,7 @@ private:
   }
 
   bool with_bar_;
+  bool is_sync_ = true;
   bool bar_shown_ = false;
   std::int64_t epochs_ = 0;
   std::int64_t first_step_ = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/cli/train/train.pb.h>
+#include <troupe/messages/training.pb.h>
 
 #include <cstdint>
 #include <memory>
@@ -15,8 +16,7 @@ struct job_outline {
   std::int64_t samples;
   std::int64_t weights;
   std::int64_t epochs;
-  int trainers;
-  std::vector<int> pids;  ///< By rank. The trainers come first.
+  bool is_sync;
 };
 
 /// What `troupe train` shows on standard output. Every line is flushed at once.
@@ -27,13 +27,15 @@ public:
 
   virtual ~progress_display() = default;
 
-  virtual void start(const job_outline& job, const proto::TrainReport& report) = 0;
-  virtual void resumed(std::int64_t /*step*/, int /*trainers*/) {}
-  virtual void checkpoint(const proto::TrainReport& report) = 0;
+  virtual void start(const job_outline& job, const proto::RunEvent& event) = 0;
+  virtual void resumed(const proto::RunEvent& event) = 0;
+  virtual void checkpoint(const proto::SavedCheckpoint& saved) = 0;
   virtual void progress(const proto::TrainReport& /*report*/) {}
   virtual void epoch(const proto::TrainReport& report) = 0;
-  virtual void lost(int /*rank*/, const std::string& /*reason*/) {}
-  virtual void done(const proto::TrainReport& report, const std::string& weights_sha256) = 0;
+  virtual void lost(int rank, const std::string& reason) = 0;
+  virtual void joined(const proto::RunEvent::Seat& seat) = 0;
+  virtual void waiting(int trainers) = 0;
+  virtual void done(const proto::TrainReport& report) = 0;
 };
 
 }  // namespace troupe::cli

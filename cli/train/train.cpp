@@ -1,14 +1,16 @@
 // The launcher's side of `troupe train`: it starts the workers, and shows what they report.
 
+#include <troupe/actors/parameters/options.hpp>
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/data/weights_file.hpp>
 #include <troupe/cli/launch/launcher.hpp>
 #include <troupe/cli/train/job_plan.hpp>
+#include <troupe/cli/train/job_progress.hpp>
 #include <troupe/cli/train/monitor.hpp>
 #include <troupe/cli/train/progress_display.hpp>
+#include <troupe/cli/train/workers.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/failure.hpp>
-#include <troupe/runtime/job_settings.hpp>
 
 #include <openssl/sha.h>
 
@@ -20,8 +22,10 @@ namespace {
 
 using report = message<proto::TrainReport>;
 
-/// When workers report a lost peer, the process that died is given this long to be seen.
-constexpr duration blame_limit = std::chrono::milliseconds{300};
+/// When the run has failed, a worker is given this long to say why in its own words.
+constexpr duration blame_limit = std::chrono::milliseconds{100};
+/// When it has finished and this host's workers are gone, those of other hosts are given this long to report.
+constexpr duration result_limit = std::chrono::seconds{60};
 
 /// Takes reports from the monitor to the main thread, which alone prints: a slow terminal must not hold up
 /// membership.
@@ -49,108 +53,79 @@ struct monitor_state {
   using interface = monitor_actor;
   static constexpr const char* name = "monitor";
 
-  monitor_state(actor_context& /*self*/, proto::TrainJob given, std::function<void(report)> forward)
-      : job{std::move(given)}, on_report{std::move(forward)} {}
+  monitor_state(actor_context& context, proto::TrainJob given, std::function<void(report)> forward)
+      : self{context}, job{std::move(given)}, on_report{std::move(forward)} {}
 
   interface::behavior_type make_behavior() {
     return {[this](const message<proto::GetTrainJob>&) { return message<proto::TrainJob>{job}; },
-            [this](report& received) { on_report(std::move(received)); }};
+            [this](report& received) { on_report(std::move(received)); },
+            [this](const message<proto::AwaitOutcome>&) {
+              waiting.emplace_back(self);
+              return later<proto::TrainReport>;
+            },
+            [this](const message<proto::TellOutcome>& last) {
+              std::ranges::for_each(waiting, [&](const auto& call) { call.reply({last.body.outcome()}); });
+            }};
   }
 
+  actor_context& self;
   proto::TrainJob job;
   std::function<void(report)> on_report;
+  std::vector<deferred<proto::TrainReport>> waiting;
 };
 
-job_outline start_workers(launcher& job, const train_flags& flags, const proto::TrainJob& plan) {
+job_outline outline_of(const launcher& job, const train_flags& flags, const proto::TrainJob& plan) {
   job_outline outline{.address = job.address(),
                       .data = flags.data,
-                      .samples = plan.train_labels().spec().shape(0),
+                      .samples = plan.train_labels().shape(0),
                       .weights = 0,
                       .epochs = plan.epochs(),
-                      .trainers = plan.trainers()};
+                      .is_sync = consistency::parse(plan.consistency()).is_sync()};
   for (const proto::Model::Parameter& entry : plan.model().parameters()) {
     outline.weights += array_spec{element_type::float32, {entry.shape().begin(), entry.shape().end()}}.size();
-  }
-  const std::string self = std::filesystem::read_symlink("/proc/self/exe");
-  const child_command worker{.program = self,
-                             .arguments = {self, "worker"},
-                             .inherited = {plan.train_features().file(), plan.train_labels().file(),
-                                           plan.test_features().file(), plan.test_labels().file()}};
-  for (int rank = 0; rank < flags.trainers + flags.shards; ++rank) {
-    outline.pids.push_back(job.start(rank, worker));
   }
   return outline;
 }
 
-/// What the workers have reported so far.
-struct job_state {
-  job_outline outline;
-  bool started = false;
-  std::optional<report> done;
-  bool last_save_failed = false;
-  std::set<int> complainers;
-  std::optional<error> lost_peer;
-
-  /// Throws if it is a first cause of failure.
-  void take(const report& next, progress_display& display) {
-    const proto::TrainReport& body = next.body;
-    if (body.kind() == proto::TrainReport::STARTED) {
-      started = true;
-      display.start(outline, body);
-    } else if (body.kind() == proto::TrainReport::RESUMED) {
-      display.resumed(body.step(), outline.trainers);
-    } else if (body.kind() == proto::TrainReport::PROGRESS) {
-      display.progress(body);
-    } else if (body.kind() == proto::TrainReport::EPOCH) {
-      display.epoch(body);
-    } else if (body.kind() == proto::TrainReport::CHECKPOINT) {
-      last_save_failed = body.has_failure();
-      if (!last_save_failed) {
-        display.checkpoint(body);
-      }
-    } else if (body.kind() == proto::TrainReport::DONE) {
-      done = next;
-    } else if (const error cause = from_proto(body.failure()); cause.code() == errc::lost_peer) {
-      complainers.insert(body.rank());
-      lost_peer = lost_peer.value_or(cause);
-    } else if (!started && cause.code() == errc::invalid_argument) {
-      throw usage_error{cause};
-    } else {
-      throw error{cause};
-    }
-  }
-};
-
-/// Shows the workers' reports until all have ended. Throws the first cause if one fails.
-void follow(launcher& job, report_queue& reports, job_state& state,
-            std::unique_ptr<progress_display>& display) {
-  const std::optional<report>& done = state.done;
-  const std::optional<error>& lost_peer = state.lost_peer;
-  while (!job.children().finished() || (!done && !lost_peer)) {
-    const child_event event =
-        job.next_event(lost_peer || job.children().finished() ? std::optional{blame_limit} : std::nullopt);
+/// Shows what happens until a worker has the result, and returns that. Throws the first cause if the job
+/// fails.
+report follow(launcher& job, report_queue& reports, job_progress& progress, bool others_may_join,
+              int& ending_signal) {
+  std::optional<time_point> give_up_at;
+  while (!progress.done() && (!give_up_at || std::chrono::steady_clock::now() < *give_up_at)) {
+    // Taken first and shown last, so that none is shown before the director's word that led to it.
     const std::vector<report> news = reports.take();
-    for (const report& next : news) {
-      state.take(next, *display);
-    }
+    const child_event event =
+        job.next_event(!news.empty() ? duration{}
+                       : give_up_at  ? std::optional{*give_up_at - std::chrono::steady_clock::now()}
+                                     : std::nullopt);
+    std::ranges::for_each(job.take_notices(), [&](const job_notice& notice) { progress.take(notice); });
+    std::ranges::for_each(news, [&](const report& next) { progress.take(next); });
     if (const auto* signal = std::get_if<own_signal>(&event)) {
-      display.reset();
-      job.children().die_of(signal->number);
+      ending_signal = signal->number;
+      if (ending_signal != SIGTERM) {
+        fail(errc::cancelled, "the job was interrupted");
+      }
+      job.terminate();
     }
-    if (const auto* ended = std::get_if<child_exit>(&event);
-        ended != nullptr && !ended->succeeded() && !state.complainers.contains(ended->rank)) {
-      const std::string reason = fmt::format("rank {} (pid {}) {}", ended->rank, ended->pid, ended->how());
-      display->lost(ended->rank, reason);
-      fail(errc::lost_peer, "a worker was lost: {}", reason);
-    }
-    if (std::holds_alternative<std::monostate>(event) && news.empty() &&
-        (lost_peer || job.children().finished())) {
-      break;
+    // While the run is under way, its director decides.
+    const bool deserted =
+        job.children().finished() &&
+        (progress.ended() || (!progress.started() && (ending_signal != 0 || !others_may_join)));
+    if (!give_up_at && (progress.failure() || deserted)) {
+      const bool others_report = progress.ended() && !progress.failure() && !job.home().members().empty();
+      give_up_at = std::chrono::steady_clock::now() + (others_report ? result_limit : blame_limit);
     }
   }
-  if (lost_peer || !done) {
-    throw lost_peer.value_or(error{errc::lost_peer, "the workers ended without a result"});
+  if (progress.done()) {
+    return *progress.done();
   }
+  const error cause = progress.failure().value_or(
+      progress.last_loss().value_or(error{errc::lost_peer, "all have ended"}).during("no worker is left"));
+  if (!progress.started() && cause.code() == errc::invalid_argument) {
+    throw usage_error{cause};
+  }
+  throw error{cause};
 }
 
 std::vector<tensor_source> tensors_of(const proto::Model& model, const array& weights) {
@@ -170,34 +145,63 @@ std::string sha256(std::span<const std::byte> bytes) {
   return fmt::format("{:02x}", fmt::join(digest, ""));
 }
 
+void tell_outcome(launcher& job, const monitor_actor& monitor, proto::TrainReport outcome) {
+  message<proto::TellOutcome> last;
+  *last.body.mutable_outcome() = std::move(outcome);
+  call(job.home(), monitor, std::move(last));
+}
+
 }  // namespace
 
 int train(const train_flags& flags) {
   const operator_registry operators = all_operators();
-  const lane_choice lane = checking_input([&] {
-    check_flags(flags, operators);
-    return explain_failure([] { return "--lane"; }, [&] { return parse_lane(flags.lane); });
-  });
+  checking_input([&] { check_flags(flags, operators); });
+  if (!flags.launch.join.empty()) {
+    return join_training(flags);
+  }
   const dataset data = checking_input([&] { return load_data(flags.data); });
   const proto::TrainJob plan = checking_input([&] { return plan_job(flags, data, operators); });
 
   report_queue reports;
-  launcher job{flags.trainers + flags.shards, lane};
+  launcher job{flags.launch, flags.trainers + flags.shards};
   const auto forward = [&](report received) {
     reports.push(std::move(received));
     job.children().wake();
   };
-  give_name(job.head(), spawn<monitor_state>(job.head(), plan, forward), monitor_name);
+  const monitor_actor monitor = spawn<monitor_state>(job.home(), plan, forward);
+  const bool others_may_join = flags.trainers == 0 || flags.min_trainers > 0;
+  if (others_may_join) {
+    job.await_trainers();
+  }
+  give_name(job.home(), monitor, monitor_name);
+  start_workers(job, flags, data);
 
   std::unique_ptr<progress_display> display = progress_display::make(flags.json);
-  job_state state{start_workers(job, flags, plan)};
-  follow(job, reports, state, display);
-  const array& weights = state.done->arrays.at(0);
+  job_progress progress{outline_of(job, flags, plan), *display};
+  int ending_signal = 0;
+  report last;
+  try {
+    last = follow(job, reports, progress, others_may_join, ending_signal);
+  } catch (const error& cause) {
+    *last.body.mutable_failure() = to_proto(cause);
+    tell_outcome(job, monitor, last.body);
+    if (ending_signal == 0) {
+      throw;
+    }
+    display.reset();
+    if (ending_signal == SIGTERM) {
+      fmt::print(stderr, "troupe: {}\n", cause.what());
+    }
+    job.die_of(ending_signal);
+  }
+  const array& weights = last.arrays.at(0);
+  last.body.set_weights_sha256(sha256(weights.bytes()));
+  tell_outcome(job, monitor, last.body);
   if (!flags.save.empty()) {
     save_weights(flags.save, tensors_of(plan.model(), weights));
   }
-  display->done(state.done->body, sha256(weights.bytes()));
-  if (state.last_save_failed) {
+  display->done(last.body);
+  if (progress.last_save_failed()) {
     fail(errc::system, "training has finished, but its last checkpoint was not saved");
   }
   return status_done;

@@ -26,11 +26,6 @@ using namespace std::chrono_literals;
 constexpr std::int64_t evaluation_batch = 250;
 constexpr duration progress_interval = 100ms;
 
-samples open_samples(const proto::TrainJob::Table& features, const proto::TrainJob::Table& labels) {
-  return {table::open(descriptor{features.file()}, read_spec(features.spec())),
-          table::open(descriptor{labels.file()}, read_spec(labels.spec()))};
-}
-
 /// Of the epoch so far. Checkpoints keep it as text.
 struct epoch_totals {
   double loss = 0;
@@ -72,7 +67,8 @@ training start_training(node& home, const proto::TrainJob& job, std::int64_t sam
            .load_state =
                [&totals](std::string_view text) {
                  std::istringstream{std::string{text}} >> totals.loss >> totals.weight >> totals.seconds;
-               }}};
+               },
+           .min_trainers = job.min_trainers()}};
 }
 
 /// Runs a model's passes on a device.
@@ -159,32 +155,23 @@ private:
   std::vector<float> losses_;
 };
 
-void report_checkpoints(node& home, const monitor_actor& monitor, const training& run) {
-  for (const auto& [step, folder] : run.checkpoints()) {
-    message<proto::TrainReport> report;
-    report.body.set_kind(proto::TrainReport::CHECKPOINT);
-    report.body.set_step(step);
-    if (folder) {
-      report.body.set_path(folder.value().string());
-    } else {
-      *report.body.mutable_failure() = to_proto(folder.failure());
-    }
-    send(home, monitor, std::move(report));
-  }
-}
-
-void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob& job) {
-  const samples train_data = open_samples(job.train_features(), job.train_labels());
-  const samples test_data = open_samples(job.test_features(), job.test_labels());
-  epoch_totals totals;
-  const device on = device_manager{home}.open(job.device(), operator_types(job.model()));
-  training run = start_training(home, job, train_data.count(), on, totals);
+void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob& job,
+                 std::span<const std::string> arguments, std::optional<training>& kept,
+                 epoch_totals& totals) {
+  const auto open = [&](int argument, const proto::ArrayHeader& spec) {
+    return table::open(descriptor{std::stoi(arguments[argument])}, read_spec(spec));
+  };
+  const samples train_data{open(1, job.train_features()), open(2, job.train_labels())};
+  const samples test_data{open(3, job.test_features()), open(4, job.test_labels())};
+  const device on = device_manager{home}.open(arguments[0], operator_types(job.model()));
+  training& run = kept.emplace(start_training(home, job, train_data.count(), on, totals));
   network model{job.model(), on, run};
 
   proto::TrainReport status;
   const auto report = [&](proto::TrainReport::Kind kind, std::vector<array> arrays = {}) {
     status.set_kind(kind);
-    if (run.trainer() == 0) {
+    if (run.trainer() == 0 ||
+        kind != proto::TrainReport::PROGRESS) {  // Any one may be lost before it has sent.
       send(home, monitor, message<proto::TrainReport>{status, std::move(arrays)});
     }
   };
@@ -197,20 +184,13 @@ void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob
   };
 
   const training_progress& progress = run.progress();
-  const std::int64_t first_step = progress.steps;
-  status.set_step(first_step);
+  status.set_step(progress.steps);
   status.set_total_steps(progress.total_steps);
-  status.set_slices(progress.slices);
-  report(proto::TrainReport::STARTED);
   time_point counted = home.now();
   time_point reported = counted;
   for (bool more = true; more;) {
     training_step* step = run.next();
     more = step != nullptr;
-    if (first_step > 0 && progress.steps == first_step + 1) {
-      report(proto::TrainReport::RESUMED);
-    }
-    report_checkpoints(home, monitor, run);
     if (progress.steps > 0) {  // After resuming too: the state is from before that step was applied.
       const time_point now = home.now();
       totals.loss += progress.loss_sum;
@@ -229,8 +209,10 @@ void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob
       }
     }
     if (progress.ended_epoch()) {
-      test();
-      report(proto::TrainReport::EPOCH);
+      if (!more || !step->is_replay()) {
+        test();
+        report(proto::TrainReport::EPOCH);
+      }
       totals = {};
       counted = home.now();
     }
@@ -251,28 +233,36 @@ void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob
 
 }  // namespace
 
-int work() {
+int work(std::span<const std::string> arguments) {
   std::ignore =
       std::signal(SIGINT, SIG_IGN);  // A terminal sends it to every process, and the launcher acts on it.
-  node home = node::join();
-  if (home.size() == 1 && std::getenv("TROUPE_RANK") == nullptr) {  // NOLINT(concurrency-mt-unsafe)
+  if (std::getenv("TROUPE_RANK") == nullptr ||
+      (!arguments.empty() && arguments.size() != 5)) {  // NOLINT(concurrency-mt-unsafe)
     throw usage_error{{errc::invalid_argument, "workers are started by `troupe train`"}};
   }
+  node home = node::join();
   const device_manager devices{home, {.operators = all_operators()}};
   const auto monitor = find<monitor_actor>(home, monitor_name);
+  proto::TrainJob job;
+  epoch_totals totals;
+  std::optional<training> run;  // It outlasts a failure, so that the launcher hears the cause first.
   try {
-    const proto::TrainJob job = call(home, monitor, message<proto::GetTrainJob>{}).body;
-    if (home.rank() < job.trainers()) {
-      train_model(home, monitor, job);
-    } else {
-      host_shard(home);
-    }
+    job = call(home, monitor, message<proto::GetTrainJob>{}).body;
+    arguments.empty() ? host_shard(home) : train_model(home, monitor, job, arguments, run, totals);
     return status_done;
   } catch (const std::exception&) {
+    const error cause = error::from();
+    if (cause.code() == errc::cancelled || cause.code() == errc::lost_peer) {  // The launcher knows.
+      return cause.code() == errc::cancelled ? status_done : status_failed;
+    }
+    if (!run && home.rank() >= job.ranks()) {  // A host that cannot join does not end the job.
+      throw;
+    }
     message<proto::TrainReport> last;
     last.body.set_kind(proto::TrainReport::FAILED);
     last.body.set_rank(home.rank());
-    *last.body.mutable_failure() = to_proto(error::from());
+    last.body.set_had_part(run.has_value());
+    *last.body.mutable_failure() = to_proto(cause);
     std::ignore = call_async(home, monitor, std::move(last)).wait();
     return status_failed;
   }

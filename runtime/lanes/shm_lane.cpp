@@ -87,7 +87,8 @@ public:
       return true;
     }
     std::erase_if(announced_, [&](const auto& entry) {
-      const bool expired = entry.second.expired();
+      const auto alive = entry.second.lock();
+      const bool expired = !alive || alive->id != entry.first;
       if (expired) {
         freed.push_back(entry.first);
       }

@@ -24,7 +24,7 @@ class handshake {
 public:
   static constexpr std::uint16_t protocol_version = 1;
 
-  /// A dialler's `ticket` is 0, unless the connection is to be the tcp lane of a link.
+  /// A dialler's `ticket` is 0, unless the connection is to be the tcp lane or the pulse of a link.
   handshake(environment& home, link_role role, std::string secret, std::uint64_t ticket = 0);
 
   /// Reads and writes what it can, and returns whether both sides have proved the secret.

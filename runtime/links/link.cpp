@@ -44,7 +44,10 @@ void link::authenticate() {
     if (!handshake_.advance(*connection_).value()) {
       return;
     }
-    if (handshake_.ticket() != 0) {
+    if (handshake_.ticket() != 0 && handshake_.ticket() % 2 == 0 && role_ == link_role::acceptor) {
+      pulse_ = std::move(connection_);  // Until a greeting claims it, or the time for opening ends.
+      pulse_->on_ready([] {});
+    } else if (handshake_.ticket() != 0) {
       context_.events.on_lane_stream(role_, handshake_.ticket(), std::move(connection_));
       close({errc::cancelled, "the connection has become a lane"});
     } else {
@@ -61,19 +64,30 @@ bool link::may_share_memory() const {
 
 void link::on_connected() {
   guarded([&] {
-    proto::LinkPacket packet;
-    proto::LinkPacket::Hello& hello = *packet.mutable_hello();
-    *hello.mutable_member() = context_.self;
-    hello.set_guest(guest_);
-    hello.set_lane(static_cast<std::uint32_t>(context_.lanes));
-    if (may_share_memory()) {
-      offer_.emplace(context_.home, hello);
+    if (wants_pulse_) {
+      ticket_ = (context_.home.random_number() | 2U) & ~std::uint64_t{1};
+      context_.events.dial_lane(*this, ticket_);
+    } else {
+      say_hello(0);
     }
-    channel_->send(packet, {});
   });
 }
 
+void link::say_hello(std::uint64_t pulse_ticket) {
+  proto::LinkPacket packet;
+  proto::LinkPacket::Hello& hello = *packet.mutable_hello();
+  *hello.mutable_member() = context_.self;
+  hello.set_guest(guest_);
+  hello.set_pulse(pulse_ticket);
+  hello.set_lane(static_cast<std::uint32_t>(context_.lanes));
+  if (may_share_memory()) {
+    offer_.emplace(context_.home, hello);
+  }
+  channel_->send(packet, {});
+}
+
 void link::welcome(const proto::LinkPacket::Hello& hello) {
+  pulse_ = hello.pulse() != 0 ? context_.events.claim_pulse(hello.pulse()) : nullptr;
   std::unique_ptr<lane> shared = may_share_memory() ? take_shm_offer(hello, shared_context()) : nullptr;
   proto::LinkPacket answer;
   const auto asked_for = [&](lane_choice choice) {
@@ -90,6 +104,7 @@ void link::welcome(const proto::LinkPacket::Hello& hello) {
   answer.mutable_welcome()->set_shared_memory(shared != nullptr);
   ticket_ = shared || asked_for(lane_choice::caf) ? 0 : context_.home.random_number() | 1U;
   answer.mutable_welcome()->set_ticket(ticket_);
+  answer.mutable_welcome()->set_failure_timeout_nanoseconds(failure_timeout_.count());
   channel_->send(answer, {});
   peer_ = hello.member();
   guest_ = hello.guest();
@@ -100,6 +115,7 @@ void link::welcome(const proto::LinkPacket::Hello& hello) {
 
 void link::on_welcome(const proto::LinkPacket::Welcome& answer) {
   peer_ = answer.member();
+  failure_timeout_ = duration{answer.failure_timeout_nanoseconds()};
   ticket_ = answer.ticket();
   if (ticket_ != 0) {
     context_.events.dial_lane(*this, ticket_);
@@ -110,7 +126,12 @@ void link::on_welcome(const proto::LinkPacket::Welcome& answer) {
 
 void link::take_lane_stream(std::unique_ptr<stream> connection) {
   guarded([&] {
-    ticket_ = 0;
+    if (const std::uint64_t ticket = std::exchange(ticket_, 0); ticket % 2 == 0) {
+      pulse_ = std::move(connection);
+      pulse_->on_ready([] {});
+      say_hello(ticket);
+      return;
+    }
     if (role_ == link_role::dialler) {  // The acceptor has its end by now, since it proved the secret last.
       channel_->close();
     }
@@ -218,6 +239,7 @@ void link::close(const error& reason) {
     return;
   }
   connection_.reset();
+  pulse_.reset();
   if (lane_) {
     lane_->close();
   }

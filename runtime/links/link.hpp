@@ -30,6 +30,8 @@ public:
   /// A connection with a ticket has authenticated. It is for the link of that role that awaits the ticket.
   virtual void on_lane_stream(link_role role, std::uint64_t ticket, std::unique_ptr<stream> connection) = 0;
 
+  /// The authenticated connection that was made for heartbeats under that ticket. Throws if there is none.
+  virtual std::unique_ptr<stream> claim_pulse(std::uint64_t ticket) = 0;
   /// Frames can flow.
   virtual void on_open(link& opened) = 0;
 
@@ -49,10 +51,12 @@ struct link_context {
   const proto::Member& self;
   std::string secret;
   lane_choice lanes;
+  duration failure_timeout;  ///< The head's, once there is a link to it.
 };
 
 /// The connection to one other node. It authenticates, hands the stream to CAF, agrees on a lane, and then
 /// carries frames and parcels in order. The tcp lane is a second connection, which then replaces the first.
+/// Heartbeats have another. The ticket of a lane is odd, and that of a pulse even.
 class link final : private channel_events, private lane_events {
 public:
   /// The time that a new connection has for all of that. Dialled links wait for as long as their owner does.
@@ -67,6 +71,14 @@ public:
   void make_guest() noexcept { guest_ = true; }
   [[nodiscard]] bool is_guest() const noexcept { return guest_; }
 
+  /// Call it before `start`, on a link that is dialled and is to have heartbeats.
+  void ask_for_pulse() noexcept { wants_pulse_ = true; }
+  /// On an open link, its stream for heartbeats or null. On a connection that was made to be one, its own.
+  [[nodiscard]] std::unique_ptr<stream> take_pulse() noexcept { return std::move(pulse_); }
+  [[nodiscard]] bool is_pulse(std::uint64_t ticket) const { return pulse_ && handshake_.ticket() == ticket; }
+  /// What the side that accepted it said.
+  [[nodiscard]] duration failure_timeout() const noexcept { return failure_timeout_; }
+
   /// Starts the handshake. Events may follow at once.
   void start();
 
@@ -76,7 +88,7 @@ public:
   [[nodiscard]] bool is_authenticating() const noexcept { return connection_ != nullptr; }
   [[nodiscard]] bool was_greeted() const noexcept { return handshake_.greeted(); }
 
-  /// 0 unless it waits for the stream of its tcp lane.
+  /// 0 unless it waits for the stream of its tcp lane or its pulse.
   [[nodiscard]] std::uint64_t awaited_ticket() const noexcept { return ticket_; }
   void take_lane_stream(std::unique_ptr<stream> connection);
 
@@ -113,6 +125,7 @@ public:
 
 private:
   void authenticate();
+  void say_hello(std::uint64_t pulse_ticket);
   void welcome(const proto::LinkPacket::Hello& hello);
   void on_welcome(const proto::LinkPacket::Welcome& answer);
   void open(std::unique_ptr<lane> chosen);
@@ -144,6 +157,9 @@ private:
   frame_reader reader_;
   proto::Member peer_;
   std::string local_host_;
+  std::unique_ptr<stream> pulse_;
+  duration failure_timeout_ = context_.failure_timeout;
+  bool wants_pulse_ = false;
   bool guest_ = false;
   bool opened_ = false;
   bool closed_ = false;

@@ -5,8 +5,8 @@
 namespace troupe {
 
 link_table::link_table(environment& home, channel_factory& channels, const proto::Member& self,
-                       std::string secret, lane_choice lanes, handlers events)
-    : context_{home, channels, segments_, parcels_, *this, self, std::move(secret), lanes},
+                       std::string secret, lane_choice lanes, duration failure_timeout, handlers events)
+    : context_{home, channels, segments_, parcels_, *this, self, std::move(secret), lanes, failure_timeout},
       handlers_{std::move(events)} {}
 
 std::string link_table::listen(const std::string& address) {
@@ -23,8 +23,11 @@ std::string link_table::listen(const std::string& address) {
   return listener_->address();
 }
 
-void link_table::dial(const std::string& address, dial_callback done, std::uint64_t ticket) {
-  auto dialled = std::make_shared<link>(context_, context_.home.connect(address), link_role::dialler, ticket);
+void link_table::dial(const std::string& address, bool pulse, dial_callback done) {
+  auto dialled = std::make_shared<link>(context_, context_.home.connect(address), link_role::dialler);
+  if (pulse) {
+    dialled->ask_for_pulse();
+  }
   links_.emplace_back(std::move(dialled), std::move(done), address).connection->start();
 }
 
@@ -75,7 +78,20 @@ void link_table::dial_lane(link& dialled, std::uint64_t ticket) {
       owner->close(outcome.failure());
     }
   };
-  dial(find(dialled)->address, ended, ticket);
+  const std::string address = find(dialled)->address;
+  auto extra = std::make_shared<link>(context_, context_.home.connect(address), link_role::dialler, ticket);
+  links_.emplace_back(std::move(extra), ended, address).connection->start();
+}
+
+std::unique_ptr<stream> link_table::claim_pulse(std::uint64_t ticket) {
+  const auto found =
+      std::ranges::find_if(links_, [&](const entry& other) { return other.connection->is_pulse(ticket); });
+  if (found == links_.end()) {
+    fail(errc::lost_peer, "the connection for its heartbeats has gone");
+  }
+  std::unique_ptr<stream> claimed = found->connection->take_pulse();
+  found->connection->close({errc::cancelled, "the connection has become a pulse"});
+  return claimed;
 }
 
 void link_table::on_lane_stream(link_role role, std::uint64_t ticket, std::unique_ptr<stream> connection) {
@@ -96,6 +112,15 @@ void link_table::admit(const proto::Member& peer) {
 
 void link_table::on_open(link& opened) {
   (opened.is_guest() ? guests_ : open_).emplace(opened.peer().node(), &opened);
+  if (std::unique_ptr<stream> pulse = opened.take_pulse()) {
+    const bool is_first = !pulses_;  // A member's first link is to the head.
+    if (is_first) {
+      context_.failure_timeout = opened.failure_timeout();
+      is_head_ = opened.role() == link_role::acceptor;
+      pulses_.emplace(context_.home, context_.failure_timeout, std::bind_front(&link_table::ban, this));
+    }
+    pulses_->watch(opened.peer().node(), std::move(pulse), !is_first && !is_head_);
+  }
   handlers_.on_open(opened);
   if (const dial_callback done = std::exchange(find(opened)->on_dialled, nullptr)) {
     done(opened, {});
@@ -110,6 +135,9 @@ void link_table::on_close(link& closed, const error& reason) {
   if (closed.was_opened()) {
     (closed.is_guest() ? guests_ : open_).erase(closed.peer().node());
     banned_.insert(closed.peer().node());
+    if (pulses_) {
+      pulses_->forget(closed.peer().node());
+    }
     handlers_.on_close(closed, reason);
   } else if (removed.on_dialled) {
     removed.on_dialled(closed, reason);

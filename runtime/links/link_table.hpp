@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/runtime/links/link.hpp>
+#include <troupe/runtime/links/pulses.hpp>
 
 #include <functional>
 #include <list>
@@ -27,12 +28,13 @@ public:
   using dial_callback = std::function<void(link&, const result<void>&)>;
 
   link_table(environment& home, channel_factory& channels, const proto::Member& self, std::string secret,
-             lane_choice lanes, handlers events);
+             lane_choice lanes, duration failure_timeout, handlers events);
 
   /// Returns the address that it listens on.
   std::string listen(const std::string& address);
 
-  void dial(const std::string& address, dial_callback done) { dial(address, std::move(done), 0); }
+  /// With `pulse`, the link is closed when its peer has been silent for the job's failure timeout.
+  void dial(const std::string& address, bool pulse, dial_callback done);
 
   /// The same for a node of another job. Such a *guest* link carries calls, and neither job is told of it.
   void visit(const std::string& address, dial_callback done);
@@ -55,6 +57,7 @@ public:
     return link_to(node) != nullptr || banned_.contains(node);
   }
 
+  [[nodiscard]] duration failure_timeout() const noexcept { return context_.failure_timeout; }
   [[nodiscard]] segment_table& segments() noexcept { return segments_; }
   [[nodiscard]] parcel_office& parcels() noexcept { return parcels_; }
 
@@ -65,13 +68,13 @@ private:
     std::string address;  // If it was dialled.
   };
 
-  void dial(const std::string& address, dial_callback done, std::uint64_t ticket);
   [[nodiscard]] link* awaiting(link_role role, std::uint64_t ticket) const;
   std::list<entry>::iterator find(const link& wanted);
 
   void admit(const proto::Member& peer) override;
   void dial_lane(link& dialled, std::uint64_t ticket) override;
   void on_lane_stream(link_role role, std::uint64_t ticket, std::unique_ptr<stream> connection) override;
+  std::unique_ptr<stream> claim_pulse(std::uint64_t ticket) override;
   void on_open(link& opened) override;
   void on_frame(link& source, frame& received) override { handlers_.on_frame(source, received); }
   void on_close(link& closed, const error& reason) override;
@@ -85,6 +88,8 @@ private:
   std::map<std::uint64_t, link*> open_;
   std::map<std::uint64_t, link*> guests_;
   std::set<std::uint64_t> banned_;  // A node has one link to another in its life.
+  bool is_head_ = false;
+  std::optional<pulses> pulses_;
 };
 
 }  // namespace troupe

@@ -15,4 +15,9 @@ namespace troupe {
                      member.host());
 }
 
+/// The HOST of HOST:PORT.
+[[nodiscard]] inline std::string host_of(const std::string& address) {
+  return address.substr(0, address.rfind(':'));
+}
+
 }  // namespace troupe

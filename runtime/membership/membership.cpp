@@ -1,3 +1,4 @@
+#include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/membership/name_book.hpp>
 #include <troupe/runtime/membership/roster.hpp>
@@ -18,6 +19,11 @@ public:
     return {[this](const message<proto::Join>& request) {
               roster_.join(request.body, respond_later<proto::Roster>(self_));
               return later<proto::Roster>;
+            },
+            [this](const message<proto::Reserve>& request) {
+              message<proto::Reserved> reserved;
+              reserved.body.set_first(roster_.reserve(request.body.ranks()));
+              return reserved;
             },
             [this](const message<proto::Departure>& report) { depart(report.body); },
             [this](const message<proto::Gather>& request) {
@@ -49,6 +55,7 @@ private:
   node_core& core() { return node_core::of(self_); }
 
   void depart(const proto::Departure& report) {
+    const bool was_formed = roster_.is_formed();  // Else the members find it in the roster.
     const std::optional<proto::Departure> departure = roster_.depart(report);
     if (!departure) {
       return;
@@ -62,8 +69,13 @@ private:
            message<proto::Departure>{*departure});
     };
     tell(head_);
+    for (const auto& [node, route] : core().links().open_links()) {
+      if (route->peer().rank() == launcher_rank) {  // Of a host that has joined.
+        tell(node);
+      }
+    }
     for (const auto& [rank, member] : roster_.members()) {
-      if (member.node() != head_) {
+      if (was_formed && member.node() != head_) {
         tell(member.node());
       }
     }

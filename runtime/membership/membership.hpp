@@ -10,6 +10,8 @@ namespace troupe {
 using membership_actor = actor<
     // Once for each process. Answered when the job has formed.
     takes<proto::Join, proto::Roster>,
+    // From the launcher of a host that joins a running job. Each request gets ranks that nobody has had.
+    takes<proto::Reserve, proto::Reserved>,
     // From a member that is leaving, or anyone who saw a link end. May be repeated.
     takes<proto::Departure>,
     // Once from every member for each use of a key. Answered when all have come, or one never will.
@@ -34,6 +36,9 @@ void spawn_agent(node& home);
 
 /// Every head forms the job's groups, whatever program it runs. The collectives define this function.
 void spawn_registrar(node& head);
+
+/// And it directs the job's training runs and guards its parameter services, which define this one.
+void offer_directors(node& head);
 
 [[nodiscard]] membership_actor membership_of(node& home);
 

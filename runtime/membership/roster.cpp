@@ -29,9 +29,7 @@ proto::Roster roster::snapshot() const {
 
 void roster::join(const proto::Join& request, responder<proto::Roster> respond) {
   const int rank = request.member().rank();
-  if (abandoned_) {
-    respond(*abandoned_);
-  } else if (request.size() != size_ || rank < 0 || rank >= size_) {
+  if (rank < 0 || rank >= ranks_ || (rank < size_ && request.size() != size_)) {
     respond(make_error(errc::invalid_argument, "rank {} of {} cannot join a job of {}", rank, request.size(),
                        size_));
   } else if (const auto [holder, added] = members_.emplace(rank, request.member()); !added) {
@@ -41,20 +39,29 @@ void roster::join(const proto::Join& request, responder<proto::Roster> respond) 
     respond(snapshot());
   } else {
     joining_.push_back(std::move(respond));
-    if (std::cmp_equal(members_.size(), size_)) {
-      const proto::Roster all = snapshot();
-      formed_ = true;
-      for (const auto& waiting : std::exchange(joining_, {})) {
-        waiting(all);
-      }
-    }
+    form_if_complete();
   }
 }
 
-void roster::abandon(const error& reason) {
-  abandoned_ = abandoned_.value_or(reason.during("the job cannot form"));
+void roster::form_if_complete() {
+  if (std::cmp_less(members_.size() + departures_.size(), size_)) {
+    return;
+  }
+  proto::Roster all = snapshot();
+  for (int rank = 0; rank < size_; ++rank) {
+    if (members_.contains(rank)) {
+      continue;
+    }
+    const auto gone =
+        std::ranges::find(departures_, rank, [](const auto& entry) { return entry.member().rank(); });
+    if (gone == departures_.end()) {
+      return;
+    }
+    *all.add_absent() = *gone;
+  }
+  formed_ = true;
   for (const auto& waiting : std::exchange(joining_, {})) {
-    waiting(*abandoned_);
+    waiting(all);
   }
 }
 
@@ -70,8 +77,11 @@ std::optional<proto::Departure> roster::depart(const proto::Departure& report) {
   if (from_launcher && holder != members_.end() && holder->second.pid() == report.member().pid()) {
     member = &holder->second;
   }
-  if (!formed_ && (member != nullptr || from_launcher)) {
-    abandon(describe(report));
+  const bool is_known = std::ranges::any_of(departures_, [&](const proto::Departure& gone) {
+    return gone.member().rank() == report.member().rank() && gone.member().pid() == report.member().pid();
+  });
+  if (from_launcher && !formed_ && holder == members_.end() && !is_known) {
+    member = &report.member();
   }
   if (member == nullptr) {
     return std::nullopt;
@@ -85,6 +95,9 @@ std::optional<proto::Departure> roster::depart(const proto::Departure& report) {
     waiting.arrivals.erase(rank);
   }
   std::erase_if(gatherings_, [this](const auto& entry) { return settle(entry.second); });
+  if (!formed_) {
+    form_if_complete();
+  }
   return departure;
 }
 

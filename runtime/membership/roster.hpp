@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace troupe {
@@ -19,9 +20,14 @@ using responder = std::function<void(result<T>)>;
 class roster {
 public:
   /// `head` is the node that holds this roster. Its reports count even if it has no rank.
-  roster(int size, std::uint64_t head) : size_{size}, head_{head} {}
+  roster(int size, std::uint64_t head) : size_{size}, ranks_{size}, head_{head}, formed_{size == 0} {}
 
-  /// Answers when every rank has joined. After that, a process may take the rank of one that is gone.
+  /// Gives the first of `count` ranks beyond those that the job starts with.
+  [[nodiscard]] int reserve(int count) { return std::exchange(ranks_, ranks_ + count); }
+  [[nodiscard]] bool is_formed() const noexcept { return formed_; }
+
+  /// Answers when every rank that the job starts with has joined or is gone. A process may take the rank of
+  /// one that is gone.
   void join(const proto::Join& request, responder<proto::Roster> respond);
 
   /// Removes a member, and returns who it was. Returns nothing if it is gone already, or if its reporter is:
@@ -55,13 +61,13 @@ private:
 
   [[nodiscard]] const proto::Member* find(std::uint64_t node) const;
   [[nodiscard]] proto::Roster snapshot() const;
-  void abandon(const error& reason);
+  void form_if_complete();
   [[nodiscard]] bool settle(const gathering& waiting) const;
 
   int size_;
+  int ranks_;  // With those that were reserved.
   std::uint64_t head_;
-  bool formed_ = false;
-  std::optional<error> abandoned_;  // Why the job can never form.
+  bool formed_;
   std::map<int, proto::Member> members_;
   std::vector<responder<proto::Roster>> joining_;
   std::vector<proto::Departure> departures_;

@@ -13,6 +13,8 @@
 #include <troupe/runtime/os/poller.hpp>
 #include <troupe/runtime/os/processors.hpp>
 #include <troupe/runtime/os/tcp.hpp>
+#include <troupe/runtime/os/termination.hpp>
+#include <troupe/runtime/os/ticker.hpp>
 
 #include <openssl/rand.h>
 
@@ -66,6 +68,14 @@ public:
       const detail::baton_guard guard{this};
       std::exchange(done, nullptr)();
     });
+  }
+
+  std::shared_ptr<void> every(duration interval, std::function<void()> work) override {
+    return std::make_shared<ticker>(interval, std::move(work));
+  }
+
+  std::shared_ptr<void> defer_termination(std::function<void()> on_request) override {
+    return defer_sigterm(poller_, std::move(on_request));
   }
 
   void start() override {

@@ -63,6 +63,22 @@ std::shared_ptr<const segment> segment_table::add(std::size_t bytes) {
   return made;
 }
 
+void segment_table::renew(std::span<const std::byte> bytes) {
+  const std::shared_ptr<const segment> held = bytes.empty() ? nullptr : find(bytes);
+  if (!held) {
+    return;
+  }
+  const std::span all = held->memory.bytes();
+  descriptor fresh = make_memory_file(all.size());
+  if (mmap(all.data(), all.size(), PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED, fresh.get(), 0) ==
+      MAP_FAILED) {
+    throw system_failure("taking back shared memory from a lost process, which may still write to it");
+  }
+  fallocate(held->file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, std::ssize(all));
+  held->file = std::move(fresh);
+  held->id = ++allocated_;
+}
+
 std::shared_ptr<const segment> segment_table::find(std::span<const std::byte> bytes) const {
   const auto after = by_start_.upper_bound(bytes.data());
   if (after == by_start_.begin()) {

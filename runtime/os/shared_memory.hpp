@@ -45,8 +45,8 @@ struct segment {
   /// nowhere. The segment is not lent again.
   void retire(std::span<const std::byte> bytes) const;
 
-  std::uint64_t id;
-  descriptor file;
+  mutable std::uint64_t id;  ///< `segment_table::renew` changes both.
+  mutable descriptor file;
   mapping memory;
   mutable bool retired = false;
 };
@@ -59,6 +59,10 @@ public:
 
   /// A segment of zeros, which lives as long as the pointer.
   [[nodiscard]] std::shared_ptr<const segment> add(std::size_t bytes);
+
+  /// Puts a new segment of zeros at the address of the one that holds `bytes`, if one does. Peers keep the
+  /// old one, so a frozen one's late store goes nowhere.
+  void renew(std::span<const std::byte> bytes);
 
   /// The segment that holds all of `bytes`, unless it is retired, or null.
   [[nodiscard]] std::shared_ptr<const segment> find(std::span<const std::byte> bytes) const;

@@ -24,9 +24,12 @@ struct program_failure {
 struct cluster::state {
   explicit state(const cluster_options& options)
       : sim{std::make_shared<simulation>(options.seed, step_time, options.max_steps)},
-        head{node_core::start(
-            sim->start_process(launcher_rank),
-            {.address = "head:0", .secret = "simulated", .rank = launcher_rank, .size = options.nodes})} {}
+        head_process{sim->start_process(launcher_rank)},
+        head{node_core::start(head_process, {.address = "head:0",
+                                             .secret = "simulated",
+                                             .rank = launcher_rank,
+                                             .size = options.nodes,
+                                             .failure_timeout = options.failure_timeout})} {}
 
   ~state() {
     sim->shut_down();
@@ -46,6 +49,21 @@ struct cluster::state {
 
   [[nodiscard]] time_point after(duration length) const {
     return sim->world.now() + std::min(length, time_point::max() - sim->world.now());
+  }
+
+  /// Heartbeats alone do not keep a simulation going, so a long silence needs an event beyond its time limit.
+  void outlast_silence(duration length, const std::function<void()>& then = [] {}) const {
+    const duration timeout = node_core::of(*head).job().failure_timeout;
+    if (timeout < forever / 2 && length > timeout / 2) {
+      sim->world.at(after(2 * timeout), then);
+    }
+  }
+
+  void crash(virtual_process& victim, const std::string& how) {
+    if (!victim.halted()) {
+      sim->files.tear(victim.disk());
+      end(victim, how);
+    }
   }
 
   void note(std::string event) const { sim->trace.add(sim->world.now(), std::move(event)); }
@@ -94,6 +112,7 @@ struct cluster::state {
   }
 
   std::shared_ptr<simulation> sim;
+  std::shared_ptr<virtual_process> head_process;
   std::optional<node> head;
   std::vector<std::shared_ptr<virtual_process>> ranks;
   std::function<void()> program;
@@ -104,6 +123,9 @@ struct cluster::state {
 cluster::cluster(const cluster_options& options) {
   if (options.nodes < 1) {
     refuse("a cluster needs at least one node, not {}", options.nodes);
+  }
+  if (options.failure_timeout < std::chrono::milliseconds{1}) {
+    refuse("a cluster's failure timeout must be at least 1 ms");
   }
   state_ = std::make_unique<state>(options);
   for (int rank = 0; rank < options.nodes; ++rank) {
@@ -150,8 +172,7 @@ void cluster::crash(int rank) {
   if (victim.halted()) {
     return;
   }
-  state_->sim->files.tear(victim.disk());
-  state_->end(victim, "crashed");
+  state_->crash(victim, "crashed");
   if (state_->sim->world.is_on_thread_of(victim.state()) && environment::held() == nullptr) {
     throw process_halted{};
   }
@@ -166,10 +187,23 @@ void cluster::restart(int rank) {
   crash(rank);
 }
 
+void cluster::terminate(int rank) {
+  virtual_process& victim = state_->process(rank);
+  if (!victim.halted()) {
+    state_->note(fmt::format("rank {} is told to end", rank));
+    victim.request_termination([this, &victim] { state_->crash(victim, "was terminated"); });
+  }
+}
+
 void cluster::freeze(int rank, duration length) {
   process_state& victim = state_->process(rank).state();
   state_->note(fmt::format("rank {} freezes", rank));
   ++victim.freezes;
+  state_->outlast_silence(length, [this, length, &frozen = state_->process(rank)] {
+    if (length == forever) {
+      state_->crash(frozen, "was killed");
+    }
+  });
   if (length != forever) {
     state_->sim->world.at(state_->after(length), [&victim] { --victim.freezes; });
   }
@@ -191,17 +225,19 @@ void cluster::partition(const std::vector<int>& ranks, duration length) {
       }
     }
   }
+  state_->outlast_silence(length);
   state_->note(fmt::format("ranks [{}] are cut off", fmt::join(ranks, ", ")));
 }
 
 void cluster::delay(int first, int second, duration extra, duration length) {
   state_->sim->network.delay(state_->process(first).rank(), state_->process(second).rank(), extra,
                              state_->after(length));
+  state_->outlast_silence(std::min(extra, length));
   state_->note(fmt::format("the link between ranks {} and {} slows down", first, second));
 }
 
 void cluster::fail_writes(int rank, int count) {
-  state_->process(rank).disk().fail_writes(count);
+  (rank == launcher ? *state_->head_process : state_->process(rank)).disk().fail_writes(count);
 }
 
 disk& cluster::disk() {

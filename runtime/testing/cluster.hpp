@@ -15,6 +15,8 @@
 namespace troupe::testing {
 
 inline constexpr duration forever = duration::max();
+/// For `fail_writes`: the process that holds membership, and writes a training run's manifests.
+inline constexpr int launcher = -1;
 
 /// How many faults of each kind strike. The seed picks their victims, times and lengths.
 struct random_faults {
@@ -24,6 +26,7 @@ struct random_faults {
   int broken_links = 0;
   int crashes = 0;
   int restarts = 0;  ///< Crashes after which the node starts again.
+  int terminations = 0;
   int failed_writes = 0;
 
   /// They strike between these two virtual times.
@@ -42,6 +45,8 @@ struct cluster_options {
 
   random_faults faults;
 
+  /// A node that is frozen or cut off for this long is dropped. It may be `forever`.
+  duration failure_timeout = std::chrono::seconds{10};
   /// A run that takes more tasks and events than this fails.
   std::int64_t max_steps = 100'000'000;
 };
@@ -77,7 +82,10 @@ public:
   /// Crashes the node if it still runs, and starts its program again.
   void restart(int rank);
 
-  /// Nothing runs on the node, and its connections stay open.
+  /// Like SIGTERM: a node that is part of a training run leaves it first, and then it ends as in a crash.
+  void terminate(int rank);
+  /// Nothing runs on the node, and its connections stay open. If that is for ever, it is killed some time
+  /// after it has been dropped.
   void freeze(int rank, duration length = forever);
 
   /// Resets the connection between two nodes.

@@ -35,6 +35,7 @@ void plan_faults(cluster& target, world& chance, const cluster_options& options)
     target.crash(at.rank);
     target.at(target.elapsed() + at.length, [&target, rank = at.rank] { target.restart(rank); });
   });
+  plan(faults.terminations, [&target](const strike& at) { target.terminate(at.rank); });
   plan(faults.failed_writes, [&target](const strike& at) { target.fail_writes(at.rank); });
 }
 

@@ -130,6 +130,47 @@ void virtual_process::offload(std::function<void()> work, std::function<void()> 
   home_->world.start_thread(state_, [work = std::move(work), finally] { work(); });
 }
 
+std::shared_ptr<void> virtual_process::every(duration interval, std::function<void()> work) {
+  const auto kept = std::make_shared<std::function<void()>>(std::move(work));
+  tick(interval, kept);
+  return kept;
+}
+
+void virtual_process::tick(duration interval, const std::weak_ptr<std::function<void()>>& work) {
+  const auto beat = [this, interval, work] {
+    if (const auto alive = work.lock()) {
+      (*alive)();
+      tick(interval, work);
+    }
+  };
+  after(interval, beat, event_loop::timer_kind::backstop);
+}
+
+std::shared_ptr<void> virtual_process::defer_termination(std::function<void()> on_request) {
+  if (terminate_) {
+    loop().post(on_request);
+  }
+  const auto entry = deferrals_.insert(deferrals_.end(), std::move(on_request));
+  return {nullptr, [this, entry](void*) {
+            deferrals_.erase(entry);
+            terminate_if_free();
+          }};
+}
+
+void virtual_process::request_termination(std::function<void()> end) {
+  terminate_ = std::move(end);
+  loop().post([this] {
+    std::ranges::for_each(std::list{deferrals_}, [](const auto& tell) { tell(); });
+    terminate_if_free();
+  });
+}
+
+void virtual_process::terminate_if_free() {
+  if (terminate_ && deferrals_.empty() && !halted()) {
+    home_->world.at(now(), terminate_);
+  }
+}
+
 void virtual_process::stop() {
   if (!halted()) {
     wait_until([this] { return offloaded_ == 0; });

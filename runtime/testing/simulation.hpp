@@ -60,6 +60,9 @@ public:
   /// Closes its streams, and has its threads unwind. A process that has ended is halted too.
   void halt();
 
+  /// Like SIGTERM. It calls `end` once nothing defers that.
+  void request_termination(std::function<void()> end);
+
   /// Called when one of its threads waits while an exception unwinds it.
   std::function<void()> on_unwinding;
 
@@ -76,12 +79,16 @@ public:
                                                  listener::accept_function accept) override;
   [[nodiscard]] std::unique_ptr<stream> connect(const std::string& address) override;
   void offload(std::function<void()> work, std::function<void()> done) override;
+  [[nodiscard]] std::shared_ptr<void> every(duration interval, std::function<void()> work) override;
+  [[nodiscard]] std::shared_ptr<void> defer_termination(std::function<void()> on_request) override;
   void wait_until(const std::function<bool()>& done) override;
   void take_baton() override {}  // Only one thread of the whole world runs at a time.
   void release_baton() override {}
 
 private:
   void use_disk();
+  void tick(duration interval, const std::weak_ptr<std::function<void()>>& work);
+  void terminate_if_free();
 
   std::shared_ptr<simulation> home_;
   int rank_;
@@ -89,6 +96,8 @@ private:
   process_state state_{*this};
   virtual_disk disk_;
   int offloaded_ = 0;
+  std::list<std::function<void()>> deferrals_;
+  std::function<void()> terminate_;
 };
 
 /// The value of TROUPE_SEED. Throws if it is set to anything but a number.

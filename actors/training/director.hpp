@@ -1,0 +1,50 @@
+#pragma once
+
+#include <troupe/messages/parameters.pb.h>
+#include <troupe/messages/training.pb.h>
+#include <troupe/runtime/actor.hpp>
+
+#include <functional>
+
+namespace troupe {
+
+/// One for each training run, beside membership. It knows the run's members, gives each generation its
+/// trainers and shards, and holds the folder of checkpoints. No step passes through it.
+///
+/// A call of a generation that is over fails with `errc::lost_peer`, and the trainer then resumes.
+using director_actor = actor<
+    // From each member, first. Answered when its part has ended, with the cause unless the run is finished.
+    takes<proto::Enrol>,
+    // From a trainer that has no generation, or has seen a loss in its own. Answered when a later one is
+    // ready, and all of its trainers have asked.
+    takes<proto::Resume, proto::Assignment>,
+    // From the first trainer, when all shards have answered its Capture. Answered when the snapshot counts.
+    takes<proto::SnapshotTaken>,
+    // From the first trainer, when all shards have answered its Save.
+    takes<proto::DraftWritten, proto::SavedCheckpoint>,
+    // From a watched trainer before each slice, and from the first after the first step of a generation.
+    takes<proto::AtSlice>, takes<proto::FirstStepApplied>,
+    // From each trainer that has the final weights. Answered when all have.
+    takes<proto::Finish>,
+    // From a member that has to go. May be repeated.
+    takes<proto::Leave>,
+    // From a trainer, last. With a cause it ends the run for all.
+    takes<proto::EndTraining>>;
+
+/// The director of the next run that this node takes part in. Each member's n-th run is the same one.
+[[nodiscard]] future<director_actor> find_next_director(node& home);
+
+/// What a launcher and the directors on its node know of each other. It is a service of that node, and its
+/// functions run with the baton.
+struct launcher_hooks {
+  std::function<void(const proto::RunEvent&)> on_event = [](const proto::RunEvent&) {};
+  /// Whether a process may yet be started in place of a lost one.
+  std::function<bool()> may_replace = [] { return false; };
+  /// Whether a run with no trainer waits for one to join.
+  bool awaits_trainers = false;
+};
+
+/// Has every run of this head write a checkpoint and end, as if all their members were leaving.
+void suspend_runs(node& head);
+
+}  // namespace troupe

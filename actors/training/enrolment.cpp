@@ -1,0 +1,48 @@
+#include <troupe/actors/parameters/shard.hpp>
+#include <troupe/actors/training/enrolment.hpp>
+#include <troupe/actors/training/training.hpp>
+#include <troupe/runtime/messaging/addresses.hpp>
+
+#include <utility>
+
+namespace troupe {
+
+using detail::future_access;
+
+future<void> enrol(node& home, const director_actor& director, proto::Enrol request) {
+  node_core& core = node_core::of(home);
+  const shard_actor shard = spawn_shard(home);
+  *request.mutable_member() = core.self();
+  *request.mutable_shard() = address_of(home, shard);
+  request.set_timeout_nanoseconds(core.options().timeout.count());
+  std::shared_ptr<void> deferral = core.home()->defer_termination([&core, director] {
+    message<proto::Leave> notice;
+    notice.body.set_node(core.self().node());
+    send(core.handle(), director, std::move(notice));
+  });
+  const auto over = std::make_shared<detail::future_state<void>>(core.home());
+  future_access::when_ready(
+      detail::typed_call(home, director, message<proto::Enrol>{std::move(request)},
+                         detail::patience::unlimited),
+      [&core, shard, over, deferral = std::move(deferral)](const result<void>& outcome) mutable {
+        deferral.reset();
+        std::ignore = detail::attempt([&] { stop(core.handle(), shard); });  // The node may be gone.
+        over->complete(outcome);
+      });
+  return future{over};
+}
+
+future<void> host_shard_async(node& home) {
+  const node_access core{home};
+  future<void> over = future_access::chain(
+      find_next_director(home),
+      [&own = core->handle()](const director_actor& director) { return enrol(own, director, {}); });
+  return future_access::transform(std::move(over), [](const result<void>& outcome) {
+    // Neither leaving nor a loop that ends early is a failure of this node's.
+    if (!outcome && outcome.failure().code() != errc::cancelled) {
+      outcome.value();
+    }
+  });
+}
+
+}  // namespace troupe

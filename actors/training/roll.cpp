@@ -1,0 +1,128 @@
+#include <troupe/actors/parameters/catalog.hpp>
+#include <troupe/actors/training/plan.hpp>
+#include <troupe/actors/training/roll.hpp>
+#include <troupe/messages/fail.hpp>
+
+#include <algorithm>
+
+namespace troupe {
+
+void roll::add(const proto::Enrol& enrolment) {
+  const int rank = enrolment.member().rank();
+  if (!settled_) {
+    early_roles_.emplace(rank, enrolment.has_trainer());
+    if (enrolment.has_trainer()) {
+      early_trainers_.emplace(rank, enrolment);
+    }
+  } else if (enrolment.has_trainer()) {
+    check_same(first()->plan(), first()->member().rank(), enrolment.plan(), rank);
+  }
+  entries_.emplace(enrolment.member().node(), entry{enrolment});
+}
+
+roll::entry* roll::find(std::uint64_t node) {
+  const auto found = entries_.find(node);
+  return found == entries_.end() ? nullptr : &found->second;
+}
+
+int roll::count_trainers(bool leaving) const {
+  return static_cast<int>(std::ranges::count_if(entries_, [leaving](const auto& other) {
+    return other.second.trains() && other.second.leaving == leaving;
+  }));
+}
+
+bool roll::all_leaving() const {
+  return !entries_.empty() &&
+         std::ranges::all_of(entries_, [](const auto& other) { return other.second.leaving; });
+}
+
+std::vector<std::uint64_t> roll::select(bool entry::* trait, bool wanted) const {
+  std::vector<std::uint64_t> nodes;
+  for (const auto& [node, other] : entries_) {
+    if (other.*trait == wanted) {
+      nodes.push_back(node);
+    }
+  }
+  return nodes;
+}
+
+void roll::settle() {
+  const auto& [first_rank, model] = *early_trainers_.begin();
+  for (const auto& [rank, other] : early_trainers_) {
+    check_same(model.plan(), first_rank, other.plan(), rank);
+  }
+  settled_ = true;
+}
+
+int roll::planned_trainers() const {
+  int trainers = 0;
+  for (int rank = 0; rank < size_; ++rank) {
+    const auto role = early_roles_.find(rank);
+    if (role == early_roles_.end()) {
+      fail(errc::lost_peer,
+           "rank {} has gone before the run started, and the number of slices depends on whether it trains; "
+           "set 'slices'",
+           rank);
+    }
+    trainers += role->second ? 1 : 0;
+  }
+  return std::max({trainers, first()->plan().min_trainers(), 1});
+}
+
+const proto::ActorAddress& roll::source_of_first_weights() const {
+  const auto is_like_first = [this](const proto::Enrol& other) {
+    return other.has_trainer() && other.first_weights() == first()->first_weights();
+  };
+  // A lower rank that never came may have been the first trainer.
+  const bool first_is_known =
+      std::distance(early_roles_.begin(), early_roles_.find(first()->member().rank())) >=
+      std::min(first()->member().rank(), size_);
+  const auto source = std::ranges::find_if(
+      entries_, [&](const auto& other) { return is_like_first(other.second.enrolment); });
+  if (source == entries_.end() ||
+      (!first_is_known && !std::ranges::all_of(early_trainers_, [&](const auto& other) {
+        return is_like_first(other.second);
+      }))) {
+    fail(errc::lost_peer,
+         "the first trainer has gone before the run started, and the others have other first weights; give "
+         "all the same");
+  }
+  return source->second.enrolment.trainer();
+}
+
+cast_list roll::cast(bool with_leavers) const {
+  std::map<std::pair<int, std::uint64_t>, bool> by_rank;
+  for (const auto& [node, other] : entries_) {
+    if (with_leavers || !other.leaving) {
+      by_rank.emplace(std::pair{other.rank(), node}, other.trains());
+    }
+  }
+  cast_list made;
+  for (const auto& [key, trains] : by_rank) {
+    (trains ? made.trainers : made.nodes).push_back(key.second);
+  }
+  made.shards = static_cast<int>(made.nodes.empty() ? made.trainers.size() : made.nodes.size());
+  made.nodes.insert(made.nodes.end(), made.trainers.begin(), made.trainers.end());
+  if (const proto::Catalog& wire = first()->plan().catalog(); wire.tables().empty()) {
+    const std::int64_t blocks =
+        (catalog{wire}.all_elements().size() + catalog::block_size - 1) / catalog::block_size;
+    made.shards = static_cast<int>(std::min<std::int64_t>(std::max<std::int64_t>(blocks, 1), made.shards));
+  }
+  return made;
+}
+
+error roll::blame(const entry& lost, const error& cause) {
+  if (!lost.at) {
+    return cause;
+  }
+  const auto [step, slice] = *lost.at;
+  if (++losses_[*lost.at] == fatal_losses) {
+    poison_ =
+        make_error(errc::lost_peer,
+                   "slice {} of step {} kills every process that takes it: {} were lost at it, and last {}",
+                   slice, step, fatal_losses, cause.what());
+  }
+  return make_error(cause.code(), "{}, while it computed slice {} of step {}", cause.what(), slice, step);
+}
+
+}  // namespace troupe

@@ -1,0 +1,75 @@
+// `troupe train --join`: it adds this host's processes to a job that another launcher has planned.
+
+#include <troupe/cli/train/job_plan.hpp>
+#include <troupe/cli/train/monitor.hpp>
+#include <troupe/cli/train/progress_display.hpp>
+#include <troupe/cli/train/workers.hpp>
+#include <troupe/messages/failure.hpp>
+#include <troupe/runtime/node_core.hpp>
+
+#include <chrono>
+#include <csignal>
+#include <optional>
+
+namespace troupe::cli {
+namespace {
+
+/// The head of `troupe train` has its monitor from the start, and that of another program never.
+constexpr duration monitor_limit = std::chrono::seconds{10};
+
+proto::TrainJob fetch_job(node& home, const monitor_actor& monitor) {
+  result<message<proto::TrainJob>> job =
+      call_async(home, monitor, message<proto::GetTrainJob>{}).within(monitor_limit).wait();
+  if (!job && job.failure().code() == errc::timed_out) {
+    throw usage_error{{errc::invalid_argument, "--join: that job was not started by `troupe train`"}};
+  }
+  return std::move(job.value().body);
+}
+
+}  // namespace
+
+int join_training(const train_flags& given) {
+  launcher job{given.launch, given.trainers + given.shards};
+  const auto monitor = find<monitor_actor>(job.home(), monitor_name);
+  const proto::TrainJob plan = fetch_job(job.home(), monitor);
+  const train_flags flags = checking_input([&] { return adopt_flags(given, plan); });
+  const dataset data =
+      flags.trainers == 0 ? dataset{} : checking_input([&] { return load_same_data(flags, plan); });
+  future<message<proto::TrainReport>> outcome = detail::future_access::transform(
+      detail::typed_call(job.home(), monitor, message<proto::AwaitOutcome>{}, detail::patience::unlimited),
+      [&job](result<message<proto::TrainReport>> last) {
+        job.children().wake();
+        return std::move(last).value();
+      });
+  start_workers(job, flags, data);
+
+  bool terminated = false;
+  std::optional<child_exit> failed;
+  bool any_finished = false;
+  while (!outcome.ready() && (!job.children().finished() || (any_finished && !terminated))) {
+    const child_event event = job.next_event();
+    std::ignore = job.take_notices();
+    if (const auto* signal = std::get_if<own_signal>(&event)) {
+      signal->number == SIGTERM ? job.terminate() : job.die_of(signal->number);
+      terminated = true;
+    } else if (const auto* ended = std::get_if<child_exit>(&event)) {
+      any_finished = any_finished || ended->succeeded();
+      failed = ended->succeeded() ? failed : *ended;
+    }
+  }
+  if (terminated) {
+    job.die_of(SIGTERM);
+  }
+  if (!outcome.ready()) {
+    fail(errc::lost_peer, "this host has no process left in the job: rank {} (pid {}) {}",
+         failed.value().rank, failed.value().pid, failed.value().how());
+  }
+  const proto::TrainReport last = outcome.get().body;
+  if (last.has_failure()) {
+    throw from_proto(last.failure());
+  }
+  progress_display::make(flags.json)->done(last);
+  return status_done;
+}
+
+}  // namespace troupe::cli
