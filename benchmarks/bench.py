@@ -9,6 +9,7 @@ from collections.abc import Callable
 from collectives import cached, crowded, moves, shm, stalls, tcp
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
 from parameters import optimizers, service, step, tables
+from recovery import recovery
 
 ROUNDS = 3
 
@@ -88,6 +89,7 @@ def main() -> None:
             optimizers,
             service,
             tables,
+            recovery,
             shm,
             cached,
             tcp,

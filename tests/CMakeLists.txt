@@ -29,6 +29,7 @@ add_subdirectory(gpu)
 
 # The command and the examples, as real processes.
 troupe_program(test_member command/member.cpp)
+troupe_program(test_looper command/looper.cpp)
 troupe_program(test_reducer command/reducer.cpp)
 troupe_program(test_saver command/saver.cpp)
 troupe_program(test_troupe_with_fake_gpus command/fake_gpus.cpp LINK troupe_main troupe::testing)

@@ -230,10 +230,11 @@ private:
   }
 
   shard_engine& commit(std::uint64_t service, const std::vector<array>& state = {}) {
-    if (restorer_.generation() > 0 && (!engine_ || engine_->service().id() != service)) {
+    const bool is_served = engine_ && engine_->service().id() == service;
+    if (!is_served && (restorer_.generation() > 0 || broken_)) {
       throw broken_.value_or(generation_over());
     }
-    if (!engine_ || engine_->service().id() != service) {
+    if (!is_served) {
       fail(errc::invalid_state,
            "this shard does not hold that initialisation; every client must list the same shards");
     }

@@ -140,8 +140,8 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
     notice.body.set_node(core->self().node());
     notice.body.set_step(step);
     notice.body.set_slice(slice);
-    send(core->handle(), *director,
-         std::move(notice));  // From this thread, so it is out before the slice starts.
+    // From this thread, so that it is out before the slice starts.
+    return detail::typed_call(core->handle(), *director, std::move(notice), detail::patience::unlimited);
   };
 
   const trainer_actor trainer =

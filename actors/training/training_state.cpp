@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 namespace troupe {
 
@@ -51,7 +52,11 @@ void training_state::announce_slice() {
     const auto next = std::ranges::find(step_.slices_, false, &slice::reported_);
     const std::int64_t index = next != step_.slices_.end() ? next->index() : -1;
     if (std::exchange(announced_, index) != index) {
-      setup_.announce(step_.index_, index);
+      future<void> heard = setup_.announce(step_.index_, index);
+      // News of a death may overtake it, so at the step of the last loss the slice waits. An actor's cannot.
+      if (index >= 0 && std::abs(step_.index_ - replay_until_) <= 1) {
+        std::ignore = heard.wait();
+      }
     }
   }
 }

@@ -25,7 +25,7 @@ public:
     duration snapshot_interval;
     std::function<time_point()> now;
     /// Tells the director of a step and a slice, or -1, before the loop computes it.
-    std::function<void(std::int64_t, std::int64_t)> announce;
+    std::function<future<void>(std::int64_t, std::int64_t)> announce;
     std::function<array()> allocate_gradients;
     std::function<std::string()> save_state;
     std::function<void(std::string_view)> load_state;

@@ -166,6 +166,7 @@ proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const op
   const auto shared = shared_flags(flags);
   job.mutable_flags()->insert(shared.begin(), shared.end());
   job.set_ranks(flags.trainers + flags.shards);
+  job.set_snapshot_nanoseconds(flags.snapshot_interval.count());
   job.set_min_trainers(flags.min_trainers);
   // Not left to the run, which cannot count a trainer that is lost before it comes.
   os_disk files;

@@ -68,7 +68,8 @@ training start_training(node& home, const proto::TrainJob& job, std::int64_t sam
                [&totals](std::string_view text) {
                  std::istringstream{std::string{text}} >> totals.loss >> totals.weight >> totals.seconds;
                },
-           .min_trainers = job.min_trainers()}};
+           .min_trainers = job.min_trainers(),
+           .snapshot_interval = duration{job.snapshot_nanoseconds()}}};
 }
 
 /// Runs a model's passes on a device.

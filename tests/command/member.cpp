@@ -28,7 +28,7 @@ int behave(const std::string& mode) {
   if (home.rank() == 1 && mode == "throw") {
     throw std::runtime_error{"the first cause"};
   }
-  if (home.rank() == 1 && mode != "wait") {
+  if (home.rank() == 1 && mode != "wait" && mode != "hear") {
     std::ignore = raise(SIGKILL);
   }
   if (mode == "throw") {

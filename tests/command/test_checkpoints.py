@@ -43,7 +43,8 @@ def test_a_killed_run_resumes_with_another_n_and_ends_as_an_unbroken_one(tmp_pat
     start, resumed, *rest = train(*flags, "-n", 3, "--lane", "tcp")
     assert 100 <= promised <= start["step"] < 938
     assert start["slices"] == 2
-    assert resumed == {"event": "resumed", "step": start["step"], "trainers": 3}
+    how = {"from": "checkpoint", "steps_redone": 0, "same_bits": True}
+    assert resumed == {"event": "resumed", "step": start["step"], "trainers": 3, **how}
     assert rest[-1] == unbroken[-1]
     losses = [[epoch["loss"] for epoch in events_of("epoch", events)] for events in (rest, unbroken)]
     assert losses[0] == losses[1][-len(losses[0]) :]

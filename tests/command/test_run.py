@@ -66,10 +66,10 @@ def test_fail_fast_stops_the_others():
     assert re.search(r"first on rank 1 .* was killed by SIGKILL\n$", done.stderr)
 
 
-def test_a_process_that_never_joins_fails_the_rest():
-    done = job("sh", "-c", f'[ "$TROUPE_RANK" = 2 ] && exit 7; exec "{MEMBER}"')
+def test_a_process_that_never_joins_is_a_loss_like_any_other():
+    done = job("sh", "-c", f'[ "$TROUPE_RANK" = 2 ] && exit 7; exec "{MEMBER}" hear')
     assert done.returncode == 1
-    assert "the job cannot form" in done.stderr
+    assert len(re.findall(r"heard: rank 2 .* it exited with status 7", done.stdout)) == 2
     assert "first on rank 2" in done.stderr.splitlines()[-1]
 
 

@@ -84,7 +84,10 @@ def test_a_loss_that_is_not_finite_gives_the_step_and_a_hint(blobs, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        (("-n", "0"), "-n: '0' is not a whole number"),
+        (("-n", "-1"), "-n: '-1' is not a whole number"),
+        (("-n", "0"), "-n: 0 needs --listen"),
+        (("--failure-timeout", "0"), "--failure-timeout: 0 is not from"),
+        (("--listen", "127.0.0.1:0"), "--listen needs the job's secret"),
         (("--batch", "1e3"), "--batch"),
         (("--lr", "nan"), "--lr"),
         (("--epoch", "1"), "--epoch"),
@@ -138,13 +141,3 @@ def test_ending_the_launcher_ends_everything(endless, number):
     (os.killpg if number == signal.SIGINT else os.kill)(job.pid, number)
     job.communicate(timeout=30)
     assert job.returncode == -number
-
-
-@pytest.mark.parametrize("rank", [0, 1, 2])
-def test_a_dead_worker_ends_the_job(endless, rank):
-    job, pids = endless
-    os.kill(pids[rank], signal.SIGKILL)
-    output, errors = job.communicate(timeout=30)
-    assert job.returncode == 1
-    assert errors == f"troupe: a worker was lost: rank {rank} (pid {pids[rank]}) was killed by SIGKILL\n"
-    assert json.loads(output.splitlines()[-1])["event"] == "lost"

@@ -98,7 +98,7 @@ BOOST_AUTO_TEST_CASE(a_kill_at_any_moment_resumes_on_any_layout_with_the_same_bi
   std::ignore = unbroken();
   cluster timed{{.nodes = 3}};
   timed.run([](node& home) { train_table_toy(home, saving()); });
-  constexpr int seeds = 80;
+  constexpr int seeds = 120;
   std::vector<std::pair<file_copies, std::int64_t>> wrecks;
   explore({.nodes = 3}, seeds, [&](cluster& job) {
     job.at(timed.elapsed() * job.seed() / seeds,
@@ -282,7 +282,7 @@ BOOST_AUTO_TEST_CASE(a_draft_that_fills_the_disk_does_not_stop_a_resume) {
   cluster job{{}};
   put_files(job.disk(), finished_run());
   put_files(job.disk(), {{draft_path("saved", 10, 1) / "shard", {std::byte{1}}}});
-  job.fail_writes(0);
+  job.fail_writes(testing::launcher);
   job.run([](node& home) { BOOST_TEST(same_bits(train_table_toy(home, saving()), unbroken())); });
 }
 

@@ -79,7 +79,7 @@ BOOST_AUTO_TEST_CASE(a_failure_gives_the_first_cause_the_last_messages_and_the_s
 }
 
 BOOST_AUTO_TEST_CASE(a_deadlock_says_who_waits_for_whom) {
-  cluster job{{.nodes = 3}};
+  cluster job{{.nodes = 3, .failure_timeout = testing::forever}};
   const std::string report = thrown_by([&] {
     job.run([&](node& home) {
       offer<counter>(home);
@@ -107,7 +107,7 @@ BOOST_AUTO_TEST_CASE(a_run_that_never_ends_is_stopped) {
 
 BOOST_AUTO_TEST_CASE(delays_partitions_and_freezes_lose_nothing) {
   const auto check = [this](const std::function<void(cluster&)>& fault) {
-    explore({.nodes = 2}, 5, [&](cluster& job) {
+    explore({.nodes = 2, .failure_timeout = 12s}, 5, [&](cluster& job) {
       const duration taken = time_round_trip(job, [&] { fault(job); });
       BOOST_CHECK(taken >= 10s && taken < 11s);
     });

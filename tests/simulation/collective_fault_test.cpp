@@ -105,7 +105,7 @@ BOOST_AUTO_TEST_CASE(a_slow_rank_is_waited_for_and_one_that_never_calls_is_named
 }
 
 BOOST_AUTO_TEST_CASE(a_frozen_rank_is_named_and_left_out) {
-  try_out({.nodes = 3}, 5, [](testing::cluster& job, node& home) {
+  try_out({.nodes = 3, .failure_timeout = 2min}, 5, [](testing::cluster& job, node& home) {
     group world{home, {.timeout = 5s}};
     if (home.rank() == 2) {
       job.freeze(2, 1min);
@@ -149,7 +149,7 @@ BOOST_AUTO_TEST_CASE(a_rank_that_is_done_early_waits_for_those_that_are_still_mo
 }
 
 BOOST_AUTO_TEST_CASE(a_freeze_in_mid_transfer_is_reported_one_timeout_later) {
-  try_out({.nodes = 3}, 5, [](testing::cluster& job, node& home) {
+  try_out({.nodes = 3, .failure_timeout = 2min}, 5, [](testing::cluster& job, node& home) {
     group world{home, {.timeout = 10s}};
     if (home.rank() == 2) {
       job.at(job.elapsed() + 10ms, [&] { job.freeze(2, 1min); });

@@ -240,7 +240,7 @@ BOOST_AUTO_TEST_CASE(heartbeats_do_not_hide_a_deadlock_and_a_refused_blocking_ca
 }
 
 BOOST_AUTO_TEST_CASE(a_thread_that_floods_is_slowed_down) {
-  explore({.nodes = 2}, 2, [](cluster& job) {
+  explore({.nodes = 2, .failure_timeout = 2min}, 2, [](cluster& job) {
     from_rank_0(job, [&](node& home) {
       const counter_actor remote = spawn_on<counter>(home, 1, number(0));
       job.freeze(1, 1min);
@@ -256,7 +256,7 @@ BOOST_AUTO_TEST_CASE(a_thread_that_floods_is_slowed_down) {
 }
 
 BOOST_AUTO_TEST_CASE(a_publisher_never_waits_for_a_frozen_reader) {
-  explore({.nodes = 2}, 3, [](cluster& job) {
+  explore({.nodes = 2, .failure_timeout = 2min}, 3, [](cluster& job) {
     std::vector<std::int64_t> read;
     job.run([&](node& home) {
       if (home.rank() == 0) {

@@ -199,23 +199,6 @@ BOOST_AUTO_TEST_CASE(every_trainer_hears_the_cause_of_an_objection) {
   });
 }
 
-BOOST_AUTO_TEST_CASE(a_crash_at_any_moment_fails_the_others_at_once) {
-  explore({.nodes = 4, .faults = {.crashes = 1, .until = 20ms}}, 200, [](cluster& job) {
-    job.run([] {
-      try {
-        node home = node::join();
-        training_options endless = usual();
-        endless.epochs = 1'000'000;
-        home.rank() == 3 ? host_shard(home) : static_cast<void>(train_toy(home, endless));
-        BOOST_ERROR("the run went on without a member");
-      } catch (const error& failure) {
-        BOOST_CHECK_MESSAGE(failure.code() == errc::lost_peer, failure.what());
-      }
-    });
-    BOOST_CHECK(job.elapsed() < 1s);
-  });
-}
-
 BOOST_AUTO_TEST_CASE(mistakes_are_named) {
   cluster{{.nodes = 2}}.run([](node& home) {
     CHECK_THROWS("'batch' must be at least 1", start_toy(home, {.samples = 1}));

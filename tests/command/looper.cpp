@@ -1,0 +1,59 @@
+// A training loop of a user's own, which prints a hash of its weights: test_looper [slow|poison]
+
+#include <troupe/actors/training/training.hpp>
+#include <troupe/runtime/node_core.hpp>
+
+#include <unistd.h>
+
+#include <chrono>
+#include <csignal>
+#include <functional>
+#include <iostream>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+namespace {
+
+void loop(const std::string& mode) {
+  using namespace std::chrono_literals;
+  auto node = troupe::node::join();
+  const std::vector<float> first(4 << 20);  // So that most of a step is the shards' writing.
+  troupe::training run{
+      node, {{"w", first}}, {.samples = 600, .batch = 4, .slices = 4, .optimizer = {.type = "momentum"}}};
+  while (troupe::training_step* step = run.next()) {
+    if (!step->is_replay() && step->index() == 20) {
+      std::cout << "under way " << getpid() << '\n' << std::flush;
+    }
+    if (mode == "slow" && step->index() == 30 && node.rank() == 1) {
+      const troupe::node_access whole_node{node};  // As a long handler holds it.
+      std::this_thread::sleep_for(3s);
+    }
+    for (troupe::slice& part : step->slices()) {
+      if (mode == "poison" && step->index() == 30 && part.index() == 2) {
+        std::ignore = raise(SIGKILL);
+      }
+      for (std::size_t i = 0; i < first.size(); i += 512) {
+        part.gradients()[i] = step->weights()[i] - static_cast<float>((part.samples()[0] + i) % 97);
+      }
+      part.report(0);
+    }
+  }
+  const std::span bytes = std::as_bytes(run.weights());
+  std::cout << "weights "
+            << std::hash<std::string_view>{}({reinterpret_cast<const char*>(bytes.data()), bytes.size()})
+            << " on " << run.trainers() << '\n';
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  try {
+    loop(argc > 1 ? argv[1] : "");
+    return 0;
+  } catch (const std::exception& thrown) {
+    std::cerr << thrown.what() << '\n';
+    return 3;
+  }
+}

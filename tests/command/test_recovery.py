@@ -1,0 +1,238 @@
+"""Real processes that are killed, stopped, cut off, added and told to leave."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import signal
+
+from pathlib import Path
+
+import pytest
+from commands import TROUPE, must_end, program, refusal, run, started, train, weights_hash
+from namespaces import hosts
+
+JOB = ("--epochs", 4, "--slices", 4)
+SECRET = {**os.environ, "TROUPE_TOKEN": "a test's secret"}
+LOOPER = program("test_looper")
+
+
+@functools.cache
+def undisturbed():
+    return weights_hash(*JOB, "-n", 2)
+
+
+class Job:
+    def __init__(self, process):
+        self.process = process
+        self.events = []
+
+    def until(self, kind, **wanted):
+        for line in self.process.stdout:
+            self.events.append(event := json.loads(line))
+            if event["event"] == kind and wanted.items() <= event.items():
+                return event
+        raise AssertionError(f"no {kind} {wanted} in {self.events}: {self.process.stderr.read()}")
+
+    def under_way(self):
+        start = self.until("start")
+        self.address = start["address"]
+        self.pids = [node["pid"] for node in start["nodes"]]
+        self.until("epoch")
+        return self
+
+    def ends_undisturbed(self):
+        assert self.until("done")["weights_sha256"] == undisturbed()
+        assert self.process.wait(60) == 0
+        assert [event["epoch"] for event in self.events if event["event"] == "epoch"] == [1, 2, 3, 4]
+
+    def failure(self):
+        assert self.process.wait(60) == 1
+        return self.process.stderr.read()
+
+
+@pytest.fixture
+def launch():
+    undisturbed()
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags: Job(stack.enter_context(started(TROUPE, "train", "--json", *flags, env=SECRET)))
+
+
+@pytest.mark.parametrize(
+    ("layout", "rank"), [(("-n", 3), 0), (("-n", 2, "--shards", 1), 2), (("-n", 2, "--lane", "tcp"), 1)]
+)
+def test_a_killed_worker_changes_no_bit(launch, layout, rank):
+    job = launch(*JOB, *layout).under_way()
+    os.kill(job.pids[rank], signal.SIGKILL)
+    assert job.until("lost")["rank"] == rank
+    resumed = job.until("resumed")
+    assert (resumed["from"], resumed["same_bits"]) == ("snapshot", True)
+    job.ends_undisturbed()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_so_does_one_that_is_lost_as_it_starts(launch, number):
+    job = launch("--epochs", 4, "-n", 4, "--failure-timeout", 1)
+    children = Path(f"/proc/{job.process.pid}/task/{job.process.pid}/children")
+    while len(pids := children.read_text().split()) < 2:
+        pass
+    os.kill(int(pids[0]), number)
+    assert job.until("start")["slices"] == 4
+    assert job.until("lost")["rank"] == 0
+    job.ends_undisturbed()
+
+
+def test_a_stopped_worker_is_dropped_and_changes_nothing_when_it_wakes(launch):
+    job = launch(*JOB, "-n", 3, "--failure-timeout", 1).under_way()
+    with must_end(job.pids[:1]):
+        os.kill(job.pids[0], signal.SIGSTOP)
+        assert job.until("resumed")["trainers"] == 2
+        os.kill(job.pids[0], signal.SIGCONT)
+    job.ends_undisturbed()
+
+
+def test_dead_workers_are_replaced_up_to_the_limit(launch):
+    job = launch(*JOB, "-n", 2, "--max-restarts", 1).under_way()
+    os.kill(job.pids[0], signal.SIGKILL)
+    joined = job.until("joined", rank=0)
+    job.until("resumed", trainers=2)
+    os.kill(joined["pid"], signal.SIGKILL)
+    job.until("resumed", trainers=1)
+    job.ends_undisturbed()
+    assert sum(event["event"] == "joined" for event in job.events) == 1
+
+
+def test_with_all_copies_gone_it_takes_the_checkpoint_or_stops(launch, tmp_path):
+    saving = launch(
+        *JOB, "--max-restarts", 1, "--checkpoint", tmp_path, "--checkpoint-every", 100
+    ).under_way()
+    os.kill(saving.pids[0], signal.SIGKILL)
+    assert saving.until("resumed")["from"] == "checkpoint"
+    saving.ends_undisturbed()
+
+    bare = launch(*JOB, "--max-restarts", 1).under_way()
+    os.kill(bare.pids[0], signal.SIGKILL)
+    assert "is gone, and there is no checkpoint" in bare.failure()
+
+
+def test_hosts_join_and_leave_and_too_few_trainers_wait(launch):
+    job = launch(*JOB, "-n", 2, "--min-trainers", 2).under_way()
+    os.kill(job.pids[0], signal.SIGTERM)
+    assert "has left" in job.until("lost", rank=0)["reason"]
+    assert job.until("waiting")["trainers"] == 1
+    visitor = launch("--join", job.address, "-n", 1, "--shards", 1)
+    job.until("resumed", trainers=2)
+    stayer = launch("--join", job.address, *JOB)
+    job.until("resumed", trainers=3)
+    visitor.process.terminate()
+    assert visitor.process.wait(60) == -signal.SIGTERM
+    job.ends_undisturbed()
+    assert stayer.until("done")["weights_sha256"] == undisturbed()
+    assert stayer.process.wait(60) == 0
+
+
+def test_a_host_with_other_flags_or_data_cannot_join(launch, blobs, monkeypatch):
+    job = launch("--epochs", 10**6).under_way()
+    monkeypatch.setenv("TROUPE_TOKEN", SECRET["TROUPE_TOKEN"])
+    assert "--batch is '64' here, and '128' in the job" in refusal(
+        "train", "--join", job.address, "--batch", 64
+    )
+    assert "differs from the job's data" in refusal("train", "--join", job.address, "--data", blobs)
+    job.until("epoch")
+
+
+@pytest.mark.parametrize("whom", ["launcher", "workers"])
+def test_when_all_get_sigterm_the_job_saves_and_ends(launch, tmp_path, whom):
+    flags = (*JOB, "--checkpoint", tmp_path, "--checkpoint-every", 10**6)
+    job = launch(*flags, "-n", 2, "--shards", 1).under_way()
+    for pid in [job.process.pid] if whom == "launcher" else job.pids:
+        os.kill(pid, signal.SIGTERM)
+    saved = job.until("checkpoint")["step"]
+    assert job.process.wait(60) == (-signal.SIGTERM if whom == "launcher" else 1)
+    start, *_, done = train(*flags, "-n", 2)
+    assert 469 <= start["step"] == saved < done["step"]
+    assert done["weights_sha256"] == undisturbed()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_without_membership_everyone_stops_and_the_same_command_resumes(launch, tmp_path, number):
+    flags = (*JOB, "--checkpoint", tmp_path, "--failure-timeout", 1)
+    job = launch(*flags, "--min-trainers", 2)
+    job.until("waiting")
+    address = re.search(rb"TROUPE_ADDRESS=([^\0]+)", first_worker_of(job).joinpath("environ").read_bytes())[1]
+    other = launch("--join", address.decode())
+    job.under_way().until("checkpoint")
+    with must_end(job.pids):
+        job.process.send_signal(number)
+    assert "the launcher" in other.failure()
+    job.process.kill()
+    start, *_, done = train(*flags, "-n", 2)
+    assert start["step"] > 0
+    assert done["weights_sha256"] == undisturbed()
+
+
+def first_worker_of(job):
+    pid = job.process.pid
+    return Path("/proc", Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])
+
+
+@pytest.mark.parametrize("mode", ["async", "stale:2"])
+def test_without_sync_the_event_says_that_the_bits_may_differ(launch, mode):
+    job = launch(*JOB, "-n", 3, "--consistency", mode).under_way()
+    os.kill(job.pids[0], signal.SIGKILL)
+    assert job.until("resumed")["same_bits"] is False
+    assert job.until("done")["test_accuracy"] > 0.85
+
+
+@pytest.mark.parametrize("fault", ["partition", "power"])
+def test_a_whole_host_is_cut_off_or_dies(fault):
+    undisturbed()
+    with hosts(2) as (near, far), contextlib.ExitStack() as stack:
+
+        def on(host, *flags):
+            words = (*host.enter, TROUPE, "train", "--json", "-n", 2, *flags)
+            return Job(stack.enter_context(started(*words, env=SECRET)))
+
+        job = on(near, *JOB, "--listen", f"{near.address}:7000", "--failure-timeout", 1)
+        job.until("start")
+        other = on(far, "--join", f"{near.address}:7000")
+        job.until("resumed", trainers=4)
+        far.cut_off() if fault == "partition" else other.process.kill()
+        assert job.until("resumed", trainers=2)["from"] == "snapshot"
+        if fault == "partition":
+            assert "silent for 1 s" in other.failure()
+            far.heal()
+        job.ends_undisturbed()
+
+
+@functools.cache
+def loop_weights():
+    return run(LOOPER).stdout.split()[-3]
+
+
+def test_a_loop_of_ones_own_survives_a_freeze():
+    with started(TROUPE, "run", "-n", 4, "--failure-timeout", 0.5, "--", LOOPER) as launcher:
+        pids = [int(launcher.stdout.readline().split()[-1]) for _ in range(4)]
+        os.kill(pids[0], signal.SIGSTOP)
+        # The launcher closes its connections to it when it is dropped.
+        sockets = Path(f"/proc/{launcher.pid}/fd")
+        before = len(list(sockets.iterdir()))
+        while len(list(sockets.iterdir())) >= before:
+            pass
+        os.kill(pids[0], signal.SIGCONT)
+        output, errors = launcher.communicate(timeout=300)
+    assert launcher.returncode == 0, errors
+    assert re.findall(r"weights (\d+) on (\d)", output) == [(loop_weights(), "3")] * 3
+
+
+def test_a_handler_that_outlasts_the_timeout_is_no_death():
+    done = run(TROUPE, "run", "-n", 2, "--failure-timeout", 1, "--", LOOPER, "slow")
+    assert re.findall(r"weights (\d+) on (\d)", done.stdout) == [(loop_weights(), "2")] * 2
+
+
+def test_a_slice_that_kills_is_named():
+    done = run(TROUPE, "run", "-n", 3, "--max-restarts", 20, "--", LOOPER, "poison")
+    assert done.returncode == 1
+    assert "slice 2 of step 30 kills every process that takes it" in done.stderr
+    assert done.stderr.count("was killed by SIGKILL\n") < 10

@@ -1,0 +1,111 @@
+#pragma once
+
+// A toy run that checks, at every step, that it sees what an undisturbed one saw.
+
+#include <troupe/actors/training/training.hpp>
+
+#include <boost/test/unit_test.hpp>
+#include <tests/support/checks.hpp>
+#include <tests/support/toy_job.hpp>
+
+#include <chrono>
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <numeric>
+#include <string>
+#include <vector>
+
+namespace troupe::test {
+
+inline training_options witnessed_options(bool with_table) {
+  training_options options{.samples = 11,
+                           .batch = 4,
+                           .epochs = 6,
+                           .slices = 4,
+                           .optimizer = {.type = "adam"},
+                           .snapshot_interval = std::chrono::milliseconds{3}};
+  if (with_table) {
+    options.tables = {
+        {.name = "t", .width = 2, .optimizer = optimizer_options{.type = "adagrad", .rate = 0.1}}};
+    options.clip_norm = 1;
+  }
+  return options;
+}
+
+class witness {
+public:
+  /// The first run that it sees is the undisturbed one. Later ones are checked against that.
+  void train(node& home, training_options options,
+             const std::function<void(training&, training_step*)>& after_next = nullptr) {
+    double losses = 0;
+    options.save_state = [&] { return std::string{reinterpret_cast<const char*>(&losses), sizeof losses}; };
+    options.load_state = [&](std::string_view bytes) {
+      bytes.copy(reinterpret_cast<char*>(&losses), sizeof losses);
+    };
+    const bool with_table = !options.tables.empty();
+    training run = start_toy(home, options);
+    for (bool more = true; more;) {
+      training_step* step = run.next();
+      more = step != nullptr;
+      losses += run.progress().loss_sum;
+      const std::string when = " after step " + std::to_string(run.progress().steps);
+      check("the weights" + when, run.weights());
+      check("the user's state" + when, std::vector{losses});
+      if (after_next) {
+        after_next(run, step);
+      }
+      if (run.progress().ended_epoch() && (!more || !step->is_replay())) {
+        evaluate(run, with_table, when);
+      }
+      for (slice& part : more ? step->slices() : std::span<slice>{}) {
+        learn(run, *step, part, with_table);
+      }
+    }
+    if (with_table) {
+      std::vector<std::uint64_t> keys(40);
+      std::iota(keys.begin(), keys.end(), 0);
+      check("the final rows", run.rows("t", keys));
+    }
+  }
+
+private:
+  void check(const std::string& what, const array_view& values) {
+    const auto [first, added] = seen_.try_emplace(what);
+    if (added) {
+      first->second = array::copy_of(values);
+    }
+    BOOST_CHECK_MESSAGE(same_bits(first->second, values), what << " differ from the undisturbed run's");
+  }
+
+  void evaluate(training& run, bool with_table, const std::string& when) {
+    const std::vector<double> sums = run.evaluate(9, 2, [&](std::int64_t first, std::int64_t /*count*/) {
+      const std::vector key{static_cast<std::uint64_t>(first)};
+      return std::vector{(run.weights()[first] / 3.0) +
+                         (with_table ? run.rows("t", key).values<float>()[0] : 0)};
+    });
+    if (run.interrupted()) {
+      BOOST_CHECK(with_table && std::isnan(sums.at(0)));
+    } else {
+      check("the metrics" + when, sums);
+    }
+  }
+
+  static void learn(training& run, const training_step& step, slice& part, bool with_table) {
+    double loss = toy_backward(step.weights(), part.samples(), part.gradients());
+    if (with_table) {  // An old row, and one that is new in this step.
+      const std::vector keys{static_cast<std::uint64_t>(part.samples()[0] % 5),
+                             static_cast<std::uint64_t>(step.index() + part.index() + 5)};
+      const array rows = run.rows("t", keys);
+      std::vector<float> gradients(rows.size());
+      loss += toy_backward(rows.values<float>(), part.samples(), gradients);
+      part.add_rows("t", keys, gradients);
+    }
+    part.report(loss);
+  }
+
+  std::map<std::string, array> seen_;
+};
+
+}  // namespace troupe::test
