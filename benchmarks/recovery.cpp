@@ -75,7 +75,7 @@ void train(troupe::node& home, bool with_table, std::chrono::milliseconds interv
     went_back_to = run.trainers() == 1 ? std::optional{step->index()} : std::nullopt;
     furthest = std::max(furthest, step->index());
     filled = filled || step->index() < filling_steps ? filled : now;
-    if (filled && !timed_from && now - *filled > 3s) {
+    if (filled && !timed_from && now - *filled > 8s) {
       timed_from = {now, step->index()};
     }
     if (timed_from && !step_seconds && now - timed_from->first > 6s) {

@@ -97,7 +97,7 @@ CLI::App* add_train(CLI::App& app, train_flags& flags) {
 CLI::App* add_run(CLI::App& app, run_flags& flags) {
   CLI::App& command =
       *app.add_subcommand("run", "Start processes of a program as one job: troupe run -n N -- PROGRAM ...");
-  add_count(command, "-n", flags.processes, 1, "Processes", max_processes);
+  add_count(command, "-n", flags.processes, 0, "Processes on this host", max_processes);
   add_launch(command, flags.launch);
   command.add_flag("--fail-fast", flags.fail_fast, "Stop all processes when one fails");
   return &command;

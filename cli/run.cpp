@@ -2,7 +2,7 @@
 
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/launch/launcher.hpp>
-#include <troupe/runtime/job_settings.hpp>
+#include <troupe/messages/failure.hpp>
 
 #include <algorithm>
 #include <climits>
@@ -15,14 +15,20 @@ using std::chrono::steady_clock;
 /// How long processes have to end after --fail-fast has asked them to.
 constexpr duration grace = std::chrono::seconds{3};
 
+/// How often a head with no process of its own looks whether other hosts still have any.
+constexpr duration needed_poll = std::chrono::milliseconds{10};
+
 class job_watch {
 public:
-  job_watch(launcher& job, bool fail_fast) : job_{job}, fail_fast_{fail_fast} {}
+  job_watch(launcher& job, const run_flags& flags)
+      : job_{job}, fail_fast_{flags.fail_fast}, awaits_members_{flags.processes == 0} {}
 
-  /// Passes on output and signals until every process has ended.
+  /// Passes on output and signals until every process has ended, and no other host needs this one.
   void follow() {
-    while (!job_.children().finished()) {
-      const auto limit = kill_at_ ? std::optional{*kill_at_ - steady_clock::now()} : std::nullopt;
+    while (!job_.children().finished() || is_needed()) {
+      const auto limit = job_.children().finished() ? std::optional{needed_poll}
+                         : kill_at_                 ? std::optional{*kill_at_ - steady_clock::now()}
+                                                    : std::nullopt;
       std::visit([this](const auto& event) { handle(event); }, job_.next_event(limit));
       std::ranges::for_each(job_.take_notices(), [this](const job_notice& notice) { heed(notice); });
       if (kill_at_ && steady_clock::now() >= *kill_at_) {
@@ -33,7 +39,12 @@ public:
   }
 
   int conclude() {
-    if (failures_.empty()) {
+    if (run_outcome_ && *run_outcome_) {  // A replacement that came too late for the run has not harmed it.
+      std::erase_if(failures_, [this](const child_exit& failure) {
+        return failure.replaces && !seated_.contains(failure.pid);
+      });
+    }
+    if (failures_.empty() && (ending_signal_ == 0 || !finished_ranks_.empty())) {
       return succeed();
     }
     if (ending_signal_ != 0) {
@@ -88,7 +99,19 @@ private:
     }
   }
 
+  [[nodiscard]] bool is_needed() {
+    const bool has_members = job_.has_other_hosts();
+    awaits_members_ = awaits_members_ && !has_members && !run_outcome_;
+    if (ending_signal_ != 0 || stopping_) {
+      return ending_signal_ == SIGTERM && run_under_way_;  // For its checkpoint.
+    }
+    return has_members || awaits_members_ || run_under_way_;
+  }
+
   [[nodiscard]] int succeed() const {
+    if (finished_ranks_.empty() && run_outcome_) {  // It was left to other hosts.
+      run_outcome_->value();
+    }
     if (!broken_outputs_.empty()) {
       throw system_failure("writing the job's output", broken_outputs_.begin()->second);
     }
@@ -99,6 +122,14 @@ private:
     if (const auto* cause = std::get_if<error>(&notice)) {
       head_gone_ = *cause;
       kill_at_ = steady_clock::now() + grace;
+    } else if (const auto* event = std::get_if<proto::RunEvent>(&notice)) {
+      std::ranges::for_each(event->seats(),
+                            [this](const auto& seat) { seated_.insert(seat.member().pid()); });
+      run_under_way_ = event->kind() == proto::RunEvent::STARTED ||
+                       (run_under_way_ && event->kind() != proto::RunEvent::ENDED);
+      if (event->kind() == proto::RunEvent::ENDED) {
+        run_outcome_ = event->has_failure() ? from_proto(event->failure()) : result<void>{};
+      }
     }
   }
 
@@ -150,6 +181,10 @@ private:
 
   launcher& job_;
   bool fail_fast_;
+  bool awaits_members_;
+  bool run_under_way_ = false;
+  std::optional<result<void>> run_outcome_;  // Of the last training run.
+  std::set<std::int64_t> seated_;            // The pids that have had a part in one.
   bool stopping_ = false;
   std::optional<time_point> kill_at_;
   int ending_signal_ = 0;
@@ -166,7 +201,13 @@ int run(const run_flags& flags) {
   if (flags.command.empty()) {
     throw usage_error{{errc::invalid_argument, "no program to run; write: troupe run -n N -- PROGRAM ..."}};
   }
+  if (flags.processes == 0 && flags.launch.listen.empty()) {
+    throw usage_error{{errc::invalid_argument, "-n: 0 needs --listen, so that other hosts can join"}};
+  }
   launcher job{flags.launch, flags.processes};
+  if (flags.processes == 0) {
+    job.await_trainers();
+  }
   for (int rank = 0; rank < flags.processes; ++rank) {
     try {
       job.start({.program = flags.command.front(), .arguments = flags.command, .capture_output = true});
@@ -177,7 +218,7 @@ int run(const run_flags& flags) {
       throw;
     }
   }
-  job_watch watch{job, flags.fail_fast};
+  job_watch watch{job, flags};
   watch.follow();
   return watch.conclude();
 }

@@ -27,12 +27,13 @@ public:
   void clear() noexcept { buffers_.clear(); }
 
 private:
-  /// A buffer that this many requests in a row did not fit is given up.
-  static constexpr int patience = 256;
+  /// A buffer that this many requests in a row did not fit is given up. One above 256 KiB, which costs
+  /// more to make again, lasts a request for each KiB.
+  static constexpr std::int64_t patience = 256;
 
   struct buffer {
     std::shared_ptr<array> memory;
-    int passed_over = 0;
+    std::int64_t passed_over = 0;
   };
 
   std::function<array(std::int64_t)> allocate_;

@@ -137,6 +137,7 @@ void node_core::on_link_closed(link& closed, const error& reason) {
   *departure.mutable_member() = closed.peer();
   departure.set_left(closed.peer_left());
   departure.set_reason(reason.what());
+  departure.set_silent(reason.code() == errc::timed_out);
   const error cause = cut_off_.value_or(describe(departure));
   departed_.insert_or_assign(closed.peer().rank(), cause);
 

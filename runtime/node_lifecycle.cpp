@@ -19,6 +19,10 @@ constexpr duration dial_patience = 60s;
 /// How long a leaving node waits for its peers to take its last messages.
 constexpr duration goodbye_limit = 10s;
 
+bool is_wildcard(const std::string& address) {
+  return host_of(address) == "0.0.0.0" || host_of(address) == "[::]";
+}
+
 }  // namespace
 
 node_core::node_core(std::shared_ptr<environment> home, job_settings job, node_options options)
@@ -115,9 +119,10 @@ void node_core::dial_head(const std::shared_ptr<detail::future_state<void>>& lin
       [this](const link& dialled) {
         head_ = dialled.peer().node();
         // The address by which this node reached the head is the one by which the others can reach it.
+        // But on the host of a head that listens everywhere, so does the member.
+        const std::string own_host = is_wildcard(job_.address) ? host_of(job_.address) : dialled.local_host();
         if (options_.topology != topology::star && job_.rank != launcher_rank) {
-          self_.set_address(
-              links_->listen(options_.listen.empty() ? dialled.local_host() + ":0" : options_.listen));
+          self_.set_address(links_->listen(options_.listen.empty() ? own_host + ":0" : options_.listen));
         }
       });
 }
@@ -174,7 +179,11 @@ void node_core::link_up(const proto::Roster& roster) {
       if (unlinked_.contains(member.node()) && (roster.formed_before() || member.rank() < self_.rank())) {
         // Within a host no link can fall silent unless a process does, which the head notices.
         const bool pulse = host_of(member.address()) != host_of(self_.address());
-        links_->dial(member.address(), pulse,
+        const std::string address =
+            is_wildcard(member.address())
+                ? host_of(job_.address) + member.address().substr(member.address().rfind(':'))
+                : member.address();
+        links_->dial(address, pulse,
                      [this, member, late = roster.formed_before()](link&, const result<void>& outcome) {
                        if (!outcome) {
                          on_unreachable(member, outcome.failure(), late);

@@ -17,6 +17,10 @@ std::string own_name(std::int64_t step) {
   return fmt::format("{}{:0{}}", own_prefix, step, step_digits);
 }
 
+std::string removed_name(const path& own_folder) {
+  return std::string{removed_prefix} + own_folder.filename().string().substr(own_prefix.size());
+}
+
 /// Whether `name` is the prefix, a step, and a tag of that many characters. Other names are the user's.
 bool is_ours(std::string_view name, std::string_view prefix, std::size_t tag = 0) {
   return name.starts_with(prefix) && name.size() == prefix.size() + step_digits + tag &&
@@ -121,6 +125,10 @@ path publish_checkpoint(disk& files, const path& draft, const manifest& contents
   files.write(draft / manifest::file_name, std::as_bytes(std::span{text}));
   files.sync(draft / manifest::file_name);
   path own_folder = draft.parent_path() / own_name(contents.step);
+  if (files.exists(own_folder)) {
+    files.remove(draft.parent_path() / removed_name(own_folder));
+    files.rename(own_folder, draft.parent_path() / removed_name(own_folder));
+  }
   files.rename(draft, own_folder);
   files.sync(own_folder);
   return own_folder;
@@ -129,8 +137,7 @@ path publish_checkpoint(disk& files, const path& draft, const manifest& contents
 void prune_checkpoints(disk& files, const path& folder, int keep) {
   const std::vector<path> all = list_checkpoints(files, folder);
   for (std::size_t i = keep; i < all.size(); ++i) {  // Renamed first, so that none is ever seen in part.
-    files.rename(all[i], folder / (std::string{removed_prefix} +
-                                   all[i].filename().string().substr(own_prefix.size())));
+    files.rename(all[i], folder / removed_name(all[i]));
   }
   for (const std::string& name : files.list(folder)) {
     if (is_ours(name, removed_prefix)) {

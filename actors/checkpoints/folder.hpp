@@ -45,7 +45,8 @@ void tidy_folder(disk& files, const folder_survey& survey);
 [[nodiscard]] std::filesystem::path draft_path(const std::filesystem::path& folder, std::int64_t step,
                                                std::uint64_t tag);
 
-/// Writes the manifest into a draft whose other files are synced, and makes it a checkpoint.
+/// Writes the manifest into a draft whose other files are synced, and makes it a checkpoint, in place of any
+/// of the same step.
 [[nodiscard]] std::filesystem::path publish_checkpoint(disk& files, const std::filesystem::path& draft,
                                                        const manifest& contents);
 

@@ -139,6 +139,7 @@ future<void> parameter_client::session::install(const service_options& options) 
 future<round_trip> parameter_client::session::push(const std::vector<gradient>& gradients,
                                                    const std::vector<std::string>& names,
                                                    const push_options& options, bool may_borrow) {
+  check_told();
   if (shards_->trainer() < 0 || left_) {
     fail(errc::invalid_state, "this client cannot push: it {}", left_ ? "has left" : "is 'pull_only'");
   }
@@ -174,6 +175,22 @@ future<round_trip> parameter_client::session::push(const std::vector<gradient>& 
   return sent;
 }
 
+error parameter_client::session::take_rollback() {
+  const proto::Service& service = shards_->service().body;
+  if (std::exchange(generation_, service.generation()) != service.generation()) {
+    pushes_ = 0;
+    result_buffers_.clear();  // A shard that was only frozen may yet write to them.
+  }
+  return make_error(errc::rolled_back, "{}; the parameters have gone back to version {}", service.cause(),
+                    service.version());
+}
+
+void parameter_client::session::check_told() {
+  if (generation_ != shards_->service().body.generation()) {
+    throw take_rollback();
+  }
+}
+
 future<message<proto::Exchanged>> parameter_client::session::transfer(exchange request,
                                                                       std::shared_ptr<const void> kept) {
   using answer = result<message<proto::Exchanged>>;
@@ -184,13 +201,7 @@ future<message<proto::Exchanged>> parameter_client::session::transfer(exchange r
   const auto self = shared_from_this();
   const auto tell = [self](const result<void>& followed) -> message<proto::Exchanged> {
     followed.value();
-    const proto::Service& service = self->shards_->service().body;
-    if (std::exchange(self->generation_, service.generation()) != service.generation()) {
-      self->pushes_ = 0;
-      self->result_buffers_.clear();  // A shard that was only frozen may yet write to them.
-    }
-    fail(errc::rolled_back, "{}; the parameters have gone back to version {}", service.cause(),
-         service.version());
+    throw self->take_rollback();
   };
   return future_access::chain(
       future_access::transform(std::move(sent),
@@ -223,11 +234,13 @@ future<round_trip> parameter_client::session::send(exchange request, const std::
 }
 
 future<std::vector<pulled>> parameter_client::session::pull(const std::vector<std::string>& names) {
+  check_told();
   return future_access::transform(send({}, names),
                                   [](result<round_trip> made) { return std::move(made.value().parameters); });
 }
 
 future<pulled> parameter_client::session::pull_rows(const std::string& table, array keys) {
+  check_told();
   exchange request{.keys = std::move(keys)};
   request.body.mutable_pull()->set_table(shards_->contents()->table_named(table));
   return future_access::transform(
@@ -239,6 +252,7 @@ future<pulled> parameter_client::session::pull_rows(const std::string& table, ar
 }
 
 future<std::filesystem::path> parameter_client::session::save(const std::string& state) {
+  check_told();
   if (!keeper_ || draft_ || shards_->trainer() < 0) {
     fail(errc::invalid_state, "only a trainer that has initialised with a folder for checkpoints can save");
   }

@@ -62,6 +62,9 @@ private:
   };
 
   [[nodiscard]] draft& drafting();
+  [[nodiscard]] error take_rollback();
+  /// Throws if the service has gone back, and the call that learnt of it had timed out by then.
+  void check_told();
   /// `shard_set::send`, but after a loss it waits for the service to go back, and says so.
   [[nodiscard]] future<message<proto::Exchanged>> transfer(exchange request,
                                                            std::shared_ptr<const void> kept = nullptr);

@@ -57,11 +57,11 @@ void row_pages::truncate(std::size_t rows) {
   pages_.resize(rows == 0 ? 0 : ((rows - 1) >> page_bits_) + 1);
 }
 
-row_changes row_pages::gather(std::span<const std::size_t> changed,
-                              std::span<const std::size_t> added) const {
+row_changes row_pages::gather(std::span<const std::size_t> changed, std::span<const std::size_t> added,
+                              buffer_pool& buffers) const {
   const row_changes made{
       array::copy_of(changed), array::allocate({element_type::uint64, {std::ssize(added)}}),
-      array::allocate({element_type::float32, {std::ssize(changed) + std::ssize(added), stride_}})};
+      buffers.take({element_type::float32, {std::ssize(changed) + std::ssize(added), stride_}})};
   std::ranges::transform(added, made.keys.writable().values<std::uint64_t>().begin(),
                          [this](std::size_t place) { return keys_[place]; });
   float* next = made.values.writable().values<float>().data();
@@ -83,8 +83,20 @@ void row_pages::apply(const row_changes& changes) {
              std::min<std::size_t>(row_bytes(), 1024));
     std::copy_n(next, stride_, writable_row(places[i]));
   }
-  for (const std::uint64_t key : changes.keys.values<std::uint64_t>()) {
-    std::copy_n(std::exchange(next, next + stride_), stride_, writable_row(add(key)));
+  const std::size_t page_rows = std::size_t{1} << page_bits_;
+  for (std::span keys = changes.keys.values<std::uint64_t>(); !keys.empty();) {
+    // A page keeps all of that memory, so it takes none that mostly holds changes.
+    const bool takes_page = offset(keys_.size()) == 0 && keys.size() >= page_rows &&
+                            std::ssize(places) <= changes.keys.size() / 16;
+    const std::size_t rows = takes_page ? page_rows : 1;
+    if (takes_page) {
+      pages_.push_back({std::make_shared<array>(changes.values), const_cast<float*>(next)});
+      keys_.insert(keys_.end(), keys.begin(), keys.begin() + static_cast<std::ptrdiff_t>(rows));
+    } else {
+      std::copy_n(next, stride_, writable_row(add(keys.front())));
+    }
+    keys = keys.subspan(rows);
+    next += rows * stride_;
   }
 }
 
@@ -193,11 +205,12 @@ std::int64_t row_store::mark() {
   return added.mark = ++marks_;
 }
 
-row_changes row_store::changes(bool all) const {
+row_changes row_store::changes(bool all) {
   const std::size_t first_new = all ? 0 : journals_.back().rows;
   std::vector<std::size_t> added(rows_.keys().size() - first_new);
   std::iota(added.begin(), added.end(), first_new);
-  return rows_.gather(all ? std::span<const std::size_t>{} : journals_.back().places, added);
+  buffer_pool once;
+  return all ? rows_.gather({}, added, once) : rows_.gather(journals_.back().places, added, change_buffers_);
 }
 
 void row_store::roll_back(std::int64_t mark) {

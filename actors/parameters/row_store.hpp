@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/messages/array.hpp>
+#include <troupe/messages/buffer_pool.hpp>
 #include <troupe/messages/huge_pages.hpp>
 #include <troupe/messages/parameters.pb.h>
 
@@ -43,8 +44,9 @@ public:
   void truncate(std::size_t rows);
 
   /// The rows at `changed`, and as new ones those at `added`.
-  [[nodiscard]] row_changes gather(std::span<const std::size_t> changed,
-                                   std::span<const std::size_t> added) const;
+  [[nodiscard]] row_changes gather(std::span<const std::size_t> changed, std::span<const std::size_t> added,
+                                   buffer_pool& buffers) const;
+  /// It may take the memory of the values for pages, so nothing else may use that.
   void apply(const row_changes& changes);
 
 private:
@@ -94,7 +96,7 @@ public:
   /// row that is taken, once for each mark. So these cost in proportion to the rows that were touched.
   [[nodiscard]] std::int64_t mark();
   /// Since the newest mark, or all rows.
-  [[nodiscard]] row_changes changes(bool all) const;
+  [[nodiscard]] row_changes changes(bool all);
   /// It drops the later marks, and keeps this one.
   void roll_back(std::int64_t mark);
   void forget_before(std::int64_t mark);
@@ -135,6 +137,7 @@ private:
   std::int64_t slots_;
   row_pages rows_;
   std::deque<journal> journals_;
+  buffer_pool change_buffers_;
   journal spare_;              // For its memory.
   std::vector<bool> touched_;  // By place: whether the newest journal has it.
   std::int64_t marks_ = 0;

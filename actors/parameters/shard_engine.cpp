@@ -120,17 +120,17 @@ void shard_engine::advance() {
   }
 }
 
-void shard_engine::submit(shard_work work, std::function<void(std::span<const array>)> done) {
+void shard_engine::submit(shard_work work, std::function<void()> done) {
   if (work.empty()) {
-    done({});
+    done();
     return;
   }
   busy_ = true;
   device_session::of(device_)
       .submit(std::move(work).finish(), detail::patience::unlimited)
-      .then(self_, [this, done = std::move(done)](const message<proto::DeviceDone>& results) {
+      .then(self_, [this, done = std::move(done)](const message<proto::DeviceDone>&) {
         busy_ = false;
-        done(results.arrays);
+        done();
         advance();
       });
 }
@@ -138,7 +138,7 @@ void shard_engine::submit(shard_work work, std::function<void(std::span<const ar
 void shard_engine::vote(const update_round& pushed) {
   shard_work work{*layout_, devices_.operators()};
   std::function<proto::Vote()> count = store_.vote(pushed, work);
-  submit(std::move(work), [this, pushed, count = std::move(count)](std::span<const array>) {
+  submit(std::move(work), [this, pushed, count = std::move(count)] {
     rounds_.vote(pushed, count());
     answer_votes();
   });
@@ -173,11 +173,12 @@ bool shard_engine::carry_out(const update_round& decided) {
   }
   shard_work work{*layout_, devices_.operators()};
   std::function<void()> finish = store_.apply(decided, outcome, readers, work);
-  if (!due.empty()) {
-    work.read_everything();
+  std::vector<array> variables = due.empty() ? std::vector<array>{} : work.read_everything(copies_);
+  if (!due.empty() && service_.places().empty()) {  // It takes no snapshots, and checkpoints are far apart.
+    copies_.clear();
   }
   submit(std::move(work), [this, finish = std::move(finish), answered = std::move(answered),
-                           due = std::move(due)](std::span<const array> variables) {
+                           due = std::move(due), variables = std::move(variables)] {
     finish();
     for (const request& next : answered) {
       if (!next.outcome) {

@@ -63,7 +63,7 @@ private:
   bool carry_out(const update_round& decided);
   [[nodiscard]] std::vector<observer> take_due_observers(std::span<const request> answered);
   void write(const std::string& file, shard_values<row_pages> values, const deferred<proto::Saved>& call);
-  void submit(shard_work work, std::function<void(std::span<const array>)> done);
+  void submit(shard_work work, std::function<void()> done);
 
   actor_context& self_;
   proto::Service service_;
@@ -72,6 +72,7 @@ private:
   device device_;
   shard_store store_;
   round_table rounds_;
+  buffer_pool copies_;
   bool busy_ = false;
   bool held_ = false;
   std::int64_t updates_ = 0;

@@ -140,12 +140,20 @@ void shard_work::read(const proto::Span& span, const array& target) {
   }
 }
 
-void shard_work::read_everything() {
+std::vector<array> shard_work::read_everything(buffer_pool& buffers) {
+  std::vector<array_spec> specs;
+  for (const shard_layout::segment& home : layout_.segments) {
+    specs.insert(specs.end(), home.slots.size(), home.spec);
+  }
+  std::vector<array> copies = carve(specs, [&](array_spec all) { return buffers.take(std::move(all)); });
+  auto copy = copies.begin();
   for (const shard_layout::segment& home : layout_.segments) {
     for (const std::string& slot : home.slots) {
-      work_.body.add_read(home.variable(slot));
+      *work_.body.add_operators() = operators_.describe(
+          "cast", {{"X", home.variable(slot)}, {"Out", bind(*copy++)}, {"to", to_string(home.spec.type)}});
     }
   }
+  return copies;
 }
 
 }  // namespace troupe

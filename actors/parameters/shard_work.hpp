@@ -34,10 +34,10 @@ public:
   /// Fills `target` with this shard's piece of a span.
   void read(const proto::Span& span, const array& target);
 
-  /// The answer will have every slot of every segment.
-  void read_everything();
+  /// Gives the arrays that will hold every slot of every segment.
+  [[nodiscard]] std::vector<array> read_everything(buffer_pool& buffers);
 
-  [[nodiscard]] bool empty() const { return work_.body.operators().empty() && work_.body.read().empty(); }
+  [[nodiscard]] bool empty() const { return work_.body.operators().empty(); }
   [[nodiscard]] message<proto::DeviceWork> finish() && { return std::move(work_); }
 
 private:

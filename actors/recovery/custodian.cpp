@@ -1,5 +1,6 @@
 #include <troupe/actors/recovery/custodian.hpp>
 #include <troupe/actors/recovery/placement.hpp>
+#include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/member.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
 
@@ -41,6 +42,15 @@ void custodian::then_all(std::vector<std::pair<std::uint64_t, future<void>>> par
   }
 }
 
+void custodian::expect_loss(const error& cause) {
+  const duration timeout = std::min(node_core::of(self_).links().failure_timeout(), duration::max() / 4);
+  self_.heartbeat(3 * timeout, [this, cause, generation = generation_] {
+    if (generation == generation_) {
+      on_failure_(0, cause);
+    }
+  });
+}
+
 void custodian::halt(std::function<void()> go_on) {
   message<proto::Halt> order;
   order.body.set_generation(++generation_);
@@ -62,8 +72,8 @@ void custodian::halt(std::function<void()> go_on) {
 void custodian::seat(proto::Service& service, std::span<const std::uint64_t> nodes, int shards) {
   std::vector<std::string> hosts;
   hosts.reserve(nodes.size());
-  for (const std::uint64_t node : nodes) {  // Containers may share a name, and hosts the loopback address.
-    hosts.push_back(members_.at(node).who.host() + " " + host_of(members_.at(node).who.address()));
+  for (const std::uint64_t node : nodes) {
+    hosts.push_back(place_of(members_.at(node).who));
   }
   service.set_shards(shards);
   service.clear_places();

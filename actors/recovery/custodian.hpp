@@ -76,14 +76,17 @@ public:
           }
         },
         [this, node, generation = generation_](const error& failure) {
-          if (generation == generation_ && failure.code() != errc::lost_peer) {
-            on_failure_(node, failure);
+          if (generation == generation_) {
+            failure.code() == errc::lost_peer ? expect_loss(failure) : on_failure_(node, failure);
           }
         });
   }
 
   /// Like `then`, for a part of one operation on each of several nodes.
   void then_all(std::vector<std::pair<std::uint64_t, future<void>>> parts, std::function<void()> go_on);
+
+  /// `cause` becomes a failure unless membership soon bears it out, and a generation starts.
+  void expect_loss(const error& cause);
 
   /// Ends every operation that is under way.
   void abandon() noexcept { ++generation_; }

@@ -80,7 +80,8 @@ row_changes rows_for(const row_pages& rows, int shard, int shards) {
       places.push_back(place);
     }
   }
-  return rows.gather({}, places);
+  buffer_pool once;
+  return rows.gather({}, places, once);
 }
 
 shard_values<row_store> assemble(const shard_layout& layout, std::vector<image> parts) {

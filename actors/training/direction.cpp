@@ -20,7 +20,7 @@ std::optional<error> direction::reason_to_stop() const {
   if (suspended_ || roll_.all_leaving() || (!has_trainers && !waits && roll_.count_trainers(true) > 0)) {
     return error{errc::cancelled, "the run was told to stop"};
   }
-  if (!has_trainers && !waits && !launcher_.may_replace()) {
+  if (!has_trainers && !waits && !expects_replacement()) {
     return last_loss_.value_or(error{errc::cancelled, "the last one has left"}).during("no trainer is left");
   }
   return std::nullopt;
@@ -121,7 +121,7 @@ void direction::build(proto::Rebuild order, std::int64_t step) {
 
   std::vector<std::pair<std::uint64_t, future<void>>> seen;
   for (const std::uint64_t node : std::span{cast_.nodes}.first(archive_ ? cast_.shards : 0)) {
-    if (const roll::entry& member = roll_.entries().at(node); !member.sees_folder) {
+    if (const roll::entry& member = roll_.entries().at(node); !member.has_held_shard) {
       const auto shard = handle_at<shard_actor>(self_, from_proto(member.enrolment.shard()), "shard");
       seen.emplace_back(node,
                         archive_.value().check_seen_by({shard, node, fmt::format("rank {}", member.rank())}));
@@ -181,7 +181,7 @@ void direction::on_built() {
   for (std::size_t i = 0; i < cast_.nodes.size(); ++i) {
     roll::entry& member = roll_.entries().at(cast_.nodes[i]);
     member.proven = true;
-    member.sees_folder = member.sees_folder || std::cmp_less(i, cast_.shards);
+    member.has_held_shard = member.has_held_shard || std::cmp_less(i, cast_.shards);
   }
   for (const std::uint64_t node : roll_.leavers()) {
     dismiss(node, why_dismissed());
@@ -239,8 +239,10 @@ void direction::assign_if_gathered() {
       most = std::max(most, seen.reached());
     }
   }
-  assignment_.set_replay_until(
-      std::max(assignment_.replay_until(), handled >= 0 ? handled : std::min(least, most)));
+  const bool is_sync = consistency::parse(plan().catalog().consistency()).is_sync();
+  const std::int64_t applied =
+      is_sync ? std::min(least, most) : step;  // Else it may have been behind them all.
+  assignment_.set_replay_until(std::max(assignment_.replay_until(), handled >= 0 ? handled : applied));
 
   // With no trainer left from before, nobody knows at which step the last was lost.
   assignment_.set_watched_throughout(assignment_.watched_throughout() ||

@@ -53,7 +53,7 @@ private:
   // The members: direction_members.cpp.
   void watch(const proto::Member& member);
   void on_gone(const proto::Member& member, const error& cause);
-  void on_failure(std::uint64_t node, const error& cause);
+  void on_failure(std::uint64_t node, const error& cause, bool as_shard);
   void start_if_gathered();
   void hand_over();
   void dismiss(std::uint64_t node, const result<void>& outcome);
@@ -68,6 +68,9 @@ private:
   // The generations: direction.cpp.
   void recast();
   [[nodiscard]] std::optional<error> reason_to_stop() const;
+  [[nodiscard]] bool expects_replacement() const {
+    return launcher_.may_replace(self_.node().now() - lost_at_);
+  }
   void await_replacement();
   void find_values();
   void build(proto::Rebuild order, std::int64_t step);
@@ -96,6 +99,7 @@ private:
   std::set<std::uint64_t> left_;
   std::vector<int> unrecovered_;
   std::optional<error> last_loss_;
+  time_point lost_at_ = self_.node().now();
   std::function<void()> cancel_timer_ = [] {};
 
   phase phase_ = phase::gathering;

@@ -20,7 +20,7 @@ direction::direction(actor_context& self)
     : self_{self},
       launcher_{node_core::of(self).service<launcher_hooks>()},
       roll_{self.node().size()},
-      custodian_{self, std::bind_front(&direction::on_failure, this)} {
+      custodian_{self, [this](std::uint64_t node, const error& cause) { on_failure(node, cause, true); }} {
   const std::map<int, proto::Member> members = node_core::of(self_).members();
   for (int rank = 0; rank < self_.node().size(); ++rank) {
     if (const auto found = members.find(rank); found != members.end()) {
@@ -72,8 +72,8 @@ void direction::enrol(const proto::Enrol& request, const deferred<>& call) {
       .then(
           self_, [] {},
           [this, node](const error& cause) {
-            if (cause.code() != errc::lost_peer && calls_.contains(node)) {
-              on_failure(node, cause);
+            if (calls_.contains(node)) {
+              cause.code() == errc::lost_peer ? custodian_.expect_loss(cause) : on_failure(node, cause, true);
             }
           });
   if (phase_ != phase::gathering) {
@@ -105,7 +105,7 @@ void direction::start_if_gathered() {
   }
   if (!roll_.has_had_trainer()) {
     // A job that starts with none waits for those who join it.
-    if (!launcher_.awaits_trainers && !(last_loss_ && launcher_.may_replace())) {
+    if (!launcher_.awaits_trainers && !(last_loss_ && expects_replacement())) {
       end(last_loss_ ? last_loss_->during("no trainer is left")
                      : error{errc::invalid_argument, "every member only hosts a shard, and none trains"});
     } else if (!launcher_.awaits_trainers) {
@@ -114,9 +114,13 @@ void direction::start_if_gathered() {
     }
     return;
   }
-  if (const result<void> settled = detail::attempt([this] { roll_.settle(); }); !settled) {
-    end(settled);
+  const auto misfits = detail::attempt([this] { return roll_.settle(); });
+  if (!misfits) {
+    end(misfits.failure());
     return;
+  }
+  for (const auto& [node, cause] : misfits.value()) {
+    dismiss(node, cause);
   }
   slices_ = plan().slices();
   if (plan().checkpoints()) {
@@ -168,6 +172,7 @@ void direction::on_gone(const proto::Member& member, const error& cause) {
   }
   last_loss_ = lost != nullptr ? roll_.blame(*lost, cause) : cause;
   assignment_.set_watched(true);
+  lost_at_ = self_.node().now();
   calm_snapshots_ = 0;
   unrecovered_.push_back(member.rank());
   if (lost != nullptr) {
@@ -176,9 +181,12 @@ void direction::on_gone(const proto::Member& member, const error& cause) {
   phase_ == phase::gathering ? start_if_gathered() : recast();
 }
 
-void direction::on_failure(std::uint64_t node, const error& cause) {
+void direction::on_failure(std::uint64_t node, const error& cause, bool as_shard) {
   // A newcomer that lacks the device, or does not see the checkpoints, must not end what runs without it.
-  if (const roll::entry* member = roll_.find(node); member != nullptr && !member->proven && trained_) {
+  const roll::entry* member = roll_.find(node);
+  if (member != nullptr && trained_ &&
+      (!member->proven || (as_shard && !member->has_held_shard && member->rank() >= self_.node().size()))) {
+    last_loss_ = cause;
     dismiss(node, cause);
     recast();
   } else {
@@ -192,7 +200,7 @@ void direction::end_part(const proto::EndTraining& notice) {
     return;
   }
   if (notice.has_cause() && !finished_) {
-    on_failure(notice.node(), from_proto(notice.cause()));
+    on_failure(notice.node(), from_proto(notice.cause()), false);
     return;
   }
   found->second.ended = true;

@@ -38,8 +38,8 @@ using director_actor = actor<
 /// functions run with the baton.
 struct launcher_hooks {
   std::function<void(const proto::RunEvent&)> on_event = [](const proto::RunEvent&) {};
-  /// Whether a process may yet be started in place of a lost one.
-  std::function<bool()> may_replace = [] { return false; };
+  /// Whether a process may yet be started in place of one that was lost that long ago.
+  std::function<bool(duration)> may_replace = [](duration) { return false; };
   /// Whether a run with no trainer waits for one to join.
   bool awaits_trainers = false;
 };

@@ -46,12 +46,21 @@ std::vector<std::uint64_t> roll::select(bool entry::* trait, bool wanted) const 
   return nodes;
 }
 
-void roll::settle() {
+std::map<std::uint64_t, error> roll::settle() {
   const auto& [first_rank, model] = *early_trainers_.begin();
-  for (const auto& [rank, other] : early_trainers_) {
-    check_same(model.plan(), first_rank, other.plan(), rank);
+  std::map<std::uint64_t, error> misfits;
+  for (const auto& [node, other] : entries_) {
+    try {
+      other.trains() ? check_same(model.plan(), first_rank, other.enrolment.plan(), other.rank()) : void();
+    } catch (const error& difference) {
+      if (other.rank() < size_) {
+        throw;
+      }
+      misfits.emplace(node, difference);
+    }
   }
   settled_ = true;
+  return misfits;
 }
 
 int roll::planned_trainers() const {

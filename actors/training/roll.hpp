@@ -29,7 +29,7 @@ public:
     proto::Enrol enrolment;
     bool leaving = false;
     bool proven = false;  ///< It has been part of a generation that was built.
-    bool sees_folder = false;
+    bool has_held_shard = false;
     std::optional<std::pair<std::int64_t, std::int64_t>> at;  ///< The step and slice that it is computing.
 
     [[nodiscard]] bool trains() const { return enrolment.has_trainer(); }
@@ -50,8 +50,9 @@ public:
   [[nodiscard]] std::vector<std::uint64_t> leavers() const { return select(&entry::leaving, true); }
   [[nodiscard]] std::vector<std::uint64_t> newcomers() const { return select(&entry::proven, false); }
 
-  /// Takes the first trainer's plan for the run's. Throws if another's differs. Needs a trainer to have come.
-  void settle();
+  /// Takes the first trainer's plan for the run's. Throws if that of a rank that the job started with
+  /// differs, and gives the later ones whose does. Needs a trainer to have come.
+  [[nodiscard]] std::map<std::uint64_t, error> settle();
   /// The first trainer's enrolment, once settled.
   [[nodiscard]] const proto::Enrol* first() const {
     return settled_ ? &early_trainers_.begin()->second : nullptr;

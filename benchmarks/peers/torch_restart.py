@@ -28,7 +28,7 @@ def build(kind: str) -> tuple[Any, Any]:
 
 
 def tell(name: str) -> None:
-    print(json.dumps({"name": name, "value": time.monotonic()}), flush=True)
+    os.write(1, (json.dumps({"name": name, "value": time.monotonic()}) + "\n").encode())  # In one piece.
 
 
 def main(kind: str, folder: Path) -> None:

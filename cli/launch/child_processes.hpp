@@ -27,7 +27,8 @@ struct child_command {
 struct child_exit {
   int rank;
   pid_t pid;
-  int status;  ///< As from waitpid.
+  int status;             ///< As from waitpid.
+  bool replaces = false;  ///< A launcher sets it for a process that it started in place of another.
 
   [[nodiscard]] bool succeeded() const noexcept { return status == 0; }
 

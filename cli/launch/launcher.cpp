@@ -87,7 +87,10 @@ void launcher::listen_to_node() {
   core->on_drop = forward;
   auto& hooks = core->service<launcher_hooks>();
   hooks.on_event = forward;
-  hooks.may_replace = [this] { return restarts_left_ > 0 || steady_clock::now() < replacement_due_.load(); };
+  hooks.may_replace = [this](duration since_loss) {
+    return (restarts_left_ > 0 && since_loss < 3 * exit_limit) ||
+           steady_clock::now() < replacement_due_.load();
+  };
   if (!core->job().head) {
     detail::future_access::when_ready(
         ended(home_, membership_of(home_)), [forward](const result<void>& outcome) {
@@ -111,6 +114,11 @@ pid_t launcher::spawn(int rank, child_command command) {
   const pid_t pid = children_.start(rank, command);
   running_.emplace(pid, child{rank, std::move(command)});
   return pid;
+}
+
+bool launcher::has_other_hosts() {
+  const std::vector<int> ranks = home_.members();
+  return node_core::of(home_).job().head && !ranks.empty() && ranks.back() >= size_;
 }
 
 void launcher::await_trainers() {
@@ -139,6 +147,7 @@ void launcher::write_off(child& dead) {
     replacement_due_ = steady_clock::now() + start_limit;
     --restarts_left_;
     newest_replacement_ = spawn(dead.rank, dead.command);
+    running_.at(newest_replacement_).replaces = true;
   }
 }
 
@@ -152,7 +161,7 @@ void launcher::take(const job_notice& notice) {
     if (child* dropped = own(gone->member())) {
       dropped->stuck_at = steady_clock::now() + exit_limit;
     }
-  } else if (event == nullptr || (event->kind() == proto::RunEvent::ENDED && event->has_failure())) {
+  } else if (event == nullptr || event->kind() == proto::RunEvent::ENDED) {
     stop_replacing();
   } else if (child* leaver =
                  event->kind() == proto::RunEvent::LEFT ? own(event->seats(0).member()) : nullptr) {
@@ -161,19 +170,20 @@ void launcher::take(const job_notice& notice) {
   notices_.push_back(notice);
 }
 
-void launcher::take(const child_event& event) {
+void launcher::take(child_event& event) {
   if (const auto* paused = std::get_if<child_pause>(&event);
       paused != nullptr && running_.contains(paused->pid)) {
     running_.at(paused->pid).silent_at =
         paused->stopped ? std::optional{steady_clock::now() + node_access(home_)->links().failure_timeout()}
                         : std::nullopt;
   }
-  if (const auto* ended = std::get_if<child_exit>(&event)) {
+  if (auto* ended = std::get_if<child_exit>(&event)) {
     node_core::of(home_).report_exit(ended->rank, ended->pid, "it " + ended->how());
     if (ended->pid == newest_replacement_) {
       replacement_due_ = time_point{};
     }
     child gone = std::move(running_.extract(ended->pid).mapped());
+    ended->replaces = gone.replaces;
     if (!ended->succeeded() && !(WIFSIGNALED(ended->status) && WTERMSIG(ended->status) == SIGTERM)) {
       write_off(gone);
     }

@@ -41,6 +41,8 @@ public:
   /// Those since the last call. `next_event` returns when one comes.
   [[nodiscard]] std::vector<job_notice> take_notices() { return std::exchange(notices_, {}); }
 
+  /// Whether this is the head, and the job has members that other launchers have started.
+  [[nodiscard]] bool has_other_hosts();
   /// A training run that has no trainer then waits for one to join.
   void await_trainers();
   /// From now on it replaces nobody.
@@ -61,12 +63,13 @@ private:
     std::optional<time_point> stuck_at;   // When it counts as dead, if it was dropped and does not exit.
     bool written_off = false;
     bool left = false;
+    bool replaces = false;
   };
 
   void listen_to_node();
   pid_t spawn(int rank, child_command command);
   void take(const job_notice& notice);
-  void take(const child_event& event);
+  void take(child_event& event);
   void check_deadlines();
   void write_off(child& dead);
 

@@ -113,7 +113,7 @@ report follow(launcher& job, report_queue& reports, job_progress& progress, bool
         job.children().finished() &&
         (progress.ended() || (!progress.started() && (ending_signal != 0 || !others_may_join)));
     if (!give_up_at && (progress.failure() || deserted)) {
-      const bool others_report = progress.ended() && !progress.failure() && !job.home().members().empty();
+      const bool others_report = progress.ended() && !progress.failure() && job.has_other_hosts();
       give_up_at = std::chrono::steady_clock::now() + (others_report ? result_limit : blame_limit);
     }
   }

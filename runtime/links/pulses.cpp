@@ -41,7 +41,7 @@ void pulses::beat() {
           [] {},
           [tell = std::weak_ptr{on_silent_}, id = node, seconds = std::chrono::duration<double>{timeout_}] {
             if (const auto alive = tell.lock()) {
-              (*alive)(id, make_error(errc::lost_peer, "it has been silent for {:g} s", seconds.count()));
+              (*alive)(id, make_error(errc::timed_out, "it has been silent for {:g} s", seconds.count()));
             }
           });
     }

@@ -20,4 +20,9 @@ namespace troupe {
   return address.substr(0, address.rfind(':'));
 }
 
+/// Equal for the members of one host. Containers may share a name, and hosts the loopback address.
+[[nodiscard]] inline std::string place_of(const proto::Member& member) {
+  return member.host() + " " + host_of(member.address());
+}
+
 }  // namespace troupe

@@ -54,7 +54,12 @@ public:
 private:
   node_core& core() { return node_core::of(self_); }
 
-  void depart(const proto::Departure& report) {
+  void depart(proto::Departure report) {
+    if (const link* route = core().links().link_to(report.reporter());
+        route != nullptr && route->peer().rank() == launcher_rank) {
+      report.set_reporter(head_);  // The word of any launcher counts.
+    }
+    report = roster_.arbitrate(std::move(report), self_.node().now(), core().links().failure_timeout());
     const bool was_formed = roster_.is_formed();  // Else the members find it in the roster.
     const std::optional<proto::Departure> departure = roster_.depart(report);
     if (!departure) {

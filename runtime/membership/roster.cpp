@@ -101,6 +101,22 @@ std::optional<proto::Departure> roster::depart(const proto::Departure& report) {
   return departure;
 }
 
+proto::Departure roster::arbitrate(proto::Departure report, time_point now, duration memory) {
+  const proto::Member* accuser = find(report.reporter());
+  const proto::Member* accused = find(report.member().node());
+  if (!report.silent() || accuser == nullptr || accused == nullptr || accuser->node() == head_) {
+    return report;
+  }
+  std::erase_if(accusations_, [&](const auto& entry) { return now - entry.second > memory; });
+  if (accusations_.contains({place_of(*accused), place_of(*accuser)})) {
+    report.set_reporter(accused->node());
+    *report.mutable_member() = *accuser;
+  } else {
+    accusations_[{place_of(*accuser), place_of(*accused)}] = now;
+  }
+  return report;
+}
+
 void roster::gather(const proto::Gather& request, responder<proto::Gathered> respond) {
   const proto::Member* member = find(request.node());
   if (member == nullptr) {

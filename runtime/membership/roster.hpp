@@ -2,6 +2,7 @@
 
 #include <troupe/messages/error.hpp>
 #include <troupe/messages/membership.pb.h>
+#include <troupe/runtime/time.hpp>
 
 #include <functional>
 #include <map>
@@ -33,6 +34,11 @@ public:
   /// Removes a member, and returns who it was. Returns nothing if it is gone already, or if its reporter is:
   /// of two members that report each other, only one is dropped.
   std::optional<proto::Departure> depart(const proto::Departure& report);
+
+  /// When two hosts cannot hear each other, their members accuse each other in turn, which would cost both.
+  /// So the first accusation picks the host that goes, and for `memory` after it those from that host are
+  /// turned round.
+  [[nodiscard]] proto::Departure arbitrate(proto::Departure report, time_point now, duration memory);
 
   /// Answers when every member has brought its value for that key.
   void gather(const proto::Gather& request, responder<proto::Gathered> respond);
@@ -72,6 +78,8 @@ private:
   std::vector<responder<proto::Roster>> joining_;
   std::vector<proto::Departure> departures_;
   std::map<std::string, gathering> gatherings_;
+  std::map<std::pair<std::string, std::string>, time_point>
+      accusations_;  // By the accuser's host and the other.
 };
 
 /// Such as "rank 2 (pid 311 on host b) was lost: the connection was closed".

@@ -185,6 +185,27 @@ def test_without_sync_the_event_says_that_the_bits_may_differ(launch, mode):
     assert job.until("done")["test_accuracy"] > 0.85
 
 
+def test_two_hosts_that_cannot_hear_each_other_cost_one_of_them():
+    undisturbed()
+    with hosts(3) as (head, *others), contextlib.ExitStack() as stack:
+
+        def on(host, *flags):
+            return Job(
+                stack.enter_context(started(*host.enter, TROUPE, "train", "--json", *flags, env=SECRET))
+            )
+
+        job = on(head, *JOB, "-n", 0, "--min-trainers", 3, "--listen", "0.0.0.0:7000", "--failure-timeout", 1)
+        first = on(others[0], "-n", 3, "--join", f"{head.address}:7000")
+        job.until("start")
+        second = on(others[1], "-n", 3, "--join", f"{head.address}:7000")
+        job.until("resumed", trainers=6)
+        for host, other in (others, others[::-1]):
+            host.ip(f"neighbour replace {other.address} dev eth0 lladdr 02:00:00:00:00:01")
+        job.ends_undisturbed()
+        assert sum(event["event"] == "lost" for event in job.events) == 3
+        assert sorted(host.process.wait(60) for host in (first, second)) == [0, 1]
+
+
 @pytest.mark.parametrize("fault", ["partition", "power"])
 def test_a_whole_host_is_cut_off_or_dies(fault):
     undisturbed()
@@ -194,7 +215,7 @@ def test_a_whole_host_is_cut_off_or_dies(fault):
             words = (*host.enter, TROUPE, "train", "--json", "-n", 2, *flags)
             return Job(stack.enter_context(started(*words, env=SECRET)))
 
-        job = on(near, *JOB, "--listen", f"{near.address}:7000", "--failure-timeout", 1)
+        job = on(near, *JOB, "--listen", "0.0.0.0:7000", "--failure-timeout", 1)
         job.until("start")
         other = on(far, "--join", f"{near.address}:7000")
         job.until("resumed", trainers=4)
@@ -224,6 +245,28 @@ def test_a_loop_of_ones_own_survives_a_freeze():
         output, errors = launcher.communicate(timeout=300)
     assert launcher.returncode == 0, errors
     assert re.findall(r"weights (\d+) on (\d)", output) == [(loop_weights(), "3")] * 3
+
+
+def test_the_head_of_a_loop_stays_for_the_hosts_that_have_joined():
+    with hosts(1) as (host,):
+        words = (*host.enter, TROUPE, "run")
+        with started(*words, "-n", 0, "--listen", "127.0.0.1:7000", "--", LOOPER, env=SECRET) as head:
+            done = run(*words, "-n", 1, "--join", "127.0.0.1:7000", "--", LOOPER, env=SECRET)
+            assert (done.returncode, head.wait(60)) == (0, 0), done.stderr
+    assert re.findall(r"weights (\d+)", done.stdout) == [loop_weights()]
+
+
+def test_a_replacement_that_comes_too_late_is_no_failure(tmp_path):
+    # Rank 1 dies at once, and its replacement waits until rank 0 has finished.
+    script = f"""
+        [ "$TROUPE_RANK" = 1 ] && mkdir once 2>/dev/null && kill -KILL $$
+        [ "$TROUPE_RANK" = 1 ] && read line < finished
+        "{LOOPER}" && echo > finished
+    """
+    os.mkfifo(tmp_path / "finished")
+    done = run(TROUPE, "run", "-n", 2, "--max-restarts", 3, "--", "sh", "-c", script, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("the run has ended") == 1
 
 
 def test_a_handler_that_outlasts_the_timeout_is_no_death():

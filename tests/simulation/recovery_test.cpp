@@ -323,6 +323,34 @@ BOOST_AUTO_TEST_CASE(a_client_is_told_the_version_that_the_service_went_back_to)
   });
 }
 
+BOOST_AUTO_TEST_CASE(it_is_told_also_if_the_call_that_met_the_loss_has_timed_out) {
+  cluster job{{.nodes = 4}};
+  with_service(job, 1, [&](node& home, parameter_client& client) {
+    init_plain(client, {.snapshot_interval = 1h});
+    client.push({{"w", spread(1)}});
+    job.freeze(2, 1s);
+    job.crash(1);
+    CHECK_THROWS("no answer within", client.pull_async({"w"}).within(100ms).get());
+    home.sleep(2s);
+    CHECK_THROWS("gone back to version 0", client.push({{"w", spread(1)}}));
+    BOOST_TEST(level(client.pull({"w"}).at(0)) == 0);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_run_whose_only_device_is_lost_ends_with_that_cause) {
+  cluster job{{.nodes = 3, .failure_timeout = 1s}};
+  job.run([&](node& home) {
+    training run = start_toy(home, {.samples = 9, .batch = 3, .device = "/task:2/cpu:0"});
+    job.at(job.elapsed() + 1min, [] {});
+    const auto loop = [&] {
+      while (training_step* step = run.next()) {
+        home.rank() == 2 ? job.crash(2) : take_toy_step(*step);
+      }
+    };
+    CHECK_THROWS("rank 2", loop());
+  });
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 }  // namespace

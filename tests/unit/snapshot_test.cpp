@@ -87,6 +87,25 @@ BOOST_AUTO_TEST_CASE(a_snapshot_holds_only_the_rows_that_were_touched) {
   BOOST_TEST((changes.places.size() == 2 && changes.keys.size() == 1 && changes.values.size() == 12));
 }
 
+BOOST_AUTO_TEST_CASE(many_rows_are_adopted_in_place_and_still_copied_on_writing) {
+  row_store source = empty_rows();
+  std::vector<std::uint64_t> keys(600'000);  // More than two pages.
+  std::iota(keys.begin(), keys.end(), 1);
+  const row_store::batch taken = source.take(keys);
+  std::iota(taken.slots[1].writable().values<float>().begin(),
+            taken.slots[1].writable().values<float>().end(), 0.0F);
+  source.put_back(taken);
+
+  row_store store = empty_rows();
+  fill_rows(store, {0}, -1);
+  store.adopt(source.changes(true));
+  const row_pages before = store.rows();
+  fill_rows(store, {400'000}, -2);
+  BOOST_TEST(std::ranges::all_of(
+      keys, [&](std::uint64_t key) { return before.row(key)[2] == static_cast<float>(2 * (key - 1)); }));
+  BOOST_TEST((store.rows().row(400'000)[2] == -2 && store.count_missing(keys) == 0));
+}
+
 BOOST_AUTO_TEST_CASE(copies_go_to_another_host_where_there_is_one) {
   const auto backups = [](const std::vector<std::string>& hosts, std::size_t shards) {
     std::vector<int> chosen;
