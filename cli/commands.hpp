@@ -19,6 +19,7 @@ namespace troupe::cli {
 inline constexpr int status_done = 0;
 inline constexpr int status_failed = 1;
 inline constexpr int status_bad_input = 2;
+inline constexpr int status_head_silent = 3;  ///< Only from a worker to its launcher.
 
 class usage_error : public error {
 public:

@@ -73,6 +73,10 @@ public:
       put(STDERR_FILENO, "troupe: the job has made up for every process that it lost\n");
       return succeed();
     }
+    if (run_outcome_ && !*run_outcome_ && run_outcome_->failure().code() == errc::lost_peer) {
+      throw run_outcome_->failure().during(
+          "the job failed");  // The first loss was not the one that ended it.
+    }
     const child_exit first = *std::ranges::min_element(failures_, {}, departure_of);
     const std::string& said = last_errors_[first.rank];
     fail(errc::lost_peer, "the job failed, first on rank {} (pid {}), which {}{}{}", first.rank, first.pid,

@@ -160,32 +160,41 @@ void train(troupe::node& node, const std::vector<std::string>& arguments) {
   const text data{node.disk().read_all(arguments[0])};
   const std::vector<float> first = random_matrix(hidden, inputs);
   const std::vector<float> second = random_matrix(classes, hidden);
-  troupe::training run{node,
-                       {{"first", first}, {"second", second}},
-                       {.samples = std::ssize(data.keys) - std::int64_t{context},
-                        .batch = 64,
-                        .epochs = std::stoi(arguments[1]),
-                        .slices = 4,
-                        .optimizer = {.type = "adam", .rate = 0.005},
-                        .tables = {{.name = "embeddings", .width = width}},
-                        .clip_norm = 5}};
-  double loss_sum = 0;
-  for (troupe::training_step* step = run.next(); step != nullptr;) {
-    for (troupe::slice& slice : step->slices()) {
-      train_slice(run, *step, slice, data);
+  double epoch_loss = 0;  // After a loss it goes back with the weights.
+  troupe::training run{
+      node,
+      {{"first", first}, {"second", second}},
+      {.samples = std::ssize(data.keys) - std::int64_t{context},
+       .batch = 64,
+       .epochs = std::stoi(arguments[1]),
+       .slices = 4,
+       .optimizer = {.type = "adam", .rate = 0.005},
+       .tables = {{.name = "embeddings", .width = width}},
+       .clip_norm = 5,
+       .save_state =
+           [&] { return std::string{reinterpret_cast<const char*>(&epoch_loss), sizeof epoch_loss}; },
+       .load_state =
+           [&](std::string_view bytes) {
+             bytes.copy(reinterpret_cast<char*>(&epoch_loss), sizeof epoch_loss);
+           }}};
+  for (bool more = true; more;) {
+    troupe::training_step* step = run.next();
+    more = step != nullptr;
+    epoch_loss += run.progress().loss_sum;
+    if (run.progress().ended_epoch()) {
+      if (run.trainer() == 0 && !(more && step->is_replay())) {
+        std::cout << "loss " << epoch_loss / static_cast<double>(data.keys.size() - context) << '\n'
+                  << std::flush;
+      }
+      epoch_loss = 0;
     }
-    step = run.next();
-    loss_sum += run.progress().loss_sum;
-    if (run.progress().ended_epoch() && run.trainer() == 0) {
-      std::cout << "loss " << std::exchange(loss_sum, 0) / static_cast<double>(data.keys.size() - context)
-                << '\n'
-                << std::flush;
+    for (troupe::slice& slice : more ? step->slices() : std::span<troupe::slice>{}) {
+      train_slice(run, *step, slice, data);
     }
   }
   for (std::size_t i = 2; i < arguments.size() && run.trainer() == 0; ++i) {
     print_neighbours(run, arguments[i], data.common);
   }
-  node.barrier();  // The rows are there for as long as every trainer keeps its run.
 }
 
 }  // namespace

@@ -144,6 +144,7 @@ void node_core::on_link_closed(link& closed, const error& reason) {
   const bool head_gone = closed.peer().node() == head_ && !cut_off_;
   if (head_gone) {
     cut_off_ = cause;
+    head_fell_silent_ = departure.silent();
   } else if (job_.head || !departure.left()) {
     report(departure);
   }

@@ -53,6 +53,7 @@ public:
   /// The id of the node on which membership lives.
   [[nodiscard]] std::uint64_t head() const noexcept { return head_; }
 
+  [[nodiscard]] bool head_fell_silent() const noexcept { return head_fell_silent_; }
   /// The members that this node is linked to, and itself if it has a rank, by rank.
   [[nodiscard]] std::map<int, proto::Member> members() const;
 
@@ -148,6 +149,7 @@ private:
   std::map<int, error> departed_;     // Why there is no link to a rank.
   std::set<std::uint64_t> unlinked_;  // Members that joining still waits for.
   std::shared_ptr<detail::future_state<void>> meshed_;
+  bool head_fell_silent_ = false;
   int lingering_ = 0;
   std::deque<loss> losses_;
   std::deque<std::shared_ptr<detail::future_state<loss>>> loss_watchers_;

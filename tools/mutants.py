@@ -1,12 +1,16 @@
-"""Breaks the rules of recovery one at a time, in a copy of the sources, and expects the chaos tests to notice."""
+"""Breaks the rules of recovery one at a time, and expects the chaos tests to notice: mutants.py BUILD.
 
-import shutil
+Each broken file is compiled apart and linked ahead of the library, so the sources and the build stay as they are.
+"""
+
+import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-COPY = ROOT / "build" / "mutants"
+PROGRAM = "bin/simulation_tests"
 
 # By rule: a file, a text that it holds once, and what replaces that.
 MUTANTS = {
@@ -28,35 +32,40 @@ MUTANTS = {
 }
 
 
-def chaos_passes() -> bool:
-    build = ["cmake", "--build", "build", "--target", "simulation_tests"]
-    subprocess.run(build, cwd=COPY, check=True, stdout=subprocess.DEVNULL)
-    test = [COPY / "build" / "bin" / "simulation_tests", "--run_test=chaos_test", "--color_output=no"]
-    done = subprocess.run(test, capture_output=True, text=True)
-    for line in [line for line in done.stdout.splitlines() if "error" in line][:1]:
-        print(f"    {line[:300]}")
-    return done.returncode == 0
+def link_mutant(build: Path, folder: Path, name: str, whole: str, broken: str) -> Path:
+    source = (ROOT / name).read_text()
+    if source.count(whole) != 1:
+        sys.exit(f"{name} no longer holds `{whole}` once")
+    (folder / "mutant.cpp").write_text(source.replace(whole, broken))
+    entries = json.loads((build / "compile_commands.json").read_text())
+    compiler = next(entry["command"] for entry in entries if entry["file"] == str(ROOT / name))
+    steps = subprocess.check_output(["ninja", "-t", "commands", PROGRAM], cwd=build, text=True)
+    for command in (
+        f"{compiler.split(' -o ')[0]} -o {folder}/mutant.o -c {folder}/mutant.cpp",
+        steps.splitlines()[-1].replace(f"-o {PROGRAM}", f"{folder}/mutant.o -o {folder}/tests"),
+    ):
+        subprocess.run(command, shell=True, cwd=build, check=True)
+    return folder / "tests"
 
 
-def main() -> int:
-    shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("build", "build-*", ".*"), dirs_exist_ok=True)
-    configure = ["cmake", "--preset", "release", "-DTROUPE_BUILD_TESTS=ON", "--log-level=WARNING"]
-    subprocess.run(configure, cwd=COPY, check=True, stdout=subprocess.DEVNULL)
-    if not chaos_passes():
-        sys.exit("the tests fail with no rule broken")
+def first_failure(program: Path) -> str | None:
+    words = [str(program), "--run_test=chaos_test", "--color_output=no"]
+    done = subprocess.run(words, capture_output=True, text=True)
+    errors = [line.partition("error: ")[2] for line in done.stdout.splitlines() if "error: " in line]
+    return None if done.returncode == 0 else (errors or [f"status {done.returncode}"])[0][:300]
+
+
+def main(build: Path) -> int:
+    if failure := first_failure(build / PROGRAM):
+        sys.exit(f"the tests fail with no rule broken: {failure}")
     missed = 0
-    for rule, (name, whole, broken) in MUTANTS.items():
-        source = (ROOT / name).read_text()
-        if source.count(whole) != 1:
-            sys.exit(f"{name} no longer holds `{whole}` once")
-        print(f"without {rule}:", flush=True)
-        (COPY / name).write_text(source.replace(whole, broken))
-        passes = chaos_passes()
-        (COPY / name).write_text(source)
-        print("    MISSED" if passes else "    caught", flush=True)
-        missed += passes
+    for rule, mutation in MUTANTS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            failure = first_failure(link_mutant(build, Path(folder), *mutation))
+        print(f"without {rule}: {f'caught {failure}' if failure else 'MISSED'}", flush=True)
+        missed += failure is None
     return 1 if missed else 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(Path(sys.argv[1]).resolve()))

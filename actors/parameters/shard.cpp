@@ -67,7 +67,12 @@ public:
               [&](const auto& call) { commit(in.body.service()).take(in.body, call); });
         },
         [this](const message<proto::Tally>& in) {
-          return serve<proto::Tallied>([&](const auto& call) { tally(in, call); });
+          return serve<proto::Tallied>([&](const auto& call) {
+            const int trainers = commit(in.body.service()).service().trainers();
+            tallies_.add(in, call);
+            check_in_step();
+            tallies_.answer_if_complete(trainers);
+          });
         },
         [this](const message<proto::Hold>& in) {
           return serve<proto::Held>([&](const auto& call) {
@@ -295,8 +300,7 @@ private:
 
   /// Calls `done` when the device has finished.
   void stop_engine(const error& cause, std::function<void()> done) {
-    std::ranges::for_each(std::exchange(tallying_, {}), [&](const auto& call) { call.fail(cause); });
-    tallies_.clear();
+    tallies_.dismiss(cause);
     after_halt_.push_back(std::move(done));
     const auto finish = [this] {
       halting_.reset();
@@ -348,31 +352,10 @@ private:
         .then(self_, [call] { call.reply(); }, [call](const error& failure) { call.fail(failure); });
   }
 
-  void tally(const message<proto::Tally>& request, const deferred<proto::Tallied>& call) {
-    const auto trainers = static_cast<std::size_t>(commit(request.body.service()).service().trainers());
-    tallying_.push_back(call);
-    tallies_.emplace(request.body.trainer(), request);
-    check_in_step();
-    if (tallies_.size() == trainers) {
-      const result<proto::Tallied> sums = sum_columns(std::exchange(tallies_, {}));
-      for (const auto& waiting : std::exchange(tallying_, {})) {
-        sums ? waiting.reply({sums.value()}) : waiting.fail(sums.failure());
-      }
-    }
-  }
-
   void check_in_step() {
-    const round_table& rounds = engine_->rounds();
-    for (const auto& [evaluating, content] : tallies_) {
-      for (int other = 0; other < engine_->service().trainers(); ++other) {
-        if (rounds.last_push(other) > rounds.last_push(evaluating)) {
-          self_.quit(make_error(errc::invalid_argument,
-                                "trainer {} evaluates while trainer {} takes a step; all must evaluate "
-                                "between the same two steps",
-                                evaluating, other));
-          return;
-        }
-      }
+    if (const result<void> agreed = tallies_.check_in_step(engine_->rounds(), engine_->service().trainers());
+        !agreed) {
+      self_.quit(agreed);
     }
   }
 
@@ -394,8 +377,7 @@ private:
   std::optional<error> broken_;  // Why a guarded service is beyond recovery.
   std::vector<std::pair<proto::Describe, deferred<proto::Service>>> describing_;
 
-  std::vector<deferred<proto::Tallied>> tallying_;
-  std::map<int, message<proto::Tally>> tallies_;
+  tally_sheet tallies_;
 };
 
 }  // namespace

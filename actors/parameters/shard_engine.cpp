@@ -14,16 +14,21 @@ future<std::shared_ptr<shard_engine>> shard_engine::start(actor_context& self, c
       future_access::chain(std::move(filled), [devices, layout = from.layout, name = from.service.device()] {
         return devices.open_async(name, shard_work::operator_types(layout->contents));
       });
-  return future_access::chain(std::move(opened), [&self, devices, values, from](const device& home) {
-    shard_work work{*from.layout, devices.operators()};
-    work.load(*values);
-    return future_access::transform(
-        device_session::of(home).submit(std::move(work).finish(), detail::patience::unlimited),
-        [=, &self](const auto& done) {
-          std::ignore = done.value();
-          return std::make_shared<shard_engine>(self, devices, from, home, std::move(*values));
-        });
-  });
+  return future_access::chain(
+      std::move(opened), [&self, devices, values, from, rank = self.node().rank()](const device& home) {
+        if (!device_session::of(home).is_local()) {
+          refuse("a shard's device must be on its own node, and '{}' is not on rank {}",
+                 from.service.device(), rank);
+        }
+        shard_work work{*from.layout, devices.operators()};
+        work.load(*values);
+        return future_access::transform(
+            device_session::of(home).submit(std::move(work).finish(), detail::patience::unlimited),
+            [=, &self](const auto& done) {
+              std::ignore = done.value();
+              return std::make_shared<shard_engine>(self, devices, from, home, std::move(*values));
+            });
+      });
 }
 
 shard_engine::shard_engine(actor_context& self, device_manager devices, const origin& from, device opened,

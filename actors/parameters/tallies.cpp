@@ -37,4 +37,39 @@ result<proto::Tallied> sum_columns(const std::map<int, message<proto::Tally>>& t
   return tallied;
 }
 
+void tally_sheet::add(const message<proto::Tally>& tally, const deferred<proto::Tallied>& call) {
+  tallies_.emplace(tally.body.trainer(), tally);
+  calls_.push_back(call);
+}
+
+result<void> tally_sheet::check_in_step(const round_table& rounds, int trainers) const {
+  for (const auto& [evaluating, content] : tallies_) {
+    for (int other = 0; other < trainers; ++other) {
+      if (rounds.last_push(other) > rounds.last_push(evaluating)) {
+        return make_error(errc::invalid_argument,
+                          "trainer {} evaluates while trainer {} takes a step; all must evaluate between the "
+                          "same two steps",
+                          evaluating, other);
+      }
+    }
+  }
+  return {};
+}
+
+void tally_sheet::answer_if_complete(int trainers) {
+  if (std::cmp_equal(tallies_.size(), trainers)) {
+    const result<proto::Tallied> sums = sum_columns(std::exchange(tallies_, {}));
+    for (const auto& waiting : std::exchange(calls_, {})) {
+      sums ? waiting.reply({sums.value()}) : waiting.fail(sums.failure());
+    }
+  }
+}
+
+void tally_sheet::dismiss(const error& cause) {
+  tallies_.clear();
+  for (const auto& waiting : std::exchange(calls_, {})) {
+    waiting.fail(cause);
+  }
+}
+
 }  // namespace troupe

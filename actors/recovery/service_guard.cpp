@@ -1,5 +1,6 @@
 #include <troupe/actors/recovery/custodian.hpp>
 #include <troupe/actors/recovery/head_actors.hpp>
+#include <troupe/actors/recovery/launcher_hooks.hpp>
 #include <troupe/actors/recovery/service_guard.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/supervision.hpp>
@@ -19,13 +20,13 @@ using guard_actor = actor<takes<proto::AwaitFirstSnapshot>>;
 class guard_state {
 public:
   using interface = guard_actor;
-  static constexpr const char* name = "guard";
+  static constexpr const char* name = "the parameter service";
 
   guard_state(actor_context& self, proto::Service service)
       : self_{self},
         service_{std::move(service)},
         custodian_{self, [&self](std::uint64_t, const error& cause) { self.quit(cause); }} {
-    const node_core& core = node_core::of(self_);
+    node_core& core = node_core::of(self_);
     for (const proto::Service::Place& place : service_.places()) {
       const link* route = core.links().link_to(place.shard().node());
       if (route == nullptr && place.shard().node() != core.self().node()) {
@@ -35,6 +36,10 @@ public:
       const proto::Member& who = route != nullptr ? route->peer() : core.self();
       custodian_.add({who, place.shard()});
       nodes_.push_back(who.node());
+      proto::RunEvent event;
+      event.set_kind(proto::RunEvent::IRREPLACEABLE);
+      *event.add_seats()->mutable_member() = who;
+      core.service<launcher_hooks>().on_event(event);
       watch_node(self_, who.node(), [this, who](const error& cause) { go_back(who, cause); });
     }
     custodian_.adopt(service_, nodes_);

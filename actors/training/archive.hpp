@@ -32,6 +32,7 @@ public:
   [[nodiscard]] future<void> check_seen_by(const shard_set::member& shard) const {
     return keeper_->check_seen_by({&shard, 1});
   }
+  [[nodiscard]] std::int64_t newest_step() const { return keeper_->newest_step(); }
   /// Whether a save that was due by this step has not been made.
   [[nodiscard]] bool owes(std::int64_t step, bool is_ending) const;
   /// Both say how it went. The first is for shards that are idle. A step that has been saved is not saved

@@ -171,8 +171,9 @@ bool direction::report(const proto::SavedCheckpoint& saved) {
 void direction::on_built() {
   const proto::Service& service = custodian_.shards().service().body;
   if (stopping_) {
-    end(stopping_->code() == errc::cancelled
-            ? error{errc::cancelled, fmt::format("{} after step {}", stopping_->what(), service.first_step())}
+    end(stopping_->code() == errc::cancelled && archive_.value().newest_step() >= 0
+            ? error{errc::cancelled, fmt::format("{}, and its newest checkpoint is of step {}",
+                                                 stopping_->what(), archive_.value().newest_step())}
             : *stopping_);
     return;
   }
@@ -187,6 +188,10 @@ void direction::on_built() {
     dismiss(node, why_dismissed());
   }
   recover_ranks();
+  if (finished_ && !has_readers()) {
+    end({});
+    return;
+  }
   if (std::ssize(cast_.trainers) < std::max(plan().min_trainers(), 1) && !finished_) {
     report_waiting();
   }
@@ -327,6 +332,8 @@ void direction::finish(const proto::Finish& request, const deferred<>& call) {
   }
   const auto release = [this] {
     finished_ = true;
+    recover_ranks();
+    last_first_ = roll_.entries().at(cast_.trainers.front()).rank();
     for (auto& [node, open] : calls_) {
       if (const auto waiting = std::exchange(open.finish, std::nullopt)) {
         waiting->reply();

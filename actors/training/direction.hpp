@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/actors/recovery/custodian.hpp>
+#include <troupe/actors/recovery/launcher_hooks.hpp>
 #include <troupe/actors/training/archive.hpp>
 #include <troupe/actors/training/director.hpp>
 #include <troupe/actors/training/roll.hpp>
@@ -58,6 +59,7 @@ private:
   void hand_over();
   void dismiss(std::uint64_t node, const result<void>& outcome);
   void end(const result<void>& outcome);
+  void recover(int rank);
   void recover_ranks();
   /// Whether a trainer may still read rows, once the run is finished.
   [[nodiscard]] bool has_readers();
@@ -106,6 +108,7 @@ private:
   bool handing_over_ = false;
   bool trained_ = false;           // Trainers have had an assignment, and with it lost their first weights.
   bool finished_ = false;          // All of them have had the final weights.
+  int last_first_ = -1;            // The rank that was the first trainer then, until its loop has ended.
   bool suspended_ = false;         // The launcher wants the run to stop.
   std::optional<error> stopping_;  // Why this generation only writes a checkpoint, or why the run is over.
 

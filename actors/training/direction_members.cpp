@@ -28,6 +28,7 @@ direction::direction(actor_context& self)
       watch(found->second);
     } else {
       unrecovered_.push_back(rank);
+      last_loss_ = node_core::of(self_).node_of_rank(rank).failure();
     }
   }
 }
@@ -163,7 +164,7 @@ void direction::on_gone(const proto::Member& member, const error& cause) {
   const bool was_awaited = awaited_.erase(member.node()) > 0;
   if (lost == nullptr && !was_awaited) {  // It had handed its part over, or never had one.
     if (!stopping_ && (phase_ != phase::over || left_.contains(member.node()))) {
-      self_.node().recovered(member.rank());
+      recover(member.rank());
     }
     return;
   }
@@ -204,6 +205,7 @@ void direction::end_part(const proto::EndTraining& notice) {
     return;
   }
   found->second.ended = true;
+  last_first_ = roll_.entries().at(notice.node()).rank() == last_first_ ? -1 : last_first_;
   if (!has_readers()) {
     end({});
   }
@@ -260,8 +262,15 @@ void direction::end(const result<void>& outcome) {
   }
 }
 
+void direction::recover(int rank) {
+  if (rank !=
+      last_first_) {  // Nobody takes over what that one does after the loop, such as saving the result.
+    self_.node().recovered(rank);
+  }
+}
+
 void direction::recover_ranks() {
-  std::ranges::for_each(std::exchange(unrecovered_, {}), [this](int rank) { self_.node().recovered(rank); });
+  std::ranges::for_each(std::exchange(unrecovered_, {}), [this](int rank) { recover(rank); });
 }
 
 }  // namespace troupe

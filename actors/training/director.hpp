@@ -4,8 +4,6 @@
 #include <troupe/messages/training.pb.h>
 #include <troupe/runtime/actor.hpp>
 
-#include <functional>
-
 namespace troupe {
 
 /// One for each training run, beside membership. It knows the run's members, gives each generation its
@@ -33,16 +31,6 @@ using director_actor = actor<
 
 /// The director of the next run that this node takes part in. Each member's n-th run is the same one.
 [[nodiscard]] future<director_actor> find_next_director(node& home);
-
-/// What a launcher and the directors on its node know of each other. It is a service of that node, and its
-/// functions run with the baton.
-struct launcher_hooks {
-  std::function<void(const proto::RunEvent&)> on_event = [](const proto::RunEvent&) {};
-  /// Whether a process may yet be started in place of one that was lost that long ago.
-  std::function<bool(duration)> may_replace = [](duration) { return false; };
-  /// Whether a run with no trainer waits for one to join.
-  bool awaits_trainers = false;
-};
 
 /// Has every run of this head write a checkpoint and end, as if all their members were leaving.
 void suspend_runs(node& head);

@@ -126,10 +126,8 @@ error roll::blame(const entry& lost, const error& cause) {
   }
   const auto [step, slice] = *lost.at;
   if (++losses_[*lost.at] == fatal_losses) {
-    poison_ =
-        make_error(errc::lost_peer,
-                   "slice {} of step {} kills every process that takes it: {} were lost at it, and last {}",
-                   slice, step, fatal_losses, cause.what());
+    poison_ = make_error(errc::lost_peer, "slice {} of step {} kills every process that takes it; last, {}",
+                         slice, step, cause.what());
   }
   return make_error(cause.code(), "{}, while it computed slice {} of step {}", cause.what(), slice, step);
 }

@@ -1,3 +1,4 @@
+#include <troupe/actors/recovery/launcher_hooks.hpp>
 #include <troupe/actors/training/director.hpp>
 #include <troupe/cli/launch/launcher.hpp>
 #include <troupe/messages/failure.hpp>
@@ -143,7 +144,7 @@ void launcher::die_of(int number) {
 }
 
 void launcher::write_off(child& dead) {
-  if (!std::exchange(dead.written_off, true) && !dead.left && restarts_left_ > 0) {
+  if (!std::exchange(dead.written_off, true) && !dead.is_last && restarts_left_ > 0) {
     replacement_due_ = steady_clock::now() + start_limit;
     --restarts_left_;
     newest_replacement_ = spawn(dead.rank, dead.command);
@@ -163,9 +164,10 @@ void launcher::take(const job_notice& notice) {
     }
   } else if (event == nullptr || event->kind() == proto::RunEvent::ENDED) {
     stop_replacing();
-  } else if (child* leaver =
-                 event->kind() == proto::RunEvent::LEFT ? own(event->seats(0).member()) : nullptr) {
-    leaver->left = true;
+  } else if (event->kind() == proto::RunEvent::LEFT || event->kind() == proto::RunEvent::IRREPLACEABLE) {
+    if (child* last = own(event->seats(0).member())) {
+      last->is_last = true;
+    }
   }
   notices_.push_back(notice);
 }

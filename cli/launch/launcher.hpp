@@ -62,7 +62,7 @@ private:
     std::optional<time_point> silent_at;  // When it counts as lost, if it is stopped.
     std::optional<time_point> stuck_at;   // When it counts as dead, if it was dropped and does not exit.
     bool written_off = false;
-    bool left = false;
+    bool is_last = false;  // Nobody takes its place.
     bool replaces = false;
   };
 

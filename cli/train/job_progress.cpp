@@ -48,9 +48,12 @@ void job_progress::take(const proto::RunEvent& event) {
         display_.checkpoint(event.checkpoint());
       }
       break;
-    default:
+    case proto::RunEvent::ENDED:
       ended_ = true;
       failure_ = event.has_failure() ? std::optional{from_proto(event.failure())} : std::nullopt;
+      break;
+    default:
+      break;
   }
 }
 

@@ -5,6 +5,7 @@
 #include <troupe/cli/train/progress_display.hpp>
 #include <troupe/cli/train/workers.hpp>
 #include <troupe/messages/failure.hpp>
+#include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/node_core.hpp>
 
 #include <chrono>
@@ -60,11 +61,14 @@ int join_training(const train_flags& given) {
   if (terminated) {
     job.die_of(SIGTERM);
   }
-  if (!outcome.ready()) {
+  // Its workers may have been a few heartbeats quicker to miss the head.
+  const duration lead = node_access(job.home())->links().failure_timeout() / 5;
+  const result<message<proto::TrainReport>> told = std::move(outcome).within(lead).wait();
+  if (!told && told.failure().code() == errc::timed_out) {
     fail(errc::lost_peer, "this host has no process left in the job: rank {} (pid {}) {}",
          failed.value().rank, failed.value().pid, failed.value().how());
   }
-  const proto::TrainReport last = outcome.get().body;
+  const proto::TrainReport last = told.value().body;
   if (last.has_failure()) {
     throw from_proto(last.failure());
   }

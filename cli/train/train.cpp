@@ -13,6 +13,7 @@
 #include <troupe/messages/failure.hpp>
 
 #include <openssl/sha.h>
+#include <sys/wait.h>
 
 #include <mutex>
 #include <set>
@@ -107,6 +108,11 @@ report follow(launcher& job, report_queue& reports, job_progress& progress, bool
         fail(errc::cancelled, "the job was interrupted");
       }
       job.terminate();
+    }
+    if (const auto* ended = std::get_if<child_exit>(&event);
+        ended != nullptr && WIFEXITED(ended->status) && WEXITSTATUS(ended->status) == status_head_silent) {
+      fail(errc::lost_peer,
+           "this launcher was silent for longer than --failure-timeout, so its workers have stopped");
     }
     // While the run is under way, its director decides.
     const bool deserted =

@@ -11,6 +11,7 @@
 #include <troupe/messages/array_header.hpp>
 #include <troupe/messages/copy_bytes.hpp>
 #include <troupe/messages/failure.hpp>
+#include <troupe/runtime/node_core.hpp>
 
 #include <algorithm>
 #include <csignal>
@@ -253,6 +254,9 @@ int work(std::span<const std::string> arguments) {
     return status_done;
   } catch (const std::exception&) {
     const error cause = error::from();
+    if (node_access(home)->head_fell_silent()) {
+      return status_head_silent;
+    }
     if (cause.code() == errc::cancelled || cause.code() == errc::lost_peer) {  // The launcher knows.
       return cause.code() == errc::cancelled ? status_done : status_failed;
     }

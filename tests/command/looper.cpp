@@ -1,4 +1,4 @@
-// A training loop of a user's own, which prints a hash of its weights: test_looper [slow|poison]
+// A training loop of a user's own, which prints a hash of its weights: test_looper [slow|poison|unsaved]
 
 #include <troupe/actors/training/training.hpp>
 #include <troupe/runtime/node_core.hpp>
@@ -39,6 +39,9 @@ void loop(const std::string& mode) {
       }
       part.report(0);
     }
+  }
+  if (mode == "unsaved") {
+    run.trainer() == 0 ? static_cast<void>(raise(SIGKILL)) : static_cast<void>(node.next_loss().get());
   }
   const std::span bytes = std::as_bytes(run.weights());
   std::cout << "weights "

@@ -172,6 +172,14 @@ def test_without_membership_everyone_stops_and_the_same_command_resumes(launch, 
     assert done["weights_sha256"] == undisturbed()
 
 
+def test_a_launcher_that_wakes_too_late_ends_too(launch, tmp_path):
+    job = launch(*JOB, "--checkpoint", tmp_path, "--failure-timeout", 0.5, "--min-trainers", 1).under_way()
+    with must_end(job.pids):
+        job.process.send_signal(signal.SIGSTOP)
+    job.process.send_signal(signal.SIGCONT)
+    assert "this launcher was silent" in job.failure()
+
+
 def first_worker_of(job):
     pid = job.process.pid
     return Path("/proc", Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])
@@ -279,3 +287,10 @@ def test_a_slice_that_kills_is_named():
     assert done.returncode == 1
     assert "slice 2 of step 30 kills every process that takes it" in done.stderr
     assert done.stderr.count("was killed by SIGKILL\n") < 10
+    assert "slice 2 of step 30" in run(TROUPE, "run", "-n", 2, "--", LOOPER, "poison").stderr.splitlines()[-1]
+
+
+def test_a_first_trainer_that_is_lost_after_the_loop_fails_the_job():
+    done = run(TROUPE, "run", "-n", 2, "--", LOOPER, "unsaved")
+    assert done.returncode == 1
+    assert "first on rank 0" in done.stderr

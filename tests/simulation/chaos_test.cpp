@@ -88,6 +88,7 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
     }
   }
   std::string ending;
+  bool has_begun = false;
   std::vector<std::weak_ptr<void>> living(plan.trainers + plan.hosts);
   std::function<void()> heal = [&] {
     for (int rank = 0; rank < std::ssize(living) && ending.empty(); ++rank) {
@@ -109,15 +110,18 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
         return;
       }
       calm.seen.train(home, plan.options, [&](training& /*run*/, training_step* step) {
+        has_begun = true;
         ending = step == nullptr ? "finished" : ending;
         // Long enough, now and then, to sleep through a whole recovery.
         home.sleep(plan.pick(16) == 0 ? 12ms : 1ms);
       });
     } catch (const error& failure) {
       const std::string text = failure.what();
-      for (const char* end : {"the run has ended", "told to stop", "every copy of a part"}) {
+      for (const char* end :
+           {"the run has ended", "told to stop", "every copy of a part", "no trainer is left"}) {
         ending = ending.empty() && text.find(end) != std::string::npos ? end : ending;
       }
+      BOOST_CHECK(!has_begun || ending != "no trainer is left");
       BOOST_CHECK_MESSAGE(failure.code() == errc::lost_peer || failure.code() == errc::cancelled, text);
     }
   });
@@ -143,11 +147,14 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
               const std::string ending = endure(job, plan, calm.at(plan.with_table ? 1 : 0));
               ++endings[ending];
               const bool finished = ending == "finished" || ending == "the run has ended";
-              BOOST_CHECK_MESSAGE(finished ||
-                                      (ending == "told to stop" && plan.sort != ordeal::kind::one_fault &&
-                                       plan.faults.terminations > 0) ||
-                                      (ending == "every copy of a part" && plan.sort == ordeal::kind::storm),
-                                  "the run ended with '" << ending << "'");
+              BOOST_CHECK_MESSAGE(
+                  finished ||
+                      (ending == "told to stop" && plan.sort != ordeal::kind::one_fault &&
+                       plan.faults.terminations > 0) ||
+                      (ending == "every copy of a part" && plan.sort == ordeal::kind::storm) ||
+                      // With every trainer gone before it has come, the run never learns that it should wait.
+                      (ending == "no trainer is left" && plan.sort != ordeal::kind::one_fault),
+                  "the run ended with '" << ending << "'");
               if (plan.sort == ordeal::kind::storm_with_checkpoints) {
                 BOOST_CHECK(survey_folder(job.disk(), "saved").damaged.empty());
               }

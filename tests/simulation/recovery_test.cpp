@@ -339,15 +339,16 @@ BOOST_AUTO_TEST_CASE(it_is_told_also_if_the_call_that_met_the_loss_has_timed_out
 
 BOOST_AUTO_TEST_CASE(a_run_whose_only_device_is_lost_ends_with_that_cause) {
   cluster job{{.nodes = 3, .failure_timeout = 1s}};
+  job.at(1min, [] {});  // Beyond the director's deadline, which alone keeps no simulation going.
   job.run([&](node& home) {
+    if (home.rank() == 2) {
+      host_shard(home);
+      return;
+    }
     training run = start_toy(home, {.samples = 9, .batch = 3, .device = "/task:2/cpu:0"});
-    job.at(job.elapsed() + 1min, [] {});
-    const auto loop = [&] {
-      while (training_step* step = run.next()) {
-        home.rank() == 2 ? job.crash(2) : take_toy_step(*step);
-      }
-    };
-    CHECK_THROWS("rank 2", loop());
+    take_toy_step(*run.next());
+    job.crash(2);
+    CHECK_THROWS("rank 2", run.next());
   });
 }
 

@@ -209,6 +209,8 @@ BOOST_AUTO_TEST_CASE(mistakes_are_named) {
     CHECK_THROWS("no device fits '/device:GPU:*'",
                  start_toy(home, {.samples = 1, .batch = 1, .device = "gpu"}));
 
+    CHECK_THROWS("must be on its own node",
+                 start_toy(home, {.samples = 1, .batch = 1, .device = "/task:0/cpu:0"}));
     training run = start_toy(home, usual());
     training_step* step = run.next();
     CHECK_THROWS("has not been reported", run.next());

@@ -60,7 +60,6 @@ inline std::vector<double> train_table_toy(
   const array rows = run.rows("t", std::vector<std::uint64_t>{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11});
   all.insert(all.end(), rows.values<float>().begin(), rows.values<float>().end());
   all.push_back(losses);
-  run.evaluate(0, 1, nullptr);  // So that no trainer ends the run while another reads rows.
   return all;
 }
 
