@@ -9,7 +9,7 @@ from collections.abc import Callable
 from collectives import cached, crowded, moves, shm, stalls, tcp
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
 from parameters import optimizers, service, step, tables
-from recovery import recovery
+from recovery import recovery, snapshots
 
 ROUNDS = 3
 
@@ -90,6 +90,7 @@ def main() -> None:
             service,
             tables,
             recovery,
+            snapshots,
             shm,
             cached,
             tcp,

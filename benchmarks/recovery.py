@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from harness import BIN, HERE, TROUPE, compare, on_loopback_only, records_of, spread, take_turns
+from harness import BIN, HERE, TROUPE, compare, on_loopback_only, records_of, spread
 
 ROUNDS = 3
 STEPS_AN_EPOCH = 469
@@ -102,13 +102,20 @@ def recovery() -> None:
         peak = max(column(bare, "megabytes"))
         print(f"| {job} | {spread(without)} | {spread(with_them)} | {ratio:.2f} | {peak:.0f} |")
 
-    def epochs(milliseconds: int) -> Callable[[], list[float]]:
-        return lambda: [
+
+def snapshots() -> None:
+    """the default job with snapshots, and without"""
+
+    def epochs(milliseconds: int) -> list[float]:
+        return [
             record["seconds"]
             for record in records_of(BIN / "bench_snapshots", milliseconds)
             if record["event"] == "epoch" and record["epoch"] > 1
         ]
 
     intervals = {"No snapshots": 10**9, "One a second, the default": 1000, "50 a second": 20}
-    times = take_turns({name: epochs(interval) for name, interval in intervals.items()}, 5)
+    times: dict[str, list[float]] = {name: [] for name in intervals}
+    for _ in range(25):  # The effect is smaller than that of a fixed place in the order.
+        for name in random.sample(list(intervals), len(intervals)):
+            times[name] += epochs(intervals[name])
     compare("Seconds an epoch of `troupe train -n 2`", times)

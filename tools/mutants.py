@@ -1,6 +1,6 @@
 """Breaks the rules of recovery one at a time, and expects the chaos tests to notice: mutants.py BUILD.
 
-Each broken file is compiled apart and linked ahead of the library, so the sources and the build stay as they are.
+Each broken file is compiled apart and linked ahead of the library, so sources and build stay as they are.
 """
 
 import json

@@ -9,12 +9,13 @@ namespace troupe {
 
 using detail::future_access;
 
-future<void> enrol(node& home, const director_actor& director, proto::Enrol request) {
+future<void> enrol(node& home, const director_actor& director, const proto::Enrol& own) {
   node_core& core = node_core::of(home);
   const shard_actor shard = spawn_shard(home);
-  *request.mutable_member() = core.self();
-  *request.mutable_shard() = address_of(home, shard);
-  request.set_timeout_nanoseconds(core.options().timeout.count());
+  message<proto::Enrol> request{own};
+  *request.body.mutable_member() = core.self();
+  *request.body.mutable_shard() = address_of(home, shard);
+  request.body.set_timeout_nanoseconds(core.options().timeout.count());
   std::shared_ptr<void> deferral = core.home()->defer_termination([&core, director] {
     message<proto::Leave> notice;
     notice.body.set_node(core.self().node());
@@ -22,8 +23,7 @@ future<void> enrol(node& home, const director_actor& director, proto::Enrol requ
   });
   const auto over = std::make_shared<detail::future_state<void>>(core.home());
   future_access::when_ready(
-      detail::typed_call(home, director, message<proto::Enrol>{std::move(request)},
-                         detail::patience::unlimited),
+      detail::typed_call(home, director, std::move(request), detail::patience::unlimited),
       [&core, shard, over, deferral = std::move(deferral)](const result<void>& outcome) mutable {
         deferral.reset();
         std::ignore = detail::attempt([&] { stop(core.handle(), shard); });  // The node may be gone.

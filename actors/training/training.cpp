@@ -73,7 +73,7 @@ struct training::client {
 
   /// Calls the trainer, and gives what `use` makes of its answer.
   template <class Request, class Use>
-  static auto ask(const std::shared_ptr<client>& self, message<Request> request, Use use) {
+  static auto ask(const std::shared_ptr<client>& self, message<Request> request, const Use& use) {
     self->now = phase::waiting;
     // The trainer's own calls have the time limit, and their errors say more.
     return future_access::transform(

@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <csignal>
 #include <utility>
 
@@ -37,10 +38,10 @@ node start_node(const launch_flags& flags, int size) {
   job_settings job{.address = flags.join, .rank = launcher_rank, .size = size, .head = flags.join.empty()};
   checking_input([&] {
     job.lane = explain_failure([] { return "--lane"; }, [&] { return parse_lane(flags.lane); });
-    if (!(flags.failure_timeout >= 0.1 && flags.failure_timeout <= 1e6)) {
+    if (std::isnan(flags.failure_timeout) || flags.failure_timeout < 0.1 || flags.failure_timeout > 1e6) {
       refuse("--failure-timeout: {} is not from 0.1 to 1000000 seconds", flags.failure_timeout);
     }
-    if (!secret_from_environment() && !(flags.join.empty() && flags.listen.empty())) {
+    if (!secret_from_environment() && (!flags.join.empty() || !flags.listen.empty())) {
       refuse("{} needs the job's secret; set TROUPE_TOKEN, to the same on every host",
              job.head ? "--listen" : "--join");
     }
@@ -186,7 +187,8 @@ void launcher::take(child_event& event) {
     }
     child gone = std::move(running_.extract(ended->pid).mapped());
     ended->replaces = gone.replaces;
-    if (!ended->succeeded() && !(WIFSIGNALED(ended->status) && WTERMSIG(ended->status) == SIGTERM)) {
+    const bool was_told_to = WIFSIGNALED(ended->status) && WTERMSIG(ended->status) == SIGTERM;
+    if (!ended->succeeded() && !was_told_to) {
       write_off(gone);
     }
   }

@@ -10,7 +10,7 @@ namespace troupe::cli {
 void job_progress::lose(const proto::Member& member, const std::string& reason) {
   if (gone_.emplace(member.rank(), member.pid()).second && !done_) {
     const auto show = [this, rank = member.rank(), reason] { display_.lost(rank, reason); };
-    started_ ? show() : after_start_.push_back(show);
+    started_ ? show() : static_cast<void>(after_start_.emplace_back(show));
   }
 }
 
@@ -68,11 +68,10 @@ void job_progress::take(const message<proto::TrainReport>& report) {
     }
   } else if (body.kind() == proto::TrainReport::DONE) {
     done_ = done_ ? done_ : report;
-  } else if (const error cause = from_proto(body.failure()); body.had_part()) {
-    throw error{cause};
-  } else if (started_) {  // The run goes on without it.
+  } else if (const error cause = from_proto(body.failure());
+             started_ && !body.had_part()) {  // The run goes on without it.
     fmt::print(stderr, "troupe: warning: rank {} cannot take part: {}\n", body.rank(), cause.what());
-  } else if (cause.code() == errc::invalid_argument) {
+  } else if (!started_ && cause.code() == errc::invalid_argument) {
     throw usage_error{cause};
   } else {
     throw error{cause};

@@ -238,8 +238,8 @@ void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob
 int work(std::span<const std::string> arguments) {
   std::ignore =
       std::signal(SIGINT, SIG_IGN);  // A terminal sends it to every process, and the launcher acts on it.
-  if (std::getenv("TROUPE_RANK") == nullptr ||
-      (!arguments.empty() && arguments.size() != 5)) {  // NOLINT(concurrency-mt-unsafe)
+  const bool has_rank = std::getenv("TROUPE_RANK") != nullptr;  // NOLINT(concurrency-mt-unsafe)
+  if (!has_rank || (!arguments.empty() && arguments.size() != 5)) {
     throw usage_error{{errc::invalid_argument, "workers are started by `troupe train`"}};
   }
   node home = node::join();

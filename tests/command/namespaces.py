@@ -1,4 +1,4 @@
-"""Hosts made of network namespaces, joined by a bridge in a namespace of its own. Nothing outside them is touched."""
+"""Hosts made of network namespaces, and a bridge in one of its own. Nothing outside them is touched."""
 
 import contextlib
 import shutil
