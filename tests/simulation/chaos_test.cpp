@@ -190,6 +190,8 @@ BOOST_AUTO_TEST_CASE(a_service_applies_each_push_once_through_retries_and_a_loss
                   BOOST_TEST(level(made.value().parameters.at(0)) == static_cast<float>(-version));
                 } else if (made.failure().code() == errc::timed_out) {
                   ++retries;
+                } else if (made.failure().code() != errc::rolled_back) {
+                  throw error{made.failure()};
                 } else {
                   ++rollbacks;
                   version = client.start().version;
