@@ -17,7 +17,8 @@ troupe_compile_options(troupe)
 target_compile_features(troupe PUBLIC cxx_std_20)
 target_link_libraries(troupe
   PUBLIC protobuf::libprotobuf CAF::core Threads::Threads
-  PRIVATE absl::flat_hash_map CAF::io hwy::hwy OpenSSL::Crypto nlohmann_json::nlohmann_json xxHash::xxhash)
+  PRIVATE absl::flat_hash_map CAF::io hwy::hwy OpenSSL::SSL nlohmann_json::nlohmann_json prometheus::core
+    xxHash::xxhash)
 
 foreach(layer IN ITEMS messages kernels runtime actors)
   troupe_add_layer(${layer})

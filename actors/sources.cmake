@@ -20,7 +20,7 @@ troupe_sources(troupe actors
     recovery/custodian.cpp recovery/image.cpp recovery/placement.cpp recovery/restorer.cpp recovery/service_guard.cpp
     recovery/vault.cpp
     training/archive.cpp training/direction.cpp training/direction_members.cpp training/director.cpp
-    training/enrolment.cpp training/roll.cpp
+    training/enrolment.cpp training/roll.cpp training/step_meter.cpp
     training/partial_sums.cpp training/plan.cpp training/schedule.cpp training/slice.cpp training/step_saver.cpp
     training/trainer.cpp training/training.cpp training/training_state.cpp)
 

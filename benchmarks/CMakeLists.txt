@@ -4,6 +4,7 @@ troupe_program(bench_simulation simulation.cpp LINK troupe::testing)
 troupe_program(bench_collectives collectives.cpp)
 troupe_vectorise(collectives.cpp)  # Its filling and checking, like the peers'.
 troupe_program(bench_stalls stalls.cpp)
+troupe_program(bench_meter meter.cpp)
 troupe_program(bench_service service.cpp)
 troupe_program(bench_updates updates.cpp)
 troupe_program(bench_recovery recovery.cpp)
@@ -12,7 +13,7 @@ troupe_program(bench_gpu gpu.cpp LINK troupe::testing)
 troupe_program(bench_socket peers/bare_socket.cpp)
 add_custom_target(benchmarks DEPENDS
   bench_calls bench_collectives bench_gpu bench_recovery bench_service bench_simulation bench_snapshots bench_socket
-  bench_stalls bench_updates)
+  bench_meter bench_stalls bench_updates)
 
 # The peers are built where they are installed, for this very CPU.
 function(troupe_peer name source)

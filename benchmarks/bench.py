@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from collectives import cached, crowded, moves, shm, stalls, tcp
+from deployment import shaped, start, tls, watching
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
 from parameters import optimizers, service, step, tables
 from recovery import recovery, snapshots
@@ -97,6 +98,10 @@ def main() -> None:
             crowded,
             moves,
             stalls,
+            start,
+            shaped,
+            tls,
+            watching,
             calls,
             simulation,
             soak,

@@ -74,6 +74,11 @@ inline double median_microseconds(contender& library, const std::string& operati
 }
 
 inline void time_collectives(contender& library, std::span<char*> words) {
+  if (std::string{words[0]} == "once") {  // For the time that a job takes to start.
+    std::vector<float> values(1000);
+    library.allreduce(values);
+    return;
+  }
   // Processes start on one core, and the kernel takes a moment to spread them.
   const auto settled = std::chrono::steady_clock::now() + std::chrono::milliseconds{200};
   for (float late = 0; late == 0; library.allreduce({&late, 1})) {

@@ -8,9 +8,9 @@ file(CONFIGURE OUTPUT ${TROUPE_GENERATED_DIR}/troupe/cli/train/default_model.inc
 
 # Everything but the flags, so that tests can link it.
 add_library(troupe_cli STATIC
-  checkpoint.cpp listings.cpp run.cpp
+  certs.cpp checkpoint.cpp listings.cpp run.cpp status.cpp
   data/array_file.cpp data/dataset.cpp data/weights_file.cpp
-  launch/child_processes.cpp launch/launcher.cpp
+  launch/child_processes.cpp launch/launcher.cpp launch/launcher_node.cpp
   train/job_plan.cpp train/job_progress.cpp train/join.cpp train/model_file.cpp
   train/model_syntax.cpp train/progress_display.cpp train/train.cpp
   train/worker.cpp)

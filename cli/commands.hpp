@@ -5,6 +5,7 @@
 
 #include <troupe/kernels/layers.hpp>
 #include <troupe/messages/error.hpp>
+#include <troupe/runtime/settings/settings.hpp>
 #include <troupe/runtime/time.hpp>
 
 #include <chrono>
@@ -45,11 +46,11 @@ decltype(auto) checking_input(const Work& work) {
 
 /// What `train` and `run` have in common.
 struct launch_flags {
-  std::string lane = "auto";
   std::string listen;
   std::string join;
-  double failure_timeout = 10;
+  int hosts = 0;  ///< 0 if it was not given.
   int max_restarts = 0;
+  named_values settings;  ///< By flag.
 };
 
 struct train_flags {
@@ -83,12 +84,27 @@ struct run_flags {
   std::vector<std::string> command;
 };
 
+struct status_flags {
+  std::string address;
+  bool watch = false;
+  bool json = false;
+  named_values settings;
+};
+
+struct certs_flags {
+  std::string folder;
+  std::vector<std::string> names;
+  int days = 365;
+};
+
 int train(const train_flags& flags);
 
 /// What each process that `train` starts does.
 int work(std::span<const std::string> arguments);
 
 int run(const run_flags& flags);
+int show_status(const status_flags& flags);
+int make_certificates(const certs_flags& flags);
 int list_devices(bool json);
 
 /// `folder` is one checkpoint, or holds several.

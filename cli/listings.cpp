@@ -4,6 +4,8 @@
 #include <troupe/cli/commands.hpp>
 #include <troupe/kernels/attribute.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
+#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/os/os_environment.hpp>
 
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
@@ -101,7 +103,7 @@ int list_operators(const std::string& name, bool markdown) {
 }
 
 int list_devices(bool json) {
-  node alone = node::join();
+  node alone = node_core::start(make_os_environment(), {});
   const device_manager manager{alone};
   auto list = nlohmann::ordered_json::array();
   if (!json) {

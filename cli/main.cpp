@@ -38,20 +38,32 @@ void add_text(CLI::App& command, const std::string& name, std::string& value, co
   command.add_option(name, value, help)->type_name(kind)->capture_default_str()->check(not_empty);
 }
 
+/// All of them, or those that `only` names.
+void add_settings(CLI::App& command, troupe::named_values& given,
+                  const std::set<std::string_view>& only = {}) {
+  for (const troupe::setting& entry : troupe::all_settings()) {
+    if (only.empty() || only.contains(entry.flag)) {
+      const std::string flag{entry.flag};
+      command
+          .add_option_function<std::string>(
+              flag, [&given, flag](const std::string& value) { given[flag] = value; },
+              std::string{entry.help})
+          ->type_name(std::string{entry.kind})
+          ->check(not_empty);
+    }
+  }
+}
+
 void add_launch(CLI::App& command, launch_flags& flags) {
-  add_text(command, "--lane", flags.lane, "LANE", "How arrays travel: auto, shm, tcp or caf");
   add_text(command, "--listen", flags.listen, "HOST:PORT",
-           "Where other hosts can join [default: a free port on loopback]");
-  add_text(command, "--join", flags.join, "HOST:PORT", "Add this host's processes to a job that is running");
+           "On the first host: where the others join [default: a free port on loopback]");
+  add_text(command, "--join", flags.join, "HOST:PORT", "On any other host: the first one's address");
   command.get_option("--join")->excludes("--listen");
-  command
-      .add_option("--failure-timeout", flags.failure_timeout,
-                  "How long a process may be silent before it is dropped")
-      ->type_name("SECONDS")
-      ->capture_default_str()
-      ->check(not_empty);
+  add_count(command, "--hosts", flags.hosts, 1,
+            "The job starts when this many have come, with the first [default: 1]");
   add_count(command, "--max-restarts", flags.max_restarts, 0,
             "How many of this host's processes are replaced if they die");
+  add_settings(command, flags.settings);
 }
 
 CLI::App* add_train(CLI::App& app, train_flags& flags) {
@@ -103,6 +115,27 @@ CLI::App* add_run(CLI::App& app, run_flags& flags) {
   return &command;
 }
 
+CLI::App* add_status(CLI::App& app, status_flags& flags) {
+  CLI::App& command = *app.add_subcommand("status", "Show a running job");
+  command.add_option("ADDRESS", flags.address, "Where its head listens, as HOST:PORT")->required();
+  command.add_flag("--watch", flags.watch, "Show it every second, until it ends");
+  command.add_flag("--json", flags.json, "Print one JSON object each time");
+  add_settings(command, flags.settings, {"--token-file", "--tls"});
+  return &command;
+}
+
+CLI::App* add_certs(CLI::App& app, certs_flags& flags) {
+  constexpr int max_days = 36500;
+  CLI::App& command = *app.add_subcommand("certs", "Make a private CA and node certificates, for --tls");
+  command.add_option("DIR", flags.folder, "Gets the CA, unless it has one")->required()->check(not_empty);
+  command
+      .add_option("NAME", flags.names,
+                  "Hosts that get a folder each in DIR [default: one certificate for all, in DIR]")
+      ->check(not_empty);
+  add_count(command, "--days", flags.days, 1, "How long the node certificates last", max_days);
+  return &command;
+}
+
 int dispatch(std::vector<std::string> words) {
   if (!words.empty() && words.front() == "worker") {  // Started by `train`, and not for people.
     return work(std::span{words}.subspan(1));
@@ -115,6 +148,10 @@ int dispatch(std::vector<std::string> words) {
   const CLI::App* train_command = add_train(app, for_train);
   run_flags for_run;
   const CLI::App* run_command = add_run(app, for_run);
+  status_flags for_status;
+  const CLI::App* status_command = add_status(app, for_status);
+  certs_flags for_certs;
+  const CLI::App* certs_command = add_certs(app, for_certs);
 
   bool json = false;
   CLI::App* devices_command = app.add_subcommand("devices", "List this machine's devices");
@@ -164,6 +201,12 @@ int dispatch(std::vector<std::string> words) {
   }
   if (run_command->parsed()) {
     return run(for_run);
+  }
+  if (status_command->parsed()) {
+    return show_status(for_status);
+  }
+  if (certs_command->parsed()) {
+    return make_certificates(for_certs);
   }
   if (devices_command->parsed()) {
     return list_devices(json);

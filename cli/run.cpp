@@ -15,18 +15,17 @@ using std::chrono::steady_clock;
 /// How long processes have to end after --fail-fast has asked them to.
 constexpr duration grace = std::chrono::seconds{3};
 
-/// How often a head with no process of its own looks whether other hosts still have any.
-constexpr duration needed_poll = std::chrono::milliseconds{10};
-
 class job_watch {
 public:
   job_watch(launcher& job, const run_flags& flags)
-      : job_{job}, fail_fast_{flags.fail_fast}, awaits_members_{flags.processes == 0} {}
+      : job_{job},
+        fail_fast_{flags.fail_fast},
+        awaits_members_{flags.processes == 0 && flags.launch.hosts <= 1} {}
 
   /// Passes on output and signals until every process has ended, and no other host needs this one.
   void follow() {
     while (!job_.children().finished() || is_needed()) {
-      const auto limit = job_.children().finished() ? std::optional{needed_poll}
+      const auto limit = job_.children().finished() ? std::optional{launcher::others_poll}
                          : kill_at_                 ? std::optional{*kill_at_ - steady_clock::now()}
                                                     : std::nullopt;
       std::visit([this](const auto& event) { handle(event); }, job_.next_event(limit));
@@ -104,12 +103,11 @@ private:
   }
 
   [[nodiscard]] bool is_needed() {
-    const bool has_members = job_.has_other_hosts();
-    awaits_members_ = awaits_members_ && !has_members && !run_outcome_;
+    awaits_members_ = awaits_members_ && !job_.has_had_members() && !run_outcome_;
     if (ending_signal_ != 0 || stopping_) {
       return ending_signal_ == SIGTERM && run_under_way_;  // For its checkpoint.
     }
-    return has_members || awaits_members_ || run_under_way_;
+    return job_.has_other_hosts() || awaits_members_ || run_under_way_;
   }
 
   [[nodiscard]] int succeed() const {
@@ -202,16 +200,17 @@ private:
 }  // namespace
 
 int run(const run_flags& flags) {
-  if (flags.command.empty()) {
+  if (flags.command.empty() && flags.processes > 0) {
     throw usage_error{{errc::invalid_argument, "no program to run; write: troupe run -n N -- PROGRAM ..."}};
   }
   if (flags.processes == 0 && flags.launch.listen.empty()) {
     throw usage_error{{errc::invalid_argument, "-n: 0 needs --listen, so that other hosts can join"}};
   }
-  launcher job{flags.launch, flags.processes};
-  if (flags.processes == 0) {
+  launcher job{flags.launch, "run", flags.processes};
+  if (flags.processes == 0 && flags.launch.hosts <= 1 && !flags.command.empty()) {
     job.await_trainers();
   }
+  job.take_ranks();
   for (int rank = 0; rank < flags.processes; ++rank) {
     try {
       job.start({.program = flags.command.front(), .arguments = flags.command, .capture_output = true});

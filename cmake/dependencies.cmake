@@ -21,9 +21,10 @@ function(troupe_import target library header)
     INTERFACE_INCLUDE_DIRECTORIES ${TROUPE_${library}_INCLUDE})
 endfunction()
 
-# CAF 0.17 and xxHash ship no CMake package, and oneDNN's demands OpenCL's development files.
+# CAF 0.17 and xxHash ship no CMake package. Those of oneDNN and prometheus-cpp demand parts that we do not use.
 troupe_import(CAF::core caf_core caf/actor_system.hpp)
 troupe_import(CAF::io caf_io caf/io/middleman.hpp)
 troupe_import(xxHash::xxhash xxhash xxhash.h)
+troupe_import(prometheus::core prometheus-cpp-core prometheus/text_serializer.h)
 troupe_import(oneDNN::dnnl dnnl oneapi/dnnl/dnnl.h)
 find_package(OpenMP REQUIRED COMPONENTS CXX)

@@ -11,5 +11,6 @@ troupe_protos(troupe ${TROUPE_INCLUDE_DIR}
   troupe/messages/operator.proto
   troupe/messages/parameters.proto
   troupe/messages/recovery.proto
+  troupe/messages/status.proto
   troupe/messages/training.proto
   troupe/messages/wire.proto)

@@ -41,4 +41,19 @@ std::string suggest(std::string_view word, const std::vector<std::string>& known
   return fmt::format("; expected one of: {}", fmt::join(known, ", "));
 }
 
+std::string name_ranks(std::span<const int> ranks) {
+  std::vector<std::string> runs;
+  for (std::size_t first = 0; first < ranks.size();) {
+    std::size_t last = first;
+    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) {
+      ++last;
+    }
+    last = last - first < 2 ? first : last;
+    runs.push_back(last == first ? std::to_string(ranks[first])
+                                 : fmt::format("{} to {}", ranks[first], ranks[last]));
+    first = last + 1;
+  }
+  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(runs, ", "));
+}
+
 }  // namespace troupe

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -9,5 +10,8 @@ namespace troupe {
 /// The end of a message about an unknown `word`: "; did you mean 'x'?" when a known word is close, and
 /// otherwise the list of known words.
 [[nodiscard]] std::string suggest(std::string_view word, const std::vector<std::string>& known);
+
+/// Such as "rank 3", or "ranks 0, 2, 5 to 9". `ranks` rise.
+[[nodiscard]] std::string name_ranks(std::span<const int> ranks);
 
 }  // namespace troupe

@@ -17,6 +17,7 @@
 namespace troupe {
 
 class poller;
+class timeline;
 
 struct process_info {
   std::int64_t pid = 0;
@@ -63,7 +64,8 @@ public:
   [[nodiscard]] virtual std::unique_ptr<listener> listen(const std::string& address,
                                                          listener::accept_function accept) = 0;
 
-  /// Returns at once. If the connection fails, reading from it says why.
+  /// Returns at once. If the connection fails, reading from it says why: `errc::not_found` for a name that
+  /// does not resolve.
   [[nodiscard]] virtual std::unique_ptr<stream> connect(const std::string& address) = 0;
 
   /// Runs `work` on another thread without the baton, and then `done` with it. Neither may throw. After a
@@ -90,6 +92,9 @@ public:
 
   /// If set, sees every delivery.
   std::function<void(const delivery&)> observer;
+
+  /// Null unless the job is traced.
+  timeline* recorder = nullptr;
 
   /// Set while a node lives here. Gives one line for each of its calls that is unanswered.
   std::function<std::vector<std::string>()> list_waits;

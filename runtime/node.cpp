@@ -2,8 +2,8 @@
 #include <troupe/runtime/links/link.hpp>
 #include <troupe/runtime/node_core.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
-
-#include <cstdlib>
+#include <troupe/runtime/settings/secret.hpp>
+#include <troupe/runtime/settings/settings.hpp>
 
 namespace troupe {
 
@@ -16,15 +16,9 @@ node node::join(const node_options& options) {
   if (const auto& simulated = node_core::join_override()) {
     return simulated(options);
   }
-  job_settings job = job_settings::from_variables(std::getenv);
-  if (job.head) {
-    job.address = options.listen;
-    job.secret = options.secret.empty() ? secret_from_environment().value_or("") : options.secret;
-    if (!job.address.empty() && job.secret.empty()) {
-      refuse("a node that listens needs a secret; set TROUPE_TOKEN, or the node's option 'secret'");
-    }
-  } else if (!options.secret.empty() && options.secret != job.secret) {
-    refuse("the node's option 'secret' differs from its job's; give it to the launcher as TROUPE_TOKEN");
+  job_settings job = read_settings(process_variables(), options);
+  if (!job.address.empty()) {
+    ensure_secret(job);
   }
   return node_core::start(make_os_environment(), std::move(job), options);
 }
@@ -37,6 +31,10 @@ node::~node() {
 
 int node::rank() const {
   return node_core::of(*this).job().rank;
+}
+
+int node::local_rank() const {
+  return node_core::of(*this).job().local_rank.value_or(0);
 }
 
 int node::size() const {
@@ -63,9 +61,13 @@ std::string_view node::lane_to(int rank) const {
 
 // NOLINTNEXTLINE(readability-make-member-function-const): it acts on the job.
 future<void> node::barrier_async() {
-  return detail::future_access::transform(
-      node_core::of(*this).gather("barrier", {}, true),
-      [](const result<std::vector<std::string>>& all) { std::ignore = all.value(); });
+  ++node_access(*this)->barriers.entered;
+  node_core& core = node_core::of(*this);
+  return detail::future_access::transform(core.gather("barrier", {}, true),
+                                          [&core](const result<std::vector<std::string>>& all) {
+                                            ++core.barriers.passed;
+                                            std::ignore = all.value();
+                                          });
 }
 
 future<loss> node::next_loss() {
@@ -75,6 +77,10 @@ future<loss> node::next_loss() {
 // NOLINTNEXTLINE(readability-make-member-function-const): it acts on the job.
 void node::recovered(int rank) {
   node_core::of(*this).report_recovery(rank);
+}
+
+void node::log(log_level level, std::string_view text) const {
+  node_core::of(*this).log(level, text);
 }
 
 time_point node::now() const {

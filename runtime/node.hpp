@@ -30,8 +30,10 @@ enum class topology : std::uint8_t {
   star,   ///< Only the head. The node listens nowhere, and its groups' data goes through the head.
 };
 
+enum class log_level : std::uint8_t { debug, info, warning, error };
+
+/// Each that is set overrides the flag and the TROUPE_* variable of its name. docs/deploying.md lists them.
 struct node_options {
-  /// Overrides the launcher's `--lane`.
   std::optional<lane_choice> lane;
 
   /// How long a call may go unanswered, unless `future::within` says otherwise.
@@ -46,8 +48,19 @@ struct node_options {
   /// reached its job, and a job of one listens nowhere.
   std::string listen;
 
-  /// What a job of one must share with the nodes that it has links to. The default is TROUPE_TOKEN.
+  /// What the node must share with all that it has links to. The default is TROUPE_TOKEN, or else what
+  /// `token_file` holds, or else the user's own, from their config folder.
   std::string secret;
+  std::string token_file;
+  std::string tls;    ///< A folder with ca.crt, tls.crt and tls.key.
+  std::string ports;  ///< FIRST-LAST, of which a member listens on one.
+  std::optional<duration> connect_timeout;
+  std::optional<log_level> log;
+
+  /// These count only in the process that holds the job's membership.
+  std::optional<duration> failure_timeout;
+  std::string metrics;  ///< HOST:PORT
+  std::string trace;    ///< A file.
 };
 
 /// A member that ended without leaving the job.
@@ -60,8 +73,8 @@ struct loss {
 /// leaves the job.
 class node {
 public:
-  /// Joins the job that the launcher describes in the environment, and returns when all its members are
-  /// connected. Without a launcher this is a job of one.
+  /// Joins the job that the launcher (`troupe run`, srun, mpirun, torchrun or Kubernetes) describes in the
+  /// environment, and returns when all its members are connected. Without a launcher this is a job of one.
   [[nodiscard]] static node join(const node_options& options = {});
 
   node(node&&) noexcept = default;
@@ -69,6 +82,9 @@ public:
   ~node();
 
   [[nodiscard]] int rank() const;
+
+  /// From 0 on each host: as the launcher says, or else by the lower ranks that have this host's name.
+  [[nodiscard]] int local_rank() const;
 
   /// The number of ranks that the job started with.
   [[nodiscard]] int size() const;
@@ -94,6 +110,9 @@ public:
   /// Declares that the job has made up for the loss of `rank`, so that the launcher does not count it as a
   /// failure.
   void recovered(int rank);
+
+  /// Writes a line to standard error with the rank and the calling actor, unless `level` is below the node's.
+  void log(log_level level, std::string_view text) const;
 
   [[nodiscard]] time_point now() const;
 

@@ -1,10 +1,12 @@
-// A node's view of its job while it runs. node_lifecycle.cpp joins and leaves.
+// A node's view of its job while it runs. node_joining.cpp and node_leaving.cpp have the rest.
 
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/membership/roster.hpp>
 #include <troupe/runtime/messaging/router.hpp>
 #include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/watch/log.hpp>
+#include <troupe/runtime/watch/timeline.hpp>
 
 namespace troupe {
 
@@ -109,10 +111,17 @@ proto::Departures node_core::departures() {
   return call(handle_, membership_of(handle_), message<proto::ListDepartures>{}).body;
 }
 
-int node_core::reserve_ranks(int count) {
-  message<proto::Reserve> request;
-  request.body.set_ranks(count);
-  return call(handle_, membership_of(handle_), std::move(request)).body.first();
+proto::Reserved node_core::reserve_ranks(proto::Reserve request) {
+  *request.mutable_launcher() = self_;
+  request.set_command(job_.command);
+  return call(handle_, membership_of(handle_), message<proto::Reserve>{std::move(request)}).body;
+}
+
+void node_core::log(log_level level, std::string_view text, std::string_view actor) const {
+  if (logs(level)) {
+    const bool may_be_actor = actor.empty() && environment::held() == home_.get() && router_;
+    write_log(level, job_.rank, may_be_actor ? router_->running_name() : actor, text);
+  }
 }
 
 void node_core::linger(future<void> until) {
@@ -138,7 +147,7 @@ void node_core::on_link_closed(link& closed, const error& reason) {
   departure.set_left(closed.peer_left());
   departure.set_reason(reason.what());
   departure.set_silent(reason.code() == errc::timed_out);
-  const error cause = cut_off_.value_or(describe(departure));
+  const error cause = cut_off_.value_or(closed.was_dismissed() ? reason : describe(departure));
   departed_.insert_or_assign(closed.peer().rank(), cause);
 
   const bool head_gone = closed.peer().node() == head_ && !cut_off_;
@@ -163,6 +172,15 @@ void node_core::on_link_closed(link& closed, const error& reason) {
 
 void node_core::on_dropped(const proto::Departure& departure) {
   const error cause = describe(departure);
+  ++members_lost_;
+  log(job_.head ? log_level::info : log_level::debug, cause.what());
+  if (timeline* recorder = home_->recorder; recorder != nullptr && job_.head) {
+    const time_point now = home_->now();
+    recorder->add("membership", cause.what(), now, now);
+  }
+  if (link* route = links_->link_to(departure.member().node()); route != nullptr && job_.head) {
+    route->dismiss(make_error(errc::lost_peer, "the job has dropped this node: {}", departure.reason()));
+  }
   links_->ban(departure.member().node(), {errc::lost_peer, departure.reason()});
   departed_.insert_or_assign(departure.member().rank(), cause);
   if (on_drop) {

@@ -2,8 +2,8 @@
 
 #include <troupe/messages/membership.pb.h>
 #include <troupe/runtime/environment.hpp>
-#include <troupe/runtime/job_settings.hpp>
 #include <troupe/runtime/node.hpp>
+#include <troupe/runtime/settings/job_settings.hpp>
 
 #include <deque>
 #include <map>
@@ -20,6 +20,7 @@ class caf_host;
 class link;
 class link_table;
 class router;
+class timeline;
 
 /// What a `node` is a handle to. Clients keep it alive, so that using one after its node has left the job is
 /// an error and not a crash. Unless they say otherwise, the functions need the baton (see `node_access`).
@@ -45,6 +46,10 @@ public:
 
   /// The error of using a node that has left the job.
   [[nodiscard]] static error gone() { return {errc::invalid_state, "this node has left the job"}; }
+
+  /// Neither needs the baton. With it, `actor` defaults to the one that is running.
+  [[nodiscard]] bool logs(log_level level) const noexcept { return level >= job_.log; }
+  void log(log_level level, std::string_view text, std::string_view actor = {}) const;
 
   [[nodiscard]] bool has_messaging() const noexcept { return router_ != nullptr; }
   [[nodiscard]] router& messaging() const;
@@ -80,8 +85,16 @@ public:
   void report_exit(int rank, std::int64_t pid, const std::string& how);
   [[nodiscard]] proto::Departures departures();
 
-  /// For a launcher that joins a running job: the first of `count` new ranks. Needs no baton.
-  [[nodiscard]] int reserve_ranks(int count);
+  /// For a launcher: its ranks, once all the hosts that the job starts on have asked. Needs no baton.
+  [[nodiscard]] proto::Reserved reserve_ranks(proto::Reserve request);
+
+  /// For a head that has started without knowing it.
+  void learn_size(int size) noexcept { job_.size = size; }
+
+  [[nodiscard]] int members_lost() const noexcept { return members_lost_; }
+  [[nodiscard]] bool has_had_members() const noexcept {
+    return departed_.upper_bound(launcher_rank) != departed_.end();
+  }
 
   /// The node does not leave before this is ready.
   void linger(future<void> until);
@@ -92,6 +105,11 @@ public:
   /// Membership has dropped a member.
   void on_dropped(const proto::Departure& departure);
   std::function<void(const proto::Departure&)> on_drop;  ///< For a launcher.
+
+  struct {
+    std::int64_t entered = 0;
+    std::int64_t passed = 0;
+  } barriers;
 
   /// The node's one `Service`, made when first asked for and destroyed when the node leaves.
   template <class Service>
@@ -123,7 +141,10 @@ private:
                      const std::shared_ptr<detail::future_state<void>>& linked,
                      const std::function<void(link&)>& on_open);
   void dial_head(const std::shared_ptr<detail::future_state<void>>& linked);
+  void start_head();
   void connect();
+  void serve_as_head();
+  [[nodiscard]] std::string listen_as_member(const link& to_head);
   void link_up(const proto::Roster& roster);
   void on_unreachable(const proto::Member& member, const error& cause, bool is_newcomer);
   void check_meshed();
@@ -142,6 +163,8 @@ private:
   std::unique_ptr<caf_host> caf_;
   std::unique_ptr<link_table> links_;
   std::unique_ptr<router> router_;
+  std::unique_ptr<timeline> timeline_;
+  std::optional<node> held_head_;  // Under a launcher that is not ours, in rank 0.
   std::map<std::type_index, std::shared_ptr<void>> services_;
 
   std::uint64_t head_ = 0;
@@ -151,6 +174,7 @@ private:
   std::shared_ptr<detail::future_state<void>> meshed_;
   bool head_fell_silent_ = false;
   int lingering_ = 0;
+  int members_lost_ = 0;
   std::deque<loss> losses_;
   std::deque<std::shared_ptr<detail::future_state<loss>>> loss_watchers_;
 };

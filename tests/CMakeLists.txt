@@ -39,6 +39,6 @@ foreach(script IN LISTS scripts)
   get_filename_component(name ${script} NAME_WE)
   add_test(NAME command/${name} COMMAND ${TROUPE_PYTEST} -q -p no:cacheprovider ${script})
   set_tests_properties(command/${name} PROPERTIES LABELS command TIMEOUT 1800 RUN_SERIAL ON
-    ENVIRONMENT "TROUPE_TEST_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1;TROUPE_TEST_PTX=${TROUPE_CUDA_PTX}")
+    ENVIRONMENT "TEST_TROUPE_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1;TEST_TROUPE_PTX=${TROUPE_CUDA_PTX}")
 endforeach()
 set_tests_properties(command/test_ptx PROPERTIES SKIP_REGULAR_EXPRESSION "[0-9]+ skipped")

@@ -57,10 +57,6 @@ std::vector<std::int64_t> versions_for(const proto::Catalog& wanted, const manif
   return versions;
 }
 
-void warn(const std::string& text) {
-  fmt::print(stderr, "troupe: warning: {}\n", text);
-}
-
 }  // namespace
 
 void checkpoint_keeper::lock(disk& files) {
@@ -170,7 +166,9 @@ future<shard_set::source> checkpoint_keeper::resume(std::vector<array> first_val
       std::ranges::transform(state_names, std::back_inserter(from.state),
                              [&](const char* name) { return state.read(name); });
     }
-    std::ranges::for_each(self->survey_.warnings(), warn);
+    for (const std::string& warning : self->survey_.warnings()) {
+      self->core_->log(log_level::warning, warning, "checkpoints");
+    }
     tidy_folder(files, self->survey_);
     return std::move(from);
   });
@@ -247,7 +245,8 @@ future<path> checkpoint_keeper::finish_save(draft started, std::vector<array> st
     if (const result<void> pruned =
             detail::attempt([&] { prune_checkpoints(files, folder.parent_path(), self->options_.keep); });
         !pruned) {
-      warn(pruned.failure().during("removing an old checkpoint").what());
+      self->core_->log(log_level::warning, pruned.failure().during("removing an old checkpoint").what(),
+                       "checkpoints");
     }
     return own_folder.value();
   };

@@ -3,6 +3,7 @@
 #include <troupe/messages/failure.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/watch/timeline.hpp>
 
 #include <algorithm>
 #include <numeric>
@@ -162,6 +163,9 @@ void group_engine::drive(track_id id, timed_track& entry) {
     return;
   }
   while (post_) {
+    if (environment_->recorder != nullptr && !entry.started && entry.calls.current() != nullptr) {
+      entry.started = environment_->now();
+    }
     request* done = nullptr;
     guarded([&] { done = entry.calls.advance(*post_); });
     const bool moved = std::exchange(entry.progress, entry.calls.progress()) != entry.calls.progress();
@@ -171,6 +175,9 @@ void group_engine::drive(track_id id, timed_track& entry) {
     }
     entry.moved.reset();
     stop_deadline(entry);
+    if (entry.started) {
+      record(id, entry, *done);
+    }
     announce(*done);
   }
   entry.driving = false;
@@ -330,6 +337,36 @@ void group_engine::list_waits(std::vector<std::string>& lines) const {
       lines.push_back(fmt::format("the others in its call {}, {}", entry.calls.completed() + 1,
                                   entry.calls.describe(call->call)));
     }
+  }
+}
+
+void group_engine::describe(proto::NodeStatus& status) const {
+  for (const auto& [id, entry] : tracks_) {
+    const request* call = entry.calls.current();
+    const auto number = static_cast<std::int64_t>(entry.calls.completed() + 1);
+    const std::string activity =
+        call != nullptr ? fmt::format("call {} of a group, {}", number, entry.calls.describe(call->call))
+                        : "";
+    if (id == 0 && rank_ < formed_.seats_size()) {
+      proto::NodeStatus::Meeting& meeting = *status.add_meetings();
+      meeting.set_key(fmt::format("group {}", formed_.coordinator().actor()));
+      meeting.set_reached(static_cast<std::int64_t>(entry.calls.submitted()));
+      meeting.set_needed(number);
+      meeting.set_activity(activity);
+    } else if (call != nullptr) {
+      proto::NodeStatus::Call& transfer = *status.add_calls();
+      transfer.set_rank(formed_.seats(call->partner).member().rank());
+      transfer.set_activity(activity);
+    }
+  }
+}
+
+void group_engine::record(track_id id, timed_track& entry, const request& done) {
+  const time_point start = std::exchange(entry.started, std::nullopt).value();
+  if (environment_->recorder != nullptr) {
+    const std::string way = id == 0 ? "" : fmt::format(", {} {}", done.sending ? "to" : "from", done.partner);
+    environment_->recorder->add(fmt::format("group {}{}", formed_.coordinator().actor(), way),
+                                to_string(done.call), start, environment_->now(), entry.calls.completed());
   }
 }
 

@@ -63,7 +63,8 @@ private:
     track calls;
     std::optional<event_loop::timer> deadline;
     std::uint64_t progress = 0;
-    std::optional<time_point> moved;  // When the current call last made progress.
+    std::optional<time_point> moved;    // When the current call last made progress.
+    std::optional<time_point> started;  // The current call, in a job that is traced.
     bool driving = false;
   };
 
@@ -73,6 +74,7 @@ private:
   void on_link_lost(std::uint64_t node, const error& cause) override;
   void leave() override;
   void list_waits(std::vector<std::string>& lines) const override;
+  void describe(proto::NodeStatus& status) const override;
 
   [[nodiscard]] timed_track& track_for(track_id id);
   [[nodiscard]] party party_for(track_id id) const;
@@ -82,6 +84,7 @@ private:
   void check_lost_parcels();
   void stop_deadline(timed_track& entry);
   void on_deadline(track_id id);
+  void record(track_id id, timed_track& entry, const request& done);
   void observe(const parcel& received);
   [[nodiscard]] bool is_idle() const;
   void check_idle();

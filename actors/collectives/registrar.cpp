@@ -84,8 +84,7 @@ private:
         }
       }
     };
-    ended(self_, handle_at<agent_actor>(self_, {host, router::agent_number}, "agent"))
-        .then(self_, [gone] { gone(node_core::gone()); }, gone);
+    watch_node(self_, host, gone);
   }
 
   actor_context& self_;

@@ -30,21 +30,6 @@ std::string to_string(const signature& call) {
   return rooted ? fmt::format("{} with root {}", text, call.root) : text;
 }
 
-std::string name_ranks(std::span<const int> ranks) {
-  std::vector<std::string> runs;
-  for (std::size_t first = 0; first < ranks.size();) {
-    std::size_t last = first;
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) {
-      ++last;
-    }
-    last = last - first < 2 ? first : last;
-    runs.push_back(last == first ? std::to_string(ranks[first])
-                                 : fmt::format("{} to {}", ranks[first], ranks[last]));
-    first = last + 1;
-  }
-  return fmt::format("rank{} {}", ranks.size() == 1 ? "" : "s", fmt::join(runs, ", "));
-}
-
 std::string describe_disagreement(std::span<const signature> calls, std::span<const int> job_ranks) {
   std::vector<std::string> camps;
   for (auto call = calls.begin(); call != calls.end(); ++call) {

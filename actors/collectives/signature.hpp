@@ -2,6 +2,7 @@
 
 #include <troupe/kernels/reduce_op.hpp>
 #include <troupe/messages/element_type.hpp>
+#include <troupe/messages/spelling.hpp>
 
 #include <cstdint>
 #include <span>
@@ -54,9 +55,6 @@ struct signature {
 
 /// Such as "allreduce (sum) of 5 int32".
 [[nodiscard]] std::string to_string(const signature& call);
-
-/// Such as "rank 3", or "ranks 0, 2, 5 to 9". `ranks` rise.
-[[nodiscard]] std::string name_ranks(std::span<const int> ranks);
 
 /// Says who passed what. `job_ranks` names the caller of each.
 [[nodiscard]] std::string describe_disagreement(std::span<const signature> calls,

@@ -62,13 +62,12 @@ public:
 
   workspace& open(const proto::WorkspaceId& id) {
     const auto [client, is_new] = clients_.try_emplace(id.node());
-    if (is_new) {  // A node's agent ends when the node does.
+    if (is_new) {
       const auto forget = [this, node = id.node()](const auto&...) {
         clients_.erase(node);
         on_eviction_();
       };
-      ended(self_, handle_at<agent_actor>(self_, {id.node(), router::agent_number}, "agent"))
-          .then(self_, forget, forget);
+      watch_node(self_, id.node(), forget);
     }
     return client->second.try_emplace(id.number(), context_).first->second;
   }

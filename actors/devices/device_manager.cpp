@@ -4,6 +4,7 @@
 #include <troupe/messages/failure.hpp>
 #include <troupe/runtime/directory.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
+#include <troupe/runtime/watch/node_status.hpp>
 
 #include <algorithm>
 
@@ -22,12 +23,6 @@ int share_of_processors(node_core& core) {
   const auto neighbours = std::ranges::count(core.members(), core.self().host(),
                                              [](const auto& entry) { return entry.second.host(); });
   return std::max(1, core.home()->process().processors / std::max(1, static_cast<int>(neighbours)));
-}
-
-int rank_on_host(node_core& core) {
-  return static_cast<int>(std::ranges::count_if(core.members(), [&](const auto& entry) {
-    return entry.second.host() == core.self().host() && entry.first < core.self().rank();
-  }));
 }
 
 std::vector<std::unique_ptr<device_backend>> look_for(const std::string& type, const device_factory& factory,
@@ -51,7 +46,7 @@ proto::DeviceList start_devices(node& home, const device_options& options) {
   node_core& core = node_core::of(home);
   const device_resources resources{share_of_processors(core), core.home()->process().simulated};
   proto::DeviceList list;
-  list.set_rank_on_host(rank_on_host(core));
+  list.set_rank_on_host(home.local_rank());
   porter::cards& cards = core.service<porter::cards>() = {};
   for (const std::string& type : options.devices.types()) {
     int id = 0;
@@ -108,7 +103,14 @@ public:
 
   /// Also tells its starter which devices it found.
   manager_state(actor_context& self, const device_options& options, device_set& found)
-      : list_{start_devices(self, options)} {
+      : list_{start_devices(self, options)},
+        source_{add_status_source(self, [this](proto::NodeStatus& status) {
+          for (const proto::DeviceList::Device& entry : list_.devices()) {
+            const device_name whole = device_name::parse(entry.name());
+            status.add_devices(fmt::format("{}:{}{}", whole.type.value(), whole.id.value(),
+                                           entry.has_failure() ? " (failed)" : ""));
+          }
+        })} {
     add_devices(found, list_);
     for (proto::DeviceList::Device& entry : *list_.mutable_devices()) {
       ended(self, handle_at<device_actor>(self, from_proto(entry.actor()), "device"))
@@ -122,6 +124,7 @@ public:
 
 private:
   proto::DeviceList list_;
+  std::shared_ptr<void> source_;
 };
 
 }  // namespace
@@ -153,7 +156,7 @@ std::shared_ptr<const device_manager::shared> device_manager::start(node& home, 
   manager_actor manager = spawn<manager_state>(home, options, local);
   std::ignore = give_name_async(home, manager, directory_name, name_scope::node);
   return running = std::make_shared<const shared>(std::move(options.operators), std::move(local),
-                                                  std::move(manager), rank_on_host(node_core::of(home)));
+                                                  std::move(manager), home.local_rank());
 }
 
 const operator_registry& device_manager::operators() const {

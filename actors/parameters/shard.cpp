@@ -6,6 +6,7 @@
 #include <troupe/actors/recovery/restorer.hpp>
 #include <troupe/actors/recovery/service_guard.hpp>
 #include <troupe/messages/fail.hpp>
+#include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
 
 #include <map>
@@ -154,9 +155,7 @@ private:
         }
         pass_on_departures();
       };
-      // A node's agent ends when the node does.
-      ended(self_, handle_at<actor<takes<proto::Detach>>>(self_, {home, router::agent_number}, "agent"))
-          .then(self_, lose, lose);
+      troupe::watch_node(self_, home, lose);
     }
   }
 

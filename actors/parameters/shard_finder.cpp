@@ -22,16 +22,12 @@ struct served {
 future<shard_set::member> find_shard(node& home, future<std::uint64_t> host, const std::string& label,
                                      const std::string& name) {
   return future_access::chain(std::move(host), [&home, label, name](std::uint64_t id) {
-    message<proto::Spawn> request;
-    request.body.set_type(offer_name);
     return future_access::transform(
-        call_async(home, handle_at<agent_actor>(home, {id, router::agent_number}, "agent"), request),
-        [&home, label, name, id](const result<message<proto::ActorAddress>>& found) {
+        ask_agent(home, id, offer_name), [&home, label, name, id](const result<proto::ActorAddress>& found) {
           if (!found) {
             throw found.failure().during(fmt::format("waiting for {} to serve parameters", label));
           }
-          return shard_set::member{handle_at<shard_actor>(home, from_proto(found.value().body), name), id,
-                                   label};
+          return shard_set::member{handle_at<shard_actor>(home, from_proto(found.value()), name), id, label};
         });
   });
 }

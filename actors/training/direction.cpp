@@ -160,7 +160,7 @@ bool direction::report(const proto::SavedCheckpoint& saved) {
     return false;
   }
   if (saved.has_failure()) {
-    fmt::print(stderr, "troupe: warning: {}\n", saved.failure().text());
+    self_.node().log(log_level::warning, saved.failure().text());
   }
   proto::RunEvent event;
   *event.mutable_checkpoint() = saved;
@@ -179,6 +179,9 @@ void direction::on_built() {
   }
   phase_ = phase::built;
   *assignment_.mutable_service() = service;
+  self_.node().log(log_level::info, fmt::format("generation {} has {} trainers and {} shards, from step {}",
+                                                custodian_.generation(), cast_.trainers.size(), cast_.shards,
+                                                service.first_step()));
   for (std::size_t i = 0; i < cast_.nodes.size(); ++i) {
     roll::entry& member = roll_.entries().at(cast_.nodes[i]);
     member.proven = true;

@@ -18,7 +18,8 @@ future<void> enrol(node& home, const director_actor& director, const proto::Enro
   request.body.set_timeout_nanoseconds(core.options().timeout.count());
   std::shared_ptr<void> deferral = core.home()->defer_termination([&core, director] {
     message<proto::Leave> notice;
-    notice.body.set_node(core.self().node());
+    // The job cannot outlast the process that holds its head, so then all leave.
+    notice.body.set_node(core.job().holds_head ? 0 : core.self().node());
     send(core.handle(), director, std::move(notice));
   });
   const auto over = std::make_shared<detail::future_state<void>>(core.home());

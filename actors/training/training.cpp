@@ -1,15 +1,17 @@
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/actors/parameters/tallies.hpp>
 #include <troupe/actors/training/plan.hpp>
+#include <troupe/actors/training/step_meter.hpp>
 #include <troupe/actors/training/trainer.hpp>
 #include <troupe/actors/training/training_state.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/failure.hpp>
 #include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/watch/node_status.hpp>
+#include <troupe/runtime/watch/timeline.hpp>
 
 #include <algorithm>
 #include <atomic>
-#include <cstdio>
 #include <limits>
 
 namespace troupe {
@@ -56,11 +58,25 @@ struct training::client {
 
   client(std::shared_ptr<node_core> home, trainer_actor started, training_state::setup given,
          const message<proto::StepTaken>& from)
-      : core{std::move(home)}, trainer{std::move(started)}, state{std::move(given), from} {}
+      : core{std::move(home)},
+        trainer{std::move(started)},
+        state{std::move(given), from},
+        is_traced{core->home()->recorder != nullptr},
+        meter{std::make_shared<step_meter>(
+            consistency::parse(state.given().plan.catalog().consistency()).lag(), core->home()->now())},
+        source{add_status_source(core->handle(),
+                                 [watched = meter, &here = *core->home()](proto::NodeStatus& status) {
+                                   watched->describe(status, here.now());
+                                 })} {
+    meter->resumed(state.progress(), core->home()->now());
+  }
 
   std::shared_ptr<node_core> core;
   trainer_actor trainer;
   training_state state;
+  bool is_traced;
+  std::shared_ptr<step_meter> meter;
+  std::shared_ptr<void> source;
   std::atomic<phase> now = phase::idle;
   bool alone = false;  ///< A member was lost, so the others have no part in an evaluation.
 
@@ -68,6 +84,13 @@ struct training::client {
     if (now != phase::idle) {
       fail(errc::invalid_state, "{}",
            now == phase::failed ? "the run has failed" : "the run's last call has not finished");
+    }
+  }
+
+  void record(const char* what, step_meter::stretch span, std::int64_t step) const {
+    const detail::baton_guard guard{is_traced ? core->home().get() : nullptr};
+    if (is_traced && core->home()->recorder != nullptr) {
+      core->home()->recorder->add("training loop", what, span.start, span.end, step);
     }
   }
 
@@ -93,11 +116,17 @@ struct training::client {
     self->check_idle();
     if (!self->state.has_open_step()) {
       self->state.begin();
+      self->meter->resumed(self->state.progress(), self->core->home()->now());
       return self->core->ready<void>({});
     }
-    return ask(self, self->state.finish_step(), [](client& own, const message<proto::StepTaken>& taken) {
+    message<proto::TakeStep> push = self->state.finish_step();
+    const std::int64_t step = self->state.progress().steps;
+    self->record("compute", self->meter->pushed(self->state.samples_in_step(), self->core->home()->now()),
+                 step);
+    return ask(self, std::move(push), [step](client& own, const message<proto::StepTaken>& taken) {
       own.alone = false;
       own.state.applied(taken);
+      own.record("wait", own.meter->resumed(own.state.progress(), own.core->home()->now()), step);
     });
   }
 };
@@ -157,8 +186,10 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
         setup.plan.set_slices(part.service().slices());
         if (const int trainers = part.service().trainers();
             part.trainer() == 0 && trainers > setup.plan.slices()) {
-          fmt::print(stderr, "troupe: warning: {} trainers share {} slices, so {} of them will be idle\n",
-                     trainers, setup.plan.slices(), trainers - setup.plan.slices());
+          core->log(log_level::warning,
+                    fmt::format("{} trainers share {} slices, so {} of them will be idle", trainers,
+                                setup.plan.slices(), trainers - setup.plan.slices()),
+                    "trainer");
         }
         return training{std::make_shared<client>(core, trainer, std::move(setup), started.value())};
       });

@@ -85,6 +85,14 @@ training_step* training_state::open_step() {
   return &step_;
 }
 
+std::int64_t training_state::samples_in_step() const {
+  std::int64_t count = 0;
+  for (const slice& part : step_.slices_) {
+    count += std::ssize(part.samples());
+  }
+  return count;
+}
+
 void training_state::object(std::int64_t index, const std::string& fault) {
   *push_.mutable_objection() =
       to_proto(make_error(errc::not_finite,

@@ -57,6 +57,9 @@ public:
     return schedule_.slices_for(step, trainer_, trainers_);
   }
 
+  /// This trainer's, in the step that was opened last.
+  [[nodiscard]] std::int64_t samples_in_step() const;
+
   [[nodiscard]] const setup& given() const noexcept { return setup_; }
   [[nodiscard]] const training_progress& progress() const noexcept { return progress_; }
   [[nodiscard]] const std::vector<saved_checkpoint>& checkpoints() const noexcept { return checkpoints_; }

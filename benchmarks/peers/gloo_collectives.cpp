@@ -11,15 +11,18 @@
 #include <gloo/rendezvous/file_store.h>
 #include <gloo/transport/tcp/device.h>
 
+#include <cstdlib>
+
 namespace {
 
 class gloo_contender final : public bench::contender {
 public:
   gloo_contender(const std::string& folder, int own_rank, int ranks)
       : context_{std::make_shared<gloo::rendezvous::Context>(own_rank, ranks)} {
-    gloo::transport::tcp::attr loopback;
-    loopback.iface = "lo";
-    auto device = gloo::transport::tcp::CreateDevice(loopback);
+    const char* chosen = std::getenv("GLOO_SOCKET_IFNAME");  // NOLINT(concurrency-mt-unsafe)
+    gloo::transport::tcp::attr network;
+    network.iface = chosen != nullptr ? chosen : "lo";
+    auto device = gloo::transport::tcp::CreateDevice(network);
     gloo::rendezvous::FileStore store{folder};
     context_->connectFullMesh(store, device);
   }

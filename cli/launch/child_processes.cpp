@@ -68,7 +68,12 @@ std::string child_exit::how() const {
 }
 
 child_processes::child_processes()
-    : waker_{checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd")} {
+    : waker_{checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd")} {}
+
+void child_processes::take_signals() {
+  if (signals_) {
+    return;
+  }
   sigset_t taken;
   sigemptyset(&taken);
   for (const int number : {SIGCHLD, SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2}) {
@@ -85,10 +90,13 @@ child_processes::child_processes()
 
 child_processes::~child_processes() {
   kill_all();
-  pthread_sigmask(SIG_SETMASK, &saved_mask_, nullptr);
+  if (signals_) {
+    pthread_sigmask(SIG_SETMASK, &saved_mask_, nullptr);
+  }
 }
 
 pid_t child_processes::start(int rank, const child_command& command) {
+  take_signals();
   const std::vector<std::string> variables = with_own_variables(command.variables);
   const std::vector<char*> argv = pointers_to(command.arguments);
   const std::vector<char*> envp = pointers_to(variables);
@@ -181,6 +189,7 @@ void child_processes::read_signals() {
 }
 
 child_event child_processes::next_event(std::optional<duration> limit) {
+  take_signals();
   if (events_.empty()) {
     outputs_.remove_if([](const output& source) { return !source.pipe; });
     std::vector<pollfd> watched{{signals_.get(), POLLIN, 0}, {waker_.get(), POLLIN, 0}};

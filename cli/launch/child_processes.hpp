@@ -58,7 +58,7 @@ struct own_signal {
 using child_event = std::variant<std::monostate, child_exit, child_line, child_pause, own_signal>;
 
 /// The processes of one host. None outlives this object, nor this process, even if that is killed outright.
-/// Make it on the main thread; while it lives it takes that thread's signals.
+/// Make it on the main thread; from the first `start` or `next_event` on, it takes that thread's signals.
 class child_processes {
 public:
   child_processes();
@@ -103,6 +103,7 @@ private:
     std::string unfinished;
   };
 
+  void take_signals();
   bool read_output(output& source);
   void close_output(output& source);
   void read_signals();

@@ -1,18 +1,16 @@
 #include <troupe/actors/recovery/launcher_hooks.hpp>
 #include <troupe/actors/training/director.hpp>
 #include <troupe/cli/launch/launcher.hpp>
+#include <troupe/cli/launch/launcher_node.hpp>
 #include <troupe/messages/failure.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/node_core.hpp>
-#include <troupe/runtime/os/os_environment.hpp>
 
-#include <sys/resource.h>
 #include <sys/wait.h>
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <csignal>
 #include <utility>
 
@@ -27,51 +25,21 @@ constexpr duration exit_limit = 1s;
 /// How long a run with no trainer waits for a process that has been started to replace one.
 constexpr duration start_limit = 60s;
 
-node start_node(const launch_flags& flags, int size) {
-  // Each member has up to three descriptors for each other one, and the usual soft limit is 1,024.
-  if (rlimit limit{}; getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-    limit.rlim_cur =
-        std::min<rlim_t>(limit.rlim_max, std::max<rlim_t>(limit.rlim_cur, 1024 + (8 * rlim_t(size))));
-    setrlimit(RLIMIT_NOFILE, &limit);
-  }
-  const auto home = make_os_environment();
-  job_settings job{.address = flags.join, .rank = launcher_rank, .size = size, .head = flags.join.empty()};
-  checking_input([&] {
-    job.lane = explain_failure([] { return "--lane"; }, [&] { return parse_lane(flags.lane); });
-    if (std::isnan(flags.failure_timeout) || flags.failure_timeout < 0.1 || flags.failure_timeout > 1e6) {
-      refuse("--failure-timeout: {} is not from 0.1 to 1000000 seconds", flags.failure_timeout);
-    }
-    if (!secret_from_environment() && (!flags.join.empty() || !flags.listen.empty())) {
-      refuse("{} needs the job's secret; set TROUPE_TOKEN, to the same on every host",
-             job.head ? "--listen" : "--join");
-    }
-  });
-  job.failure_timeout =
-      std::chrono::duration_cast<duration>(std::chrono::duration<double>{flags.failure_timeout});
-  job.secret = secret_from_environment().value_or(fmt::format("{:016x}{:016x}{:016x}", home->random_number(),
-                                                              home->random_number(), home->random_number()));
-  if (job.head) {
-    job.address = flags.listen.empty() ? "127.0.0.1:0" : flags.listen;
-  }
-  try {
-    return node_core::start(home, job);
-  } catch (const error& failure) {
-    if (failure.code() == errc::invalid_argument) {
-      throw usage_error{failure};
-    }
-    throw;
-  }
-}
+/// How long the processes of a job that has ended have to send the rest of their timelines.
+constexpr duration timeline_limit = 3s;
 
 }  // namespace
 
-launcher::launcher(const launch_flags& flags, int processes)
-    : restarts_left_{flags.max_restarts}, home_{start_node(flags, processes)}, size_{processes} {
+launcher::launcher(launch_flags flags, const std::string& command, int processes)
+    : flags_{std::move(flags)},
+      processes_{processes},
+      restarts_left_{flags_.max_restarts},
+      home_{start_launcher_node(flags_, command, processes)} {
   listen_to_node();
-  if (node_core& core = node_core::of(home_); !core.job().head) {
-    next_rank_ = core.reserve_ranks(processes);
-    size_ += next_rank_;
-  }
+}
+
+const proto::Reserved& launcher::take_ranks(int trainers) {
+  return ranks_ = fetch_ranks(home_, flags_, processes_, trainers);
 }
 
 // The children go first: the node would wait for them to take its goodbye.
@@ -106,10 +74,15 @@ const std::string& launcher::address() const {
 }
 
 pid_t launcher::start(child_command command) {
+  const int local_rank = started_++;
   job_settings job = node_core::of(home_).job();
-  job.size = size_;
-  std::ranges::move(job.variables_for(next_rank_), std::back_inserter(command.variables));
-  return spawn(next_rank_++, std::move(command));
+  job.rank = ranks_.first() + local_rank;
+  job.size = ranks_.size();
+  job.local_rank = local_rank;
+  std::ranges::move(variables_for(job, flags_.settings), std::back_inserter(command.variables));
+  std::ranges::move(torchrun_variables(ranks_, local_rank, processes_),
+                    std::back_inserter(command.variables));
+  return spawn(job.rank, std::move(command));
 }
 
 pid_t launcher::spawn(int rank, child_command command) {
@@ -119,8 +92,22 @@ pid_t launcher::spawn(int rank, child_command command) {
 }
 
 bool launcher::has_other_hosts() {
-  const std::vector<int> ranks = home_.members();
-  return node_core::of(home_).job().head && !ranks.empty() && ranks.back() >= size_;
+  const node_access core{home_};
+  return core->job().head && std::ranges::any_of(core->links().open_links(), [this](const auto& entry) {
+           const int rank = entry.second->peer().rank();
+           return rank == launcher_rank || rank >= processes_;
+         });
+}
+
+bool launcher::has_had_members() {
+  return node_access(home_)->has_had_members();
+}
+
+void launcher::await_timelines() {
+  const node_access core{home_};
+  if (!core->job().trace.empty()) {
+    core->home()->wait_at_most(timeline_limit, [&] { return core->members().empty(); });
+  }
 }
 
 void launcher::await_trainers() {

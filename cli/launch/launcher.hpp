@@ -21,11 +21,14 @@ namespace troupe::cli {
 using job_notice = std::variant<proto::Departure, proto::RunEvent, error>;
 
 /// Starts this host's members of a job with its address and secret, and replaces those that die. Unless it
-/// joins a running job it holds the membership actor, so that any member may die.
+/// joins a job it holds the membership actor, so that any member may die.
 class launcher {
 public:
-  /// Throws `usage_error` if the flags are at fault.
-  launcher(const launch_flags& flags, int processes);
+  /// How often a head with no process of its own looks whether other hosts still have any.
+  static constexpr duration others_poll = std::chrono::milliseconds{10};
+
+  /// `command` is "train" or "run". Throws `usage_error` if the flags are at fault.
+  launcher(launch_flags flags, const std::string& command, int processes);
   ~launcher();
   launcher(const launcher&) = delete;
   launcher& operator=(const launcher&) = delete;
@@ -34,6 +37,9 @@ public:
   [[nodiscard]] const std::string& address() const;
   [[nodiscard]] child_processes& children() noexcept { return children_; }
 
+  /// Call it once, before `start`. It waits for the other hosts that the job starts on.
+  const proto::Reserved& take_ranks(int trainers = 0);
+
   /// Starts the next of its processes.
   pid_t start(child_command command);
   /// The children's next event. Exits are passed on to membership, for the sake of members that wait to join.
@@ -41,8 +47,12 @@ public:
   /// Those since the last call. `next_event` returns when one comes.
   [[nodiscard]] std::vector<job_notice> take_notices() { return std::exchange(notices_, {}); }
 
-  /// Whether this is the head, and the job has members that other launchers have started.
+  /// Whether this is the head, and the job has other launchers, or members that they have started.
   [[nodiscard]] bool has_other_hosts();
+  [[nodiscard]] bool has_had_members();
+
+  /// In a job that is traced, gives the members a moment to leave by themselves.
+  void await_timelines();
   /// A training run that has no trainer then waits for one to join.
   void await_trainers();
   /// From now on it replaces nobody.
@@ -73,6 +83,8 @@ private:
   void check_deadlines();
   void write_off(child& dead);
 
+  launch_flags flags_;
+  int processes_;
   child_processes children_;
   std::mutex mutex_;
   std::vector<job_notice> arrived_;  // From the node's loop.
@@ -82,8 +94,8 @@ private:
   std::vector<job_notice> notices_;
   std::map<pid_t, child> running_;
   pid_t newest_replacement_ = 0;
-  int next_rank_ = 0;
-  int size_;
+  proto::Reserved ranks_;
+  int started_ = 0;
 };
 
 }  // namespace troupe::cli

@@ -93,7 +93,6 @@ std::map<std::string, std::string> shared_flags(const train_flags& flags) {
           {"--checkpoint", flags.checkpoint},
           {"--checkpoint-every", std::to_string(flags.checkpoint_every)},
           {"--min-trainers", std::to_string(flags.min_trainers)},
-          {"--failure-timeout", fmt::format("{}", flags.launch.failure_timeout)},
           {"--data", std::filesystem::absolute(flags.data)},
           {"--device", flags.device}};
 }
@@ -148,6 +147,13 @@ dataset load_data(const std::string& folder) {
   return load_dataset(folder);
 }
 
+void complete_plan(proto::TrainJob& job, const train_flags& flags, int ranks, int trainers) {
+  job.set_ranks(ranks);
+  if (flags.slices == 0 && job.slices() > 0) {
+    job.set_slices(std::max<std::int64_t>(job.slices(), trainers));
+  }
+}
+
 proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const operator_registry& operators) {
   proto::TrainJob job;
   *job.mutable_model() = load_model(flags.model, operators, {data.train.width(), data.classes});
@@ -165,15 +171,13 @@ proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const op
   job.set_data_checksum(checksum_of_all(data));
   const auto shared = shared_flags(flags);
   job.mutable_flags()->insert(shared.begin(), shared.end());
-  job.set_ranks(flags.trainers + flags.shards);
   job.set_snapshot_nanoseconds(flags.snapshot_interval.count());
   job.set_min_trainers(flags.min_trainers);
   // Not left to the run, which cannot count a trainer that is lost before it comes.
   os_disk files;
   const bool resumes = !flags.checkpoint.empty() && std::filesystem::is_directory(flags.checkpoint) &&
                        !list_checkpoints(files, flags.checkpoint).empty();
-  job.set_slices(flags.slices > 0 || resumes ? flags.slices
-                                             : std::max({flags.trainers, flags.min_trainers, 1}));
+  job.set_slices(flags.slices > 0 || resumes ? flags.slices : std::max(flags.min_trainers, 1));
   job.set_batch(flags.batch);
   job.set_epochs(flags.epochs);
   job.set_optimizer(flags.optimizer);

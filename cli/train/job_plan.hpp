@@ -19,4 +19,7 @@ void check_flags(const train_flags& flags, const operator_registry& operators);
 [[nodiscard]] train_flags adopt_flags(train_flags flags, const proto::TrainJob& job);
 [[nodiscard]] dataset load_same_data(const train_flags& flags, const proto::TrainJob& job);
 
+/// Adds what follows from the processes of all the hosts that the job starts on.
+void complete_plan(proto::TrainJob& job, const train_flags& flags, int ranks, int trainers);
+
 }  // namespace troupe::cli

@@ -2,6 +2,7 @@
 #include <troupe/messages/failure.hpp>
 #include <troupe/runtime/membership/member.hpp>
 #include <troupe/runtime/membership/roster.hpp>
+#include <troupe/runtime/watch/log.hpp>
 
 #include <algorithm>
 
@@ -70,7 +71,7 @@ void job_progress::take(const message<proto::TrainReport>& report) {
     done_ = done_ ? done_ : report;
   } else if (const error cause = from_proto(body.failure());
              started_ && !body.had_part()) {  // The run goes on without it.
-    fmt::print(stderr, "troupe: warning: rank {} cannot take part: {}\n", body.rank(), cause.what());
+    write_log(log_level::warning, body.rank(), "trainer", cause.during("it cannot take part").what());
   } else if (!started_ && cause.code() == errc::invalid_argument) {
     throw usage_error{cause};
   } else {

@@ -30,7 +30,7 @@ proto::TrainJob fetch_job(node& home, const monitor_actor& monitor) {
 }  // namespace
 
 int join_training(const train_flags& given) {
-  launcher job{given.launch, given.trainers + given.shards};
+  launcher job{given.launch, "train", given.trainers + given.shards};
   const auto monitor = find<monitor_actor>(job.home(), monitor_name);
   const proto::TrainJob plan = fetch_job(job.home(), monitor);
   const train_flags flags = checking_input([&] { return adopt_flags(given, plan); });
@@ -42,6 +42,7 @@ int join_training(const train_flags& given) {
         job.children().wake();
         return std::move(last).value();
       });
+  job.take_ranks(flags.trainers);
   start_workers(job, flags, data);
 
   bool terminated = false;

@@ -9,6 +9,8 @@ namespace troupe::cli {
 using monitor_actor = actor<
     // From each worker, and the launcher of each host that joins, first.
     takes<proto::GetTrainJob, proto::TrainJob>,
+    // Once, from the head, when the plan is complete.
+    takes<proto::TrainJob>,
     // From the trainers as they go, and from any worker that fails.
     takes<proto::TrainReport>,
     // From the launcher of a host that has joined. Answered when the head has told the outcome.

@@ -1,3 +1,4 @@
+#include <troupe/cli/output.hpp>
 #include <troupe/cli/train/progress_display.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/runtime/membership/member.hpp>
@@ -14,16 +15,6 @@ namespace troupe::cli {
 namespace {
 
 using json = nlohmann::ordered_json;
-
-void emit(const std::string& text) {
-  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
-    throw system_failure("writing to standard output");
-  }
-}
-
-std::string counted(std::int64_t count, std::string_view noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
 
 const char* role_of(const proto::RunEvent::Seat& seat) {
   return seat.trains() ? "trainer" : "shard";
@@ -120,6 +111,7 @@ public:
     line(fmt::format("training {} on {} from {}: {}{}, {}", counted(job.weights, "weight"),
                      counted(job.samples, "sample"), job.data, counted(event.trainers(), "trainer"),
                      shards > 0 ? ", " + counted(shards, "shard") : "", counted(event.slices(), "slice")));
+    line("to look at it: troupe status " + job.address);
     first_step_ = event.step();
     if (first_step_ > 0) {
       line(fmt::format("resuming after step {} of {}", first_step_, event.total_steps()));

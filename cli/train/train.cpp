@@ -58,7 +58,19 @@ struct monitor_state {
       : self{context}, job{std::move(given)}, on_report{std::move(forward)} {}
 
   interface::behavior_type make_behavior() {
-    return {[this](const message<proto::GetTrainJob>&) { return message<proto::TrainJob>{job}; },
+    return {[this](const message<proto::GetTrainJob>& request) -> answer<proto::TrainJob> {
+              if (is_complete || !request.body.complete()) {
+                return message<proto::TrainJob>{job};
+              }
+              early_workers.emplace_back(self);
+              return later<proto::TrainJob>;
+            },
+            [this](message<proto::TrainJob>& complete) {
+              job = std::move(complete.body);
+              is_complete = true;
+              std::ranges::for_each(std::exchange(early_workers, {}),
+                                    [this](const auto& call) { call.reply({job}); });
+            },
             [this](report& received) { on_report(std::move(received)); },
             [this](const message<proto::AwaitOutcome>&) {
               waiting.emplace_back(self);
@@ -71,6 +83,8 @@ struct monitor_state {
 
   actor_context& self;
   proto::TrainJob job;
+  bool is_complete = false;
+  std::vector<deferred<proto::TrainJob>> early_workers;
   std::function<void(report)> on_report;
   std::vector<deferred<proto::TrainReport>> waiting;
 };
@@ -96,10 +110,11 @@ report follow(launcher& job, report_queue& reports, job_progress& progress, bool
   while (!progress.done() && (!give_up_at || std::chrono::steady_clock::now() < *give_up_at)) {
     // Taken first and shown last, so that none is shown before the director's word that led to it.
     const std::vector<report> news = reports.take();
-    const child_event event =
-        job.next_event(!news.empty() ? duration{}
-                       : give_up_at  ? std::optional{*give_up_at - std::chrono::steady_clock::now()}
-                                     : std::nullopt);
+    const child_event event = job.next_event(
+        !news.empty() ? duration{}
+        : give_up_at  ? std::optional{*give_up_at - std::chrono::steady_clock::now()}
+        : !progress.started() && job.children().finished() ? std::optional{launcher::others_poll}
+                                                           : std::nullopt);
     std::ranges::for_each(job.take_notices(), [&](const job_notice& notice) { progress.take(notice); });
     std::ranges::for_each(news, [&](const report& next) { progress.take(next); });
     if (const auto* signal = std::get_if<own_signal>(&event)) {
@@ -117,7 +132,8 @@ report follow(launcher& job, report_queue& reports, job_progress& progress, bool
     // While the run is under way, its director decides.
     const bool deserted =
         job.children().finished() &&
-        (progress.ended() || (!progress.started() && (ending_signal != 0 || !others_may_join)));
+        (progress.ended() ||
+         (!progress.started() && (ending_signal != 0 || (!others_may_join && !job.has_other_hosts()))));
     if (!give_up_at && (progress.failure() || deserted)) {
       const bool others_report = progress.ended() && !progress.failure() && job.has_other_hosts();
       give_up_at = std::chrono::steady_clock::now() + (others_report ? result_limit : blame_limit);
@@ -152,6 +168,7 @@ std::string sha256(std::span<const std::byte> bytes) {
 }
 
 void tell_outcome(launcher& job, const monitor_actor& monitor, proto::TrainReport outcome) {
+  job.await_timelines();
   message<proto::TellOutcome> last;
   *last.body.mutable_outcome() = std::move(outcome);
   call(job.home(), monitor, std::move(last));
@@ -166,20 +183,23 @@ int train(const train_flags& flags) {
     return join_training(flags);
   }
   const dataset data = checking_input([&] { return load_data(flags.data); });
-  const proto::TrainJob plan = checking_input([&] { return plan_job(flags, data, operators); });
+  proto::TrainJob plan = checking_input([&] { return plan_job(flags, data, operators); });
 
   report_queue reports;
-  launcher job{flags.launch, flags.trainers + flags.shards};
+  launcher job{flags.launch, "train", flags.trainers + flags.shards};
   const auto forward = [&](report received) {
     reports.push(std::move(received));
     job.children().wake();
   };
   const monitor_actor monitor = spawn<monitor_state>(job.home(), plan, forward);
-  const bool others_may_join = flags.trainers == 0 || flags.min_trainers > 0;
+  give_name(job.home(), monitor, monitor_name);
+  const proto::Reserved& ranks = job.take_ranks(flags.trainers);
+  const bool others_may_join = ranks.trainers() == 0 || flags.min_trainers > 0;
   if (others_may_join) {
     job.await_trainers();
   }
-  give_name(job.home(), monitor, monitor_name);
+  complete_plan(plan, flags, ranks.size(), ranks.trainers());
+  call(job.home(), monitor, message<proto::TrainJob>{plan});
   start_workers(job, flags, data);
 
   std::unique_ptr<progress_display> display = progress_display::make(flags.json);

@@ -238,8 +238,8 @@ void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob
 int work(std::span<const std::string> arguments) {
   std::ignore =
       std::signal(SIGINT, SIG_IGN);  // A terminal sends it to every process, and the launcher acts on it.
-  const bool has_rank = std::getenv("TROUPE_RANK") != nullptr;  // NOLINT(concurrency-mt-unsafe)
-  if (!has_rank || (!arguments.empty() && arguments.size() != 5)) {
+  const bool has_launcher = process_variables().contains("TROUPE_JOIN");
+  if (!has_launcher || (!arguments.empty() && arguments.size() != 5)) {
     throw usage_error{{errc::invalid_argument, "workers are started by `troupe train`"}};
   }
   node home = node::join();
@@ -249,7 +249,9 @@ int work(std::span<const std::string> arguments) {
   epoch_totals totals;
   std::optional<training> run;  // It outlasts a failure, so that the launcher hears the cause first.
   try {
-    job = call(home, monitor, message<proto::GetTrainJob>{}).body;
+    message<proto::GetTrainJob> request;
+    request.body.set_complete(true);
+    job = call(home, monitor, std::move(request)).body;
     arguments.empty() ? host_shard(home) : train_model(home, monitor, job, arguments, run, totals);
     return status_done;
   } catch (const std::exception&) {

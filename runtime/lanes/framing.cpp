@@ -41,8 +41,8 @@ array borrow_in_place(lane& pipe, const proto::ArrayHeader& place, array_spec sp
 
 }  // namespace
 
-void frame_writer::add(lane& pipe, const segment_table& segments, proto::Frame header,
-                       const google::protobuf::MessageLite* body, std::span<const array> arrays) {
+std::size_t frame_writer::add(lane& pipe, const segment_table& segments, proto::Frame header,
+                              const google::protobuf::MessageLite* body, std::span<const array> arrays) {
   for (const array& memory : arrays) {
     write_spec(memory.spec(), *header.add_arrays());
     if (array_sharing::is_lent(memory)) {
@@ -66,16 +66,19 @@ void frame_writer::add(lane& pipe, const segment_table& segments, proto::Frame h
   if (body != nullptr) {
     body->SerializeWithCachedSizesToArray(rest);
   }
+  std::size_t total = head.size();
   queue_.push_back({.head = std::move(head)});
   for (int i = 0; i < header.arrays_size(); ++i) {
     if (header.arrays(i).segment() == 0 && arrays[i].size() > 0) {
       queue_.push_back({.memory = arrays[i]});
+      total += arrays[i].bytes().size();
     }
   }
+  return total;
 }
 
-void frame_writer::write_parcel(lane& pipe, parcel_office::box_id box, std::span<const std::byte> head,
-                                std::span<const std::byte> payload) {
+std::size_t frame_writer::write_parcel(lane& pipe, parcel_office::box_id box, std::span<const std::byte> head,
+                                       std::span<const std::byte> payload) {
   if (head.size() + payload.size() > max_frame_head) {
     refuse("a parcel takes {} bytes, and the limit is {}", head.size() + payload.size(), max_frame_head);
   }
@@ -88,6 +91,7 @@ void frame_writer::write_parcel(lane& pipe, parcel_office::box_id box, std::span
     }
   }
   pipe.flush();
+  return sizeof sizes + sizes[1];
 }
 
 void frame_writer::copy_lent() {

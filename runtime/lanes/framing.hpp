@@ -26,12 +26,13 @@ struct frame {
 class frame_writer {
 public:
   /// Queues a frame, which keeps `arrays` alive until they are written. Throws if the body is too large.
-  void add(lane& pipe, const segment_table& segments, proto::Frame header,
-           const google::protobuf::MessageLite* body, std::span<const array> arrays);
+  std::size_t add(lane& pipe, const segment_table& segments, proto::Frame header,
+                  const google::protobuf::MessageLite* body, std::span<const array> arrays);
 
-  /// Writes a parcel of `head` and `payload`, and queues a copy of what the lane does not take.
-  void write_parcel(lane& pipe, parcel_office::box_id box, std::span<const std::byte> head,
-                    std::span<const std::byte> payload);
+  /// Writes a parcel of `head` and `payload`, and queues a copy of what the lane does not take. Both return
+  /// how many bytes the lane will carry.
+  std::size_t write_parcel(lane& pipe, parcel_office::box_id box, std::span<const std::byte> head,
+                           std::span<const std::byte> payload);
 
   /// Writes as much as the lane takes.
   void pump(lane& pipe);

@@ -7,8 +7,12 @@
 
 namespace troupe {
 
-handshake::handshake(environment& home, link_role role, std::string secret, std::uint64_t ticket)
-    : role_{role}, secret_{std::move(secret)}, mine_{.ticket = ticket} {
+handshake::handshake(environment& home, link_role role, std::string secret, const tls_context* tls,
+                     std::uint64_t ticket)
+    : role_{role},
+      secret_{std::move(secret)},
+      tls_{tls},
+      mine_{.encrypts = tls != nullptr, .ticket = ticket} {
   home.random_bytes(mine_.nonce);
   if (role_ == link_role::acceptor) {
     queue(std::as_bytes(std::span{&mine_, 1}));
@@ -21,6 +25,7 @@ handshake::proof handshake::proof_of(link_role prover) const {
   for (const greeting* part : {dialled ? &theirs_ : &mine_, dialled ? &mine_ : &theirs_}) {
     text.append(reinterpret_cast<const char*>(part), sizeof *part);
   }
+  text.append(reinterpret_cast<const char*>(mark_.data()), mark_.size());
   proof digest{};
   if (HMAC(EVP_sha256(), secret_.data(), static_cast<int>(secret_.size()),
            reinterpret_cast<const unsigned char*>(text.data()), text.size(),
@@ -30,22 +35,43 @@ handshake::proof handshake::proof_of(link_role prover) const {
   return digest;
 }
 
-void handshake::finish_stage() {
-  received_ = 0;
-  if (stage_ == stage::greeting) {
-    stage_ = stage::proof;
-    if (theirs_.magic != mine_.magic) {
-      refuse("the other end is not a Troupe node");
-    }
-    if (theirs_.version != mine_.version) {
-      refuse("the other end speaks protocol version {}, and this one {}", theirs_.version, mine_.version);
-    }
-    if (role_ == link_role::dialler) {
-      queue(std::as_bytes(std::span{&mine_, 1}));
-      queue(proof_of(role_));
-    }
-    return;
+void handshake::check_greeting() {
+  stage_ = stage::securing;
+  if (theirs_.magic != mine_.magic) {
+    refuse("the other end is not a Troupe node");
   }
+  if (theirs_.version != mine_.version) {
+    refuse("the other end speaks protocol version {}, and this one {}", theirs_.version, mine_.version);
+  }
+  if (theirs_.encrypts != mine_.encrypts) {
+    refuse("{} uses TLS, and {} does not; give --tls or TROUPE_TLS to all or to none",
+           tls_ != nullptr ? "this end" : "the other end", tls_ != nullptr ? "the other" : "this one");
+  }
+  if (role_ == link_role::dialler) {
+    queue(std::as_bytes(std::span{&mine_, 1}));
+  }
+}
+
+bool handshake::secure(std::unique_ptr<stream>& connection) {
+  if (tls_ != nullptr) {
+    if (session_ == nullptr) {
+      std::unique_ptr<tls_stream> wrapped = tls_->wrap(std::move(connection), role_);
+      session_ = wrapped.get();
+      connection = std::move(wrapped);
+    }
+    if (!session_->establish().value()) {
+      return false;
+    }
+    mark_ = session_->mark();
+  }
+  stage_ = stage::proof;
+  if (role_ == link_role::dialler) {
+    queue(proof_of(role_));
+  }
+  return true;
+}
+
+void handshake::check_proof() {
   const proof expected = proof_of(role_ == link_role::dialler ? link_role::acceptor : link_role::dialler);
   if (CRYPTO_memcmp(expected.data(), their_proof_.data(), expected.size()) != 0) {
     refuse("the other end does not know the job's secret");
@@ -56,36 +82,45 @@ void handshake::finish_stage() {
   }
 }
 
-bool handshake::exchange(stream& connection) {
+bool handshake::exchange(std::unique_ptr<stream>& connection) {
   while (!output_.empty() || stage_ != stage::done) {
     if (!output_.empty()) {
-      const std::size_t count = connection.write(output_).value();
+      // If the stream has ended, reading finds that out, and may find a TLS alert that says why.
+      const result<std::size_t> written = connection->write(output_);
+      const std::size_t count = written ? written.value() : output_.size();
       if (count == 0) {
         return false;
       }
       output_.erase(output_.begin(), output_.begin() + static_cast<std::ptrdiff_t>(count));
-      continue;
-    }
-    const std::span<std::byte> part = stage_ == stage::greeting
-                                          ? std::as_writable_bytes(std::span{&theirs_, 1})
-                                          : std::span<std::byte>{their_proof_};
-    const std::size_t count = connection.read(part.subspan(received_)).value();
-    if (count == 0) {
-      return false;
-    }
-    received_ += count;
-    if (received_ == part.size()) {
-      finish_stage();
+    } else if (stage_ == stage::securing) {
+      if (!secure(connection)) {
+        return false;
+      }
+    } else {
+      const std::span<std::byte> part = stage_ == stage::greeting
+                                            ? std::as_writable_bytes(std::span{&theirs_, 1})
+                                            : std::span<std::byte>{their_proof_};
+      const std::size_t count = connection->read(part.subspan(received_)).value();
+      if (count == 0) {
+        return false;
+      }
+      received_ = (received_ + count) % part.size();
+      if (received_ == 0) {
+        stage_ == stage::greeting ? check_greeting() : check_proof();
+      }
     }
   }
   return true;
 }
 
-result<bool> handshake::advance(stream& connection) {
+result<bool> handshake::advance(std::unique_ptr<stream>& connection) {
   result<bool> outcome = detail::attempt([&] { return exchange(connection); });
-  if (!outcome && outcome.failure().code() == errc::lost_peer && role_ == link_role::dialler && greeted()) {
-    return error{errc::lost_peer,
-                 "it hung up during authentication; check that TROUPE_TOKEN is the job's secret"};
+  if (!outcome && outcome.failure().code() == errc::lost_peer && role_ == link_role::dialler &&
+      stage_ == stage::proof) {
+    return error{
+        errc::lost_peer,
+        "it hung up during authentication; check that both ends have the same secret, in TROUPE_TOKEN, "
+        "--token-file or troupe/token in the config folder"};
   }
   return outcome;
 }

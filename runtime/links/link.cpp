@@ -4,12 +4,11 @@
 
 namespace troupe {
 
-link::link(const link_context& context, std::unique_ptr<stream> connection, link_role role,
-           std::uint64_t ticket)
+link::link(link_context& context, std::unique_ptr<stream> connection, link_role role, std::uint64_t ticket)
     : context_{context},
       role_{role},
       connection_{std::move(connection)},
-      handshake_{context.home, role, context.secret, ticket} {}
+      handshake_{context.home, role, context.job.secret, context.tls ? &*context.tls : nullptr, ticket} {}
 
 link::~link() {
   if (opening_timer_) {
@@ -41,7 +40,7 @@ void link::start() {
 
 void link::authenticate() {
   guarded([&] {
-    if (!handshake_.advance(*connection_).value()) {
+    if (!handshake_.advance(connection_).value()) {
       return;
     }
     if (handshake_.ticket() != 0 && handshake_.ticket() % 2 == 0 && role_ == link_role::acceptor) {
@@ -58,7 +57,7 @@ void link::authenticate() {
 }
 
 bool link::may_share_memory() const {
-  return (context_.lanes == lane_choice::automatic || context_.lanes == lane_choice::shm) &&
+  return (context_.job.lane == lane_choice::automatic || context_.job.lane == lane_choice::shm) &&
          context_.home.descriptors() != nullptr;
 }
 
@@ -78,33 +77,61 @@ void link::say_hello(std::uint64_t pulse_ticket) {
   proto::LinkPacket::Hello& hello = *packet.mutable_hello();
   *hello.mutable_member() = context_.self;
   hello.set_guest(guest_);
+  hello.set_job(context_.job.id);
   hello.set_pulse(pulse_ticket);
-  hello.set_lane(static_cast<std::uint32_t>(context_.lanes));
+  hello.set_lane(static_cast<std::uint32_t>(context_.job.lane));
   if (may_share_memory()) {
     offer_.emplace(context_.home, hello);
   }
   channel_->send(packet, {});
 }
 
+/// The dialler closes the link when it has read why.
+void link::turn_away(const error& reason) {
+  proto::LinkPacket answer;
+  *answer.mutable_refusal() = to_proto(reason);
+  channel_->send(answer, {});
+}
+
 void link::welcome(const proto::LinkPacket::Hello& hello) {
+  job_settings& job = context_.job;
+  if (!hello.guest() && job.head && job.rank != launcher_rank) {
+    turn_away(make_error(errc::invalid_argument, "{} is a job of one", to_string(context_.self)));
+    return;
+  }
+  if (!hello.guest() && !job.head && hello.member().rank() == launcher_rank) {
+    turn_away(make_error(errc::invalid_argument, "that is {}; its job is at {}", to_string(context_.self),
+                         job.address));
+    return;
+  }
+  if (!hello.guest() && job.id.empty() && !hello.job().empty()) {
+    job.id = hello.job();
+  }
+  if (!hello.guest() && hello.member().rank() != launcher_rank && hello.job() != job.id) {
+    // For a member that has dialled another, this means that the other is gone, and its port is in new hands.
+    turn_away(make_error(errc::lost_peer, "{} belongs to the job '{}', and this process to '{}'",
+                         to_string(context_.self), job.id, hello.job()));
+    return;
+  }
   pulse_ = hello.pulse() != 0 ? context_.events.claim_pulse(hello.pulse()) : nullptr;
   std::unique_ptr<lane> shared = may_share_memory() ? take_shm_offer(hello, shared_context()) : nullptr;
   proto::LinkPacket answer;
   const auto asked_for = [&](lane_choice choice) {
-    return context_.lanes == choice || static_cast<lane_choice>(hello.lane()) == choice;
+    return context_.job.lane == choice || static_cast<lane_choice>(hello.lane()) == choice;
   };
-  if (!shared && asked_for(lane_choice::shm)) {
-    *answer.mutable_refusal() = to_proto(
-        make_error(errc::invalid_argument, "the shm lane was asked for, but {} and {} cannot share memory",
-                   to_string(hello.member()), to_string(context_.self)));
-    channel_->send(answer, {});
-    return;  // The dialler closes the link when it has read why.
+  if (!shared && asked_for(lane_choice::shm) && !(hello.guest() && asked_for(lane_choice::caf))) {
+    turn_away(make_error(errc::invalid_argument,
+                         "the shm lane was asked for, but {} and {} cannot share memory",
+                         to_string(hello.member()), to_string(context_.self)));
+    return;
   }
   *answer.mutable_welcome()->mutable_member() = context_.self;
   answer.mutable_welcome()->set_shared_memory(shared != nullptr);
   ticket_ = shared || asked_for(lane_choice::caf) ? 0 : context_.home.random_number() | 1U;
   answer.mutable_welcome()->set_ticket(ticket_);
   answer.mutable_welcome()->set_failure_timeout_nanoseconds(failure_timeout_.count());
+  answer.mutable_welcome()->set_job(job.id);
+  answer.mutable_welcome()->set_traced(!job.trace.empty());
   channel_->send(answer, {});
   peer_ = hello.member();
   guest_ = hello.guest();
@@ -116,6 +143,10 @@ void link::welcome(const proto::LinkPacket::Hello& hello) {
 void link::on_welcome(const proto::LinkPacket::Welcome& answer) {
   peer_ = answer.member();
   failure_timeout_ = duration{answer.failure_timeout_nanoseconds()};
+  peer_traces_ = answer.traced();
+  if (!guest_ && context_.job.rank == launcher_rank) {
+    context_.job.id = answer.job();
+  }
   ticket_ = answer.ticket();
   if (ticket_ != 0) {
     context_.events.dial_lane(*this, ticket_);
@@ -145,6 +176,7 @@ void link::open(std::unique_ptr<lane> chosen) {
   lane_ =
       chosen ? std::move(chosen) : std::make_unique<caf_lane>(*channel_, static_cast<lane_events&>(*this));
   offer_.reset();
+  traffic_ = &context_.traffic[lane_->name()];
   if (opening_timer_) {
     context_.home.loop().cancel(*opening_timer_);
   }
@@ -185,10 +217,13 @@ void link::drain_and_close(const error& reason) {
 
 void link::on_bytes(std::span<const std::byte> bytes) {
   guarded([&] {
+    traffic_->received_bytes += bytes.size();
     reader_.feed(*lane_, bytes, context_.parcels, [this](frame& received) {
       if (received.header.kind() == proto::Frame::GOODBYE) {
-        peer_left_ = true;
-        close({errc::lost_peer, "it has left the job"});
+        dismissed_ = received.header.has_failure();
+        peer_left_ = !dismissed_;
+        close(dismissed_ ? from_proto(received.header.failure())
+                         : error{errc::lost_peer, "it has left the job"});
       } else if (!closed_ && received.header.kind() != proto::Frame::NOTICE) {
         context_.events.on_frame(*this, received);
       }
@@ -208,7 +243,8 @@ void link::send(proto::Frame header, const google::protobuf::MessageLite* body,
                 std::span<const array> arrays) {
   if (!closed_) {
     const bool was_congested = is_congested();
-    writer_.add(*lane_, context_.segments, std::move(header), body, arrays);
+    traffic_->sent_bytes += writer_.add(*lane_, context_.segments, std::move(header), body, arrays);
+    ++traffic_->sent_messages;
     if (!was_congested) {  // Else the lane calls when it has room.
       writer_.pump(*lane_);
     }
@@ -218,8 +254,16 @@ void link::send(proto::Frame header, const google::protobuf::MessageLite* body,
 void link::send_parcel(parcel_office::box_id box, std::span<const std::byte> head,
                        std::span<const std::byte> payload) {
   if (!closed_) {
-    writer_.write_parcel(*lane_, box, head, payload);
+    traffic_->sent_bytes += writer_.write_parcel(*lane_, box, head, payload);
+    ++traffic_->sent_messages;
   }
+}
+
+void link::dismiss(const error& reason) {
+  proto::Frame goodbye;
+  goodbye.set_kind(proto::Frame::GOODBYE);
+  *goodbye.mutable_failure() = to_proto(reason);
+  send(std::move(goodbye));
 }
 
 bool link::share(const std::shared_ptr<const segment>& memory) {

@@ -6,8 +6,9 @@
 #include <troupe/runtime/lanes/shm_lane.hpp>
 #include <troupe/runtime/links/handshake.hpp>
 #include <troupe/runtime/membership/member.hpp>
-#include <troupe/runtime/node.hpp>
+#include <troupe/runtime/settings/job_settings.hpp>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -41,6 +42,13 @@ public:
   virtual void on_close(link& closed, const error& reason) = 0;
 };
 
+/// Arrays that are used in place are not counted.
+struct lane_traffic {
+  std::uint64_t sent_bytes = 0;
+  std::uint64_t received_bytes = 0;
+  std::uint64_t sent_messages = 0;
+};
+
 /// What all links of a node share.
 struct link_context {
   environment& home;
@@ -49,9 +57,10 @@ struct link_context {
   parcel_office& parcels;
   link_events& events;
   const proto::Member& self;
-  std::string secret;
-  lane_choice lanes;
-  duration failure_timeout;  ///< The head's, once there is a link to it.
+  job_settings& job;  ///< Links fill in its `id`.
+  std::optional<tls_context> tls;
+  duration failure_timeout;                          ///< The head's, once there is a link to it.
+  std::map<std::string_view, lane_traffic> traffic;  ///< By the name of the lane.
 };
 
 /// The connection to one other node. It authenticates, hands the stream to CAF, agrees on a lane, and then
@@ -63,8 +72,7 @@ public:
   static constexpr duration opening_limit = std::chrono::seconds{30};
 
   /// With a `ticket` it only authenticates, hands its stream to the link that awaits it, and closes.
-  link(const link_context& context, std::unique_ptr<stream> connection, link_role role,
-       std::uint64_t ticket = 0);
+  link(link_context& context, std::unique_ptr<stream> connection, link_role role, std::uint64_t ticket = 0);
   ~link() override;
 
   /// Call it before `start`, on a link that is dialled to a node of another job.
@@ -78,6 +86,7 @@ public:
   [[nodiscard]] bool is_pulse(std::uint64_t ticket) const { return pulse_ && handshake_.ticket() == ticket; }
   /// What the side that accepted it said.
   [[nodiscard]] duration failure_timeout() const noexcept { return failure_timeout_; }
+  [[nodiscard]] bool peer_traces() const noexcept { return peer_traces_; }
 
   /// Starts the handshake. Events may follow at once.
   void start();
@@ -86,6 +95,7 @@ public:
   [[nodiscard]] bool is_open() const noexcept { return opened_ && !closed_; }
   [[nodiscard]] bool was_opened() const noexcept { return opened_; }
   [[nodiscard]] bool is_authenticating() const noexcept { return connection_ != nullptr; }
+  [[nodiscard]] bool was_authenticated() const noexcept { return handshake_.succeeded(); }
   [[nodiscard]] bool was_greeted() const noexcept { return handshake_.greeted(); }
 
   /// 0 unless it waits for the stream of its tcp lane or its pulse.
@@ -94,6 +104,10 @@ public:
 
   /// Whether the peer said goodbye.
   [[nodiscard]] bool peer_left() const noexcept { return peer_left_; }
+
+  /// For the head: tells the peer why it is dropped, which then closes its end with that reason.
+  void dismiss(const error& reason);
+  [[nodiscard]] bool was_dismissed() const noexcept { return dismissed_; }
 
   /// The following need a link that was opened.
   [[nodiscard]] const proto::Member& peer() const noexcept { return peer_; }
@@ -127,6 +141,7 @@ private:
   void authenticate();
   void say_hello(std::uint64_t pulse_ticket);
   void welcome(const proto::LinkPacket::Hello& hello);
+  void turn_away(const error& reason);
   void on_welcome(const proto::LinkPacket::Welcome& answer);
   void open(std::unique_ptr<lane> chosen);
   [[nodiscard]] bool may_share_memory() const;
@@ -144,7 +159,7 @@ private:
   [[nodiscard]] std::span<std::byte> landing() override { return reader_.landing(context_.parcels); }
   void on_end(const error& reason) override { close(reason); }
 
-  const link_context& context_;
+  link_context& context_;
   link_role role_;
   std::unique_ptr<stream> connection_;  // Until CAF takes it.
   handshake handshake_;
@@ -153,6 +168,7 @@ private:
   std::optional<shm_offer> offer_;
   std::uint64_t ticket_ = 0;
   std::unique_ptr<lane> lane_;
+  lane_traffic* traffic_ = nullptr;
   frame_writer writer_;
   frame_reader reader_;
   proto::Member peer_;
@@ -164,6 +180,8 @@ private:
   bool opened_ = false;
   bool closed_ = false;
   bool peer_left_ = false;
+  bool peer_traces_ = false;
+  bool dismissed_ = false;
 };
 
 }  // namespace troupe

@@ -5,8 +5,16 @@
 namespace troupe {
 
 link_table::link_table(environment& home, channel_factory& channels, const proto::Member& self,
-                       std::string secret, lane_choice lanes, duration failure_timeout, handlers events)
-    : context_{home, channels, segments_, parcels_, *this, self, std::move(secret), lanes, failure_timeout},
+                       job_settings& job, handlers events)
+    : context_{home,
+               channels,
+               segments_,
+               parcels_,
+               *this,
+               self,
+               job,
+               job.tls.empty() ? std::nullopt : std::optional<tls_context>{job.tls},
+               job.failure_timeout},
       handlers_{std::move(events)} {}
 
 std::string link_table::listen(const std::string& address) {
@@ -14,7 +22,7 @@ std::string link_table::listen(const std::string& address) {
     const auto stranger = [](const entry& other) {
       return other.connection->role() == link_role::acceptor && other.connection->is_authenticating();
     };
-    if (std::cmp_greater_equal(std::ranges::count_if(links_, stranger), max_strangers)) {
+    if (std::cmp_greater_equal(std::ranges::count_if(links_, stranger), max_strangers + context_.job.size)) {
       std::ranges::find_if(links_, stranger)->connection->close({errc::out_of_memory, "too many strangers"});
     }
     links_.emplace_back(std::make_shared<link>(context_, std::move(connection), link_role::acceptor))
@@ -116,10 +124,9 @@ void link_table::on_open(link& opened) {
     const bool is_first = !pulses_;  // A member's first link is to the head.
     if (is_first) {
       context_.failure_timeout = opened.failure_timeout();
-      is_head_ = opened.role() == link_role::acceptor;
       pulses_.emplace(context_.home, context_.failure_timeout, std::bind_front(&link_table::ban, this));
     }
-    pulses_->watch(opened.peer().node(), std::move(pulse), !is_first && !is_head_);
+    pulses_->watch(opened.peer().node(), std::move(pulse), !is_first && !context_.job.head);
   }
   handlers_.on_open(opened);
   if (const dial_callback done = std::exchange(find(opened)->on_dialled, nullptr)) {
@@ -141,6 +148,9 @@ void link_table::on_close(link& closed, const error& reason) {
     handlers_.on_close(closed, reason);
   } else if (removed.on_dialled) {
     removed.on_dialled(closed, reason);
+  } else if (closed.role() == link_role::acceptor && !closed.was_authenticated() && listener_) {
+    ++refused_;
+    handlers_.on_refusal(reason);
   }
 }
 

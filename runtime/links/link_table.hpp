@@ -14,21 +14,22 @@ namespace troupe {
 /// All links of a node, from the first byte to the last.
 class link_table final : private link_events {
 public:
-  /// Connections that have not authenticated yet. Beyond this, the oldest is closed.
+  /// Connections that have not authenticated yet. Beyond this and one for each rank, the oldest is closed.
   static constexpr std::size_t max_strangers = 256;
 
-  /// These concern only links that opened.
+  /// All but the last concern only links that opened.
   struct handlers {
     std::function<void(link&)> on_open;
     std::function<void(link&, frame&)> on_frame;
     std::function<void(link&, const error&)> on_close;
+    std::function<void(const error&)> on_refusal;  ///< Of a connection that has not authenticated.
   };
 
   /// Gets the link when it has opened, or with the error when it has failed to.
   using dial_callback = std::function<void(link&, const result<void>&)>;
 
-  link_table(environment& home, channel_factory& channels, const proto::Member& self, std::string secret,
-             lane_choice lanes, duration failure_timeout, handlers events);
+  link_table(environment& home, channel_factory& channels, const proto::Member& self, job_settings& job,
+             handlers events);
 
   /// Returns the address that it listens on.
   std::string listen(const std::string& address);
@@ -58,6 +59,9 @@ public:
   }
 
   [[nodiscard]] duration failure_timeout() const noexcept { return context_.failure_timeout; }
+  [[nodiscard]] const tls_context* tls() const noexcept { return context_.tls ? &*context_.tls : nullptr; }
+  [[nodiscard]] const auto& traffic() const noexcept { return context_.traffic; }
+  [[nodiscard]] std::uint64_t refused_connections() const noexcept { return refused_; }
   [[nodiscard]] segment_table& segments() noexcept { return segments_; }
   [[nodiscard]] parcel_office& parcels() noexcept { return parcels_; }
 
@@ -88,7 +92,7 @@ private:
   std::map<std::uint64_t, link*> open_;
   std::map<std::uint64_t, link*> guests_;
   std::set<std::uint64_t> banned_;  // A node has one link to another in its life.
-  bool is_head_ = false;
+  std::uint64_t refused_ = 0;
   std::optional<pulses> pulses_;
 };
 

@@ -16,6 +16,10 @@
 
 namespace troupe {
 
+namespace proto {
+class NodeStatus;
+}
+
 class parcel_pool;
 
 /// Received bytes, aligned for any element type. Use and destroy it with its node's baton.
@@ -66,6 +70,8 @@ public:
 
   /// Adds what it waits for, to follow "waits for".
   virtual void list_waits(std::vector<std::string>& lines) const = 0;
+
+  virtual void describe(proto::NodeStatus& status) const = 0;
 };
 
 /// A node's boxes.

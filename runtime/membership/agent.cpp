@@ -1,8 +1,10 @@
-// The actor through which the job reaches a node: it hears of losses, and spawns actors for other nodes.
+// The actor through which the job reaches a node: it hears of losses, spawns actors for other nodes, and
+// tells its status.
 
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
 #include <troupe/runtime/supervision.hpp>
+#include <troupe/runtime/watch/node_status.hpp>
 
 #include <map>
 
@@ -35,6 +37,9 @@ public:
               waiting_.emplace_back(std::move(request), deferred<proto::ActorAddress>{self_});
               serve_spawns();
               return later<proto::ActorAddress>;
+            },
+            [this](const message<proto::DescribeNode>&) {
+              return message<proto::NodeStatus>{describe_node(node_core::of(self_))};
             }};
   }
 
@@ -79,6 +84,24 @@ void spawn_agent(node& home) {
   node_core::of(home).messaging().spawn(detail::recipe_for<agent_state>(), router::agent_number);
 }
 
+agent_actor agent_on(node& home, std::uint64_t node) {
+  return handle_at<agent_actor>(home, {node, router::agent_number}, agent_state::name);
+}
+
+void watch_node(actor_context& self, std::uint64_t node, const std::function<void(const error&)>& on_gone) {
+  ended(self, agent_on(self, node)).then(self, [on_gone] { on_gone(node_core::gone()); }, on_gone);
+}
+
+future<proto::ActorAddress> ask_agent(node& home, std::uint64_t node, const std::string& type,
+                                      const std::string& arguments) {
+  message<proto::Spawn> request;
+  request.body.set_type(type);
+  request.body.set_arguments(arguments);
+  return detail::future_access::transform(
+      call_async(home, agent_on(home, node), std::move(request)),
+      [](const result<message<proto::ActorAddress>>& found) { return found.value().body; });
+}
+
 void detail::offer(node& home, const std::string& type, const std::type_info& state, spawn_function start) {
   const node_access core{home};
   auto& offered = core->service<offers>();
@@ -103,8 +126,7 @@ future<detail::any_actor> detail::spawn_on(node& home, int rank, const spawn_req
   spawn.body.set_supervisor(request.supervised && host.value() != core->self().node() ? core->self().node()
                                                                                       : 0);
   return future_access::transform(
-      call_async(home, handle_at<agent_actor>(home, {host.value(), router::agent_number}, "agent"),
-                 std::move(spawn)),
+      call_async(home, agent_on(home, host.value()), std::move(spawn)),
       [&messaging = core->messaging(), type = request.type](result<message<proto::ActorAddress>> started) {
         const actor_address address = from_proto(started.value().body);
         return messaging.resolve(address, type);

@@ -1,29 +1,37 @@
+#include <troupe/messages/spelling.hpp>
 #include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/membership/host_list.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/membership/name_book.hpp>
 #include <troupe/runtime/membership/roster.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
+#include <troupe/runtime/os/descriptor_limit.hpp>
 
 namespace troupe {
 namespace {
+
+/// While the job has not formed and nobody comes, the log says who is missing.
+constexpr duration reminder_interval = std::chrono::seconds{30};
 
 class membership_state {
 public:
   using interface = membership_actor;
   static constexpr const char* name = "membership";
 
-  membership_state(actor_context& self, int size)
-      : self_{self}, head_{core().self().node()}, roster_{size, head_} {}
+  explicit membership_state(actor_context& self)
+      : self_{self},
+        head_{core().self().node()},
+        roster_{core().job().size, head_},
+        hosts_{core().job().hosts, core().job().size, head_} {}
 
   interface::behavior_type make_behavior() {
     return {[this](const message<proto::Join>& request) {
-              roster_.join(request.body, respond_later<proto::Roster>(self_));
+              join(request.body);
               return later<proto::Roster>;
             },
             [this](const message<proto::Reserve>& request) {
-              message<proto::Reserved> reserved;
-              reserved.body.set_first(roster_.reserve(request.body.ranks()));
-              return reserved;
+              reserve(request.body, respond_later<proto::Reserved>(self_));
+              return later<proto::Reserved>;
             },
             [this](const message<proto::Departure>& report) { depart(report.body); },
             [this](const message<proto::Gather>& request) {
@@ -54,7 +62,64 @@ public:
 private:
   node_core& core() { return node_core::of(self_); }
 
+  void learn_size(int size) {
+    roster_.resize(size);
+    core().learn_size(size);
+    allow_links(size);
+  }
+
+  void join(const proto::Join& request) {
+    if (hosts_.hand_over(request.size())) {
+      learn_size(request.size());
+    }
+    core().log(log_level::info, to_string(request.member()) + " has come");
+    roster_.join(request, respond_later<proto::Roster>(self_));
+    stop_reminding_();
+    if (!roster_.is_formed()) {
+      remind();
+    }
+  }
+
+  void remind() {
+    stop_reminding_ = self_.heartbeat(reminder_interval, [this] {
+      if (!roster_.is_formed()) {
+        core().log(log_level::warning, "the job still waits for " + name_ranks(roster_.missing()));
+        remind();
+      }
+    });
+  }
+
+  void reserve(const proto::Reserve& request, const responder<proto::Reserved>& respond) {
+    if (const std::string& own = core().job().command; !own.empty() && own != request.command()) {
+      respond(make_error(errc::invalid_argument, "--join: that job was started by `troupe {}`", own));
+      return;
+    }
+    core().log(log_level::info,
+               fmt::format("{} has come, with {} processes", to_string(request.launcher()), request.ranks()));
+    hosts_.reserve(request, respond, std::bind_front(&membership_state::learn_size, this));
+    roster_.allow(hosts_.ranks());
+  }
+
+  /// Nobody else would report the processes that it has not started, or that have not joined.
+  void on_launcher_gone(const proto::Member& launcher) {
+    const host_list::rank_range own = hosts_.remove(launcher.node());
+    for (const int rank : own.first < own.end ? roster_.missing() : std::vector<int>{}) {
+      if (rank >= own.first && rank < own.end) {
+        proto::Departure report;
+        report.set_reporter(head_);
+        report.mutable_member()->set_rank(rank);
+        report.mutable_member()->set_host(launcher.host());
+        report.set_reason("its launcher has gone");
+        depart(std::move(report));
+      }
+    }
+  }
+
   void depart(proto::Departure report) {
+    if (report.member().rank() == launcher_rank) {
+      on_launcher_gone(report.member());
+      return;
+    }
     if (const link* route = core().links().link_to(report.reporter());
         route != nullptr && route->peer().rank() == launcher_rank) {
       report.set_reporter(head_);  // The word of any launcher counts.
@@ -70,8 +135,7 @@ private:
       return;
     }
     const auto tell = [&](std::uint64_t node) {
-      send(self_, handle_at<agent_actor>(self_, {node, router::agent_number}, "agent"),
-           message<proto::Departure>{*departure});
+      send(self_, agent_on(self_, node), message<proto::Departure>{*departure});
     };
     tell(head_);
     for (const auto& [node, route] : core().links().open_links()) {
@@ -89,7 +153,9 @@ private:
   actor_context& self_;
   std::uint64_t head_;
   roster roster_;
+  host_list hosts_;
   name_book names_;
+  std::function<void()> stop_reminding_ = [] {};
 };
 
 }  // namespace
@@ -99,9 +165,8 @@ membership_actor membership_of(node& home) {
                                      membership_state::name);
 }
 
-void spawn_membership(node& head, int size) {
-  node_core::of(head).messaging().spawn(detail::recipe_for<membership_state>(size),
-                                        router::membership_number);
+void spawn_membership(node& head) {
+  node_core::of(head).messaging().spawn(detail::recipe_for<membership_state>(), router::membership_number);
 }
 
 }  // namespace troupe

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/messages/membership.pb.h>
+#include <troupe/messages/status.pb.h>
 #include <troupe/runtime/actor.hpp>
 #include <troupe/runtime/membership/roster.hpp>
 
@@ -10,7 +11,8 @@ namespace troupe {
 using membership_actor = actor<
     // Once for each process. Answered when the job has formed.
     takes<proto::Join, proto::Roster>,
-    // From the launcher of a host that joins a running job. Each request gets ranks that nobody has had.
+    // Once from each launcher but that of a job on one host. Answered with ranks that nobody has had, when
+    // all the hosts that the job starts on have asked.
     takes<proto::Reserve, proto::Reserved>,
     // From a member that is leaving, or anyone who saw a link end. May be repeated.
     takes<proto::Departure>,
@@ -28,10 +30,12 @@ using agent_actor = actor<
     // From membership, once for each member that it has dropped.
     takes<proto::Departure>,
     // Answered when the type has been offered here. Each request starts an actor.
-    takes<proto::Spawn, proto::ActorAddress>>;
+    takes<proto::Spawn, proto::ActorAddress>,
+    // From the observer.
+    takes<proto::DescribeNode, proto::NodeStatus>>;
 
 /// These have the numbers that the router reserves for them.
-void spawn_membership(node& head, int size);
+void spawn_membership(node& head);
 void spawn_agent(node& home);
 
 /// Every head forms the job's groups, whatever program it runs. The collectives define this function.
@@ -41,6 +45,14 @@ void spawn_registrar(node& head);
 void offer_directors(node& head);
 
 [[nodiscard]] membership_actor membership_of(node& home);
+[[nodiscard]] agent_actor agent_on(node& home, std::uint64_t node);
+
+/// Calls `on_gone` inside the actor when that node has left the job, or is lost.
+void watch_node(actor_context& self, std::uint64_t node, const std::function<void(const error&)>& on_gone);
+
+/// Starts or finds what a node has offered as `type`.
+[[nodiscard]] future<proto::ActorAddress> ask_agent(node& home, std::uint64_t node, const std::string& type,
+                                                    const std::string& arguments = {});
 
 /// Takes over the call that is being handled, for logic that knows no actor.
 template <class Reply>

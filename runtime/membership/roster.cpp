@@ -32,6 +32,9 @@ void roster::join(const proto::Join& request, responder<proto::Roster> respond) 
   if (rank < 0 || rank >= ranks_ || (rank < size_ && request.size() != size_)) {
     respond(make_error(errc::invalid_argument, "rank {} of {} cannot join a job of {}", rank, request.size(),
                        size_));
+  } else if (ended_early_.erase({rank, request.member().pid()}) > 0) {
+    // Its request has outlasted it, and must not take the rank from its replacement.
+    respond(error{errc::lost_peer, "its launcher has given this process up"});
   } else if (const auto [holder, added] = members_.emplace(rank, request.member()); !added) {
     respond(make_error(errc::invalid_argument, "duplicate rank: {} is in the job already",
                        to_string(holder->second)));
@@ -80,8 +83,9 @@ std::optional<proto::Departure> roster::depart(const proto::Departure& report) {
   const bool is_known = std::ranges::any_of(departures_, [&](const proto::Departure& gone) {
     return gone.member().rank() == report.member().rank() && gone.member().pid() == report.member().pid();
   });
-  if (from_launcher && !formed_ && holder == members_.end() && !is_known) {
-    member = &report.member();
+  if (from_launcher && member == nullptr && !is_known) {
+    ended_early_.emplace(report.member().rank(), report.member().pid());
+    member = !formed_ && holder == members_.end() ? &report.member() : nullptr;
   }
   if (member == nullptr) {
     return std::nullopt;
@@ -164,6 +168,17 @@ result<void> roster::check_present(int rank) const {
   return gone != departures_.end()
              ? describe(*gone)
              : make_error(errc::not_found, "rank {} is not in this job of {}", rank, size_);
+}
+
+std::vector<int> roster::missing() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (const result<void> present = check_present(rank);
+        !present && present.failure().code() == errc::not_found) {
+      ranks.push_back(rank);
+    }
+  }
+  return ranks;
 }
 
 void roster::recovered(int rank) {

@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -21,10 +22,19 @@ using responder = std::function<void(result<T>)>;
 class roster {
 public:
   /// `head` is the node that holds this roster. Its reports count even if it has no rank.
-  roster(int size, std::uint64_t head) : size_{size}, ranks_{size}, head_{head}, formed_{size == 0} {}
+  roster(int size, std::uint64_t head) : head_{head} { resize(size); }
 
-  /// Gives the first of `count` ranks beyond those that the job starts with.
-  [[nodiscard]] int reserve(int count) { return std::exchange(ranks_, ranks_ + count); }
+  /// For a job that has had no member yet.
+  void resize(int size) {
+    size_ = ranks_ = size;
+    formed_ = size == 0;
+  }
+
+  /// Lets in the ranks below that, beyond those that the job starts with.
+  void allow(int ranks) { ranks_ = ranks; }
+
+  /// The ranks that the job starts with, and that are neither there nor gone.
+  [[nodiscard]] std::vector<int> missing() const;
   [[nodiscard]] bool is_formed() const noexcept { return formed_; }
 
   /// Answers when every rank that the job starts with has joined or is gone. A process may take the rank of
@@ -70,13 +80,14 @@ private:
   void form_if_complete();
   [[nodiscard]] bool settle(const gathering& waiting) const;
 
-  int size_;
-  int ranks_;  // With those that were reserved.
+  int size_ = 0;
+  int ranks_ = 0;  // With those that were reserved.
   std::uint64_t head_;
-  bool formed_;
+  bool formed_ = false;
   std::map<int, proto::Member> members_;
   std::vector<responder<proto::Roster>> joining_;
   std::vector<proto::Departure> departures_;
+  std::set<std::pair<int, std::int64_t>> ended_early_;  // By rank and pid: before they had joined.
   std::map<std::string, gathering> gatherings_;
   std::map<std::pair<std::string, std::string>, time_point>
       accusations_;  // By the accuser's host and the other.

@@ -20,7 +20,8 @@ public:
   }
 
   /// Null if `content` is not one message of a known type.
-  [[nodiscard]] const detail::message_codec* find(const caf::message& content) const {
+  template <class Content>
+  [[nodiscard]] const detail::message_codec* find(const Content& content) const {
     const std::type_info* type = content.size() == 1 ? content.type(0).second : nullptr;
     const auto found = type != nullptr ? by_type_.find(*type) : by_type_.end();
     return found == by_type_.end() ? nullptr : found->second;

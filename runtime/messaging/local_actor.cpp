@@ -2,6 +2,8 @@
 #include <troupe/runtime/caf/logger_guard.hpp>
 #include <troupe/runtime/messaging/local_actor.hpp>
 #include <troupe/runtime/messaging/router.hpp>
+#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/watch/timeline.hpp>
 
 #include <caf/actor_system.hpp>
 #include <caf/event_based_actor.hpp>
@@ -53,6 +55,21 @@ public:
     return event_based_actor::resume(context, max_messages);
   }
 
+  caf::invoke_message_result consume(caf::mailbox_element& element) override {
+    environment& home = *owner_.owner().home();
+    if (home.recorder == nullptr) {
+      return event_based_actor::consume(element);
+    }
+    const auto* codec = owner_.owner().codecs().find(element.content());
+    std::string name = codec != nullptr ? fmt::format("{}: {}", owner_.name(), codec->name) : owner_.name();
+    const time_point start = home.now();
+    const caf::invoke_message_result outcome = event_based_actor::consume(element);
+    if (home.recorder != nullptr) {
+      home.recorder->add("actors", std::move(name), start, home.now());
+    }
+    return outcome;
+  }
+
   caf::behavior behavior;
 
 private:
@@ -81,6 +98,12 @@ private:
   troupe::local_actor& owner_;
 };
 
+local_actor::local_actor(router& owner, actor_address address, std::string name, std::uint64_t seed)
+    : endpoint{owner, address,
+               owner.self().rank() < 0 ? name : fmt::format("{} on rank {}", name, owner.self().rank())},
+      name_{std::move(name)},
+      seed_{seed} {}
+
 local_actor::shell& local_actor::caf_actor() const {
   return *static_cast<shell*>(handle_->get());
 }
@@ -91,6 +114,7 @@ detail::any_actor local_actor::start(const detail::actor_recipe& recipe) {
       caf::actor_cast<detail::any_actor>(owner().caf().system().spawn<shell, caf::hidden>(weak().lock()));
   try {
     const router::turn turn{owner(), *this};
+    node().log(log_level::debug, "started");
     detail::actor_parts parts = recipe.make(*this);
     state_ = std::move(parts.state);
     caf_actor().behavior = std::move(parts.behavior);
@@ -216,7 +240,11 @@ void local_actor::on_exit() {
   for (const auto& [id, timer] : std::exchange(timers_, {})) {
     owner().home()->loop().cancel(timer);
   }
-  owner().end(*this, planned_outcome_.value_or(result<void>{}));
+  const result<void> outcome = planned_outcome_.value_or(result<void>{});
+  const bool has_failed = !outcome && outcome.failure().code() != errc::lost_peer;
+  node_core::of(node()).log(has_failed ? log_level::info : log_level::debug,
+                            outcome ? "ended" : outcome.failure().what(), name_);
+  owner().end(*this, outcome);
   state_.reset();
 }
 

@@ -12,8 +12,10 @@ namespace troupe {
 /// behavior.
 class local_actor final : public endpoint, public actor_context {
 public:
-  local_actor(router& owner, actor_address address, std::string label, std::uint64_t seed)
-      : endpoint{owner, address, std::move(label)}, seed_{seed} {}
+  local_actor(router& owner, actor_address address, std::string name, std::uint64_t seed);
+
+  /// Its label without the rank.
+  [[nodiscard]] const std::string& name() const noexcept { return name_; }
 
   /// Makes the CAF actor, and then the state, whose constructor may throw.
   detail::any_actor start(const detail::actor_recipe& recipe);
@@ -52,6 +54,7 @@ private:
   void resume();
   void on_exit();
 
+  std::string name_;
   detail::any_actor handle_;  // Null once it has ended.
   std::shared_ptr<void> state_;
   std::optional<result<void>> planned_outcome_;

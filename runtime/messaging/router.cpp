@@ -48,9 +48,7 @@ detail::any_actor router::spawn(const detail::actor_recipe& recipe, std::uint64_
   }
   codecs_.learn(recipe.codecs);
   number = number != 0 ? number : ++last_actor_;
-  const std::string label =
-      self_.rank() < 0 ? recipe.name : fmt::format("{} on rank {}", recipe.name, self_.rank());
-  const auto actor = std::make_shared<local_actor>(*this, actor_address{self_.node(), number}, label,
+  const auto actor = std::make_shared<local_actor>(*this, actor_address{self_.node(), number}, recipe.name,
                                                    actor_seed(seed_, self_.rank(), number));
   actor_entry& entry = actors_[number] = {.actor = actor};
   return entry.handle = actor->start(recipe);
@@ -114,7 +112,7 @@ future<caf::message> router::call(const detail::any_actor& receiver, caf::messag
   state->await(limit == detail::patience::unlimited ? std::nullopt : std::optional{timeout_},
                [called, codec] { return fmt::format("calling {} with {}", called->label(), codec->name); });
   const std::uint64_t id = ++last_call_;
-  calls_.emplace_hint(calls_.end(), id, pending_call{state, called, codec, bytes, {}});
+  calls_.emplace_hint(calls_.end(), id, pending_call{state, called, codec, bytes, limit, {}});
   ++called->load.calls;
   called->load.bytes += bytes;
   route(*called, id, std::move(content));
@@ -201,6 +199,24 @@ std::vector<std::string> router::describe_calls() const {
     }
   }
   return lines;
+}
+
+std::map<int, std::string> router::awaited_ranks() const {
+  std::map<int, std::string> oldest;
+  for (const auto& [id, pending] : calls_) {
+    const auto home = peers_.find(pending.routed_to.node);
+    if (home != peers_.end() && !home->second.connection->is_guest() &&
+        pending.limit != detail::patience::unlimited && !pending.state->ready() &&
+        !oldest.contains(home->second.connection->peer().rank())) {
+      oldest.emplace(home->second.connection->peer().rank(),
+                     fmt::format("a call of {} with {}", pending.called->label(), pending.codec->name));
+    }
+  }
+  return oldest;
+}
+
+std::string_view router::running_name() const {
+  return running_ != nullptr ? std::string_view{running_->name()} : std::string_view{};
 }
 
 void router::observe(std::string_view receiver, int sender_rank, const result<caf::message>& content) const {

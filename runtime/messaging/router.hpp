@@ -26,7 +26,8 @@ public:
   static constexpr std::uint64_t agent_number = 1;
   static constexpr std::uint64_t membership_number = 2;
   static constexpr std::uint64_t registrar_number = 3;
-  static constexpr std::uint64_t first_free_number = 4;
+  static constexpr std::uint64_t observer_number = 4;
+  static constexpr std::uint64_t first_free_number = 5;
 
   /// Marks an actor as the one that is running.
   class turn {
@@ -89,6 +90,12 @@ public:
   /// One line for each call that is unanswered.
   [[nodiscard]] std::vector<std::string> describe_calls() const;
 
+  /// For each other node at which a call with a time limit is unanswered, by rank: the oldest one.
+  [[nodiscard]] std::map<int, std::string> awaited_ranks() const;
+
+  /// Empty outside any actor.
+  [[nodiscard]] std::string_view running_name() const;
+
   /// The sender that this node's calls carry, for CAF to reply to.
   [[nodiscard]] const detail::any_actor& reply_relay() const noexcept { return reply_relay_; }
 
@@ -102,6 +109,7 @@ private:
     std::shared_ptr<endpoint> called;
     const detail::message_codec* codec;
     std::size_t bytes;
+    detail::patience limit;
     actor_address routed_to;  // Zero while it waits behind a name.
   };
 

@@ -1,3 +1,4 @@
+#include <troupe/runtime/address.hpp>
 #include <troupe/runtime/os/tcp.hpp>
 
 #include <netdb.h>
@@ -6,35 +7,40 @@
 #include <sys/socket.h>
 
 #include <array>
+#include <optional>
 
 namespace troupe {
 namespace {
 
 using address_list = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
-address_list resolve(const std::string& address) {
-  const std::size_t colon = address.rfind(':');
-  if (colon == std::string::npos || colon == 0 || colon + 1 == address.size()) {
-    refuse("'{}' is not HOST:PORT", address);
-  }
-  const bool bracketed = address.front() == '[' && address[colon - 1] == ']';
-  const std::string host = bracketed ? address.substr(1, colon - 2) : address.substr(0, colon);
+/// A peer whose packets vanish is given up after 15 to 20 s, and not after two minutes.
+constexpr int connect_retries = 3;
+
+result<address_list> resolve(const std::string& host, const std::string& port) {
+  const std::string bare = host.starts_with('[') ? host.substr(1, host.size() - 2) : host;
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  if (const int status = getaddrinfo(host.c_str(), &address[colon + 1], &hints, &found); status != 0) {
-    refuse("cannot resolve '{}': {}", address, gai_strerror(status));
+  if (const int status = getaddrinfo(bare.c_str(), port.c_str(), &hints, &found); status != 0) {
+    return make_error(errc::not_found, "cannot resolve '{}': {}", bare, gai_strerror(status));
   }
-  return {found, freeaddrinfo};
+  return address_list{found, freeaddrinfo};
 }
 
 descriptor open_socket(const addrinfo& address) {
-  return descriptor{
-      checked(socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "opening a socket")};
+  return descriptor{socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
 }
 
-void enable(const descriptor& socket, int level, int option) {
-  const int yes = 1;
-  setsockopt(socket.get(), level, option, &yes, sizeof yes);
+void set_option(const descriptor& socket, int level, int option, int value) {
+  setsockopt(socket.get(), level, option, &value, sizeof value);
+}
+
+std::string to_address(const sockaddr* address, socklen_t size) {
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
+              NI_NUMERICHOST | NI_NUMERICSERV);
+  return make_address(host.data(), port.data());
 }
 
 std::string local_address(const descriptor& socket) {
@@ -42,26 +48,27 @@ std::string local_address(const descriptor& socket) {
   auto* address = reinterpret_cast<sockaddr*>(&storage);
   socklen_t size = sizeof storage;
   checked(getsockname(socket.get(), address, &size), "reading a socket's address");
-  std::array<char, NI_MAXHOST> host{};
-  std::array<char, NI_MAXSERV> port{};
-  getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
-              NI_NUMERICHOST | NI_NUMERICSERV);
-  return storage.ss_family == AF_INET6 ? fmt::format("[{}]:{}", host.data(), port.data())
-                                       : fmt::format("{}:{}", host.data(), port.data());
+  return to_address(address, size);
 }
 
 class tcp_stream final : public stream {
 public:
-  tcp_stream(poller& events, descriptor socket, int connect_error = 0)
-      : socket_{std::move(socket)},
-        failure_{connect_error},
-        subscription_{events.watch(socket_.get(), [this] { std::function{callback_}(); }, true)} {
-    enable(socket_, IPPROTO_TCP, TCP_NODELAY);
+  tcp_stream(poller& events, descriptor accepted) : events_{events} { adopt(std::move(accepted)); }
+
+  /// Tries one address after another.
+  tcp_stream(poller& events, result<address_list> targets) : events_{events} {
+    if (targets) {
+      targets_ = std::move(targets).value();
+      next_target_ = targets_.get();
+      connect_next();
+    } else {
+      failure_ = targets.failure();
+    }
   }
 
   result<std::size_t> read(std::span<std::byte> target) override {
     const ssize_t count = recv(socket_.get(), target.data(), target.size(), 0);
-    if (count == 0 && failure_ == 0) {
+    if (count == 0 && !failure_) {
       return error{errc::lost_peer, "the connection was closed"};
     }
     return outcome(count);
@@ -81,22 +88,55 @@ public:
 
   void on_ready(std::function<void()> callback) override { callback_ = std::move(callback); }
 
-  [[nodiscard]] std::string local_host() const override {
-    const std::string address = local_address(socket_);
-    return address.substr(0, address.rfind(':'));
-  }
+  [[nodiscard]] std::string local_host() const override { return host_of(local_address(socket_)); }
 
 private:
-  result<std::size_t> outcome(ssize_t count) {
-    if (count > 0 || (failure_ == 0 && errno == EAGAIN)) {
-      return static_cast<std::size_t>(std::max<ssize_t>(count, 0));
-    }
-    failure_ = failure_ == 0 ? errno : failure_;  // The kernel reports the cause only once.
-    return error{errc::lost_peer, std::generic_category().message(failure_)};
+  void adopt(descriptor opened) {
+    subscription_.reset();
+    socket_ = std::move(opened);
+    subscription_ = events_.watch(socket_.get(), [this] { std::function{callback_}(); }, true);
+    set_option(socket_, IPPROTO_TCP, TCP_NODELAY, 1);
   }
 
+  void connect_next() {
+    const addrinfo& target = *std::exchange(next_target_, next_target_->ai_next);
+    descriptor opened = open_socket(target);
+    if (opened) {
+      set_option(opened, IPPROTO_TCP, TCP_SYNCNT, connect_retries);
+    }
+    if (opened && (connect(opened.get(), target.ai_addr, target.ai_addrlen) == 0 || errno == EINPROGRESS)) {
+      adopt(std::move(opened));
+    } else {
+      give_up(errno);
+    }
+  }
+
+  /// The kernel reports the cause only once.
+  void give_up(int cause) {
+    if (next_target_ != nullptr) {
+      connect_next();
+    } else {  // A lack of descriptors is no fault of the peer's.
+      failure_ = error{cause == EMFILE || cause == ENFILE ? errc::system : errc::lost_peer,
+                       std::generic_category().message(cause)};
+    }
+  }
+
+  result<std::size_t> outcome(ssize_t count) {
+    if (count > 0) {
+      next_target_ = nullptr;
+      return static_cast<std::size_t>(count);
+    }
+    if (!failure_ && errno != EAGAIN) {
+      give_up(errno);
+    }
+    return failure_ ? result<std::size_t>{*failure_} : std::size_t{0};
+  }
+
+  poller& events_;
+  address_list targets_{nullptr, freeaddrinfo};
+  const addrinfo* next_target_ = nullptr;  // Null once bytes have flowed.
   descriptor socket_;
-  int failure_;
+  std::optional<error> failure_;
   std::function<void()> callback_ = [] {};
   poller::subscription subscription_;
 };
@@ -133,22 +173,42 @@ private:
 
 std::unique_ptr<listener> listen_tcp(poller& events, const std::string& address,
                                      listener::accept_function accept) {
-  const address_list resolved = resolve(address);
-  descriptor socket = open_socket(*resolved);
-  enable(socket, SOL_SOCKET, SO_REUSEADDR);
+  check_address(address);
   const std::string activity = "listening on " + address;
-  checked(bind(socket.get(), resolved->ai_addr, resolved->ai_addrlen), activity);
-  checked(listen(socket.get(), SOMAXCONN), activity);
-  return std::make_unique<tcp_listener>(events, std::move(socket), std::move(accept));
+  const std::string host = host_of(address);
+  const result<address_list> resolved = resolve(host, port_of(address));
+  if (!resolved) {
+    refuse("{}: {}", activity, resolved.failure().what());
+  }
+  const addrinfo* target = resolved.value().get();
+  // Debian maps a host's own name to 127.0.1.1, which is not what the other hosts take it to mean.
+  if (!is_numeric(host) && !is_loopback(host) &&
+      is_loopback(host_of(to_address(target->ai_addr, target->ai_addrlen)))) {
+    return listen_tcp(events, make_address(any_host, port_of(address)), std::move(accept));
+  }
+  int cause = 0;
+  for (; target != nullptr && cause != EADDRINUSE; target = target->ai_next) {
+    if (descriptor socket = open_socket(*target)) {
+      set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+      set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+      if (bind(socket.get(), target->ai_addr, target->ai_addrlen) == 0 &&
+          listen(socket.get(), SOMAXCONN) == 0) {
+        return std::make_unique<tcp_listener>(events, std::move(socket), std::move(accept));
+      }
+    }
+    cause = errno;
+  }
+  if (host == any_host && cause == EAFNOSUPPORT) {
+    return listen_tcp(events, make_address("0.0.0.0", port_of(address)), std::move(accept));
+  }
+  throw system_failure(activity, cause);
 }
 
 std::unique_ptr<stream> connect_tcp(poller& events, const std::string& address) {
-  const address_list resolved = resolve(address);
-  descriptor socket = open_socket(*resolved);
-  const bool failed =
-      connect(socket.get(), resolved->ai_addr, resolved->ai_addrlen) < 0 && errno != EINPROGRESS;
-  const int cause = failed ? errno : 0;
-  return std::make_unique<tcp_stream>(events, std::move(socket), cause);
+  check_address(address);
+  // Whoever listens everywhere does so by IPv4 too, and a container may have no IPv6 loopback.
+  const std::string host = host_of(address) == any_host ? "127.0.0.1" : host_of(address);
+  return std::make_unique<tcp_stream>(events, resolve(host, port_of(address)));
 }
 
 }  // namespace troupe

@@ -8,7 +8,7 @@
 
 namespace troupe {
 
-/// Addresses are HOST:PORT, with an IPv6 host in square brackets.
+/// A name other than "localhost" that stands for loopback here means every interface.
 [[nodiscard]] std::unique_ptr<listener> listen_tcp(poller& events, const std::string& address,
                                                    listener::accept_function accept);
 [[nodiscard]] std::unique_ptr<stream> connect_tcp(poller& events, const std::string& address);

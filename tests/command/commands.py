@@ -3,14 +3,16 @@
 import contextlib
 import json
 import os
+import re
 import select
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
 
 ROOT = Path(__file__).resolve().parents[2]
-BUILD = Path(os.environ.get("TROUPE_TEST_BUILD", ROOT / "build"))
+BUILD = Path(os.environ.get("TEST_TROUPE_BUILD", ROOT / "build"))
 TROUPE = BUILD / "bin" / "troupe"
 LIMIT = 600
 
@@ -50,6 +52,41 @@ def refusal(*words):
     done = run(TROUPE, *words)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1), done.stderr
     return done.stderr
+
+
+def line_with(stream, pattern):
+    """Reads up to the first line that matches, and gives the match."""
+    seen = []
+    for line in stream:
+        seen.append(line)
+        if found := re.search(pattern, line):
+            return found
+    raise AssertionError(f"no '{pattern}' in {seen}")
+
+
+def finish(process):
+    """The output of a process that succeeds."""
+    output, errors = process.communicate(timeout=LIMIT)
+    assert process.returncode == 0, errors
+    return output
+
+
+def status(address, *flags, enter=()):
+    done = run(*enter, TROUPE, "status", address, "--json", *flags)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def status_when(address, condition, *flags):
+    """The first status that meets the condition."""
+    deadline = time.monotonic() + 120
+    while not condition(seen := status(address, *flags)):
+        assert time.monotonic() < deadline, seen
+    return seen
+
+
+def variables(**added):
+    return {**os.environ, **{name: str(value) for name, value in added.items()}}
 
 
 @contextlib.contextmanager

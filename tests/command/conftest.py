@@ -1,5 +1,8 @@
+import contextlib
+
 import numpy as np
 import pytest
+from commands import TROUPE, run, started
 
 
 @pytest.fixture
@@ -15,3 +18,24 @@ def blobs(tmp_path):
         np.save(folder / f"{part}_x.npy", pixels.astype(np.uint8))
         np.save(folder / f"{part}_y.npy", labels)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def config(tmp_path_factory, monkeypatch):
+    """The config folder. No test touches the user's own."""
+    folder = tmp_path_factory.mktemp("config")
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(folder))
+    return folder
+
+
+@pytest.fixture
+def start():
+    """Starts processes, which are killed after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda *words, **options: stack.enter_context(started(*words, **options))
+
+
+@pytest.fixture
+def certs(tmp_path):
+    assert run(TROUPE, "certs", tmp_path / "certs").returncode == 0
+    return tmp_path / "certs"

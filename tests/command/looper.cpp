@@ -1,4 +1,4 @@
-// A training loop of a user's own, which prints a hash of its weights: test_looper [slow|poison|unsaved]
+// A training loop of a user's own, which prints a hash of its weights: test_looper [slow|lag|poison|unsaved]
 
 #include <troupe/actors/training/training.hpp>
 #include <troupe/runtime/node_core.hpp>
@@ -29,6 +29,9 @@ void loop(const std::string& mode) {
     if (mode == "slow" && step->index() == 30 && node.rank() == 1) {
       const troupe::node_access whole_node{node};  // As a long handler holds it.
       std::this_thread::sleep_for(3s);
+    }
+    if (mode == "lag" && step->index() == 30 && node.rank() == 1) {
+      std::this_thread::sleep_for(5min);
     }
     for (troupe::slice& part : step->slices()) {
       if (mode == "poison" && step->index() == 30 && part.index() == 2) {

@@ -1,6 +1,6 @@
 // A program for `troupe run` to start. Its argument says how it behaves; rank 1 is the one that fails.
 
-#include <troupe/runtime/node.hpp>
+#include <troupe/actors/collectives/group.hpp>
 
 #include <unistd.h>
 
@@ -12,9 +12,25 @@ namespace {
 
 int behave(const std::string& mode) {
   troupe::node home = troupe::node::join();
-  std::cout << "rank " << home.rank() << " of " << home.size() << ", pid " << getpid() << '\n' << std::flush;
+  std::cout << "rank " << home.rank() << " of " << home.size() << ", local " << home.local_rank() << ", pid "
+            << getpid() << '\n'
+            << std::flush;
+  if (mode == "lag" && home.rank() == 1) {
+    home.log(troupe::log_level::warning, "lagging");
+    home.sleep(std::chrono::minutes{5});
+  }
   home.barrier();
-  if (mode == "greet") {
+  if (mode == "outlast" && home.rank() > 0) {
+    troupe::group rest{home, {.ranks = {1, 2}}};
+    home.barrier();  // It returns when rank 0 has left.
+    rest.barrier();
+  }
+  if (mode == "lag-in-group") {
+    troupe::group world{home};
+    home.sleep(std::chrono::minutes{home.rank() == 1 ? 5 : 0});
+    world.barrier();
+  }
+  if (mode == "greet" || mode == "outlast") {
     return 0;
   }
   if (mode == "excuse") {

@@ -9,9 +9,9 @@ import pytest
 
 @pytest.fixture(scope="module")
 def kernels():
-    if not os.environ.get("TROUPE_TEST_PTX"):
+    if not os.environ.get("TEST_TROUPE_PTX"):
         pytest.skip("this build has no CUDA")
-    text = Path(os.environ["TROUPE_TEST_PTX"]).read_text()
+    text = Path(os.environ["TEST_TROUPE_PTX"]).read_text()
     return dict(re.findall(r"\.entry (\w+)(.*?)\n}\n", text, re.S))
 
 

@@ -13,7 +13,6 @@ from commands import TROUPE, must_end, program, refusal, run, started, train, we
 from namespaces import hosts
 
 JOB = ("--epochs", 4, "--slices", 4)
-SECRET = {**os.environ, "TROUPE_TOKEN": "a test's secret"}
 LOOPER = program("test_looper")
 
 
@@ -55,7 +54,7 @@ class Job:
 def launch():
     undisturbed()
     with contextlib.ExitStack() as stack:
-        yield lambda *flags: Job(stack.enter_context(started(TROUPE, "train", "--json", *flags, env=SECRET)))
+        yield lambda *flags: Job(stack.enter_context(started(TROUPE, "train", "--json", *flags)))
 
 
 @pytest.mark.parametrize(
@@ -131,9 +130,8 @@ def test_hosts_join_and_leave_and_too_few_trainers_wait(launch):
     assert stayer.process.wait(60) == 0
 
 
-def test_a_host_with_other_flags_or_data_cannot_join(launch, blobs, monkeypatch):
+def test_a_host_with_other_flags_or_data_cannot_join(launch, blobs):
     job = launch("--epochs", 10**6).under_way()
-    monkeypatch.setenv("TROUPE_TOKEN", SECRET["TROUPE_TOKEN"])
     assert "--batch is '64' here, and '128' in the job" in refusal(
         "train", "--join", job.address, "--batch", 64
     )
@@ -159,7 +157,7 @@ def test_without_membership_everyone_stops_and_the_same_command_resumes(launch, 
     flags = (*JOB, "--checkpoint", tmp_path, "--failure-timeout", 1)
     job = launch(*flags, "--min-trainers", 2)
     job.until("waiting")
-    address = re.search(rb"TROUPE_ADDRESS=([^\0]+)", first_worker_of(job).joinpath("environ").read_bytes())[1]
+    address = re.search(rb"TROUPE_JOIN=([^\0]+)", first_worker_of(job).joinpath("environ").read_bytes())[1]
     other = launch("--join", address.decode())
     job.under_way().until("checkpoint")
     with must_end(job.pids):
@@ -198,7 +196,7 @@ def test_two_hosts_that_cannot_hear_each_other_cost_one_of_them():
 
         def on(host, *flags):
             return Job(
-                stack.enter_context(started(*host.enter, TROUPE, "train", "--json", *flags, env=SECRET))
+                stack.enter_context(started(*host.enter, TROUPE, "train", "--json", *flags))
             )
 
         job = on(head, *JOB, "-n", 0, "--min-trainers", 3, "--listen", "0.0.0.0:7000", "--failure-timeout", 1)
@@ -207,7 +205,7 @@ def test_two_hosts_that_cannot_hear_each_other_cost_one_of_them():
         second = on(others[1], "-n", 3, "--join", f"{head.address}:7000")
         job.until("resumed", trainers=6)
         for host, other in (others, others[::-1]):
-            host.ip(f"neighbour replace {other.address} dev eth0 lladdr 02:00:00:00:00:01")
+            host.do(f"ip neighbour replace {other.address} dev eth0 lladdr 02:00:00:00:00:01")
         job.ends_undisturbed()
         assert sum(event["event"] == "lost" for event in job.events) == 3
         assert sorted(host.process.wait(60) for host in (first, second)) == [0, 1]
@@ -220,7 +218,7 @@ def test_a_whole_host_is_cut_off_or_dies(fault):
 
         def on(host, *flags):
             words = (*host.enter, TROUPE, "train", "--json", "-n", 2, *flags)
-            return Job(stack.enter_context(started(*words, env=SECRET)))
+            return Job(stack.enter_context(started(*words)))
 
         job = on(near, *JOB, "--listen", "0.0.0.0:7000", "--failure-timeout", 1)
         job.until("start")
@@ -257,8 +255,8 @@ def test_a_loop_of_ones_own_survives_a_freeze():
 def test_the_head_of_a_loop_stays_for_the_hosts_that_have_joined():
     with hosts(1) as (host,):
         words = (*host.enter, TROUPE, "run")
-        with started(*words, "-n", 0, "--listen", "127.0.0.1:7000", "--", LOOPER, env=SECRET) as head:
-            done = run(*words, "-n", 1, "--join", "127.0.0.1:7000", "--", LOOPER, env=SECRET)
+        with started(*words, "-n", 0, "--listen", "127.0.0.1:7000", "--", LOOPER) as head:
+            done = run(*words, "-n", 1, "--join", "127.0.0.1:7000", "--", LOOPER)
             assert (done.returncode, head.wait(60)) == (0, 0), done.stderr
     assert re.findall(r"weights (\d+)", done.stdout) == [loop_weights()]
 

@@ -1,3 +1,4 @@
+#include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/os/descriptor.hpp>
 
 #include <netinet/in.h>
@@ -32,7 +33,7 @@ BOOST_AUTO_TEST_CASE(only_the_secret_lets_a_node_in) {
   const real_job job{1};
   job_settings stranger = job.settings_for(0);
   stranger.secret += "?";
-  CHECK_THROWS("check that TROUPE_TOKEN is the job's secret", join(stranger));
+  CHECK_THROWS("check that both ends have the same secret", join(stranger));
   BOOST_TEST(join(job.settings_for(0)).size() == 1);
 }
 
@@ -55,16 +56,24 @@ BOOST_AUTO_TEST_CASE(a_duplicate_rank_or_another_size_is_refused) {
   BOOST_TEST(nodes[0].members() == (std::vector{0, 1}));
 }
 
-BOOST_AUTO_TEST_CASE(half_a_set_of_variables_is_an_error_and_not_a_job_of_one) {
-  const auto read = [](const std::map<std::string, const char*>& variables) {
-    return job_settings::from_variables(
-        [&](const char* name) { return variables.contains(name) ? variables.at(name) : nullptr; });
-  };
-  BOOST_TEST(read({}).size == 1);
-  CHECK_THROWS("TROUPE_ADDRESS is not set", read({{"TROUPE_RANK", "0"}}));
-  CHECK_THROWS(
-      "TROUPE_RANK is '1x'",
-      read({{"TROUPE_RANK", "1x"}, {"TROUPE_ADDRESS", "a:1"}, {"TROUPE_TOKEN", "t"}, {"TROUPE_SIZE", "2"}}));
+BOOST_AUTO_TEST_CASE(a_member_of_another_job_is_refused_though_it_has_the_secret) {
+  const node head = join({.address = "127.0.0.1:0", .secret = "s", .rank = launcher_rank, .id = "ours"});
+  job_settings member{.address = head.address(), .secret = "s", .head = false, .id = "theirs"};
+  CHECK_THROWS("belongs to the job 'ours', and this process to 'theirs'", join(member));
+  member.id = "ours";
+  BOOST_TEST(join(member).size() == 1);
+}
+
+BOOST_AUTO_TEST_CASE(a_dropped_node_is_told_why) {
+  const real_job job{2};
+  std::vector<node> nodes = job.join_all();
+  node_access(nodes[0])->links().ban(node_core::of(nodes[1]).self().node(),
+                                     {errc::lost_peer, "a test's whim"});
+  // Either may be reported first. The one that stays hears of the loss, and the other has an error.
+  const result<loss> first = nodes[0].next_loss().wait();
+  const result<loss> second = nodes[1].next_loss().wait();
+  BOOST_TEST_REQUIRE(static_cast<bool>(first) != static_cast<bool>(second));
+  CHECK_CONTAINS((first ? second : first).failure().what(), "the job has dropped this node: ");
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -1,5 +1,5 @@
 // Every fault of the kit, at random, against training and the parameter service.
-// TROUPE_FIRST_SEED moves the range of seeds.
+// CHAOS_FIRST_SEED moves the range of seeds.
 
 #include <troupe/actors/checkpoints/folder.hpp>
 #include <troupe/messages/mix.hpp>
@@ -134,7 +134,7 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
   std::array calm{calm_run{false}, calm_run{true}};
   std::map<std::string, int> endings;
   const bool is_replay = seed_in("TROUPE_SEED").has_value();
-  const std::uint64_t first = seed_in("TROUPE_SEED").value_or(seed_in("TROUPE_FIRST_SEED").value_or(1));
+  const std::uint64_t first = seed_in("TROUPE_SEED").value_or(seed_in("CHAOS_FIRST_SEED").value_or(1));
   const int seeds = is_replay ? 1 : chaos_seeds;
   for (std::uint64_t seed = first; seed < first + seeds; ++seed) {
     const ordeal plan{seed};
@@ -171,13 +171,14 @@ BOOST_AUTO_TEST_CASE(a_service_applies_each_push_once_through_retries_and_a_loss
   int rollbacks = 0;
   int retries = 0;
   explore({.nodes = 5,
-           .seed = seed_in("TROUPE_FIRST_SEED"),
+           .seed = seed_in("CHAOS_FIRST_SEED"),
            .faults = {.delays = 2, .freezes = 2, .from = 20ms, .until = 60ms, .longest = 20ms}},
           chaos_seeds / 10, [&](cluster& job) {
-            with_service(job, 2, [&](node& home, parameter_client& client) {
+            int connected = 0;
+            with_service(job, 2, [&](node& /*home*/, parameter_client& client) {
               init_plain(client, {.snapshot_interval = 3ms});
               std::int64_t version = client.start().version;
-              if (home.rank() == 0) {
+              if (++connected == 2) {  // Only clients that have connected outlast a loss.
                 job.at(job.elapsed() + (job.seed() % 30 * 1ms),
                        [&job] { job.crash(2 + static_cast<int>(job.seed() % 3)); });
               }

@@ -4,6 +4,7 @@
 
 #include <troupe/runtime/node_core.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
+#include <troupe/runtime/settings/settings.hpp>
 
 #include <functional>
 #include <future>
@@ -11,14 +12,20 @@
 
 namespace troupe::test {
 
+inline lane_choice parse_lane(std::string_view name) {
+  return read_settings({}, named_values{{"--lane", std::string{name}}}).lane;
+}
+
 class real_job {
 public:
-  explicit real_job(int size, lane_choice lane = lane_choice::automatic)
+  explicit real_job(int size, lane_choice lane = lane_choice::automatic,
+                    const std::filesystem::path& tls = {})
       : head_{node_core::start(make_os_environment(), {.address = "127.0.0.1:0",
                                                        .secret = "a test's secret",
                                                        .rank = launcher_rank,
                                                        .size = size,
-                                                       .lane = lane})} {}
+                                                       .lane = lane,
+                                                       .tls = tls})} {}
 
   [[nodiscard]] job_settings settings_for(int rank) const {
     job_settings job = node_core::of(head_).job();

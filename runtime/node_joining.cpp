@@ -1,10 +1,17 @@
-// Joining a job, and leaving it.
+// Joining a job.
 
+#include <troupe/runtime/address.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/membership/roster.hpp>
 #include <troupe/runtime/messaging/router.hpp>
 #include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/os/descriptor_limit.hpp>
+#include <troupe/runtime/os/os_environment.hpp>
+#include <troupe/runtime/settings/secret.hpp>
+#include <troupe/runtime/watch/metrics.hpp>
+#include <troupe/runtime/watch/observer.hpp>
+#include <troupe/runtime/watch/timeline.hpp>
 
 namespace troupe {
 namespace {
@@ -13,15 +20,8 @@ using namespace std::chrono_literals;
 
 constexpr duration redial_pause = 100ms;
 
-/// How long a node that does not listen yet is tried for.
-constexpr duration dial_patience = 60s;
-
-/// How long a leaving node waits for its peers to take its last messages.
-constexpr duration goodbye_limit = 10s;
-
-bool is_wildcard(const std::string& address) {
-  return host_of(address) == "0.0.0.0" || host_of(address) == "[::]";
-}
+/// A node that has tried an address for this long says so.
+constexpr duration quiet_dialling = 3s;
 
 }  // namespace
 
@@ -29,7 +29,10 @@ node_core::node_core(std::shared_ptr<environment> home, job_settings job, node_o
     : home_{std::move(home)},
       job_{std::move(job)},
       options_{std::move(options)},
-      handle_{std::shared_ptr<node_core>{std::shared_ptr<void>{}, this}, false} {}
+      handle_{std::shared_ptr<node_core>{std::shared_ptr<void>{}, this}, false} {
+  job_.lane = options_.lane.value_or(job_.lane);
+  job_.log = options_.log.value_or(job_.log);
+}
 
 node_core::~node_core() = default;
 
@@ -40,7 +43,45 @@ node node_core::start(std::shared_ptr<environment> home, job_settings job, const
   return joined;
 }
 
+void node_core::start_head() {
+  job_settings job = job_;
+  job.rank = launcher_rank;
+  job.head = true;
+  job.label = "membership in rank 0's process";
+  // The name may not resolve here yet, or may stand for an address that is only forwarded to this host.
+  if (const std::string host = host_of(job.address); !is_numeric(host) && !is_loopback(host)) {
+    job.address = make_address(any_host, port_of(job.address));
+  }
+  const auto head = std::make_shared<node_core>(make_os_environment(), std::move(job),
+                                                node_options{.timeout = options_.timeout});
+  held_head_.emplace(node{head, true});
+  head->connect();
+  job_.address = head->job_.address;
+}
+
+void node_core::serve_as_head() {
+  head_ = self_.node();
+  spawn_membership(handle_);
+  spawn_registrar(handle_);
+  offer_directors(handle_);
+  if (!job_.address.empty()) {
+    job_.address = links_->listen(job_.address);
+    log(log_level::info, "the job is at " + job_.address, "membership");
+  }
+  self_.set_address(job_.address);
+  if (!job_.metrics.empty()) {
+    serve_metrics(*this);
+  }
+  spawn_observer(handle_);  // Last, so that a job that cannot start leaves another's timeline alone.
+  if (!job_.trace.empty()) {
+    timeline_ = std::make_unique<timeline>(*this);
+  }
+}
+
 void node_core::connect() {
+  if (job_.holds_head && !job_.head) {
+    start_head();
+  }
   const auto linked = std::make_shared<detail::future_state<void>>(home_);
   {
     const detail::baton_guard guard{home_.get()};
@@ -49,17 +90,31 @@ void node_core::connect() {
     self_.set_rank(job_.rank);
     self_.set_pid(process.pid);
     self_.set_host(process.host);
+    self_.set_label(job_.label);
+    if (!process.simulated) {
+      allow_links(job_.size);
+    }
     caf_ = std::make_unique<caf_host>(*home_, self_.node());
     router_ = std::make_unique<router>(home_, *caf_, handle_, self_, options_);
     links_ = std::make_unique<link_table>(
-        *home_, *caf_, self_, job_.secret, options_.lane.value_or(job_.lane), job_.failure_timeout,
-        link_table::handlers{.on_open =
-                                 [this](link& opened) {
-                                   router_->add_peer(opened);
-                                   check_meshed();
-                                 },
-                             .on_frame = std::bind_front(&router::on_frame, router_.get()),
-                             .on_close = std::bind_front(&node_core::on_link_closed, this)});
+        *home_, *caf_, self_, job_,
+        link_table::handlers{
+            .on_open =
+                [this](link& opened) {
+                  router_->add_peer(opened);
+                  if (logs(log_level::debug)) {
+                    log(log_level::debug,
+                        fmt::format("linked to {} by {}", to_string(opened.peer()), opened.pipe().name()),
+                        "links");
+                  }
+                  check_meshed();
+                },
+            .on_frame = std::bind_front(&router::on_frame, router_.get()),
+            .on_close = std::bind_front(&node_core::on_link_closed, this),
+            .on_refusal =
+                [this](const error& reason) {
+                  log(log_level::info, reason.during("refusing a connection").what(), "links");
+                }});
     home_->list_waits = [this] {
       std::vector<std::string> lines = router_->describe_calls();
       links_->parcels().for_each_box([&](const parcel_box& box) { box.list_waits(lines); });
@@ -67,16 +122,19 @@ void node_core::connect() {
     };
     spawn_agent(handle_);
     if (job_.head) {
-      head_ = self_.node();
-      spawn_membership(handle_, job_.size);
-      spawn_registrar(handle_);
-      offer_directors(handle_);
-      job_.address = job_.address.empty() ? "" : links_->listen(job_.address);
-      self_.set_address(job_.address);
+      serve_as_head();
       linked->complete({});
     } else {
-      linked->await(std::min(dial_patience, options_.timeout),
+      linked->await(std::min(job_.connect_timeout, options_.timeout),
                     [this] { return "connecting to " + job_.address; });
+      home_->after(
+          quiet_dialling,
+          [this, linked] {
+            if (!linked->ready()) {
+              log(log_level::warning, "still trying to reach the job at " + job_.address, "links");
+            }
+          },
+          event_loop::timer_kind::backstop);
       dial_head(linked);
     }
   }
@@ -86,7 +144,12 @@ void node_core::connect() {
     message<proto::Join> request;
     *request.body.mutable_member() = self_;
     request.body.set_size(job_.size);
-    link_up(call(handle_, membership_of(handle_), std::move(request)).body);
+    const proto::Roster roster = call(handle_, membership_of(handle_), std::move(request)).body;
+    const auto is_before = [this](const proto::Member& other) {
+      return other.host() == self_.host() && other.rank() < self_.rank();
+    };
+    job_.local_rank = job_.local_rank.value_or(std::ranges::count_if(roster.members(), is_before));
+    link_up(roster);
   }
 }
 
@@ -96,7 +159,8 @@ void node_core::keep_dialling(const std::string& address, const dial_function& d
   const auto ended = [=, this](link& dialled, const result<void>& outcome) {
     if (outcome) {
       linked->complete(detail::attempt([&] { on_open(dialled); }));
-    } else if (dialled.was_greeted() || cut_off_) {
+    } else if (dialled.was_greeted() || cut_off_ ||
+               (outcome.failure().code() == errc::not_found && !job_.names_may_lag)) {
       linked->fail(outcome.failure().during("connecting to " + address));
     } else if (!linked->ready()) {
       linked->await(std::nullopt,
@@ -118,13 +182,35 @@ void node_core::dial_head(const std::shared_ptr<detail::future_state<void>>& lin
       job_.address, [this](auto ended) { links_->dial(job_.address, true, std::move(ended)); }, linked,
       [this](const link& dialled) {
         head_ = dialled.peer().node();
-        // The address by which this node reached the head is the one by which the others can reach it.
-        // But on the host of a head that listens everywhere, so does the member.
-        const std::string own_host = is_wildcard(job_.address) ? host_of(job_.address) : dialled.local_host();
         if (options_.topology != topology::star && job_.rank != launcher_rank) {
-          self_.set_address(links_->listen(options_.listen.empty() ? own_host + ":0" : options_.listen));
+          self_.set_address(listen_as_member(dialled));
+        }
+        if (dialled.peer_traces()) {
+          timeline_ = std::make_unique<timeline>(*this);
         }
       });
+}
+
+std::string node_core::listen_as_member(const link& to_head) {
+  if (!options_.listen.empty()) {
+    return links_->listen(options_.listen);
+  }
+  // The address by which this node reached the head is the one by which the others can reach it. But if
+  // that is loopback and the head listens everywhere, so must this node.
+  const std::string head_host = host_of(to_head.peer().address());
+  const std::string host =
+      is_wildcard(head_host) && is_loopback(to_head.local_host()) ? head_host : to_head.local_host();
+  for (int port = job_.ports.first;; ++port) {
+    result<std::string> address =
+        detail::attempt([&] { return links_->listen(make_address(host, std::to_string(port))); });
+    if (address || port == 0) {
+      return std::move(address).value();
+    }
+    if (port == job_.ports.last) {
+      throw address.failure().during(
+          fmt::format("none of the ports from {} to {} is free", job_.ports.first, port));
+    }
+  }
 }
 
 future<std::uint64_t> node_core::reach(const std::string& address) {
@@ -137,12 +223,11 @@ future<std::uint64_t> node_core::reach(const std::string& address) {
   } else if (const link* known = links().link_to(address)) {
     *reached = known->peer().node();
     linked->complete({});
-  } else if (job_.secret.empty()) {
-    linked->fail(make_error(
-        errc::invalid_argument,
-        "connecting to {} needs its secret; set TROUPE_TOKEN, or the node's option 'secret'", address));
+  } else if (const result<void> known_secret = detail::attempt([this] { ensure_secret(job_); });
+             !known_secret) {
+    linked->fail(known_secret.failure().during("connecting to " + address));
   } else {
-    linked->await(std::min(dial_patience, options_.timeout),
+    linked->await(std::min(job_.connect_timeout, options_.timeout),
                   [address] { return "connecting to " + address; });
     keep_dialling(
         address, [this, address](auto ended) { links_->visit(address, std::move(ended)); }, linked,
@@ -179,16 +264,16 @@ void node_core::link_up(const proto::Roster& roster) {
       if (unlinked_.contains(member.node()) && (roster.formed_before() || member.rank() < self_.rank())) {
         // Within a host no link can fall silent unless a process does, which the head notices.
         const bool pulse = host_of(member.address()) != host_of(self_.address());
-        const std::string address =
-            is_wildcard(member.address())
-                ? host_of(job_.address) + member.address().substr(member.address().rfind(':'))
-                : member.address();
-        links_->dial(address, pulse,
-                     [this, member, late = roster.formed_before()](link&, const result<void>& outcome) {
-                       if (!outcome) {
-                         on_unreachable(member, outcome.failure(), late);
-                       }
-                     });
+        const std::string address = is_wildcard(host_of(member.address()))
+                                        ? make_address(host_of(job_.address), port_of(member.address()))
+                                        : member.address();
+        links_->dial(
+            address, pulse,
+            [this, member, address, late = roster.formed_before()](link&, const result<void>& outcome) {
+              if (!outcome) {
+                on_unreachable(member, outcome.failure().during(address), late);
+              }
+            });
       }
     }
     for (const proto::Departure& absent : roster.absent()) {
@@ -206,7 +291,7 @@ void node_core::on_unreachable(const proto::Member& member, const error& cause, 
     return;
   }
   if (cause.code() != errc::lost_peer) {
-    meshed_->fail(cause);
+    meshed_->fail(cause.during("connecting to " + to_string(member)));
   } else if (is_newcomer) {
     // Its word does not drop a member that is at work. If that is gone, membership says so in time.
     const error failure = cause.during("connecting to " + to_string(member));
@@ -222,6 +307,7 @@ void node_core::on_unreachable(const proto::Member& member, const error& cause, 
   departure.set_reason(fmt::format("rank {} cannot reach it: {}", self_.rank(), cause.what()));
   links_->ban(member.node(), cause);
   if (!is_newcomer) {
+    log(log_level::warning, cause.during("cannot reach " + to_string(member)).what(), "links");
     report(std::move(departure));
   }
   check_meshed();
@@ -232,89 +318,6 @@ void node_core::check_meshed() {
   if (meshed_ && (cut_off_ || unlinked_.empty())) {
     std::exchange(meshed_, nullptr)->complete(cut_off_ ? *cut_off_ : result<void>{});
   }
-}
-
-void node_core::close_boxes() {
-  if (links_) {
-    links_->parcels().for_each_box([](parcel_box& box) { box.leave(); });
-  }
-}
-
-void node_core::say_goodbye() {
-  {
-    const detail::baton_guard guard{home_.get()};
-    home_->wait_until([this] { return lingering_ == 0; });
-  }
-  // Before anything else, so that membership knows who went first when others fail for want of this node.
-  message<proto::Departure> notice;
-  notice.body.set_reporter(self_.node());
-  *notice.body.mutable_member() = self_;
-  notice.body.set_left(true);
-  std::ignore = call_async(handle_, membership_of(handle_), std::move(notice)).within(goodbye_limit).wait();
-
-  const detail::baton_guard guard{home_.get()};
-  const auto alone = [this] { return links_->open_links().empty(); };
-  close_boxes();
-  router_->stop_actors(router::first_free_number);
-  home_->wait_until([this] { return !router_->has_actors(router::first_free_number); });
-  if (job_.head && job_.rank != launcher_rank && std::uncaught_exceptions() == 0) {
-    home_->wait_until(alone);  // The others need membership for as long as they run.
-  }
-  cut_off_ = gone();
-  links_->close(gone(), &link::is_open);
-  proto::Frame goodbye;
-  goodbye.set_kind(proto::Frame::GOODBYE);
-  for (const auto* open : {&links_->open_links(), &links_->guest_links()}) {
-    for (const auto& [peer, connection] : *open) {
-      connection->send(goodbye);
-    }
-  }
-  home_->wait_at_most(goodbye_limit, [&] { return alone() && links_->guest_links().empty(); });
-}
-
-void node_core::leave() noexcept {
-  // A simulation ends a wait with an exception when it crashes the node.
-  if (links_ && !home_->halted()) {
-    std::ignore = detail::attempt([this] { say_goodbye(); });
-  }
-  std::ignore = detail::attempt([this] {
-    close_links();
-    home_->stop();
-  });
-  release();
-}
-
-void node_core::close_links() {
-  const detail::baton_guard guard{home_.get()};
-  cut_off_ = gone();
-  if (links_) {
-    links_->close(gone());
-  }
-}
-
-void node_core::release() {
-  const detail::baton_guard guard{home_.get()};
-  const auto drain = [this] {
-    while (home_->loop().ready_tasks() > 0) {
-      home_->loop().run_task();
-    }
-  };
-  close_boxes();
-  if (router_) {
-    router_->stop_actors(0);
-    drain();
-    router_->fail_all_calls(gone());
-  }
-  for (const auto& watcher : std::exchange(loss_watchers_, {})) {
-    watcher->fail(gone());
-  }
-  drain();
-  home_->list_waits = nullptr;
-  services_.clear();
-  router_.reset();
-  links_.reset();
-  caf_.reset();
-  home_->loop().clear_timers();
 }
 
 }  // namespace troupe

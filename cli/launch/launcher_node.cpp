@@ -1,0 +1,124 @@
+#include <troupe/cli/launch/launcher_node.hpp>
+#include <troupe/cli/output.hpp>
+#include <troupe/runtime/address.hpp>
+#include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/os/os_environment.hpp>
+#include <troupe/runtime/settings/secret.hpp>
+
+namespace troupe::cli {
+namespace {
+
+job_settings settings_from(const launch_flags& flags, environment& home, int processes) {
+  const auto random_text = [&] { return fmt::format("{:016x}", home.random_number()); };
+  const bool is_local = flags.listen.empty() && flags.join.empty();
+  job_settings job = read_settings(process_variables(), flags.settings);
+  job.head = flags.join.empty();
+  job.address = is_local ? "127.0.0.1:0" : job.head ? flags.listen : flags.join;
+  explain_failure([&] { return job.head ? "--listen" : "--join"; }, [&] { check_address(job.address); });
+  if (flags.hosts > 1 && is_local) {
+    refuse("--hosts needs --listen on the first host, and --join on the others");
+  }
+  job.rank = launcher_rank;
+  job.hosts = std::max(flags.hosts, 1);
+  job.size = job.hosts == 1 ? processes : 0;
+  // A head that is alone may be given to the processes of another launcher, which name their job themselves.
+  job.id = job.head && job.hosts == 1 && processes == 0 ? "" : random_text();
+  if (!is_local) {
+    ensure_secret(job);
+  } else if (!detail::attempt([&] { ensure_secret(job); })) {  // Only `troupe status` would miss it.
+    job.secret = random_text() + random_text() + random_text();
+  }
+  return job;
+}
+
+void check_against_head(node& home, const launch_flags& flags) {
+  const node_access core{home};
+  const auto seconds = [](duration length) { return std::chrono::duration<double>{length}.count(); };
+  if (flags.settings.contains("--failure-timeout") &&
+      core->job().failure_timeout != core->links().failure_timeout()) {
+    refuse("--failure-timeout is '{}' here, and '{}' in the job; a host that joins can leave it out",
+           seconds(core->job().failure_timeout), seconds(core->links().failure_timeout()));
+  }
+  for (const char* flag : {"--metrics", "--trace"}) {
+    if (flags.settings.contains(flag)) {
+      core->log(log_level::warning, fmt::format("{} counts only on the host that has --listen", flag));
+    }
+  }
+}
+
+/// Where rank 0 can put PyTorch's store, if it is on this host. A wildcard stands for the head's host.
+std::string propose_meeting_point(node& home) {
+  const node_access core{home};
+  const link* to_head = core->links().link_to(core->head());
+  const std::string host = to_head == nullptr                   ? host_of(core->job().address)
+                           : is_loopback(to_head->local_host()) ? std::string{any_host}
+                                                                : to_head->local_host();
+  const std::string port = value_of(process_variables(), "MASTER_PORT");
+  return make_address(
+      host, !port.empty() ? port : port_of(core->home()->listen("127.0.0.1:0", [](auto) {})->address()));
+}
+
+template <class Work>
+auto blaming_flags(const Work& work) {
+  try {
+    return work();
+  } catch (const error& failure) {
+    if (failure.code() == errc::invalid_argument) {
+      throw usage_error{failure};
+    }
+    throw;
+  }
+}
+
+}  // namespace
+
+node start_launcher_node(const launch_flags& flags, const std::string& command, int processes) {
+  const auto home = make_os_environment();
+  job_settings job = checking_input([&] { return settings_from(flags, *home, processes); });
+  job.command = command;
+  return blaming_flags([&] {
+    node started = node_core::start(home, job);
+    if (!job.head) {
+      check_against_head(started, flags);
+    }
+    return started;
+  });
+}
+
+proto::Reserved fetch_ranks(node& home, const launch_flags& flags, int processes, int trainers) {
+  node_core& core = node_core::of(home);
+  proto::Reserve request;
+  request.set_ranks(processes);
+  request.set_trainers(trainers);
+  request.set_hosts(flags.hosts);
+  request.set_meeting_point(propose_meeting_point(home));
+  proto::Reserved ranks;
+  ranks.set_size(processes);
+  ranks.set_trainers(trainers);
+  if (core.job().head && flags.hosts > 1) {
+    fmt::print(stderr, "troupe: waiting at {} for {}\n", core.job().address,
+               counted(flags.hosts - 1, "more host"));
+  }
+  if (!core.job().head || flags.hosts > 1) {
+    ranks = blaming_flags([&] {
+      return explain_failure([] { return "meeting the job's other hosts"; },
+                             [&] { return core.reserve_ranks(request); });
+    });
+  }
+  const std::string point = ranks.meeting_point().empty() ? request.meeting_point() : ranks.meeting_point();
+  const std::string host = host_of(is_wildcard(host_of(point)) ? core.job().address : point);
+  ranks.set_meeting_point(make_address(is_wildcard(host) ? "127.0.0.1" : host, port_of(point)));
+  return ranks;
+}
+
+std::vector<std::string> torchrun_variables(const proto::Reserved& ranks, int local_rank, int processes) {
+  std::string host = host_of(ranks.meeting_point());
+  std::erase_if(host, [](char letter) { return letter == '[' || letter == ']'; });
+  return {fmt::format("RANK={}", ranks.first() + local_rank), fmt::format("WORLD_SIZE={}", ranks.size()),
+          fmt::format("LOCAL_RANK={}", local_rank),           fmt::format("LOCAL_WORLD_SIZE={}", processes),
+          fmt::format("GROUP_RANK={}", ranks.host()),         "MASTER_ADDR=" + host,
+          "MASTER_PORT=" + port_of(ranks.meeting_point()),    "TORCHELASTIC_USE_AGENT_STORE=False"};
+}
+
+}  // namespace troupe::cli

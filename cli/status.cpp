@@ -1,0 +1,181 @@
+// `troupe status`.
+
+#include <troupe/cli/commands.hpp>
+#include <troupe/cli/output.hpp>
+#include <troupe/messages/spelling.hpp>
+#include <troupe/runtime/address.hpp>
+#include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/os/os_environment.hpp>
+#include <troupe/runtime/watch/observer.hpp>
+
+#include <nlohmann/json.hpp>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+namespace troupe::cli {
+namespace {
+
+using status_json = nlohmann::ordered_json;
+
+constexpr duration status_interval = std::chrono::seconds{1};
+constexpr duration status_connect_limit = std::chrono::seconds{3};
+constexpr duration status_answer_limit = std::chrono::seconds{10};
+
+template <class T>
+status_json if_known(bool is_known, const T& value) {
+  return is_known ? status_json(value) : status_json(nullptr);
+}
+
+template <class Field>
+std::vector<typename Field::value_type> list_of(const Field& repeated) {
+  return {repeated.begin(), repeated.end()};
+}
+
+status_json node_as_json(const proto::NodeStatus& node) {
+  status_json lanes = status_json::object();
+  for (const proto::NodeStatus::Lane& way : node.lanes()) {
+    lanes[way.name()] = {
+        {"links", way.links()}, {"sent_bytes", way.sent_bytes()}, {"received_bytes", way.received_bytes()}};
+  }
+  const proto::NodeStatus::Training& loop = node.training();
+  return {{"rank", node.member().rank()},
+          {"host", node.member().host()},
+          {"pid", node.member().pid()},
+          {"address", node.member().address()},
+          {"answered", node.answered()},
+          {"devices", list_of(node.devices())},
+          {"lanes", lanes},
+          {"step", if_known(node.has_training(), loop.step())},
+          {"samples_per_second", if_known(node.has_training(), loop.samples_per_second())},
+          {"compute_seconds_per_step", if_known(node.has_training(), loop.compute_seconds_per_step())},
+          {"waits_in", if_known(!node.waits_in().empty(), node.waits_in())},
+          {"waits_for", list_of(node.waits_for())}};
+}
+
+std::string as_json_line(const proto::JobStatus& job) {
+  status_json nodes = status_json::array();
+  std::ranges::transform(job.nodes(), std::back_inserter(nodes), node_as_json);
+  const status_json whole{{"step", if_known(job.has_step(), job.step())},
+                          {"total_steps", if_known(job.has_step(), job.total_steps())},
+                          {"samples_per_second", if_known(job.has_step(), job.samples_per_second())},
+                          {"slowest_rank", if_known(job.has_slowest_rank(), job.slowest_rank())},
+                          {"missing_ranks", list_of(job.missing())},
+                          {"lost", job.lost()},
+                          {"tls", job.encrypted()},
+                          {"refused_connections", job.refused_connections()},
+                          {"nodes", nodes}};
+  return whole.dump(-1, ' ', false, status_json::error_handler_t::replace) + "\n";
+}
+
+std::string state_of(const proto::NodeStatus& node) {
+  if (!node.answered()) {
+    return "no answer: frozen, cut off, or in a long handler";
+  }
+  if (node.waits_in().empty()) {
+    return "running";
+  }
+  return node.waits_for().empty()
+             ? "waits in " + node.waits_in()
+             : fmt::format("waits for {} in {}", name_ranks(list_of(node.waits_for())), node.waits_in());
+}
+
+using status_row = std::array<std::string, 9>;
+
+status_row row_of(const proto::NodeStatus& node) {
+  std::vector<std::string> lanes;
+  for (const proto::NodeStatus::Lane& way : node.lanes()) {
+    if (way.links() > 0) {
+      lanes.push_back(fmt::format("{}:{}", way.name(), way.links()));
+    }
+  }
+  const auto figure = [&](double value, int decimals) {
+    return node.has_training() ? fmt::format("{:.{}f}", value, decimals) : "";
+  };
+  return {std::to_string(node.member().rank()),
+          node.member().host(),
+          std::to_string(node.member().pid()),
+          fmt::format("{}", fmt::join(node.devices(), ",")),
+          fmt::format("{}", fmt::join(lanes, ",")),
+          figure(static_cast<double>(node.training().step()), 0),
+          figure(node.training().samples_per_second(), 0),
+          figure(node.training().compute_seconds_per_step() * 1e3, 2),
+          state_of(node)};
+}
+
+std::string as_table(const proto::JobStatus& job) {
+  std::string text = fmt::format("{}, {} lost, {}", counted(job.nodes_size(), "node"), job.lost(),
+                                 job.encrypted() ? "TLS" : "no TLS");
+  if (!job.missing().empty()) {
+    text += "; waiting for " + name_ranks(list_of(job.missing())) + " to join";
+  }
+  if (job.has_step()) {
+    text += fmt::format("; step {} of {}, {:.0f} samples/s", job.step(), job.total_steps(),
+                        job.samples_per_second());
+  }
+  text += job.has_slowest_rank() ? fmt::format("; the slowest is rank {}\n", job.slowest_rank()) : "\n";
+
+  std::vector<status_row> rows{
+      {"RANK", "HOST", "PID", "DEVICES", "LINKS", "STEP", "SAMPLES/S", "COMPUTE MS", "STATE"}};
+  std::ranges::transform(job.nodes(), std::back_inserter(rows), row_of);
+  std::array<std::size_t, std::tuple_size_v<status_row>> widths{};
+  for (const status_row& row : rows) {
+    std::ranges::transform(row, widths, widths.begin(), [](const std::string& cell, std::size_t width) {
+      return std::max(cell.size(), width);
+    });
+  }
+  for (const status_row& row : rows) {
+    for (std::size_t i = 0; i + 1 < row.size(); ++i) {
+      text += fmt::format("{:<{}}  ", row[i].empty() ? "-" : row[i], widths[i]);
+    }
+    text += row.back() + "\n";
+  }
+  return text;
+}
+
+/// It is a guest of the job, and no member.
+node start_visitor(const status_flags& flags) {
+  check_address(flags.address);
+  job_settings own = read_settings(process_variables(), flags.settings);
+  own.connect_timeout = status_connect_limit;
+  own.rank = launcher_rank;
+  own.label = "troupe status";
+  own.lane = lane_choice::caf;
+  own.metrics.clear();
+  own.trace.clear();
+  return node_core::start(make_os_environment(), std::move(own));
+}
+
+}  // namespace
+
+int show_status(const status_flags& flags) {
+  node home = checking_input([&] { return start_visitor(flags); });
+  future<std::uint64_t> reached = node_access(home)->reach(flags.address);
+  const std::uint64_t head = reached.get();
+  const observer_actor observer = observer_on(home, head);
+  const bool redraws = flags.watch && !flags.json && isatty(STDOUT_FILENO) == 1;
+  for (bool is_first = true; is_first || flags.watch; is_first = false) {
+    home.sleep(is_first ? duration{} : status_interval);
+    const result<message<proto::JobStatus>> job =
+        call_async(home, observer, message<proto::DescribeJob>{}).within(status_answer_limit).wait();
+    if (!job && job.failure().code() == errc::lost_peer) {
+      const node_access core{home};
+      if (const link* still = core->links().link_to(head)) {
+        throw usage_error{make_error(errc::invalid_argument, "{} is {}; give the address of its job's head",
+                                     flags.address, to_string(still->peer()))};
+      }
+      if (!is_first) {
+        fmt::print(stderr, "troupe: the job has ended\n");
+        break;
+      }
+    }
+    const char* before = redraws ? "\033[H\033[J" : is_first || flags.json ? "" : "\n";
+    emit(before + (flags.json ? as_json_line(job.value().body) : as_table(job.value().body)));
+  }
+  return status_done;
+}
+
+}  // namespace troupe::cli

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <troupe/runtime/node.hpp>
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+
+namespace troupe {
+
+inline constexpr int launcher_rank = -1;
+
+/// Both ends are included. Port 0 lets the system pick.
+struct port_range {
+  std::uint16_t first = 0;
+  std::uint16_t last = 0;
+};
+
+/// Which job a node belongs to, and how it takes part. The defaults describe a job of one.
+struct job_settings {
+  std::string address;  ///< Where the head listens. Empty in a job of one.
+  std::string secret;   ///< If empty, the user's own is read when it is needed.
+  int rank = 0;
+  int size = 1;
+  bool head = true;  ///< Whether the membership actor lives here.
+  lane_choice lane = lane_choice::automatic;
+  duration failure_timeout = std::chrono::seconds{10};  ///< Only the head's counts. The others learn it.
+  duration connect_timeout = std::chrono::seconds{60};
+
+  /// Keeps jobs apart that share a secret. A head that has none takes that of the first node to come, and a
+  /// launcher that joins takes the head's.
+  std::string id;
+  std::optional<int> local_rank;  ///< If the launcher has said.
+  int hosts = 1;                  ///< For a head: how many launchers it waits for, with its own.
+  std::string command;            ///< For a launcher: "train" or "run".
+  std::string label;              ///< What errors call a node with no rank, if it is no launcher.
+  bool holds_head = false;        ///< No launcher of ours is there, so this process has the head's node too.
+  bool names_may_lag = false;     ///< The head's name may resolve only some time after it has started.
+
+  std::filesystem::path secret_file;  ///< Where the secret is from, unless it was given as such.
+  std::filesystem::path tls;
+  port_range ports;
+  std::string metrics;
+  std::filesystem::path trace;
+  log_level log = log_level::warning;
+};
+
+}  // namespace troupe

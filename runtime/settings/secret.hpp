@@ -1,0 +1,19 @@
+#pragma once
+
+#include <troupe/runtime/settings/job_settings.hpp>
+
+#include <filesystem>
+#include <string>
+#include <string_view>
+
+namespace troupe {
+
+/// Without what editors and shells add around it. Throws if nothing is left.
+[[nodiscard]] std::string trim_secret(std::string_view text);
+
+[[nodiscard]] std::string read_secret(const std::filesystem::path& file);
+
+/// If `job` has no secret, gives it the user's own: troupe/token in their config folder, made on first use.
+void ensure_secret(job_settings& job);
+
+}  // namespace troupe

@@ -1,0 +1,163 @@
+#include <troupe/actors/collectives/group.hpp>
+#include <troupe/cli/commands.hpp>
+#include <troupe/runtime/links/handshake.hpp>
+
+#include <tests/support/checks.hpp>
+#include <tests/support/real_job.hpp>
+
+#include <algorithm>
+#include <cstdlib>
+#include <deque>
+#include <filesystem>
+
+namespace troupe::test {
+namespace {
+
+struct certificates {
+  certificates() {
+    std::string name = std::filesystem::temp_directory_path() / "troupe-XXXXXX";
+    folder = mkdtemp(name.data());
+    cli::make_certificates({.folder = folder});
+  }
+
+  ~certificates() { std::filesystem::remove_all(folder); }
+
+  certificates(const certificates&) = delete;
+  certificates& operator=(const certificates&) = delete;
+
+  std::filesystem::path folder;
+};
+
+using byte_queue = std::deque<std::byte>;
+
+/// It holds less than a TLS record, so that most writes have to be tried again.
+class narrow_stream final : public stream {
+public:
+  narrow_stream(byte_queue& in, byte_queue& out) : in_{in}, out_{out} {}
+
+  result<std::size_t> read(std::span<std::byte> target) override {
+    const auto count = std::min(std::ssize(target), std::ssize(in_));
+    std::copy_n(in_.begin(), count, target.begin());
+    in_.erase(in_.begin(), in_.begin() + count);
+    return static_cast<std::size_t>(count);
+  }
+
+  result<std::size_t> write(std::span<const std::byte> source) override {
+    const auto part = source.first(std::min(source.size(), 999 - out_.size()));
+    out_.insert(out_.end(), part.begin(), part.end());
+    return part.size();
+  }
+
+  void on_ready(std::function<void()> /*callback*/) override {}
+  [[nodiscard]] std::string local_host() const override { return {}; }
+
+private:
+  byte_queue& in_;
+  byte_queue& out_;
+};
+
+struct narrow_wire {
+  byte_queue there;
+  byte_queue back;
+  std::unique_ptr<stream> near = std::make_unique<narrow_stream>(back, there);
+  std::unique_ptr<stream> far = std::make_unique<narrow_stream>(there, back);
+};
+
+void pass_on(stream& from, stream& to, std::size_t most = 256) {
+  std::vector<std::byte> bytes(most);
+  if (const std::size_t count = from.read(bytes).value(); count > 0) {
+    BOOST_TEST_REQUIRE(to.write(std::span{bytes}.first(count)).value() == count);
+  }
+}
+
+/// Returns whether both ends have succeeded.
+bool shake_hands(const tls_context& tls, std::unique_ptr<stream>& near, std::unique_ptr<stream>& far,
+                 const std::function<void(int)>& between) {
+  const auto home = make_os_environment();
+  handshake dialler{*home, link_role::dialler, "a secret", &tls};
+  handshake acceptor{*home, link_role::acceptor, "a secret", &tls};
+  for (int round = 0; round < 20; ++round) {
+    acceptor.advance(far).value();
+    dialler.advance(near).value();
+    between(round);
+  }
+  return dialler.succeeded() && acceptor.succeeded();
+}
+
+BOOST_FIXTURE_TEST_SUITE(tls_test, certificates)
+
+BOOST_AUTO_TEST_CASE(bytes_cross_whole_and_unreadable_while_keys_change) {
+  const tls_context tls{folder, 3};
+  narrow_wire wire;
+  BOOST_TEST_REQUIRE(shake_hands(tls, wire.near, wire.far, [](int) {}));
+  std::vector<std::byte> sent(300'000);
+  std::ranges::generate(sent, [next = 0]() mutable { return static_cast<std::byte>(next++ % 251); });
+  std::vector<std::byte> received(sent.size());
+  for (std::size_t written = 0, read = 0; read < sent.size();) {
+    written += written < sent.size() ? wire.near->write(std::span{sent}.subspan(written)).value() : 0;
+    BOOST_TEST_REQUIRE(std::ranges::search(wire.there, std::span{sent}.first(8)).empty());
+    read += wire.far->read(std::span{received}.subspan(read)).value();
+  }
+  BOOST_TEST((received == sent));
+
+  wire.near->write(std::span{sent}.first(10)).value();
+  wire.there.back() ^= std::byte{1};
+  CHECK_THROWS("TLS: decryption failed", wire.far->read(received).value());
+}
+
+BOOST_AUTO_TEST_CASE(a_certificate_alone_does_not_let_anyone_stand_between_two_nodes) {
+  const tls_context tls{folder};
+  narrow_wire left;
+  narrow_wire right;
+  const auto relay = [&](int round) {
+    if (round == 0) {
+      pass_on(*right.near, *left.far, 48);
+    } else if (round == 1) {
+      pass_on(*left.far, *right.near, 48);
+      left.far = tls.wrap(std::move(left.far), link_role::acceptor);
+      right.near = tls.wrap(std::move(right.near), link_role::dialler);
+    } else if (static_cast<tls_stream&>(*right.near).establish().value()) {
+      pass_on(*left.far, *right.near);
+    }
+  };
+  CHECK_THROWS("does not know the job's secret", shake_hands(tls, left.near, right.far, relay));
+}
+
+BOOST_AUTO_TEST_CASE(every_lane_and_the_star_work_and_go_on_when_a_peer_has_left) {
+  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp, lane_choice::caf}) {
+    for (const topology shape : {topology::peers, topology::star}) {
+      const real_job job{3, lane, folder};
+      const std::vector<bool> right = job.on_each_rank([&](int rank) {
+        node home = node_core::start(make_os_environment(), job.settings_for(rank), {.topology = shape});
+        const auto sums_right = [&](const std::vector<int>& ranks) {
+          std::vector<float> ones(1'000'000, 1);
+          group{home, {.ranks = ranks}}.allreduce(ones);
+          return std::ranges::count(ones, static_cast<float>(ranks.size())) == std::ssize(ones);
+        };
+        const bool with_all = sums_right({0, 1, 2});
+        if (rank < 2) {
+          home.barrier();  // It returns when rank 2 has left.
+        }
+        return with_all && (rank == 2 || sums_right({0, 1}));
+      });
+      BOOST_TEST(right == std::vector(3, true));
+    }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(there_is_no_falling_back_to_plain_text) {
+  const real_job encrypted{1, lane_choice::automatic, folder};
+  job_settings member = encrypted.settings_for(0);
+  member.tls.clear();
+  CHECK_THROWS("the other end uses TLS, and this one does not",
+               node_core::start(make_os_environment(), member));
+  const real_job plain{1};
+  member = plain.settings_for(0);
+  member.tls = folder;
+  CHECK_THROWS("this end uses TLS, and the other does not", node_core::start(make_os_environment(), member));
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+}  // namespace
+}  // namespace troupe::test
