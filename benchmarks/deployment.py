@@ -76,16 +76,23 @@ def shaped() -> None:
             launcher = (TROUPE, "run", "--hosts", len(four), *flags)
             program = ("--", BIN / "bench_collectives", "ordinary", *work)
             return slowest_of(
-                [(*host.enter, *launcher, "--listen" if host is four[0] else "--join", where, *program) for host in four]
+                [
+                    (*host.enter, *launcher, "--listen" if host is four[0] else "--join", where, *program)
+                    for host in four
+                ]
             )
 
         def with_gloo() -> list[float]:
             program = ("env", "GLOO_SOCKET_IFNAME=eth0", BIN / "bench_gloo", tempfile.mkdtemp(dir=folder))
-            return slowest_of([(*host.enter, *program, rank, len(four), *work) for rank, host in enumerate(four)])
+            return slowest_of(
+                [(*host.enter, *program, rank, len(four), *work) for rank, host in enumerate(four)]
+            )
 
         def with_mpi(*settings: object) -> list[float]:
             usual = ("--mca", "pml", "ob1", "--mca", "btl", "self,tcp", "--mca", "mpi_yield_when_idle", 1)
-            return slowest_of([(*mpirun(four, Path(folder, "agent")), *usual, *settings, BIN / "bench_mpi", *work)])
+            return slowest_of(
+                [(*mpirun(four, Path(folder, "agent")), *usual, *settings, BIN / "bench_mpi", *work)]
+            )
 
         ring = ("--mca", "coll_tuned_use_dynamic_rules", 1, "--mca", "coll_tuned_allreduce_algorithm", 4)
         contenders: dict[str, Callable[[], Sequence[float]]] = {
@@ -98,7 +105,9 @@ def shaped() -> None:
         times = take_turns(contenders, 3)
     # No allreduce can send less from each host than this.
     least = 2 * (len(four) - 1) / len(four) * SHAPED_BYTES * 8 / LINK_BITS_PER_SECOND * 1e3
-    print(f"\n| Allreduce of 64 MiB, where the links allow {least:.0f} ms | Milliseconds | Share of the links |")
+    print(
+        f"\n| Allreduce of 64 MiB, where the links allow {least:.0f} ms | Milliseconds | Share of the links |"
+    )
     print("|---|---|---|")
     for name, values in times.items():
         print(f"| {name} | {spread(values)} | {least / statistics.median(values):.1%} |", flush=True)
@@ -124,9 +133,13 @@ def watching() -> None:
 
     def epochs(*flags: object, is_watched: bool = False) -> list[float]:
         words = (TROUPE, "train", "--json", "-n", 2, "--epochs", 6, "--listen", "127.0.0.1:7000", *flags)
-        script = '"$@" & "$1" status 127.0.0.1:7000 --watch >/dev/null; wait $!' if is_watched else 'exec "$@"'
+        script = (
+            '"$@" & "$1" status 127.0.0.1:7000 --watch >/dev/null; wait $!' if is_watched else 'exec "$@"'
+        )
         records = records_of(*on_loopback_only("sh", "-c", script, "sh", *words))
-        return [statistics.median([record["seconds"] for record in records if record["event"] == "epoch"][1:])]
+        return [
+            statistics.median([record["seconds"] for record in records if record["event"] == "epoch"][1:])
+        ]
 
     with tempfile.TemporaryDirectory() as folder:
         contenders: dict[str, Callable[[], list[float]]] = {

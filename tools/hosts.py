@@ -21,7 +21,9 @@ class Machine:
     def __init__(self, stack: contextlib.ExitStack, name: str) -> None:
         # The namespaces live as long as this process, which ends with its pipe.
         words = [*UNSHARE, "sh", "-c", f"hostname {name}; echo; exec cat"]
-        self.holder = stack.enter_context(subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        self.holder = stack.enter_context(
+            subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        )
         assert self.holder.stdout is not None
         self.holder.stdout.readline()
         self.name = name

@@ -8,13 +8,16 @@
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
 
+#include <algorithm>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 namespace troupe {
 namespace {
 
 /// Several records for one system call.
+constexpr std::size_t write_batch_size = std::size_t{128} << 10;
 constexpr std::size_t read_buffer_size = std::size_t{64} << 10;
 
 std::string take_openssl_error() {
@@ -47,7 +50,8 @@ public:
       *count = 1;
       return SSL_do_handshake(session_.get());
     });
-    return done ? result<bool>{done.value() == 1} : done.failure();
+    send();
+    return done ? result<bool>{done.value() == 1 && outgoing_.empty()} : done.failure();
   }
 
   [[nodiscard]] session_mark mark() const override {
@@ -63,21 +67,30 @@ public:
   result<std::size_t> read(std::span<std::byte> target) override {
     result<std::size_t> taken = perform(
         [&](std::size_t* count) { return SSL_read_ex(session_.get(), target.data(), target.size(), count); });
+    if (sealed_ == 0) {  // Reading may have led to an alert, or to a part of the handshake.
+      send();
+    }
     accepted_ = accepted_ || (taken && taken.value() > 0);
     return taken;
   }
 
-  result<std::size_t> write(std::span<const std::byte> source) override {
-    if (write_failure_) {
-      return *write_failure_;
+  result<std::size_t> write(std::span<const std::byte> source) override { return write_both(source, {}); }
+
+  /// Bytes count as written only when their records have left, so that nothing waits here for a caller who
+  /// is done.
+  result<std::size_t> write_both(std::span<const std::byte> first,
+                                 std::span<const std::byte> second) override {
+    if (sealed_ == 0) {
+      seal(first);
+      seal(sealed_ == first.size() ? second : std::span<const std::byte>{});
     }
-    result<std::size_t> taken = perform([&](std::size_t* count) {
-      return SSL_write_ex(session_.get(), source.data(), source.size(), count);
-    });
-    if (taken && taken.value() > 0 && ++records_ % records_per_key_ == 0) {  // A call writes one record.
-      SSL_key_update(session_.get(), SSL_KEY_UPDATE_NOT_REQUESTED);
+    send();
+    if (const std::optional<error>& cause = write_failure_ ? write_failure_ : failure_) {
+      return *cause;
     }
-    return taken;
+    const std::size_t count = outgoing_.empty() ? std::min(sealed_, first.size() + second.size()) : 0;
+    sealed_ -= count;
+    return count;
   }
 
   void on_ready(std::function<void()> callback) override { plain_->on_ready(std::move(callback)); }
@@ -108,17 +121,43 @@ private:
     return *count > 0 ? 1 : 0;
   }
 
-  /// A failure is kept from OpenSSL, so that what the peer has sent can still be read.
   static int write_plain(BIO* bridge, const char* source, std::size_t size, std::size_t* count) {
-    auto& self = *static_cast<openssl_stream*>(BIO_get_data(bridge));
-    const result<std::size_t> taken = self.plain_->write(std::as_bytes(std::span{source, size}));
-    if (!taken) {
-      self.write_failure_ = taken.failure();
-    }
-    *count = taken ? taken.value() : size;
+    std::vector<char>& outgoing = static_cast<openssl_stream*>(BIO_get_data(bridge))->outgoing_;
+    outgoing.insert(outgoing.end(), source, source + size);
+    *count = size;
     BIO_clear_retry_flags(bridge);
-    BIO_set_flags(bridge, *count == 0 ? BIO_FLAGS_WRITE | BIO_FLAGS_SHOULD_RETRY : 0);
-    return *count > 0 ? 1 : 0;
+    return 1;
+  }
+
+  void seal(std::span<const std::byte> source) {
+    const std::size_t size = std::min(source.size(), write_batch_size);
+    if (size == 0) {
+      return;
+    }
+    if (records_ >= records_per_key_ && SSL_key_update(session_.get(), SSL_KEY_UPDATE_NOT_REQUESTED) == 1) {
+      records_ = 0;
+    }
+    if (perform(
+            [&](std::size_t* count) { return SSL_write_ex(session_.get(), source.data(), size, count); })) {
+      sealed_ += size;
+      records_ += ((size - 1) / SSL3_RT_MAX_PLAIN_LENGTH) + 1;
+    }
+  }
+
+  /// A failure is kept from OpenSSL, so that what the peer has sent can still be read.
+  void send() {
+    while (sent_ < outgoing_.size() && !write_failure_) {
+      const result<std::size_t> count = plain_->write(std::as_bytes(std::span{outgoing_}).subspan(sent_));
+      if (!count) {
+        write_failure_ = count.failure();
+      } else if (count.value() == 0) {
+        return;
+      } else {
+        sent_ += count.value();
+      }
+    }
+    outgoing_.clear();
+    sent_ = 0;
   }
 
   template <class Call>
@@ -132,8 +171,7 @@ private:
     if (status == 1) {
       return count;
     }
-    if (const int kind = SSL_get_error(session_.get(), status);
-        kind != SSL_ERROR_WANT_READ && kind != SSL_ERROR_WANT_WRITE) {
+    if (const int kind = SSL_get_error(session_.get(), status); kind != SSL_ERROR_WANT_READ) {
       failure_ = explain(kind);
     }
     return failure_ ? result<std::size_t>{*failure_} : std::size_t{0};
@@ -156,7 +194,10 @@ private:
   std::unique_ptr<SSL, decltype(&SSL_free)> session_;
   std::uint64_t records_per_key_;
   std::uint64_t records_ = 0;
-  bool accepted_ = false;  // The peer has sent data, and so has no objection to our certificate.
+  std::vector<char> outgoing_;  // Records, of which `sent_` bytes have left.
+  std::size_t sent_ = 0;
+  std::size_t sealed_ = 0;  // The caller's bytes that are in them.
+  bool accepted_ = false;   // The peer has sent data, and so has no objection to our certificate.
   std::optional<error> failure_;
   std::optional<error> write_failure_;
 };
@@ -191,12 +232,15 @@ tls_context::tls_context(const std::filesystem::path& folder, std::uint64_t reco
       SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384") != 1) {
     fail(errc::system, "starting TLS: {}", take_openssl_error());
   }
+  // Each pair of nodes shakes hands up to three times, and the system may prefer a group that takes
+  // milliseconds.
+  SSL_CTX_set1_groups_list(context, "X25519:P-256");
+  ERR_clear_error();  // An OpenSSL that lacks them keeps its own.
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
   // A site's intermediate authority is trusted without its root, which would let in far more.
   X509_VERIFY_PARAM_set_flags(SSL_CTX_get0_param(context), X509_V_FLAG_PARTIAL_CHAIN);
   SSL_CTX_set_num_tickets(context, 0);
-  SSL_CTX_set_mode(
-      context, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_ACCEPT_MOVING_WRITE_BUFFER | SSL_MODE_NO_AUTO_CHAIN);
+  SSL_CTX_set_mode(context, SSL_MODE_NO_AUTO_CHAIN);
   SSL_CTX_set_read_ahead(context, 1);
   SSL_CTX_set_default_read_buffer_len(context, read_buffer_size);
   SSL_CTX_set_default_passwd_cb(context, [](char*, int, int, void*) { return 0; });  // It would prompt.

@@ -40,7 +40,11 @@ def test_three_hosts_in_any_order_train_to_the_hash_of_one(start, tmp_path, encr
     assert run(TROUPE, "certs", tmp_path, "host1", "host2", "host3").returncode == 0
     with hosts(3) as (first, second, third):
         address = f"{first.address}:7000"
-        layout = [(third, "--join", address), (first, "-n", 2, "--listen", address), (second, "--join", address)]
+        layout = [
+            (third, "--join", address),
+            (first, "-n", 2, "--listen", address),
+            (second, "--join", address),
+        ]
         layout = [(host, *own, *(["--tls", tmp_path / host.name] * encrypted)) for host, *own in layout]
         begun = train_on(start, layout, "--hosts", 3)[1][0]
     assert (begun["slices"], [node["rank"] for node in begun["nodes"]]) == (4, [0, 1, 2, 3])
@@ -88,7 +92,10 @@ def test_hosts_that_share_a_name_and_pids_and_have_a_tiny_dev_shm(start):
         return start(*host.enter, *words, "--log", "debug", *flags, "--", LOOPER)
 
     with hosts(2) as (first, second):
-        jobs = [container(first, "--listen", "0.0.0.0:7000"), container(second, "--join", f"{first.address}:7000")]
+        jobs = [
+            container(first, "--listen", "0.0.0.0:7000"),
+            container(second, "--join", f"{first.address}:7000"),
+        ]
         outputs, logs = zip(*(job.communicate(timeout=300) for job in jobs), strict=True)
     assert [job.returncode for job in jobs] == [0, 0]
     assert re.findall(r"weights (\d+) on 4", "".join(outputs)) == [run(LOOPER).stdout.split()[-3]] * 4
@@ -118,13 +125,18 @@ def test_a_peer_that_cannot_be_reached_is_named(start):
             for host, flag in ((first, "--listen"), (second, "--join"), (third, "--join"))
         ]
         errors = [job.communicate(timeout=60)[1] for job in jobs]
-    assert re.search(r"cannot reach rank 1 \(pid \d+ on host host2\): 10.9.0.2:\d+: No route to host", errors[2])
+    assert re.search(
+        r"cannot reach rank 1 \(pid \d+ on host host2\): 10.9.0.2:\d+: No route to host", errors[2]
+    )
     assert "the job has dropped this node: rank 2 cannot reach it" in errors[1]
 
 
 def test_a_head_that_cannot_be_reached_is_named():
     with hosts(1) as (host,):
-        for address, cause in (("127.0.0.1:7000", "Connection refused"), ("nowhere:7000", "cannot resolve 'nowhere'")):
+        for address, cause in (
+            ("127.0.0.1:7000", "Connection refused"),
+            ("nowhere:7000", "cannot resolve 'nowhere'"),
+        ):
             done = run(*host.enter, TROUPE, "run", "--join", address, "--connect-timeout", 0.3, "--", MEMBER)
             assert (done.returncode, address in done.stderr, cause in done.stderr) == (1, True, True)
 
@@ -139,12 +151,31 @@ def test_a_port_in_use_is_named():
 
 
 def test_run_sets_torchruns_variables(start):
-    names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT")
+    names = (
+        "RANK",
+        "LOCAL_RANK",
+        "WORLD_SIZE",
+        "LOCAL_WORLD_SIZE",
+        "GROUP_RANK",
+        "MASTER_ADDR",
+        "MASTER_PORT",
+    )
     script = f"import os; print(*(os.environ[name] for name in {names}))"
     with hosts(2) as (first, second):
         words = (TROUPE, "run", "--hosts", 2)
         jobs = [
-            start(*host.enter, *words, "-n", count, flag, f"{first.address}:7000", "--", sys.executable, "-c", script)
+            start(
+                *host.enter,
+                *words,
+                "-n",
+                count,
+                flag,
+                f"{first.address}:7000",
+                "--",
+                sys.executable,
+                "-c",
+                script,
+            )
             for host, count, flag in ((second, 2, "--join"), (first, 1, "--listen"))
         ]
         rows = sorted(line.split()[1:] for job in jobs for line in finish(job).splitlines())
@@ -154,8 +185,12 @@ def test_run_sets_torchruns_variables(start):
 
 def test_a_host_that_does_not_fit_is_refused_and_not_counted(start):
     head, address = listening(start, "--hosts", 2, "--", MEMBER)
-    assert "--hosts is 3 here, and 2 in the job" in refusal("run", "--join", address, "--hosts", 3, "--", MEMBER)
-    assert "'5' here, and '10' in the job" in refusal("run", "--join", address, "--failure-timeout", 5, "--", MEMBER)
+    assert "--hosts is 3 here, and 2 in the job" in refusal(
+        "run", "--join", address, "--hosts", 3, "--", MEMBER
+    )
+    assert "'5' here, and '10' in the job" in refusal(
+        "run", "--join", address, "--failure-timeout", 5, "--", MEMBER
+    )
     assert "rank 1 of 2, local 0" in run(TROUPE, "run", "--join", address, "--", MEMBER).stdout
     assert "rank 0 of 2" in finish(head)
 

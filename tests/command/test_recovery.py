@@ -195,9 +195,7 @@ def test_two_hosts_that_cannot_hear_each_other_cost_one_of_them():
     with hosts(3) as (head, *others), contextlib.ExitStack() as stack:
 
         def on(host, *flags):
-            return Job(
-                stack.enter_context(started(*host.enter, TROUPE, "train", "--json", *flags))
-            )
+            return Job(stack.enter_context(started(*host.enter, TROUPE, "train", "--json", *flags)))
 
         job = on(head, *JOB, "-n", 0, "--min-trainers", 3, "--listen", "0.0.0.0:7000", "--failure-timeout", 1)
         first = on(others[0], "-n", 3, "--join", f"{head.address}:7000")

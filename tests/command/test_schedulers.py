@@ -57,7 +57,9 @@ def test_torchrun_on_two_hosts_whose_first_is_known_by_name(start, tmp_path):
         jobs = []
         for number, host in enumerate(both):
             first = "127.0.1.1" if number == 0 else both[0].address
-            (tmp_path / host.name).write_text(f"127.0.0.1 localhost\n{first} host1\n{both[1].address} host2\n")
+            (tmp_path / host.name).write_text(
+                f"127.0.0.1 localhost\n{first} host1\n{both[1].address} host2\n"
+            )
             host.do(f"mount --bind {tmp_path / host.name} /etc/hosts")
             layout = ("--nnodes", 2, "--node-rank", number, "--nproc-per-node", 2, "--master-addr", "host1")
             jobs.append(start(*host.enter, "torchrun", *layout, "--no-python", MEMBER))
@@ -67,10 +69,23 @@ def test_torchrun_on_two_hosts_whose_first_is_known_by_name(start, tmp_path):
 
 @needs("torchrun")
 def test_a_pytorch_program_runs_under_troupe_run():
-    script = "import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print(d.get_world_size())"
+    script = (
+        "import torch.distributed as d; d.init_process_group('gloo'); d.barrier(); print(d.get_world_size())"
+    )
     python = shutil.which("torchrun").removesuffix("torchrun") + "python"
     with hosts(1) as (host,):
-        done = run(*host.enter, TROUPE, "run", "-n", 2, "--", python, "-c", script, env=variables(GLOO_SOCKET_IFNAME="lo"))
+        done = run(
+            *host.enter,
+            TROUPE,
+            "run",
+            "-n",
+            2,
+            "--",
+            python,
+            "-c",
+            script,
+            env=variables(GLOO_SOCKET_IFNAME="lo"),
+        )
     assert {"[0] 2", "[1] 2"} <= set(done.stdout.splitlines()), done.stderr
 
 

@@ -90,7 +90,11 @@ def test_an_expired_a_foreign_or_no_certificate_is_refused(start, certs, tmp_pat
     foreign = tmp_path / "foreign"
     run(TROUPE, "certs", foreign)
     job, head = waiting_job(start, "--tls", certs)
-    for folder, alert in ((expired, "CERTIFICATE_EXPIRED"), (foreign, "UNKNOWN_CA|DECRYPT_ERROR"), (None, "CERTIFICATE_REQUIRED")):
+    for folder, alert in (
+        (expired, "CERTIFICATE_EXPIRED"),
+        (foreign, "UNKNOWN_CA|DECRYPT_ERROR"),
+        (None, "CERTIFICATE_REQUIRED"),
+    ):
         context = ssl.create_default_context(cafile=certs / "ca.crt")
         if folder:
             context.load_cert_chain(folder / "tls.crt", folder / "tls.key")
@@ -105,7 +109,12 @@ def test_an_expired_a_foreign_or_no_certificate_is_refused(start, certs, tmp_pat
     with (foreign / "ca.crt").open("a") as trusted:
         trusted.write((certs / "ca.crt").read_text())
     assert "it has refused this node's TLS certificate" in refusal("train", "--join", head, "--tls", foreign)
-    assert run(TROUPE, "train", "--join", head, "--tls", site_certificate(tmp_path / "good", certs, 1)).returncode == 0
+    assert (
+        run(
+            TROUPE, "train", "--join", head, "--tls", site_certificate(tmp_path / "good", certs, 1)
+        ).returncode
+        == 0
+    )
     finish(job)
 
 
@@ -120,7 +129,15 @@ def test_certs_keeps_its_authority_and_replaces_nothing(certs):
     authority = (certs / "ca.crt").read_bytes()
     assert run(TROUPE, "certs", certs, "a.example", "10.0.0.1", "--days", 2).returncode == 0
     assert (certs / "ca.crt").read_bytes() == (certs / "a.example/ca.crt").read_bytes() == authority
-    openssl("verify", "-x509_strict", "-CAfile", certs / "ca.crt", "-verify_ip", "10.0.0.1", certs / "10.0.0.1/tls.crt")
+    openssl(
+        "verify",
+        "-x509_strict",
+        "-CAfile",
+        certs / "ca.crt",
+        "-verify_ip",
+        "10.0.0.1",
+        certs / "10.0.0.1/tls.crt",
+    )
     assert {stat.S_IMODE(key.stat().st_mode) for key in certs.rglob("*.key")} == {0o600}
     assert "exists" in refusal("certs", certs, "b", "a.example")
     assert "is not a host name" in refusal("certs", certs, "../b")
@@ -168,7 +185,9 @@ def test_a_token_file_may_come_from_any_editor_or_a_pipe(start, tmp_path):
     (tmp_path / "token").write_bytes(b"\xef\xbb\xbftwo words\r\n")
     assert status(head, "--token-file", tmp_path / "token")["tls"] is False
     assert "same secret" in run(TROUPE, "status", head).stderr
-    assert run(TROUPE, "train", "--join", head, "--token-file", "/dev/stdin", input="two words").returncode == 0
+    assert (
+        run(TROUPE, "train", "--join", head, "--token-file", "/dev/stdin", input="two words").returncode == 0
+    )
     for contents in (b"\n", "two words".encode("utf-16")):
         (tmp_path / "token").write_bytes(contents)
         assert "reading the secret in" in refusal("status", head, "--token-file", tmp_path / "token")
@@ -177,4 +196,6 @@ def test_a_token_file_may_come_from_any_editor_or_a_pipe(start, tmp_path):
 def test_a_job_on_one_host_needs_no_home():
     homeless = variables(XDG_CONFIG_HOME="/dev/null/config")
     assert run(TROUPE, "run", "-n", 2, "--", MEMBER, env=homeless).returncode == 0
-    assert "needs a secret" in run(TROUPE, "run", "--listen", "127.0.0.1:0", "--", MEMBER, env=homeless).stderr
+    assert (
+        "needs a secret" in run(TROUPE, "run", "--listen", "127.0.0.1:0", "--", MEMBER, env=homeless).stderr
+    )

@@ -12,7 +12,19 @@ import socket
 import ssl
 
 import pytest
-from commands import ROOT, TROUPE, finish, line_with, program, refusal, run, status, status_when, train, variables
+from commands import (
+    ROOT,
+    TROUPE,
+    finish,
+    line_with,
+    program,
+    refusal,
+    run,
+    status,
+    status_when,
+    train,
+    variables,
+)
 from namespaces import hosts
 
 MEMBER = program("test_member")
@@ -49,10 +61,16 @@ def test_status_shows_a_training_job_until_it_ends(start):
     job = start(TROUPE, "train", "--json", "-n", 2, "--shards", 1, "--epochs", 10**5, "--device", "cpu")
     begun = json.loads(job.stdout.readline())
     seen = status_when(begun["address"], lambda seen: seen["step"])
-    assert [(node["rank"], node["pid"]) for node in seen["nodes"]] == [(n["rank"], n["pid"]) for n in begun["nodes"]]
+    assert [(node["rank"], node["pid"]) for node in seen["nodes"]] == [
+        (n["rank"], n["pid"]) for n in begun["nodes"]
+    ]
     assert all("CPU:0" in node["devices"] and node["lanes"]["shm"]["links"] == 2 for node in seen["nodes"])
     assert [node["step"] is None for node in seen["nodes"]] == [False, False, True]
-    assert (seen["total_steps"], seen["samples_per_second"] > 0, seen["slowest_rank"] < 2) == (469 * 10**5, True, True)
+    assert (seen["total_steps"], seen["samples_per_second"] > 0, seen["slowest_rank"] < 2) == (
+        469 * 10**5,
+        True,
+        True,
+    )
     assert "give the address of its job's head" in refusal("status", seen["nodes"][0]["address"])
 
     watcher = start(TROUPE, "status", begun["address"], "--watch")
@@ -66,11 +84,17 @@ def test_status_shows_a_training_job_until_it_ends(start):
 
 @pytest.mark.parametrize(
     ("words", "place"),
-    [((LOOPER, "lag"), "step 30"), ((MEMBER, "lag"), "barrier"), ((MEMBER, "lag-in-group"), "call 1 of a group")],
+    [
+        ((LOOPER, "lag"), "step 30"),
+        ((MEMBER, "lag"), "barrier"),
+        ((MEMBER, "lag-in-group"), "call 1 of a group"),
+    ],
 )
 def test_status_says_who_waits_for_whom(start, words, place):
     _, address = job_of(start, "--", *words)
-    seen = status_when(address, lambda seen: waits(seen) == [[1], [], [1]] and place in seen["nodes"][0]["waits_in"])
+    seen = status_when(
+        address, lambda seen: waits(seen) == [[1], [], [1]] and place in seen["nodes"][0]["waits_in"]
+    )
     assert len(re.findall(f"waits for rank 1 in .*{place}", run(TROUPE, "status", address).stdout)) == 2
     status_when(address, lambda later: later["slowest_rank"] == 1 and later["step"] == seen["step"])
 
@@ -108,7 +132,10 @@ def test_a_job_with_tls_serves_metrics_only_to_its_certificates(start, certs):
     port = int(line_with(job.stderr, r"metrics are served on 127.0.0.1:(\d+)")[1])
     context = ssl.create_default_context(cafile=certs / "ca.crt")
     context.check_hostname = False
-    for stranger in (http.client.HTTPConnection("127.0.0.1", port), http.client.HTTPSConnection("127.0.0.1", port, context=context)):
+    for stranger in (
+        http.client.HTTPConnection("127.0.0.1", port),
+        http.client.HTTPSConnection("127.0.0.1", port, context=context),
+    ):
         with pytest.raises((OSError, http.client.HTTPException)):
             scrape(stranger)
     context.load_cert_chain(certs / "tls.crt", certs / "tls.key")
@@ -121,7 +148,9 @@ def test_a_timeline_has_every_step_of_every_trainer_and_changes_no_bit(blobs, tm
     spans = spans_by_process(tmp_path / "trace")
     assert spans.keys() == {"the launcher", "rank 0", "rank 1", "rank 2"}
     for rank, name in itertools.product("01", ("compute", "wait")):
-        assert [span["args"]["number"] for span in spans[f"rank {rank}"] if span["name"] == name] == list(range(30))
+        assert [span["args"]["number"] for span in spans[f"rank {rank}"] if span["name"] == name] == list(
+            range(30)
+        )
     assert any(span["name"] == "shard: troupe.proto.Exchange" for span in spans["rank 2"])
     for row in {span["tid"] for span in spans["rank 0"]}:
         own = [span for span in spans["rank 0"] if span["tid"] == row]
@@ -135,7 +164,16 @@ def test_hosts_whose_clocks_differ_share_one_timeline(start, tmp_path):
             pytest.skip("this kernel has no time namespaces")
         words = (TROUPE, "run", "--hosts", 2)
         address = f"{first.address}:7000"
-        head = start(*first.enter, *words, "--listen", address, "--trace", tmp_path / "trace", "--", program("allreduce"))
+        head = start(
+            *first.enter,
+            *words,
+            "--listen",
+            address,
+            "--trace",
+            tmp_path / "trace",
+            "--",
+            program("allreduce"),
+        )
         finish(start(*second.enter, *ahead, *words, "--join", address, "--", program("allreduce")))
         finish(head)
     spans = spans_by_process(tmp_path / "trace")
@@ -158,9 +196,17 @@ def test_logs_carry_rank_and_actor_and_are_quiet_by_default(start, blobs):
 
 
 def test_the_manual_lists_every_setting():
-    rows = re.findall(r"^\| `(--[\w-]+)[^|]*\| `(\w+)` \| `(\w+)`", (ROOT / "docs/deploying.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| `(--[\w-]+)[^|]*\| `(\w+)` \| `(\w+)`", (ROOT / "docs/deploying.md").read_text(), re.M
+    )
     listed = re.findall(r"^  (--[\w-]+)", run(TROUPE, "run", "--help").stdout, re.M)
-    assert {flag for flag, _, _ in rows} == set(listed) - {"--listen", "--join", "--hosts", "--max-restarts", "--fail-fast"}
+    assert {flag for flag, _, _ in rows} == set(listed) - {
+        "--listen",
+        "--join",
+        "--hosts",
+        "--max-restarts",
+        "--fail-fast",
+    }
     header = (ROOT / "runtime/node.hpp").read_text()
     for flag, variable, option in rows:
         assert (variable, option) == ("TROUPE_" + option.upper(), flag[2:].replace("-", "_"))
