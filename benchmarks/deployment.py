@@ -14,7 +14,6 @@ from pathlib import Path
 
 from collectives import gloo, open_mpi, table
 from harness import BIN, LIMIT, TROUPE, compare, on_loopback_only, output_of, records_of, spread, take_turns
-
 from hosts import available, hosts, mpirun
 
 SHAPED_BYTES = 64 << 20

@@ -3,6 +3,7 @@
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/launch/launcher.hpp>
 #include <troupe/messages/failure.hpp>
+#include <troupe/runtime/membership/roster.hpp>
 
 #include <algorithm>
 #include <climits>
@@ -20,7 +21,8 @@ public:
   job_watch(launcher& job, const run_flags& flags)
       : job_{job},
         fail_fast_{flags.fail_fast},
-        awaits_members_{flags.processes == 0 && flags.launch.hosts <= 1} {}
+        only_serves_{flags.processes == 0},
+        awaits_members_{only_serves_ && flags.launch.hosts <= 1} {}
 
   /// Passes on output and signals until every process has ended, and no other host needs this one.
   void follow() {
@@ -107,12 +109,24 @@ private:
     if (ending_signal_ != 0 || stopping_) {
       return ending_signal_ == SIGTERM && run_under_way_;  // For its checkpoint.
     }
-    return job_.has_other_hosts() || awaits_members_ || run_under_way_;
+    return job_.has_other_hosts() || awaits_members_ || run_under_way_ ||
+           (only_serves_ && job_.awaits_ranks());
+  }
+
+  void check_no_loss_is_left() const {
+    const proto::Departures all = job_.departures();
+    for (const proto::Departure& gone : all.departures()) {
+      if (!gone.left() && !gone.recovered()) {
+        throw describe(gone).during("the job failed");
+      }
+    }
   }
 
   [[nodiscard]] int succeed() const {
     if (finished_ranks_.empty() && run_outcome_) {  // It was left to other hosts.
       run_outcome_->value();
+    } else if (only_serves_) {
+      check_no_loss_is_left();
     }
     if (!broken_outputs_.empty()) {
       throw system_failure("writing the job's output", broken_outputs_.begin()->second);
@@ -183,6 +197,7 @@ private:
 
   launcher& job_;
   bool fail_fast_;
+  bool only_serves_;
   bool awaits_members_;
   bool run_under_way_ = false;
   std::optional<result<void>> run_outcome_;  // Of the last training run.
@@ -205,6 +220,9 @@ int run(const run_flags& flags) {
   }
   if (flags.processes == 0 && flags.launch.listen.empty()) {
     throw usage_error{{errc::invalid_argument, "-n: 0 needs --listen, so that other hosts can join"}};
+  }
+  if (flags.processes > 0) {  // Before this host takes ranks that it could not fill.
+    checking_input([&] { check_can_run(flags.command.front()); });
   }
   launcher job{flags.launch, "run", flags.processes};
   if (flags.processes == 0 && flags.launch.hosts <= 1 && !flags.command.empty()) {

@@ -64,6 +64,7 @@ std::string as_json_line(const proto::JobStatus& job) {
                           {"samples_per_second", if_known(job.has_step(), job.samples_per_second())},
                           {"slowest_rank", if_known(job.has_slowest_rank(), job.slowest_rank())},
                           {"missing_ranks", list_of(job.missing())},
+                          {"missing_hosts", job.missing_hosts()},
                           {"lost", job.lost()},
                           {"tls", job.encrypted()},
                           {"refused_connections", job.refused_connections()},
@@ -109,6 +110,9 @@ status_row row_of(const proto::NodeStatus& node) {
 std::string as_table(const proto::JobStatus& job) {
   std::string text = fmt::format("{}, {} lost, {}", counted(job.nodes_size(), "node"), job.lost(),
                                  job.encrypted() ? "TLS" : "no TLS");
+  if (job.missing_hosts() > 0) {
+    text += "; waiting for " + counted(job.missing_hosts(), "more host");
+  }
   if (!job.missing().empty()) {
     text += "; waiting for " + name_ranks(list_of(job.missing())) + " to join";
   }
@@ -152,7 +156,9 @@ node start_visitor(const status_flags& flags) {
 }  // namespace
 
 int show_status(const status_flags& flags) {
+  bool said_goodbye = false;
   node home = checking_input([&] { return start_visitor(flags); });
+  node_access(home)->on_guest_gone = [&](bool in_order) { said_goodbye = in_order; };
   future<std::uint64_t> reached = node_access(home)->reach(flags.address);
   const std::uint64_t head = reached.get();
   const observer_actor observer = observer_on(home, head);
@@ -167,7 +173,7 @@ int show_status(const status_flags& flags) {
         throw usage_error{make_error(errc::invalid_argument, "{} is {}; give the address of its job's head",
                                      flags.address, to_string(still->peer()))};
       }
-      if (!is_first) {
+      if (!is_first && said_goodbye) {
         fmt::print(stderr, "troupe: the job has ended\n");
         break;
       }

@@ -41,6 +41,10 @@ std::string suggest(std::string_view word, const std::vector<std::string>& known
   return fmt::format("; expected one of: {}", fmt::join(known, ", "));
 }
 
+std::string counted(std::int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
 std::string name_ranks(std::span<const int> ranks) {
   std::vector<std::string> runs;
   for (std::size_t first = 0; first < ranks.size();) {

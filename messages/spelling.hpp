@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -10,6 +11,9 @@ namespace troupe {
 /// The end of a message about an unknown `word`: "; did you mean 'x'?" when a known word is close, and
 /// otherwise the list of known words.
 [[nodiscard]] std::string suggest(std::string_view word, const std::vector<std::string>& known);
+
+/// Such as "1 host", or "2 hosts".
+[[nodiscard]] std::string counted(std::int64_t count, std::string_view noun);
 
 /// Such as "rank 3", or "ranks 0, 2, 5 to 9". `ranks` rise.
 [[nodiscard]] std::string name_ranks(std::span<const int> ranks);

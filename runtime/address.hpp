@@ -38,7 +38,8 @@ inline constexpr std::string_view any_host = "[::]";
 
 /// Whether it says so itself. Another name may stand for loopback too.
 [[nodiscard]] inline bool is_loopback(std::string_view host) {
-  return host == "localhost" || host == "[::1]" || (host.starts_with("127.") && is_numeric(host));
+  return host.starts_with("localhost") || host.ends_with("localhost") || host == "ip6-loopback" ||
+         host == "[::1]" || (host.starts_with("127.") && is_numeric(host));
 }
 
 /// Throws unless it has the form of an address.

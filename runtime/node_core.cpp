@@ -113,7 +113,6 @@ proto::Departures node_core::departures() {
 
 proto::Reserved node_core::reserve_ranks(proto::Reserve request) {
   *request.mutable_launcher() = self_;
-  request.set_command(job_.command);
   return call(handle_, membership_of(handle_), message<proto::Reserve>{std::move(request)}).body;
 }
 
@@ -137,6 +136,9 @@ void node_core::report_recovery(int rank) {
 
 void node_core::on_link_closed(link& closed, const error& reason) {
   if (closed.is_guest()) {
+    if (on_guest_gone) {
+      on_guest_gone(closed.peer_left());
+    }
     router_->remove_peer(
         closed, cut_off_.value_or(make_error(errc::lost_peer, "the link to pid {} on host {} has ended: {}",
                                              closed.peer().pid(), closed.peer().host(), reason.what())));

@@ -106,6 +106,15 @@ public:
   void on_dropped(const proto::Departure& departure);
   std::function<void(const proto::Departure&)> on_drop;  ///< For a launcher.
 
+  /// For a visitor: a node of another job has gone, with a goodbye or without.
+  std::function<void(bool said_goodbye)> on_guest_gone;
+
+  /// On the head: whom the job has yet to start with.
+  struct {
+    std::vector<int> ranks;
+    int hosts = 0;
+  } missing;
+
   struct {
     std::int64_t entered = 0;
     std::int64_t passed = 0;
@@ -139,12 +148,13 @@ private:
   /// Dials until someone greets or `linked` runs out of time, and then completes it with what `on_open` does.
   void keep_dialling(const std::string& address, const dial_function& dial,
                      const std::shared_ptr<detail::future_state<void>>& linked,
-                     const std::function<void(link&)>& on_open);
+                     const std::function<void(link&)>& on_open, int hang_ups = 0);
   void dial_head(const std::shared_ptr<detail::future_state<void>>& linked);
   void start_head();
   void connect();
   void serve_as_head();
   [[nodiscard]] std::string listen_as_member(const link& to_head);
+  void dial_member(const proto::Member& member, bool as_newcomer);
   void link_up(const proto::Roster& roster);
   void on_unreachable(const proto::Member& member, const error& cause, bool is_newcomer);
   void check_meshed();

@@ -20,6 +20,9 @@ using namespace std::chrono_literals;
 
 constexpr duration redial_pause = 100ms;
 
+/// A wrong secret looks like a head that is just ending, or that a flood has made close the connection.
+constexpr int max_hang_ups = 3;
+
 /// A node that has tried an address for this long says so.
 constexpr duration quiet_dialling = 3s;
 
@@ -155,19 +158,25 @@ void node_core::connect() {
 
 void node_core::keep_dialling(const std::string& address, const dial_function& dial,
                               const std::shared_ptr<detail::future_state<void>>& linked,
-                              const std::function<void(link&)>& on_open) {
+                              const std::function<void(link&)>& on_open, int hang_ups) {
   const auto ended = [=, this](link& dialled, const result<void>& outcome) {
     if (outcome) {
       linked->complete(detail::attempt([&] { on_open(dialled); }));
-    } else if (dialled.was_greeted() || cut_off_ ||
-               (outcome.failure().code() == errc::not_found && !job_.names_may_lag)) {
+      return;
+    }
+    const errc code = outcome.failure().code();
+    const bool hung_up = dialled.was_greeted() && code == errc::lost_peer;
+    const bool may_pass = hung_up                 ? hang_ups < max_hang_ups
+                          : dialled.was_greeted() ? code == errc::invalid_state
+                                                  : code != errc::not_found || job_.in_kubernetes;
+    if (!may_pass || cut_off_) {
       linked->fail(outcome.failure().during("connecting to " + address));
     } else if (!linked->ready()) {
       linked->await(std::nullopt,
                     [=] { return fmt::format("connecting to {} ({})", address, outcome.failure().what()); });
       home_->after(redial_pause, [=, this] {
         if (!linked->ready()) {
-          keep_dialling(address, dial, linked, on_open);
+          keep_dialling(address, dial, linked, on_open, hang_ups + (hung_up ? 1 : 0));
         }
       });
     }
@@ -179,7 +188,8 @@ void node_core::keep_dialling(const std::string& address, const dial_function& d
 
 void node_core::dial_head(const std::shared_ptr<detail::future_state<void>>& linked) {
   keep_dialling(
-      job_.address, [this](auto ended) { links_->dial(job_.address, true, std::move(ended)); }, linked,
+      job_.address, [this](auto ended) { links_->dial(job_.address, true, std::nullopt, std::move(ended)); },
+      linked,
       [this](const link& dialled) {
         head_ = dialled.peer().node();
         if (options_.topology != topology::star && job_.rank != launcher_rank) {
@@ -239,6 +249,21 @@ future<std::uint64_t> node_core::reach(const std::string& address) {
   });
 }
 
+void node_core::dial_member(const proto::Member& member, bool as_newcomer) {
+  // Within a host no link can fall silent unless a process does, which the head notices.
+  const bool pulse = host_of(member.address()) != host_of(self_.address());
+  const std::string address = is_wildcard(host_of(member.address()))
+                                  ? make_address(host_of(job_.address), port_of(member.address()))
+                                  : member.address();
+  // Something else may answer at that address, and never say a word.
+  const duration limit = std::max<duration>(link::opening_limit, 2 * links_->failure_timeout());
+  links_->dial(address, pulse, limit, [=, this](link&, const result<void>& outcome) {
+    if (!outcome) {
+      on_unreachable(member, outcome.failure().during(address), as_newcomer);
+    }
+  });
+}
+
 void node_core::link_up(const proto::Roster& roster) {
   const auto meshed = std::make_shared<detail::future_state<void>>(home_);
   {
@@ -262,18 +287,7 @@ void node_core::link_up(const proto::Roster& roster) {
     }
     for (const proto::Member& member : roster.members()) {
       if (unlinked_.contains(member.node()) && (roster.formed_before() || member.rank() < self_.rank())) {
-        // Within a host no link can fall silent unless a process does, which the head notices.
-        const bool pulse = host_of(member.address()) != host_of(self_.address());
-        const std::string address = is_wildcard(host_of(member.address()))
-                                        ? make_address(host_of(job_.address), port_of(member.address()))
-                                        : member.address();
-        links_->dial(
-            address, pulse,
-            [this, member, address, late = roster.formed_before()](link&, const result<void>& outcome) {
-              if (!outcome) {
-                on_unreachable(member, outcome.failure().during(address), late);
-              }
-            });
+        dial_member(member, roster.formed_before());
       }
     }
     for (const proto::Departure& absent : roster.absent()) {

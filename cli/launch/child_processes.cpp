@@ -10,6 +10,8 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <filesystem>
+#include <ranges>
 #include <span>
 
 namespace troupe::cli {
@@ -57,6 +59,22 @@ bool wait_for(std::span<pollfd> watched, std::optional<duration> limit) {
 }
 
 }  // namespace
+
+void check_can_run(const std::string& program) {
+  const char* path = std::getenv("PATH");  // NOLINT(concurrency-mt-unsafe): nothing sets variables.
+  const std::string_view folders = program.find('/') != std::string::npos ? "."
+                                   : path != nullptr                      ? path
+                                                                          : "/bin:/usr/bin";
+  int cause = ENOENT;
+  for (const auto folder : std::views::split(folders, ':')) {
+    const std::filesystem::path file = std::filesystem::path{folder.begin(), folder.end()} / program;
+    if (access(file.c_str(), X_OK) == 0) {
+      return;
+    }
+    cause = errno == EACCES ? EACCES : cause;
+  }
+  throw error{errc::not_found, system_failure("cannot run " + program, cause).what()};
+}
 
 std::string child_exit::how() const {
   if (!WIFSIGNALED(status)) {

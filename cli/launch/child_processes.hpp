@@ -57,6 +57,9 @@ struct own_signal {
 /// The monostate means `wake`, or the end of the time.
 using child_event = std::variant<std::monostate, child_exit, child_line, child_pause, own_signal>;
 
+/// Throws `errc::not_found` unless there is such a program.
+void check_can_run(const std::string& program);
+
 /// The processes of one host. None outlives this object, nor this process, even if that is killed outright.
 /// Make it on the main thread; from the first `start` or `next_event` on, it takes that thread's signals.
 class child_processes {

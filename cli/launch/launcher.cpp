@@ -78,7 +78,7 @@ pid_t launcher::start(child_command command) {
   job_settings job = node_core::of(home_).job();
   job.rank = ranks_.first() + local_rank;
   job.size = ranks_.size();
-  job.local_rank = local_rank;
+  job.local_rank = ranks_.first_on_host() + local_rank;
   std::ranges::move(variables_for(job, flags_.settings), std::back_inserter(command.variables));
   std::ranges::move(torchrun_variables(ranks_, local_rank, processes_),
                     std::back_inserter(command.variables));
@@ -97,6 +97,10 @@ bool launcher::has_other_hosts() {
            const int rank = entry.second->peer().rank();
            return rank == launcher_rank || rank >= processes_;
          });
+}
+
+bool launcher::awaits_ranks() {
+  return !node_access(home_)->missing.ranks.empty();
 }
 
 bool launcher::has_had_members() {

@@ -50,6 +50,7 @@ public:
   /// Whether this is the head, and the job has other launchers, or members that they have started.
   [[nodiscard]] bool has_other_hosts();
   [[nodiscard]] bool has_had_members();
+  [[nodiscard]] bool awaits_ranks();
 
   /// In a job that is traced, gives the members a moment to leave by themselves.
   void await_timelines();

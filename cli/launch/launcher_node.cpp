@@ -4,6 +4,7 @@
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/node_core.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
+#include <troupe/runtime/settings/schedulers.hpp>
 #include <troupe/runtime/settings/secret.hpp>
 
 namespace troupe::cli {
@@ -23,13 +24,32 @@ job_settings settings_from(const launch_flags& flags, environment& home, int pro
   job.hosts = std::max(flags.hosts, 1);
   job.size = job.hosts == 1 ? processes : 0;
   // A head that is alone may be given to the processes of another launcher, which name their job themselves.
-  job.id = job.head && job.hosts == 1 && processes == 0 ? "" : random_text();
+  job.id = value_of(process_variables(), "TROUPE_JOB");
+  if (job.id.empty() && job.head && (job.hosts > 1 || processes > 0)) {
+    job.id = random_text();
+  }
+  if (const int ports = job.ports.last - job.ports.first + 1; job.ports.first != 0 && ports < processes) {
+    refuse("--ports has {}, and this host {} processes, which need one each", counted(ports, "port"),
+           processes);
+  }
   if (!is_local) {
     ensure_secret(job);
   } else if (!detail::attempt([&] { ensure_secret(job); })) {  // Only `troupe status` would miss it.
     job.secret = random_text() + random_text() + random_text();
   }
   return job;
+}
+
+/// As after `srun -n 4 troupe train`.
+void warn_of_twins(node& home) {
+  job_settings outer;
+  std::ignore = detail::attempt([&] { place_in_job(outer, process_variables()); });
+  if (outer.size > 1) {
+    home.log(log_level::warning,
+             fmt::format("this is one of {} launchers, and each makes a job of its own; --listen, --join and "
+                         "--hosts make them one",
+                         outer.size));
+  }
 }
 
 void check_against_head(node& home, const launch_flags& flags) {
@@ -81,6 +101,8 @@ node start_launcher_node(const launch_flags& flags, const std::string& command, 
     node started = node_core::start(home, job);
     if (!job.head) {
       check_against_head(started, flags);
+    } else if (flags.listen.empty()) {
+      warn_of_twins(started);
     }
     return started;
   });

@@ -111,7 +111,7 @@ public:
     line(fmt::format("training {} on {} from {}: {}{}, {}", counted(job.weights, "weight"),
                      counted(job.samples, "sample"), job.data, counted(event.trainers(), "trainer"),
                      shards > 0 ? ", " + counted(shards, "shard") : "", counted(event.slices(), "slice")));
-    line("to look at it: troupe status " + job.address);
+    line("to look at it: troupe status " + job.address + job.access_flags);
     first_step_ = event.step();
     if (first_step_ > 0) {
       line(fmt::format("resuming after step {} of {}", first_step_, event.total_steps()));

@@ -12,6 +12,7 @@ namespace troupe::cli {
 
 struct job_outline {
   std::string address;
+  std::string access_flags;  ///< What `troupe status` needs beside it.
   std::string data;
   std::int64_t samples;
   std::int64_t weights;

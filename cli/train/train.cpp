@@ -96,10 +96,24 @@ job_outline outline_of(const launcher& job, const train_flags& flags, const prot
                       .weights = 0,
                       .epochs = plan.epochs(),
                       .is_sync = consistency::parse(plan.consistency()).is_sync()};
+  for (const std::string flag : {"--tls", "--token-file"}) {
+    if (const std::string value = value_of(flags.launch.settings, flag); !value.empty()) {
+      outline.access_flags += fmt::format(" {} {}", flag, value);
+    }
+  }
   for (const proto::Model::Parameter& entry : plan.model().parameters()) {
     outline.weights += array_spec{element_type::float32, {entry.shape().begin(), entry.shape().end()}}.size();
   }
   return outline;
+}
+
+std::optional<duration> wait_limit(launcher& job, const job_progress& progress,
+                                   std::optional<time_point> give_up_at) {
+  if (give_up_at) {
+    return *give_up_at - std::chrono::steady_clock::now();
+  }
+  return !progress.started() && job.children().finished() ? std::optional{launcher::others_poll}
+                                                          : std::nullopt;
 }
 
 /// Shows what happens until a worker has the result, and returns that. Throws the first cause if the job
@@ -110,11 +124,8 @@ report follow(launcher& job, report_queue& reports, job_progress& progress, bool
   while (!progress.done() && (!give_up_at || std::chrono::steady_clock::now() < *give_up_at)) {
     // Taken first and shown last, so that none is shown before the director's word that led to it.
     const std::vector<report> news = reports.take();
-    const child_event event = job.next_event(
-        !news.empty() ? duration{}
-        : give_up_at  ? std::optional{*give_up_at - std::chrono::steady_clock::now()}
-        : !progress.started() && job.children().finished() ? std::optional{launcher::others_poll}
-                                                           : std::nullopt);
+    const child_event event =
+        job.next_event(news.empty() ? wait_limit(job, progress, give_up_at) : duration{});
     std::ranges::for_each(job.take_notices(), [&](const job_notice& notice) { progress.take(notice); });
     std::ranges::for_each(news, [&](const report& next) { progress.take(next); });
     if (const auto* signal = std::get_if<own_signal>(&event)) {

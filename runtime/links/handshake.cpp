@@ -12,7 +12,7 @@ handshake::handshake(environment& home, link_role role, std::string secret, cons
     : role_{role},
       secret_{std::move(secret)},
       tls_{tls},
-      mine_{.encrypts = tls != nullptr, .ticket = ticket} {
+      mine_{.encrypts = static_cast<std::uint8_t>(tls != nullptr), .ticket = ticket} {
   home.random_bytes(mine_.nonce);
   if (role_ == link_role::acceptor) {
     queue(std::as_bytes(std::span{&mine_, 1}));

@@ -28,10 +28,10 @@ void link::guarded(const Work& work) {
   }
 }
 
-void link::start() {
-  if (role_ == link_role::acceptor) {
+void link::start(std::optional<duration> limit) {
+  if (limit) {
     opening_timer_ = context_.home.after(
-        opening_limit, [this] { close({errc::timed_out, "the connection was not set up in time"}); },
+        *limit, [this] { close({errc::lost_peer, "the connection was not set up in time"}); },
         event_loop::timer_kind::backstop);
   }
   connection_->on_ready([this] { authenticate(); });
@@ -78,6 +78,7 @@ void link::say_hello(std::uint64_t pulse_ticket) {
   *hello.mutable_member() = context_.self;
   hello.set_guest(guest_);
   hello.set_job(context_.job.id);
+  hello.set_command(context_.job.command);
   hello.set_pulse(pulse_ticket);
   hello.set_lane(static_cast<std::uint32_t>(context_.job.lane));
   if (may_share_memory()) {
@@ -93,25 +94,39 @@ void link::turn_away(const error& reason) {
   channel_->send(answer, {});
 }
 
+result<void> link::check_fits_job(const proto::LinkPacket::Hello& hello) const {
+  const job_settings& job = context_.job;
+  const std::string self = to_string(context_.self);
+  const int rank = hello.member().rank();
+  if (job.head && job.rank != launcher_rank) {
+    return make_error(errc::invalid_argument, "{} is a job of one", self);
+  }
+  if (!job.head && rank == launcher_rank) {
+    return make_error(errc::invalid_argument, "that is {}; its job is at {}", self, job.address);
+  }
+  if (!hello.command().empty() && !job.command.empty() && hello.command() != job.command) {
+    return make_error(errc::invalid_argument, "that job was started by `troupe {}`", job.command);
+  }
+  if (!job.id.empty() && hello.job() != job.id && (rank != launcher_rank || !hello.job().empty())) {
+    // For a member that has dialled another, this means that the other is gone, and its port is in new hands.
+    return make_error(errc::lost_peer, "{} belongs to the job '{}', and this process to '{}'", self, job.id,
+                      hello.job());
+  }
+  if (job.head && job.holds_head && !job.in_kubernetes && context_.ranks_that_left.contains(rank)) {
+    // The next program of a script. It dials again, until rank 0 has come to that program too.
+    return make_error(errc::invalid_state, "rank {} has left the job there, which has not ended yet", rank);
+  }
+  return {};
+}
+
 void link::welcome(const proto::LinkPacket::Hello& hello) {
   job_settings& job = context_.job;
-  if (!hello.guest() && job.head && job.rank != launcher_rank) {
-    turn_away(make_error(errc::invalid_argument, "{} is a job of one", to_string(context_.self)));
-    return;
-  }
-  if (!hello.guest() && !job.head && hello.member().rank() == launcher_rank) {
-    turn_away(make_error(errc::invalid_argument, "that is {}; its job is at {}", to_string(context_.self),
-                         job.address));
-    return;
-  }
-  if (!hello.guest() && job.id.empty() && !hello.job().empty()) {
-    job.id = hello.job();
-  }
-  if (!hello.guest() && hello.member().rank() != launcher_rank && hello.job() != job.id) {
-    // For a member that has dialled another, this means that the other is gone, and its port is in new hands.
-    turn_away(make_error(errc::lost_peer, "{} belongs to the job '{}', and this process to '{}'",
-                         to_string(context_.self), job.id, hello.job()));
-    return;
+  if (!hello.guest()) {
+    if (const result<void> fits = check_fits_job(hello); !fits) {
+      turn_away(fits.failure());
+      return;
+    }
+    job.id = job.id.empty() ? hello.job() : job.id;
   }
   pulse_ = hello.pulse() != 0 ? context_.events.claim_pulse(hello.pulse()) : nullptr;
   std::unique_ptr<lane> shared = may_share_memory() ? take_shm_offer(hello, shared_context()) : nullptr;
@@ -144,7 +159,7 @@ void link::on_welcome(const proto::LinkPacket::Welcome& answer) {
   peer_ = answer.member();
   failure_timeout_ = duration{answer.failure_timeout_nanoseconds()};
   peer_traces_ = answer.traced();
-  if (!guest_ && context_.job.rank == launcher_rank) {
+  if (!guest_ && context_.job.rank == launcher_rank && context_.job.id.empty()) {
     context_.job.id = answer.job();
   }
   ticket_ = answer.ticket();

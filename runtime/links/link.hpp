@@ -11,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 
 namespace troupe {
@@ -61,6 +62,7 @@ struct link_context {
   std::optional<tls_context> tls;
   duration failure_timeout;                          ///< The head's, once there is a link to it.
   std::map<std::string_view, lane_traffic> traffic;  ///< By the name of the lane.
+  std::set<int> ranks_that_left;
 };
 
 /// The connection to one other node. It authenticates, hands the stream to CAF, agrees on a lane, and then
@@ -68,7 +70,7 @@ struct link_context {
 /// Heartbeats have another. The ticket of a lane is odd, and that of a pulse even.
 class link final : private channel_events, private lane_events {
 public:
-  /// The time that a new connection has for all of that. Dialled links wait for as long as their owner does.
+  /// The time that a new connection has for all of that.
   static constexpr duration opening_limit = std::chrono::seconds{30};
 
   /// With a `ticket` it only authenticates, hands its stream to the link that awaits it, and closes.
@@ -88,8 +90,8 @@ public:
   [[nodiscard]] duration failure_timeout() const noexcept { return failure_timeout_; }
   [[nodiscard]] bool peer_traces() const noexcept { return peer_traces_; }
 
-  /// Starts the handshake. Events may follow at once.
-  void start();
+  /// Starts the handshake. Events may follow at once. The link closes unless it has opened within `limit`.
+  void start(std::optional<duration> limit = std::nullopt);
 
   [[nodiscard]] link_role role() const noexcept { return role_; }
   [[nodiscard]] bool is_open() const noexcept { return opened_ && !closed_; }
@@ -141,6 +143,7 @@ private:
   void authenticate();
   void say_hello(std::uint64_t pulse_ticket);
   void welcome(const proto::LinkPacket::Hello& hello);
+  [[nodiscard]] result<void> check_fits_job(const proto::LinkPacket::Hello& hello) const;
   void turn_away(const error& reason);
   void on_welcome(const proto::LinkPacket::Welcome& answer);
   void open(std::unique_ptr<lane> chosen);

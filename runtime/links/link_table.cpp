@@ -26,17 +26,18 @@ std::string link_table::listen(const std::string& address) {
       std::ranges::find_if(links_, stranger)->connection->close({errc::out_of_memory, "too many strangers"});
     }
     links_.emplace_back(std::make_shared<link>(context_, std::move(connection), link_role::acceptor))
-        .connection->start();
+        .connection->start(link::opening_limit);
   });
   return listener_->address();
 }
 
-void link_table::dial(const std::string& address, bool pulse, dial_callback done) {
+void link_table::dial(const std::string& address, bool pulse, std::optional<duration> limit,
+                      dial_callback done) {
   auto dialled = std::make_shared<link>(context_, context_.home.connect(address), link_role::dialler);
   if (pulse) {
     dialled->ask_for_pulse();
   }
-  links_.emplace_back(std::move(dialled), std::move(done), address).connection->start();
+  links_.emplace_back(std::move(dialled), std::move(done), address).connection->start(limit);
 }
 
 void link_table::visit(const std::string& address, dial_callback done) {
@@ -142,6 +143,9 @@ void link_table::on_close(link& closed, const error& reason) {
   if (closed.was_opened()) {
     (closed.is_guest() ? guests_ : open_).erase(closed.peer().node());
     banned_.insert(closed.peer().node());
+    if (closed.peer_left() && !closed.is_guest()) {
+      context_.ranks_that_left.insert(closed.peer().rank());
+    }
     if (pulses_) {
       pulses_->forget(closed.peer().node());
     }

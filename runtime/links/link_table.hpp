@@ -35,7 +35,8 @@ public:
   std::string listen(const std::string& address);
 
   /// With `pulse`, the link is closed when its peer has been silent for the job's failure timeout.
-  void dial(const std::string& address, bool pulse, dial_callback done);
+  /// Without a `limit` it waits for as long as its owner does.
+  void dial(const std::string& address, bool pulse, std::optional<duration> limit, dial_callback done);
 
   /// The same for a node of another job. Such a *guest* link carries calls, and neither job is told of it.
   void visit(const std::string& address, dial_callback done);

@@ -205,7 +205,7 @@ private:
 /// So that a bad certificate is reported by the host that has it, before it connects.
 void check_own_certificate(SSL_CTX& context, const std::filesystem::path& file) {
   STACK_OF(X509)* chain = nullptr;
-  SSL_CTX_get0_chain_certs(&context, &chain);
+  SSL_CTX_get0_chain_certs(&context, static_cast<void*>(&chain));
   for (const int purpose : {X509_PURPOSE_SSL_SERVER, X509_PURPOSE_SSL_CLIENT}) {
     const std::unique_ptr<X509_STORE_CTX, decltype(&X509_STORE_CTX_free)> check{X509_STORE_CTX_new(),
                                                                                 X509_STORE_CTX_free};

@@ -6,12 +6,25 @@
 
 namespace troupe {
 
+host_list::host_list(int hosts, int size, const proto::Member& head)
+    : hosts_{hosts}, ranks_{size}, head_{head.node()}, dealt_{hosts == 1} {
+  if (dealt_) {
+    launchers_[head_] = {.host = head.host(), .end_on_host = size};
+  }
+}
+
 proto::Reserved host_list::deal(const proto::Reserve& request) {
   proto::Reserved given;
   given.set_first(ranks_);
   given.set_host(hosts_served_++);
   ranks_ += request.ranks();
-  ranges_[request.launcher().node()] = {given.first(), ranks_};
+  for (const auto& [node, other] : launchers_) {
+    if (other.host == request.launcher().host()) {
+      given.set_first_on_host(std::max(given.first_on_host(), other.end_on_host));
+    }
+  }
+  launchers_[request.launcher().node()] = {
+      {given.first(), ranks_}, request.launcher().host(), given.first_on_host() + request.ranks()};
   given.set_size(ranks_);
   return given;
 }
@@ -21,6 +34,13 @@ void host_list::reserve(const proto::Reserve& request, responder<proto::Reserved
   if (request.hosts() != 0 && request.hosts() != hosts_) {
     respond(
         make_error(errc::invalid_argument, "--hosts is {} here, and {} in the job", request.hosts(), hosts_));
+    return;
+  }
+  if (dealt_ && request.hosts() != 0 &&
+      std::ssize(launchers_) >= hosts_) {  // It may be meant for another job.
+    respond(make_error(errc::invalid_argument,
+                       "the job has all of its --hosts {}; to add this host to it, leave that flag out",
+                       hosts_));
     return;
   }
   if (dealt_) {
@@ -54,6 +74,12 @@ void host_list::reserve(const proto::Reserve& request, responder<proto::Reserved
   }
 }
 
+int host_list::missing() const {
+  const auto others = std::ranges::count_if(
+      waiting_, [this](const auto& entry) { return entry.first.launcher().node() != head_; });
+  return dealt_ ? 0 : std::max(0, hosts_ - 1 - static_cast<int>(others));
+}
+
 bool host_list::hand_over(int size) {
   const bool is_free = dealt_ && ranks_ == 0;
   ranks_ = is_free ? size : ranks_;
@@ -63,8 +89,8 @@ bool host_list::hand_over(int size) {
 host_list::rank_range host_list::remove(std::uint64_t launcher) {
   std::erase_if(waiting_,
                 [launcher](const auto& entry) { return entry.first.launcher().node() == launcher; });
-  const auto found = ranges_.extract(launcher);
-  return found ? found.mapped() : rank_range{};
+  const auto found = launchers_.extract(launcher);
+  return found ? found.mapped().ranks : rank_range{};
 }
 
 }  // namespace troupe

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -19,8 +20,7 @@ public:
   };
 
   /// With one host the job has its `size` from the start, and the head need not ask.
-  host_list(int hosts, int size, std::uint64_t head)
-      : hosts_{hosts}, ranks_{size}, head_{head}, dealt_{hosts == 1} {}
+  host_list(int hosts, int size, const proto::Member& head);
 
   /// `on_dealt` gets the job's size, before any launcher has its answer.
   void reserve(const proto::Reserve& request, responder<proto::Reserved> respond,
@@ -35,7 +35,16 @@ public:
 
   [[nodiscard]] int ranks() const noexcept { return ranks_; }
 
+  /// How many launchers the job has yet to start with, beside the head.
+  [[nodiscard]] int missing() const;
+
 private:
+  struct placement {
+    rank_range ranks;
+    std::string host;
+    int end_on_host = 0;  ///< Of its local ranks.
+  };
+
   proto::Reserved deal(const proto::Reserve& request);
 
   int hosts_;
@@ -44,7 +53,7 @@ private:
   bool dealt_;
   int hosts_served_ = dealt_ ? 1 : 0;
   std::vector<std::pair<proto::Reserve, responder<proto::Reserved>>> waiting_;
-  std::map<std::uint64_t, rank_range> ranges_;
+  std::map<std::uint64_t, placement> launchers_;
 };
 
 }  // namespace troupe

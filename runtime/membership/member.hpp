@@ -12,9 +12,9 @@ namespace troupe {
 /// Such as "rank 2 (pid 311 on host b)".
 [[nodiscard]] inline std::string to_string(const proto::Member& member) {
   const std::string unranked = member.label().empty() ? "the launcher" : member.label();
-  return fmt::format("{} (pid {} on host {})",
-                     member.rank() < 0 ? unranked : fmt::format("rank {}", member.rank()), member.pid(),
-                     member.host());
+  return fmt::format("{} ({}on host {})",
+                     member.rank() < 0 ? unranked : fmt::format("rank {}", member.rank()),
+                     member.pid() != 0 ? fmt::format("pid {} ", member.pid()) : "", member.host());
 }
 
 /// Equal for the members of one host. Containers may share a name, and hosts the loopback address.

@@ -22,7 +22,9 @@ public:
       : self_{self},
         head_{core().self().node()},
         roster_{core().job().size, head_},
-        hosts_{core().job().hosts, core().job().size, head_} {}
+        hosts_{core().job().hosts, core().job().size, core().self()} {
+    note_missing();
+  }
 
   interface::behavior_type make_behavior() {
     return {[this](const message<proto::Join>& request) {
@@ -33,7 +35,10 @@ public:
               reserve(request.body, respond_later<proto::Reserved>(self_));
               return later<proto::Reserved>;
             },
-            [this](const message<proto::Departure>& report) { depart(report.body); },
+            [this](const message<proto::Departure>& report) {
+              depart(report.body);
+              note_missing();
+            },
             [this](const message<proto::Gather>& request) {
               roster_.gather(request.body, respond_later<proto::Gathered>(self_));
               return later<proto::Gathered>;
@@ -74,30 +79,37 @@ private:
     }
     core().log(log_level::info, to_string(request.member()) + " has come");
     roster_.join(request, respond_later<proto::Roster>(self_));
-    stop_reminding_();
-    if (!roster_.is_formed()) {
-      remind();
-    }
+    note_missing();
+    remind();
+  }
+
+  void note_missing() {
+    core().missing = {roster_.is_formed() ? std::vector<int>{} : roster_.missing(), hosts_.missing()};
   }
 
   void remind() {
-    stop_reminding_ = self_.heartbeat(reminder_interval, [this] {
-      if (!roster_.is_formed()) {
-        core().log(log_level::warning, "the job still waits for " + name_ranks(roster_.missing()));
+    stop_reminding_();
+    const auto& missing = core().missing;
+    if (missing.hosts == 0 && missing.ranks.empty()) {
+      return;
+    }
+    stop_reminding_ = self_.heartbeat(reminder_interval, [this, &missing] {
+      if (missing.hosts > 0 || !missing.ranks.empty()) {
+        core().log(log_level::warning,
+                   "the job still waits for " +
+                       (missing.hosts > 0 ? counted(missing.hosts, "more host") : name_ranks(missing.ranks)));
         remind();
       }
     });
   }
 
   void reserve(const proto::Reserve& request, const responder<proto::Reserved>& respond) {
-    if (const std::string& own = core().job().command; !own.empty() && own != request.command()) {
-      respond(make_error(errc::invalid_argument, "--join: that job was started by `troupe {}`", own));
-      return;
-    }
     core().log(log_level::info,
                fmt::format("{} has come, with {} processes", to_string(request.launcher()), request.ranks()));
     hosts_.reserve(request, respond, std::bind_front(&membership_state::learn_size, this));
     roster_.allow(hosts_.ranks());
+    note_missing();
+    remind();
   }
 
   /// Nobody else would report the processes that it has not started, or that have not joined.

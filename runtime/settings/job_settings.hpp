@@ -28,15 +28,15 @@ struct job_settings {
   duration failure_timeout = std::chrono::seconds{10};  ///< Only the head's counts. The others learn it.
   duration connect_timeout = std::chrono::seconds{60};
 
-  /// Keeps jobs apart that share a secret. A head that has none takes that of the first node to come, and a
-  /// launcher that joins takes the head's.
+  /// Keeps jobs apart that share a secret. A head that has none takes that of the first node to bring one,
+  /// and a launcher that has none the head's.
   std::string id;
   std::optional<int> local_rank;  ///< If the launcher has said.
   int hosts = 1;                  ///< For a head: how many launchers it waits for, with its own.
   std::string command;            ///< For a launcher: "train" or "run".
   std::string label;              ///< What errors call a node with no rank, if it is no launcher.
   bool holds_head = false;        ///< No launcher of ours is there, so this process has the head's node too.
-  bool names_may_lag = false;     ///< The head's name may resolve only some time after it has started.
+  bool in_kubernetes = false;     ///< Names resolve late there, and a pod that has left may come again.
 
   std::filesystem::path secret_file;  ///< Where the secret is from, unless it was given as such.
   std::filesystem::path tls;

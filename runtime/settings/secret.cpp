@@ -61,7 +61,7 @@ std::string trim_secret(std::string_view text) {
 }
 
 std::string read_secret(const std::filesystem::path& file) {
-  const std::string activity = "reading the secret in " + file.string();
+  std::string activity = "reading the secret in " + file.string();
   const descriptor opened{open(file.c_str(), O_RDONLY | O_CLOEXEC)};
   std::string text(max_secret_size + 1, '\0');
   std::size_t size = 0;

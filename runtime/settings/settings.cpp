@@ -39,7 +39,10 @@ bool parse_number(std::string_view text, Number& value) {
 
 duration parse_seconds(const std::string& text) {
   double seconds = 0;
-  if (!parse_number(text, seconds) || std::isnan(seconds) || seconds < 0.1 || seconds > 1e6) {
+  if (!parse_number(text, seconds)) {
+    refuse("'{}' is not a number of seconds", text);
+  }
+  if (std::isnan(seconds) || seconds < 0.1 || seconds > 1e6) {
     refuse("{} is not from 0.1 to 1000000 seconds", text);
   }
   return std::chrono::round<duration>(std::chrono::duration<double>{seconds});
@@ -107,7 +110,7 @@ template <class Name>
 void apply_all(job_settings& job, const named_values& values, Name name_of, const std::string& secret) {
   const std::filesystem::path earlier_file = std::exchange(job.secret_file, {});
   for (const setting& entry : table) {
-    const std::string name{std::invoke(name_of, entry)};
+    std::string name{std::invoke(name_of, entry)};
     if (const std::string value = value_of(values, name); !value.empty()) {
       explain_failure([&] { return name; }, [&] { entry.apply(job, value); });
     }
@@ -132,7 +135,7 @@ job_settings read_both(const named_values& variables, const named_values& given,
   if (!job.secret_file.empty()) {
     job.secret = read_secret(job.secret_file);
   }
-  job.names_may_lag = variables.contains("KUBERNETES_SERVICE_HOST");
+  job.in_kubernetes = variables.contains("KUBERNETES_SERVICE_HOST");
   return job;
 }
 

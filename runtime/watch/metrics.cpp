@@ -15,6 +15,14 @@
 namespace troupe {
 namespace {
 
+/// Anyone may ask for the page, and must not make all nodes work for it more often than this.
+constexpr duration page_life = std::chrono::milliseconds{500};
+
+struct kept_page {
+  std::string text;
+  time_point stale_at;
+};
+
 class metric_list {
 public:
   using labels = std::vector<prometheus::ClientMetric::Label>;
@@ -72,6 +80,7 @@ std::string to_metrics(const proto::JobStatus& job) {
   metric_list all;
   all.add("nodes", "Members of the job.", job.nodes_size());
   all.add("nodes_missing", "Ranks that have not joined yet.", job.missing_size());
+  all.add("hosts_missing", "Launchers that have not joined yet.", job.missing_hosts());
   all.add("nodes_lost_total", "Members that the job has dropped.", job.lost());
   all.add("refused_connections_total", "Connections that did not authenticate.", job.refused_connections());
   if (job.has_step()) {
@@ -88,10 +97,16 @@ std::string to_metrics(const proto::JobStatus& job) {
 }  // namespace
 
 void serve_metrics(node_core& head) {
-  const auto render = [&head] {
+  const auto render = [&head, kept = std::make_shared<kept_page>()] {
+    if (head.home()->now() < kept->stale_at) {
+      return head.ready<std::string>(kept->text);
+    }
     return detail::future_access::transform(
         call_async(head.handle(), observer_on(head.handle(), head.head()), message<proto::DescribeJob>{}),
-        [](const result<message<proto::JobStatus>>& job) { return to_metrics(job.value().body); });
+        [&head, kept](const result<message<proto::JobStatus>>& job) {
+          *kept = {to_metrics(job.value().body), head.home()->now() + page_life};
+          return kept->text;
+        });
   };
   const http_endpoint& endpoint = head.service<std::optional<http_endpoint>>().emplace(
       *head.home(), head.job().metrics, head.links().tls(),

@@ -85,11 +85,8 @@ private:
     }
     answers_.clear();
     job.body.set_size(core_.job().size);
-    for (int rank = 0; rank < core_.job().size; ++rank) {
-      if (const auto found = core_.node_of_rank(rank); !found && found.failure().code() == errc::not_found) {
-        job.body.add_missing(rank);
-      }
-    }
+    job.body.mutable_missing()->Add(core_.missing.ranks.begin(), core_.missing.ranks.end());
+    job.body.set_missing_hosts(core_.missing.hosts);
     job.body.set_lost(core_.members_lost());
     job.body.set_encrypted(!core_.job().tls.empty());
     job.body.set_refused_connections(core_.self().rank() < 0 ? core_.links().refused_connections() : 0);

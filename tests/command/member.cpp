@@ -30,7 +30,10 @@ int behave(const std::string& mode) {
     home.sleep(std::chrono::minutes{home.rank() == 1 ? 5 : 0});
     world.barrier();
   }
-  if (mode == "greet" || mode == "outlast") {
+  if (mode == "linger" && home.rank() == 0) {  // So that the others have started their next programs.
+    home.sleep(std::chrono::milliseconds{500});
+  }
+  if (mode == "greet" || mode == "outlast" || mode == "linger") {
     return 0;
   }
   if (mode == "excuse") {

@@ -1,6 +1,5 @@
-import pytest
-
 import hosts as tool
+import pytest
 
 
 def hosts(count):

@@ -108,8 +108,9 @@ def test_hosts_that_share_a_name_and_pids_and_have_a_tiny_dev_shm(start):
 def test_ports_can_be_pinned(start):
     with hosts(1) as (host,):
         words = (*host.enter, TROUPE, "run", "--listen", "0.0.0.0:7000")
-        done = run(*words, "-n", 3, "--ports", "7001-7002", "--", MEMBER)
-        assert "none of the ports from 7001 to 7002 is free" in done.stderr
+        assert "--ports has 2 ports" in refusal("run", "-n", 3, "--ports", "7001-7002", "--", MEMBER)
+        done = run(*words, "-n", 3, "--ports", "7000-7002", "--", MEMBER)
+        assert "none of the ports from 7000 to 7002 is free" in done.stderr
         job = start(*words, "-n", 3, "--ports", "7000-7003", "--", MEMBER, "wait")
         line_with(job.stdout, "rank")
         nodes = status("127.0.0.1:7000", enter=host.enter)["nodes"]
@@ -191,8 +192,55 @@ def test_a_host_that_does_not_fit_is_refused_and_not_counted(start):
     assert "'5' here, and '10' in the job" in refusal(
         "run", "--join", address, "--failure-timeout", 5, "--", MEMBER
     )
-    assert "rank 1 of 2, local 0" in run(TROUPE, "run", "--join", address, "--", MEMBER).stdout
+    assert "cannot run absent" in refusal("run", "--join", address, "--", "absent")
+    assert "that job was started by `troupe run`" in refusal("train", "--join", address)
+    stranger = run(TROUPE, "run", "--join", address, "--", MEMBER, env=variables(TROUPE_JOB="other"))
+    assert "and this process to 'other'" in stranger.stderr
+    assert status(address)["missing_hosts"] == 1
+    assert "rank 1 of 2, local 1" in run(TROUPE, "run", "--join", address, "--", MEMBER).stdout
     assert "rank 0 of 2" in finish(head)
+
+
+def test_the_host_of_another_job_with_the_same_address_is_refused(start):
+    head, address = listening(start, "--hosts", 2, "--", MEMBER, "wait")
+    start(TROUPE, "run", "--join", address, "--hosts", 2, "--", MEMBER, "wait")
+    line_with(head.stdout, "rank 0 of 2")
+    assert "has all of its --hosts 2" in refusal("run", "--join", address, "--hosts", 2, "--", MEMBER)
+
+
+def test_a_head_with_no_program_waits_for_all_ranks_and_reports_a_loss(start):
+    head, address = listening(start, "-n", 0)
+    first = start(MEMBER, env=variables(TROUPE_JOIN=address, TROUPE_RANK=0, TROUPE_SIZE=2))
+    line_with(head.stderr, "rank 0 .* has come")
+    first.kill()
+    line_with(head.stderr, "rank 0 .* was lost")
+    assert status(address)["missing_ranks"] == [1]
+    finish(start(MEMBER, env=variables(TROUPE_JOIN=address, TROUPE_RANK=1, TROUPE_SIZE=2)))
+    line_with(head.stderr, "the job failed: rank 0 .* was lost")
+    assert head.wait(60) == 1
+
+
+def test_a_watcher_fails_when_the_head_is_lost(start):
+    head, address = listening(start, "--", MEMBER, "wait")
+    watcher = start(TROUPE, "status", address, "--watch")
+    line_with(watcher.stdout, "RANK")
+    head.kill()
+    assert watcher.wait(60) == 1
+
+
+@pytest.mark.parametrize("name", ["localhost", "localhost.localdomain"])
+def test_a_name_for_loopback_opens_no_other_interface(start, tmp_path, name):
+    (tmp_path / "hosts").write_text(f"127.0.0.1 {name}\n")
+    with hosts(1) as (host,):
+        host.do(f"mount --bind {tmp_path / 'hosts'} /etc/hosts")
+        head = start(*host.enter, TROUPE, "run", "-n", 0, "--listen", f"{name}:7000", "--log", "info")
+        assert line_with(head.stderr, r"the job is at (\S+)")[1] == "127.0.0.1:7000"
+
+
+def test_a_launcher_among_several_says_that_it_makes_its_own_job():
+    done = run(TROUPE, "run", "--", MEMBER, env=variables(SLURM_PROCID=1, SLURM_STEP_NUM_TASKS=4))
+    assert "rank 0 of 1" in done.stdout
+    assert "one of 4 launchers" in done.stderr
 
 
 def test_run_cannot_join_train(start):

@@ -6,9 +6,8 @@ import signal
 
 import pytest
 from commands import ROOT, TROUPE, finish, line_with, program, run, variables
-from namespaces import hosts
-
 from hosts import mpirun
+from namespaces import hosts
 
 MEMBER = program("test_member")
 LOOPER = program("test_looper")
@@ -110,6 +109,13 @@ def test_the_manifests_variables_make_a_job_once_its_name_resolves(start, tmp_pa
 def test_rank_0_holds_the_job_together_after_its_own_part(start):
     with hosts(1) as (host,):
         assert len(places("".join(map(finish, pods(start, host, 3, MEMBER, "outlast"))))) == 3
+
+
+def test_programs_in_a_row_are_jobs_of_their_own(start):
+    script = f"{MEMBER} linger && {MEMBER} && {MEMBER}"
+    with hosts(1) as (host,):
+        output = "".join(map(finish, pods(start, host, 3, "sh", "-ec", script)))
+    assert len(places(output)) == 9
 
 
 def test_two_jobs_at_one_address_do_not_mix(start):

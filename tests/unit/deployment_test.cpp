@@ -28,7 +28,13 @@ struct three_hosts {
         [this](int dealt) { size = dealt; });
   }
 
-  host_list list{3, 0, 1};
+  static proto::Member head() {
+    proto::Member first;
+    first.set_node(1);
+    return first;
+  }
+
+  host_list list{3, 0, head()};
   std::map<std::string, proto::Reserved> answers;
   int size = -1;
 };
