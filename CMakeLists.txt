@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(troupe VERSION 0.1.0 LANGUAGES C CXX DESCRIPTION "Actors for distributed training")
 
 option(TROUPE_BUILD_TESTS "Build the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(TROUPE_PYTHON "Build the Python package, which needs nanobind" OFF)
 option(TROUPE_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 set(TROUPE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -25,6 +26,9 @@ foreach(layer IN ITEMS messages kernels runtime actors)
 endforeach()
 include(cmake/cuda.cmake)
 add_subdirectory(cli)
+if(TROUPE_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(TROUPE_BUILD_TESTS)
   enable_testing()

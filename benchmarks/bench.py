@@ -10,6 +10,7 @@ from collectives import cached, crowded, moves, shm, stalls, tcp
 from deployment import shaped, start, tls, watching
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
 from parameters import optimizers, service, step, tables
+from pytorch import backend, ddp
 from recovery import recovery, snapshots
 
 ROUNDS = 3
@@ -98,6 +99,8 @@ def main() -> None:
             crowded,
             moves,
             stalls,
+            backend,
+            ddp,
             start,
             shaped,
             tls,

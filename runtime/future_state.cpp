@@ -1,6 +1,7 @@
 #include <troupe/messages/fail.hpp>
 #include <troupe/runtime/environment.hpp>
 #include <troupe/runtime/future_state.hpp>
+#include <troupe/runtime/interruption.hpp>
 
 namespace troupe {
 
@@ -43,8 +44,8 @@ result<void> future_core::wait() {
     return allowed;
   }
   const baton_guard guard{home_.get()};
-  if (!ready_) {
-    home_->wait_until([this] { return ready_; });
+  if (!ready_ && !interruption::wait_until(*home_, [this] { return ready_; })) {
+    return interruption::failure();
   }
   return ready_ ? result<void>{} : error{errc::cancelled, "the node has crashed"};
 }

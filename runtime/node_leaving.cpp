@@ -1,5 +1,6 @@
 // Leaving a job.
 
+#include <troupe/runtime/interruption.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/messaging/router.hpp>
@@ -26,7 +27,7 @@ void node_core::say_goodbye() {
     home_->wait_until([this] { return lingering_ == 0; });
     if (job_.holds_head && job_.head && std::uncaught_exceptions() == 0) {
       // The others need membership for as long as they run.
-      home_->wait_until([this] { return links_->open_links().empty(); });
+      std::ignore = interruption::wait_until(*home_, [this] { return links_->open_links().empty(); });
     }
     if (timeline_) {
       timeline_->finish(goodbye_limit);

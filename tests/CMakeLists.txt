@@ -42,3 +42,14 @@ foreach(script IN LISTS scripts)
     ENVIRONMENT "TEST_TROUPE_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1;TEST_TROUPE_PTX=${TROUPE_CUDA_PTX}")
 endforeach()
 set_tests_properties(command/test_ptx PROPERTIES SKIP_REGULAR_EXPRESSION "[0-9]+ skipped")
+
+# With the python3 that is on the PATH when they run. Without PyTorch there, those that need it are skipped.
+if(TROUPE_PYTHON)
+  file(GLOB scripts CONFIGURE_DEPENDS python/test_*.py)
+  foreach(script IN LISTS scripts)
+    get_filename_component(name ${script} NAME_WE)
+    add_test(NAME python/${name} COMMAND env python3 -m pytest -q -p no:cacheprovider ${script})
+    set_tests_properties(python/${name} PROPERTIES LABELS python TIMEOUT 1800 RUN_SERIAL ON SKIP_RETURN_CODE 5
+      ENVIRONMENT "TEST_TROUPE_BUILD=${PROJECT_BINARY_DIR};PYTHONDONTWRITEBYTECODE=1;PYTHONPATH=${PROJECT_BINARY_DIR}/python")
+  endforeach()
+endif()

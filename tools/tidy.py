@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 TIDY = "clang-tidy-19"
 CLANG = "clang++-19"
 STANDS_ALONE = re.compile(r"^int main\(|hwy/foreach_target", re.M)
-KEPT_FLAGS = re.compile(r"-(D|I|std=|isystem)")
+KEPT_FLAGS = re.compile(r"-(D|I|std=|isystem|idirafter)")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def find_batches(build: Path) -> list[Batch]:
     groups: dict[tuple[tuple[str, ...], Path], list[Path]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"]).resolve()
-        if not source.is_relative_to(build):
+        if source.is_relative_to(ROOT) and not source.is_relative_to(build):
             alone = STANDS_ALONE.search(source.read_text())
             groups[flags_of(entry["command"]), source if alone else source.parent].append(source)
     return [Batch(flags, tuple(sorted(sources))) for (flags, _), sources in groups.items()]

@@ -3,6 +3,7 @@
 #include <troupe/actors/collectives/group_engine.hpp>
 #include <troupe/actors/collectives/registrar.hpp>
 #include <troupe/messages/failure.hpp>
+#include <troupe/runtime/interruption.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
 
@@ -201,8 +202,8 @@ void group_client::carry_out(request& call) {
   {
     const std::unique_ptr<request, decltype(withdraw)> under_way{&call, withdraw};
     engine_->submit(call);
-    if (!call.outcome) {
-      here.wait_until([&call] { return call.outcome.has_value(); });
+    if (!call.outcome && !interruption::wait_until(here, [&call] { return call.outcome.has_value(); })) {
+      engine_->give_up(interruption::failure());
     }
   }
   call.outcome->value();

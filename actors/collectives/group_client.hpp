@@ -16,6 +16,7 @@ class group_client {
 public:
   [[nodiscard]] static future<group> form(node& home, const group_options& options);
   [[nodiscard]] future<group> shrink();
+  [[nodiscard]] static group_client& of(const group& handle) { return handle.client(); }
 
   group_client(node_core& home, std::optional<duration> timeout);
   ~group_client();

@@ -183,7 +183,9 @@ bool shard_engine::carry_out(const update_round& decided) {
     copies_.clear();
   }
   submit(std::move(work), [this, finish = std::move(finish), answered = std::move(answered),
-                           due = std::move(due), variables = std::move(variables)] {
+                           due = std::move(due), variables = std::move(variables),
+                           shared =
+                               decided.pushes.empty() ? "" : decided.pushes.front()->body.push().shared()] {
     finish();
     for (const request& next : answered) {
       if (!next.outcome) {
@@ -193,6 +195,7 @@ bool shard_engine::carry_out(const update_round& decided) {
       message<proto::Exchanged> made = store_.answer(*next.content);
       *made.body.mutable_outcome() = next.outcome.value();
       made.body.set_next_meeting(next_meeting_);
+      made.body.set_shared(shared);
       next.reply(std::move(made));
     }
     std::ranges::for_each(due, [&](const observer& callback) { callback(store_.dense_values(variables)); });

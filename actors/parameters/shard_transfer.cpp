@@ -81,6 +81,9 @@ exchange shard_set::piece_for(int shard, transfer& whole) {
   const exchange& all = whole.content;
   exchange piece{all.body};
   piece.body.set_shard(shard);
+  if (shard > 0 && piece.body.has_push()) {
+    piece.body.mutable_push()->clear_shared();
+  }
   const auto part_of = [&](const proto::Span& span, const array& values) {
     const range elements = contents_->elements(span);
     return array_sharing::lend(elements.within(held_[shard]).of(values, elements));

@@ -55,6 +55,22 @@ stretch find_stretch(int first, const update_round& pushed, const catalog& conte
   return found;
 }
 
+/// The parameters for which no slice has a gradient, rising.
+std::vector<int> omitted_by_all(const update_round& pushed) {
+  std::optional<std::vector<int>> common;
+  for (const exchange* push : pushed.pushes) {
+    if (push->body.push().partials().empty()) {
+      continue;
+    }
+    const auto& own = push->body.push().omitted();
+    if (!common) {
+      common.emplace(own.begin(), own.end());
+    }
+    std::erase_if(*common, [&](int parameter) { return !std::ranges::binary_search(own, parameter); });
+  }
+  return std::move(common).value_or(std::vector<int>{});
+}
+
 table_update plan_table(int table, const update_round& pushed, std::int64_t width) {
   leaves contributed;
   std::vector<std::pair<std::int64_t, row_batch>> batches;
@@ -109,8 +125,15 @@ void sum_terms(std::span<const row_term> terms, std::size_t first, std::span<flo
 update_plan::update_plan(const update_round& pushed, const catalog& contents, const range& held,
                          std::span<const std::int64_t> versions) {
   std::vector<int> cursors(pushed.pushes.size());
+  const std::vector<int> omitted = omitted_by_all(pushed);
   for (int first = 0; first < contents.parameters();) {
+    const auto gap = std::ranges::lower_bound(omitted, first);
+    if (gap != omitted.end() && *gap == first) {
+      ++first;
+      continue;
+    }
     stretch next = find_stretch(first, pushed, contents, versions, cursors);
+    next.end = gap != omitted.end() ? std::min(next.end, *gap) : next.end;
     first = next.end;
     next.elements = contents.elements(next.first, next.end).within(held);
     leaves contributed;

@@ -14,7 +14,7 @@ archive::archive(actor_context& self, const proto::Enrol& first)
     : self_{self},
       options_{first.setup().folder(),
                first.setup().keep(),
-               {first.setup().settings().begin(), first.setup().settings().end()}},
+               {first.plan().settings().begin(), first.plan().settings().end()}},
       plan_{std::make_shared<proto::TrainingPlan>(first.plan())} {}
 
 /// `start` is called inside the actor, and only while the archive lives.

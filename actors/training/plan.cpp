@@ -46,7 +46,7 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   plan.set_shuffle(options.shuffle);
   plan.set_checkpoints(!options.checkpoints.folder.empty());
   plan.set_checkpoint_every(options.checkpoint_every);
-
+  plan.mutable_settings()->insert(options.checkpoints.settings.begin(), options.checkpoints.settings.end());
   plan.set_min_trainers(options.min_trainers);
   catalog_builder builder{operators, options.optimizer, schedule{plan}.steps()};
   for (const auto& [name, initial, optimizer] : parameters) {

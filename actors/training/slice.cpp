@@ -38,6 +38,11 @@ void slice::skip_zeroing() {
   buffer(false);
 }
 
+void slice::omit(std::string_view parameter) {
+  check_open();
+  omitted_.insert(owner_->given().layout.parameter_named(std::string{parameter}));
+}
+
 void slice::report(double loss_sum, std::optional<double> weight) {
   if (weight) {
     check_weight(fmt::format("slice {}", index()), *weight);
@@ -59,6 +64,10 @@ std::span<const float> training_step::weights() const {
 
 array_view training_step::weight(std::string_view parameter) const {
   return owner_->given().layout.part(owner_->given().weights, parameter);
+}
+
+void training_step::share(std::string bytes) {
+  owner_->share(std::move(bytes));
 }
 
 void training_step::adjust(group_settings changes) {

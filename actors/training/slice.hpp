@@ -5,7 +5,9 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <span>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -48,6 +50,10 @@ public:
   /// Call first to save the zeroing, if every gradient will be overwritten.
   void skip_zeroing();
 
+  /// Says that this slice has no gradient for a parameter, whose part must be zeros. One that all slices of a
+  /// step omit is left out of it: no decay, no momentum, and no step counted, as for a `grad` of None.
+  void omit(std::string_view parameter);
+
   /// Hands the gradients over. The step's gradient and loss are the slices' sums divided by their total
   /// `weight`, which is the number of samples unless something else, such as tokens, counts. It may be 0.
   void report(double loss_sum, std::optional<double> weight = std::nullopt);
@@ -62,6 +68,7 @@ private:
   training_state* owner_;
   slice_plan plan_;
   std::optional<array> buffer_;
+  std::set<int> omitted_;
   bool reported_ = false;
 };
 
@@ -83,6 +90,10 @@ public:
 
   /// Changes the settings of a group of optimizers for this step. The first trainer's changes count.
   void adjust(group_settings changes);
+
+  /// Once this step is applied, `training::shared` has the first trainer's bytes on every trainer. It needs
+  /// sync. Whatever must outlast a loss goes into `save_state` as well.
+  void share(std::string bytes);
 
 private:
   friend class training_state;

@@ -111,7 +111,6 @@ private:
     own.set_device(setup_.device);
     own.set_folder(setup_.checkpoints.folder.string());
     own.set_keep(setup_.checkpoints.keep);
-    own.mutable_settings()->insert(setup_.checkpoints.settings.begin(), setup_.checkpoints.settings.end());
     return request;
   }
 
@@ -268,6 +267,7 @@ private:
       *taken.body.mutable_outcome() = answer.body.outcome();
       taken.body.set_next_meeting(answer.body.next_meeting());
       taken.body.set_hurry(hurry_);
+      taken.body.set_shared(answer.body.shared());
       conclude(steps, std::move(taken), call);
     };
     fetch_weights(exchange::from(std::move(packed))).then(self_, applied, or_resume(call));

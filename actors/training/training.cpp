@@ -281,6 +281,10 @@ const std::vector<saved_checkpoint>& training::checkpoints() const {
   return client_->state.checkpoints();
 }
 
+const std::string& training::shared() const {
+  return client_->state.shared();
+}
+
 std::vector<slice_plan> training::upcoming(std::int64_t step) const {
   return client_->state.slices_for(step);
 }

@@ -161,6 +161,9 @@ public:
 
   [[nodiscard]] const training_progress& progress() const;
 
+  /// What the first trainer gave to `share` in the step that `next` has just applied. Empty if it went back.
+  [[nodiscard]] const std::string& shared() const;
+
   /// On the first trainer, the saves that the last call of `next` has learnt of.
   [[nodiscard]] const std::vector<saved_checkpoint>& checkpoints() const;
 
@@ -169,6 +172,7 @@ public:
   [[nodiscard]] int trainers() const;
 
 private:
+  friend struct training_access;
   struct client;
   explicit training(std::shared_ptr<client> started) : client_{std::move(started)} {}
 

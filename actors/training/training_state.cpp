@@ -122,6 +122,24 @@ void training_state::adjust(group_settings changes) {
   changes_.push_back(std::move(changes));
 }
 
+void training_state::share(std::string bytes) {
+  constexpr std::size_t most = std::size_t{32} << 20U;  // They ride in a message's Protobuf part.
+  if (!consistency::parse(setup_.plan.catalog().consistency()).is_sync() || bytes.size() > most) {
+    refuse("a step can share up to {} bytes, and only under sync; these are {}", most, bytes.size());
+  }
+  if (trainer_ == 0) {
+    push_.set_shared(std::move(bytes));
+  }
+}
+
+std::set<int> training_state::omitted_in_step() const {
+  std::set<int> common = step_.slices_.empty() ? std::set<int>{} : step_.slices_.front().omitted_;
+  for (const slice& part : step_.slices_) {
+    std::erase_if(common, [&](int parameter) { return !part.omitted_.contains(parameter); });
+  }
+  return common;
+}
+
 std::optional<std::string> training_state::find_fault(const partial_sums::partial& leaf) const {
   if (!std::isfinite(leaf.loss)) {
     return fmt::format("the loss is not finite ({})", leaf.loss);
@@ -184,6 +202,8 @@ message<proto::TakeStep> training_state::finish_step() {
   proto::Push& push = *request.body.mutable_push() = std::exchange(push_, {});
   push.set_id(steps);
   push.set_meet(meets);
+  const std::set<int> omitted = omitted_in_step();
+  push.mutable_omitted()->Add(omitted.begin(), omitted.end());
   add_settings(push, setup_.layout.wire(), step_.index_, std::exchange(changes_, {}), setup_.operators);
   if (setup_.layout.parameters() > 0) {
     push.add_spans()->set_end(setup_.layout.parameters());
@@ -222,6 +242,7 @@ void training_state::applied(const message<proto::StepTaken>& taken) {
     note(taken.body.outcome());
     pace_.value().applied(++progress_.steps, taken.body);
   }
+  shared_ = taken.body.shared();
   checkpoints_.clear();
   for (const proto::SavedCheckpoint& ended : taken.body.checkpoints()) {
     using outcome = result<std::filesystem::path>;

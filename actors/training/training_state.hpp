@@ -63,6 +63,7 @@ public:
   [[nodiscard]] const setup& given() const noexcept { return setup_; }
   [[nodiscard]] const training_progress& progress() const noexcept { return progress_; }
   [[nodiscard]] const std::vector<saved_checkpoint>& checkpoints() const noexcept { return checkpoints_; }
+  [[nodiscard]] const std::string& shared() const noexcept { return shared_; }
 
 private:
   friend class slice;
@@ -77,6 +78,8 @@ private:
   void add_rows(std::int64_t index, const std::string& table, std::span<const std::uint64_t> keys,
                 const array_view& gradients);
   void adjust(group_settings changes);
+  void share(std::string bytes);
+  [[nodiscard]] std::set<int> omitted_in_step() const;
   void report(std::int64_t index, partial_sums::partial leaf);
   [[nodiscard]] std::optional<std::string> find_fault(const partial_sums::partial& leaf) const;
 
@@ -88,6 +91,7 @@ private:
   training_step step_{*this};
   bool open_ = false;
   std::vector<saved_checkpoint> checkpoints_;
+  std::string shared_;
   std::optional<array> stored_state_;  // For the user to load.
   std::optional<array> first_state_;   // What they had before step 0.
 

@@ -1,4 +1,5 @@
 #include <troupe/runtime/os/local_socket.hpp>
+#include <troupe/runtime/os/own_sockets.hpp>
 
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -13,7 +14,8 @@ constexpr int socket_flags = SOCK_NONBLOCK | SOCK_CLOEXEC;
 
 /// Opens a socket, and binds or connects it to `name`. Returns an empty descriptor if that fails.
 descriptor open_local(std::string_view name, int (*attach)(int, const sockaddr*, socklen_t)) {
-  descriptor opened{checked(socket(AF_UNIX, SOCK_SEQPACKET | socket_flags, 0), "opening a Unix socket")};
+  descriptor opened = own_socket([] { return socket(AF_UNIX, SOCK_SEQPACKET | socket_flags, 0); });
+  checked(opened.get(), "opening a Unix socket");
   sockaddr_un address{.sun_family = AF_UNIX};
   const std::size_t length = name.copy(&address.sun_path[1], sizeof address.sun_path - 1);
   const auto size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
@@ -46,7 +48,8 @@ descriptor connect_local(std::string_view name) {
 
 descriptor accept_local(const descriptor& listening) {
   while (true) {
-    descriptor accepted{accept4(listening.get(), nullptr, nullptr, socket_flags)};
+    descriptor accepted =
+        own_socket([&] { return accept4(listening.get(), nullptr, nullptr, socket_flags); });
     if (!accepted || same_user(accepted)) {
       return accepted;
     }

@@ -1,4 +1,5 @@
 #include <troupe/runtime/address.hpp>
+#include <troupe/runtime/os/own_sockets.hpp>
 #include <troupe/runtime/os/tcp.hpp>
 
 #include <netdb.h>
@@ -28,7 +29,7 @@ result<address_list> resolve(const std::string& host, const std::string& port) {
 }
 
 descriptor open_socket(const addrinfo& address) {
-  return descriptor{socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
+  return own_socket([&] { return socket(address.ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
 }
 
 void set_option(const descriptor& socket, int level, int option, int value) {
@@ -154,7 +155,8 @@ public:
 private:
   void accept_all() {
     while (true) {
-      descriptor accepted{accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)};
+      descriptor accepted = own_socket(
+          [this] { return accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
       if (accepted) {
         accept_(std::make_unique<tcp_stream>(events_, std::move(accepted)));
       } else if (errno != ECONNABORTED) {

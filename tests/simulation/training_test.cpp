@@ -199,6 +199,52 @@ BOOST_AUTO_TEST_CASE(every_trainer_hears_the_cause_of_an_objection) {
   });
 }
 
+BOOST_AUTO_TEST_CASE(a_parameter_that_all_slices_omit_is_left_out_of_the_step) {
+  for (const int nodes : {1, 2, 4}) {
+    cluster{{.nodes = nodes}}.run([](node& home) {
+      const floats zeros(1500);
+      training run{home,
+                   {{"a", zeros}, {"b", zeros}, {"c", zeros}},
+                   {.samples = 3,
+                    .batch = 3,
+                    .epochs = 3,
+                    .slices = 3,
+                    .optimizer = {.type = "momentum", .rate = 1, .settings = {{"momentum", 0.5}}}}};
+      while (training_step* step = run.next()) {
+        for (slice& part : step->slices()) {
+          std::ranges::fill(part.gradients(), 3.0F);
+          // All have b in step 0, none in step 1, and one in step 2.
+          if (step->index() == 1 || (step->index() == 2 && part.index() != 1)) {
+            std::ranges::fill(part.gradient("b").values<float>(), 0.0F);
+            part.omit("b");
+          }
+          part.report(0);
+        }
+      }
+      floats expected(4500, -3 - 4.5F - 5.25F);
+      std::fill_n(expected.begin() + 1500, 1500, -3 - 2.5F);
+      BOOST_TEST(std::ranges::equal(run.weights(), expected));
+    });
+  }
+}
+
+BOOST_AUTO_TEST_CASE(the_first_trainers_bytes_reach_all) {
+  cluster{{.nodes = 3}}.run([](node& home) {
+    training run = start_toy(home, usual());
+    std::string expected;
+    while (training_step* step = run.next()) {
+      BOOST_TEST(run.shared() == expected);
+      expected.clear();
+      if (step->index() != 2) {
+        step->share(std::to_string(step->index() + home.rank()));
+        expected = std::to_string(step->index());
+      }
+      take_toy_step(*step);
+    }
+    BOOST_TEST(run.shared() == "5");
+  });
+}
+
 BOOST_AUTO_TEST_CASE(mistakes_are_named) {
   cluster{{.nodes = 2}}.run([](node& home) {
     CHECK_THROWS("'batch' must be at least 1", start_toy(home, {.samples = 1}));
@@ -206,6 +252,10 @@ BOOST_AUTO_TEST_CASE(mistakes_are_named) {
                  start_toy(home, {.samples = 1, .batch = 1, .optimizer = {.type = "adm"}}));
     CHECK_THROWS("ranks 0 and 1 give different parameters or options (modified: batch: 1 -> 2)",
                  start_toy(home, {.samples = 4, .batch = home.rank() + 1}));
+    CHECK_THROWS("settings[data]",
+                 start_toy(home, {.samples = 1,
+                                  .batch = 1,
+                                  .checkpoints = {.settings = {{"data", std::to_string(home.rank())}}}}));
     CHECK_THROWS("no device fits '/device:GPU:*'",
                  start_toy(home, {.samples = 1, .batch = 1, .device = "gpu"}));
 

@@ -1,0 +1,55 @@
+"""PyTorch on Troupe, beside PyTorch on Gloo."""
+
+import math
+import statistics
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from harness import HERE, TROUPE, compare, on_loopback_only, records_of, spread, take_turns
+
+ROUNDS = 5
+SIZES = {"4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "128 MiB": 128 << 20}
+
+
+def job(*words: object) -> list[dict[str, Any]]:
+    program = ("env", "GLOO_SOCKET_IFNAME=lo", sys.executable, HERE / "torch_job.py", *words)
+    return records_of(*on_loopback_only(TROUPE, "run", "-n", 2, "--", *program))
+
+
+def backend() -> None:
+    """torch.distributed.all_reduce on one host, beside Gloo"""
+    times: dict[tuple[str, int], list[float]] = {}
+    for _ in range(ROUNDS):
+        for name in ("troupe", "gloo"):
+            records = job("allreduce", name, *SIZES.values())
+            for size in SIZES.values():
+                slowest = max(record["microseconds"] for record in records if record["bytes"] == size)
+                times.setdefault((name, size), []).append(slowest)
+    print("\n| `all_reduce`, µs | Troupe | Gloo | Gloo / Troupe |\n|---|---|---|---|")
+    for label, size in SIZES.items():
+        ours, gloo = times["troupe", size], times["gloo", size]
+        ratio = statistics.median(gloo) / statistics.median(ours)
+        print(f"| {label} | {spread(ours)} | {spread(gloo)} | {ratio:.1f} |", flush=True)
+
+
+def ddp() -> None:
+    """a PyTorch step of 16 Mi parameters, beside DistributedDataParallel on Gloo"""
+    losses: list[float] = []
+
+    def milliseconds(*words: object) -> Callable[[], list[float]]:
+        def measure() -> list[float]:
+            records = job(*words)
+            losses.extend(record["loss"] for record in records)
+            if not math.isclose(min(losses), max(losses), rel_tol=1e-4):
+                raise RuntimeError(f"{words} has learnt something else: {losses}")
+            return [max(record["ms"] for record in records)]
+
+        return measure
+
+    contenders = {
+        "`troupe.torch.Trainer`": milliseconds("trainer"),
+        "DDP on Troupe": milliseconds("ddp", "troupe"),
+        "DDP on Gloo": milliseconds("ddp", "gloo"),
+    }
+    compare("A step of 2 processes, ms", take_turns(contenders, ROUNDS))

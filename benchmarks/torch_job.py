@@ -1,0 +1,71 @@
+"""One process of a PyTorch job under `troupe run`: torch_job.py allreduce|ddp|trainer BACKEND [BYTES...]"""
+
+import itertools
+import json
+import statistics
+import sys
+import time
+from typing import Any
+
+import torch
+from peers.torch_collectives import median_microseconds
+from torch import distributed, nn
+
+import troupe.torch
+
+BATCH, WIDTH, WARM_UP, STEPS = 32, 2048, 5, 30
+
+
+def network() -> tuple[Any, Any, Any]:
+    """16 Mi parameters, their optimizer, and the samples of both processes."""
+    torch.manual_seed(0)
+    layers = [layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH, bias=False), nn.Tanh())]
+    model = nn.Sequential(*layers)
+    samples = torch.randn((WARM_UP + STEPS) * 2 * BATCH, WIDTH)
+    return model, torch.optim.Adam(model.parameters(), 1e-4, fused=True), samples
+
+
+def loss_of(model: Any, samples: Any) -> Any:
+    return nn.functional.mse_loss(model(samples), samples)
+
+
+def report(moments: list[float], model: Any, samples: Any) -> None:
+    steps = [later - earlier for earlier, later in itertools.pairwise(moments[WARM_UP - 1 :])]
+    # The mean, so that the steps with a snapshot count.
+    print(json.dumps({"ms": statistics.mean(steps) * 1e3, "loss": loss_of(model, samples[:256]).item()}))
+
+
+def ddp() -> None:
+    model, optimizer, samples = network()
+    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    moments = []
+    for own in samples.split(BATCH)[distributed.get_rank() :: 2]:
+        optimizer.zero_grad()
+        loss_of(wrapped, own).backward()
+        optimizer.step()
+        moments.append(time.perf_counter())
+    report(moments, model, samples)
+
+
+def trainer() -> None:
+    model, optimizer, samples = network()
+    with troupe.join() as node:
+        run = troupe.torch.Trainer(
+            node, model, optimizer, samples, lambda own: loss_of(model, own), batch=2 * BATCH, shuffle=False
+        )
+        report([time.perf_counter() for _ in run], model, samples)
+
+
+def allreduce() -> None:
+    for size in map(int, sys.argv[3:]):
+        print(json.dumps({"bytes": size, "microseconds": median_microseconds(distributed.get_rank(), size)}))
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    if sys.argv[1] == "trainer":
+        trainer()
+    else:
+        distributed.init_process_group(sys.argv[2])
+        {"allreduce": allreduce, "ddp": ddp}[sys.argv[1]]()
+        distributed.destroy_process_group()

@@ -1,0 +1,146 @@
+#include <troupe/actors/devices/porter.hpp>
+#include <troupe/messages/array_sharing.hpp>
+#include <troupe/python/native/arrays.hpp>
+
+#include <dlpack/dlpack.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+
+namespace troupe::python {
+namespace {
+
+/// `format` is as in Python's module struct.
+element_type type_of_format(std::string_view format, std::int64_t size) {
+  if (format.starts_with('>') || format.starts_with('!')) {
+    refuse("the array is big-endian, a foreign byte order; convert it with astype(x.dtype.newbyteorder())");
+  }
+  const std::string_view code = format.substr(std::min(format.find_first_not_of("@=<"), format.size()));
+  for (const auto& [codes, family] :
+       {std::pair<std::string_view, const char*>{"bhilqn", "int"}, {"BHILQNc", "uint"}, {"efd", "float"}}) {
+    if (code.size() == 1 && codes.find(code) != std::string_view::npos) {
+      return parse_element_type(fmt::format("{}{}", family, size * 8));
+    }
+  }
+  refuse("the array's elements are {}, and Troupe takes integers and floats of up to 64 bits",
+         code == "?"             ? "bool"
+         : code.starts_with('Z') ? "complex"
+                                 : fmt::format("of format '{}'", format));
+}
+
+loan from_buffer(nb::handle object, nb::object memory) {
+  if (nb::hasattr(object, "mask")) {
+    refuse("the array has a mask; fill the masked elements first");
+  }
+  const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(memory.ptr());
+  if (buffer.suboffsets != nullptr) {
+    refuse("the array has suboffsets; copy it");
+  }
+  return {{buffer.buf,
+           {type_of_format(buffer.format, buffer.itemsize), {buffer.shape, buffer.shape + buffer.ndim}},
+           {.strides = {buffer.strides, buffer.strides + buffer.ndim}, .read_only = buffer.readonly != 0}},
+          keep(std::move(memory))};
+}
+
+loan from_dlpack(nb::object object) {
+  if (nb::getattr(object, "requires_grad", nb::none()).is(nb::bool_{true})) {
+    object = object.attr("detach")();
+  }
+  // The producer makes the stream that it is given wait for its current one.
+  constexpr int stream = 1;
+  const auto device = nb::cast<int>(nb::int_{object.attr("__dlpack_device__")()[0]});
+  nb::object capsule = device == kDLCUDA || device == kDLCUDAManaged
+                           ? object.attr("__dlpack__")(nb::arg("stream") = stream)
+                           : object.attr("__dlpack__")();
+  // While it has this name, the capsule calls the tensor's deleter itself.
+  const void* tensor = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+  if (tensor == nullptr) {
+    throw nb::python_error{};
+  }
+  return {array_view::from_dlpack(*static_cast<const DLManagedTensor*>(tensor), stream),
+          keep(std::move(capsule))};
+}
+
+std::string as_json(nb::handle interface) {
+  return nb::cast<std::string>(
+      nb::module_::import_("json").attr("dumps")(interface, nb::arg("default") = nb::builtins()["int"]));
+}
+
+loan from_any(nb::handle object) {
+  if (PyObject_CheckBuffer(object.ptr()) != 0) {
+    if (nb::object memory = nb::steal(PyMemoryView_FromObject(object.ptr())); memory.is_valid()) {
+      return from_buffer(object, std::move(memory));
+    }
+    if (!nb::hasattr(object, "__dlpack__")) {
+      throw nb::python_error{};
+    }
+    PyErr_Clear();  // The protocol has no bfloat16, and no GPU.
+  }
+  if (nb::hasattr(object, "__dlpack__")) {
+    return from_dlpack(nb::borrow(object));
+  }
+  for (const auto& [name, read] :
+       {std::pair{"__cuda_array_interface__", &array_view::from_cuda_array_interface},
+        {"__array_interface__", &array_view::from_array_interface}}) {
+    // NumPy's scalars, for one, keep their memory in the dictionary.
+    if (const nb::object interface = nb::getattr(object, name, nb::none()); !interface.is_none()) {
+      return {read(as_json(interface)), keep(nb::make_tuple(object, interface))};
+    }
+  }
+  refuse("a {} is no array: it has neither the buffer protocol, nor DLPack, nor an array interface",
+         nb::inst_name(object).c_str());
+}
+
+nb::dlpack::dtype dtype_of(element_type type) {
+  const DLDataTypeCode code = type == element_type::bfloat16 ? kDLBfloat
+                              : is_float(type)               ? kDLFloat
+                              : type >= element_type::uint8  ? kDLUInt
+                                                             : kDLInt;
+  return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(size_of(type) * 8), 1};
+}
+
+template <class... Kind>
+nb::object export_as(const loan& memory) {
+  using holder = held<const void>;
+  const nb::capsule owner{new holder{memory.owner},
+                          [](void* own) noexcept { delete static_cast<holder*>(own); }};
+  const array_view& view = memory.view;
+  const std::vector<std::size_t> shape(view.shape().begin(), view.shape().end());
+  return nb::ndarray<Kind...>{
+      const_cast<std::byte*>(view.data()), shape.size(), shape.data(), owner, nullptr, dtype_of(view.type()),
+      view.on_gpu() ? kDLCUDA : kDLCPU,    memory.gpu}
+      .cast();
+}
+
+}  // namespace
+
+loan borrow(nb::handle object) {
+  check_not_forked();
+  try {
+    return object.is_none() ? loan{} : from_any(object);
+  } catch (const nb::python_error& raised) {
+    if (!raised.matches(PyExc_Exception)) {  // Ctrl-C.
+      throw;
+    }
+    refuse("cannot use this {}: {}", nb::inst_name(object).c_str(), nb::str(raised.value()).c_str());
+  }
+}
+
+loan lend(node& home, array_view view, std::shared_ptr<const void> owner) {
+  const int gpu = view.on_gpu() ? porter{home}.place_of(view).value() : 0;
+  return {std::move(view), std::move(owner), gpu};
+}
+
+loan lend(node& home, const array& values) {
+  return lend(home, array_sharing::is_writable(values) ? values.writable() : array_view{values},
+              std::make_shared<array>(values));
+}
+
+nb::object to_python(const loan& memory) {
+  if (memory.view.on_gpu() || memory.view.type() == element_type::bfloat16) {
+    return memory.view.read_only() ? export_as<nb::array_api, nb::ro>(memory)
+                                   : export_as<nb::array_api>(memory);
+  }
+  return memory.view.read_only() ? export_as<nb::numpy, nb::ro>(memory) : export_as<nb::numpy>(memory);
+}
+
+}  // namespace troupe::python

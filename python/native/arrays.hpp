@@ -1,0 +1,28 @@
+#pragma once
+
+// Arrays from and to Python, with no copy.
+
+#include <troupe/messages/array.hpp>
+#include <troupe/python/native/interpreter.hpp>
+#include <troupe/runtime/node.hpp>
+
+namespace troupe::python {
+
+/// Memory that stays valid while `owner` lives.
+struct loan {
+  array_view view;
+  std::shared_ptr<const void> owner;
+  int gpu = 0;  ///< Which one, if it is on a GPU and goes to Python.
+};
+
+/// Through the buffer protocol, DLPack or an array interface. None is an empty array.
+[[nodiscard]] loan borrow(nb::handle object);
+
+/// These two need no GIL.
+[[nodiscard]] loan lend(node& home, array_view view, std::shared_ptr<const void> owner);
+[[nodiscard]] loan lend(node& home, const array& values);
+
+/// A NumPy array. For bfloat16 and for a GPU's memory, an object with `__dlpack__`.
+[[nodiscard]] nb::object to_python(const loan& memory);
+
+}  // namespace troupe::python

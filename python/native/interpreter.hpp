@@ -1,0 +1,106 @@
+#pragma once
+
+// The rules between Python's lock (the GIL) and a node's baton: no thread waits for one while it holds the
+// other. So every call into Troupe goes through `without_gil`, and Troupe holds Python objects through
+// `keep`.
+
+#include <troupe/messages/fail.hpp>
+#include <troupe/runtime/future_state.hpp>
+#include <troupe/runtime/interruption.hpp>
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <memory>
+#include <mutex>
+#include <optional>
+
+namespace troupe::python {
+
+namespace nb = nanobind;
+
+/// Holds the object for a thread that may lack the GIL. The reference goes at the end of the next call.
+[[nodiscard]] std::shared_ptr<const void> keep(nb::object object);
+void drop_kept_objects();
+
+/// Throws in a child that was forked after this process had joined a job.
+void check_not_forked();
+void note_join();
+
+/// What a signal's handler raises meanwhile ends the waits of `work`, and is raised here.
+template <class Work>
+auto without_gil(const Work& work) {
+  std::optional<nb::python_error> raised;
+  const interruption on_signal{[&raised] {
+    const nb::gil_scoped_acquire gil;
+    if (!raised && PyErr_CheckSignals() != 0) {
+      raised.emplace();
+    }
+    return raised.has_value();
+  }};
+  using value = decltype(work());
+  result<value> outcome = [&]() -> result<value> {
+    const nb::gil_scoped_release released;
+    try {
+      if constexpr (std::is_void_v<value>) {
+        work();
+        return {};
+      } else {
+        return work();
+      }
+    } catch (const error& failure) {
+      return failure;
+    }
+  }();
+  drop_kept_objects();
+  if (raised) {
+    throw nb::python_error{*raised};
+  }
+  return std::move(outcome).value();
+}
+
+/// An object of Troupe's that Python owns. A forked child neither uses its copy nor destroys it, since that
+/// shares memory with the parent and lacks its threads.
+template <class T>
+class held {
+public:
+  explicit held(std::shared_ptr<T> object) : object_{std::move(object)} {}
+  held(held&&) noexcept = default;
+  held& operator=(held&&) = delete;
+  ~held() { close(); }
+
+  /// Calls `work(T&)` without the GIL.
+  template <class Work>
+  auto use(const Work& work) const {
+    check_not_forked();
+    if (!object_) {
+      fail(errc::invalid_state, "this object has been closed, or its node has left the job");
+    }
+    std::shared_ptr<T> shared = object_;  // Another thread may close it meanwhile.
+    return without_gil([&] { return work(*std::shared_ptr<T>{std::move(shared)}); });
+  }
+
+  void close() {
+    if (object_ && getpid() != process_) {
+      std::ignore = new std::shared_ptr<T>{std::move(object_)};
+    } else if (std::shared_ptr<T> last = std::move(object_)) {
+      const nb::gil_scoped_release released;
+      last.reset();
+    }
+  }
+
+private:
+  std::shared_ptr<T> object_;
+  pid_t process_ = getpid();
+};
+
+/// For the objects that serve one thread at a time.
+[[nodiscard]] inline std::unique_lock<std::recursive_mutex> take_turn(std::recursive_mutex& mutex) {
+  std::unique_lock lock{mutex, std::try_to_lock};
+  if (!lock) {
+    fail(errc::invalid_state, "another thread is in a call of this object");
+  }
+  return lock;
+}
+
+}  // namespace troupe::python

@@ -1,0 +1,69 @@
+#include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/python/native/bindings.hpp>
+
+namespace troupe::python {
+namespace {
+
+node_options read_node_options(nb::handle given) {
+  node_options options{
+      .topology = choice<topology>("topology", field<std::string>(given, "topology"), {"peers", "star"}),
+      .listen = field<std::string>(given, "listen"),
+      .secret = field<std::string>(given, "secret"),
+      .token_file = field<std::string>(given, "token_file"),
+      .tls = field<std::string>(given, "tls"),
+      .ports = field<std::string>(given, "ports"),
+      .connect_timeout = seconds_field(given, "connect_timeout"),
+      .failure_timeout = seconds_field(given, "failure_timeout"),
+      .metrics = field<std::string>(given, "metrics"),
+      .trace = field<std::string>(given, "trace")};
+  options.timeout = seconds_field(given, "timeout").value_or(options.timeout);
+  if (const auto lane = field<std::optional<std::string>>(given, "lane")) {
+    options.lane = choice<lane_choice>("lane", *lane, {"auto", "shm", "tcp", "caf"});
+  }
+  if (const auto level = field<std::optional<std::string>>(given, "log")) {
+    options.log = choice<log_level>("level", *level, {"debug", "info", "warning", "error"});
+  }
+  return options;
+}
+
+held_node join(nb::handle given) {
+  const node_options options = read_node_options(given);
+  note_join();
+  return held_node{without_gil([&] {
+    auto joined = std::make_shared<node>(node::join(options));
+    const device_manager devices{*joined, {.operators = all_operators()}};
+    return joined;
+  })};
+}
+
+/// After a failure, rank 0 does not hold the job's head for the others.
+void leave(const held_node& self, bool failed) {
+  self.use([failed](node& home) {
+    std::optional<interruption> hurry;
+    if (failed) {
+      hurry.emplace([] { return true; });
+    }
+    node_core::of(home).leave();
+  });
+}
+
+}  // namespace
+
+void bind_node(nb::module_& module) {
+  module.def("join", join);
+  nb::class_<held_node>(module, "Node")
+      .def("place",
+           [](const held_node& self) {
+             return self.use([](node& home) {
+               return std::tuple{home.rank(), home.local_rank(), home.size(), home.address()};
+             });
+           })
+      .def("members", [](const held_node& self) { return self.use(std::mem_fn(&node::members)); })
+      .def("barrier", [](const held_node& self) { self.use(std::mem_fn(&node::barrier)); })
+      .def("recovered",
+           [](const held_node& self, int rank) { self.use([rank](node& home) { home.recovered(rank); }); })
+      .def("leave", leave)
+      .def("close", &held_node::close);
+}
+
+}  // namespace troupe::python

@@ -1,0 +1,53 @@
+#pragma once
+
+// Options come as Python objects whose attributes have the names that the package documents.
+
+#include <troupe/actors/checkpoints/options.hpp>
+#include <troupe/actors/parameters/options.hpp>
+#include <troupe/messages/spelling.hpp>
+#include <troupe/python/native/interpreter.hpp>
+#include <troupe/runtime/time.hpp>
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+namespace troupe::python {
+
+template <class T>
+[[nodiscard]] T field(nb::handle options, const char* name) {
+  const nb::object given = options.attr(name);
+  T value{};
+  if (!nb::try_cast(given, value)) {
+    refuse("'{}' cannot be {}", name, nb::repr(given).c_str());
+  }
+  return value;
+}
+
+/// `names` are in the order of the enumerators.
+template <class Choice>
+[[nodiscard]] Choice choice(std::string_view what, const std::string& name,
+                            const std::vector<std::string>& names) {
+  const auto found = std::ranges::find(names, name);
+  if (found == names.end()) {
+    refuse("unknown {} '{}'{}", what, name, suggest(name, names));
+  }
+  return static_cast<Choice>(found - names.begin());
+}
+
+[[nodiscard]] duration to_duration(double seconds);
+[[nodiscard]] std::optional<duration> seconds_field(nb::handle options, const char* name);
+
+/// From a mapping of names to numbers, strings, or lists of one of those.
+[[nodiscard]] std::vector<argument> read_arguments(nb::handle mapping);
+
+/// Nothing for None.
+[[nodiscard]] std::optional<optimizer_options> read_optimizer(nb::handle optimizer);
+[[nodiscard]] table_options read_table(nb::handle table);
+[[nodiscard]] checkpoint_options read_checkpoints(nb::handle checkpoints);
+[[nodiscard]] non_finite read_non_finite(nb::handle options);
+
+}  // namespace troupe::python

@@ -1,0 +1,264 @@
+#include <troupe/actors/training/training.hpp>
+#include <troupe/python/native/bindings.hpp>
+
+namespace troupe {
+
+struct training_access {
+  /// It keeps the weights and the gradients' buffers, and does not keep the run from ending.
+  static std::shared_ptr<const void> memory_of(const training& run) { return run.client_; }
+};
+
+namespace python {
+namespace {
+
+struct run_state {
+  run_state(node& own, const std::vector<parameter>& parameters, training_options options, bool has_state)
+      : home{handle_of(own)}, run{own, parameters, with_callbacks(std::move(options), has_state)} {}
+
+  training_options with_callbacks(training_options options, bool has_state) {
+    if (has_state) {  // A blocking `next` calls them on its own thread, without the baton.
+      options.save_state = [this] {
+        const nb::gil_scoped_acquire gil;
+        const auto bytes = nb::cast<nb::bytes>(save());
+        return std::string{bytes.c_str(), bytes.size()};
+      };
+      options.load_state = [this](std::string_view bytes) {
+        const nb::gil_scoped_acquire gil;
+        load(nb::bytes{bytes.data(), bytes.size()});
+      };
+    }
+    return options;
+  }
+
+  [[nodiscard]] training_step& open_step() const {
+    if (step == nullptr) {
+      fail(errc::invalid_state, "no step is open");
+    }
+    return *step;
+  }
+
+  [[nodiscard]] slice& slice_at(std::size_t position) const {
+    if (position >= slices.size()) {
+      fail(errc::invalid_state, "the step has no such slice");
+    }
+    return slices[position];
+  }
+
+  [[nodiscard]] loan lend_own(array_view view) const {
+    return lend(*home, std::move(view), training_access::memory_of(run));
+  }
+
+  std::shared_ptr<node> home;
+  nb::handle save;  ///< These two are valid during `next`. To own them would hide a cycle from the collector.
+  nb::handle load;
+  training run;
+  training_step* step = nullptr;
+  std::span<slice> slices;
+  std::recursive_mutex mutex;
+};
+
+using held_run = held<run_state>;
+
+template <class Work>
+auto in_run(const held_run& self, const Work& work) {
+  return self.use([&](run_state& state) {
+    const auto turn = take_turn(state.mutex);
+    return work(state);
+  });
+}
+
+training_options read_training_options(nb::handle given) {
+  training_options options{.samples = field<std::int64_t>(given, "samples"),
+                           .batch = field<std::int64_t>(given, "batch"),
+                           .epochs = field<std::int64_t>(given, "epochs"),
+                           .slices = field<std::int64_t>(given, "slices"),
+                           .seed = field<std::uint64_t>(given, "seed"),
+                           .shuffle = field<bool>(given, "shuffle"),
+                           .optimizer = read_optimizer(given.attr("optimizer")).value_or(optimizer_options{}),
+                           .consistency = consistency::parse(field<std::string>(given, "consistency")),
+                           .clip_norm = field<std::optional<double>>(given, "clip_norm"),
+                           .non_finite = read_non_finite(given),
+                           .device = field<std::string>(given, "device"),
+                           .arrays_on = field<std::string>(given, "arrays_on"),
+                           .stream = field<std::uint64_t>(given, "stream"),
+                           .checkpoints = read_checkpoints(given.attr("checkpoints")),
+                           .checkpoint_every = field<std::int64_t>(given, "checkpoint_every"),
+                           .min_trainers = field<int>(given, "min_trainers"),
+                           .snapshot_interval = to_duration(field<double>(given, "snapshot_interval"))};
+  for (const nb::handle table : given.attr("tables")) {
+    options.tables.push_back(read_table(table));
+  }
+  return options;
+}
+
+/// `given` has the tuples (name, values, optimizer or None).
+held_run start_run(const held_node& home, const nb::list& given, nb::handle settings, bool has_state) {
+  std::vector<loan> loans;
+  std::vector<parameter> parameters;
+  for (const nb::handle entry : given) {
+    parameters.push_back(
+        {nb::str(entry[0]).c_str(), loans.emplace_back(borrow(entry[1])).view, read_optimizer(entry[2])});
+  }
+  const training_options options = read_training_options(settings);
+  return held_run{home.use([&](node& own) {
+    auto started = std::make_shared<run_state>(own, parameters, options, has_state);
+    loans.clear();
+    return started;
+  })};
+}
+
+using plan_tuple = std::tuple<std::int64_t, std::int64_t, std::uint64_t, std::vector<std::int64_t>>;
+
+/// The step's index, whether it is a replay, and its slices.
+auto next_step(const held_run& self, nb::handle save, nb::handle load) {
+  return in_run(self, [&](run_state& state) {
+    state.save = save;
+    state.load = load;
+    // Only a slice that was not reported leaves the step open.
+    training_step* const before = std::exchange(state.step, nullptr);
+    const std::span<slice> slices_before = std::exchange(state.slices, {});
+    try {
+      state.step = state.run.next();
+    } catch (const error&) {
+      state.step = before;
+      state.slices = slices_before;
+      throw;
+    }
+    std::optional<std::tuple<std::int64_t, bool, std::vector<plan_tuple>>> step;
+    if (state.step != nullptr) {
+      state.slices = state.step->slices();
+      std::vector<plan_tuple> plans;
+      for (const slice& part : state.slices) {
+        plans.emplace_back(part.index(), part.epoch(), part.seed(),
+                           std::vector(part.samples().begin(), part.samples().end()));
+      }
+      step.emplace(state.step->index(), state.step->is_replay(), std::move(plans));
+    }
+    return step;
+  });
+}
+
+/// All of them for no name.
+nb::object gradient_of(const held_run& self, std::size_t position, const std::optional<std::string>& name) {
+  return to_python(in_run(self, [&](run_state& state) {
+    slice& part = state.slice_at(position);
+    return state.lend_own(name ? part.gradient(*name) : array_view{part.gradients()});
+  }));
+}
+
+/// PyTorch has no read-only tensors, so its parameters get a view that is `writable`, and do not write.
+nb::object weight_of(const held_run& self, const std::optional<std::string>& name, bool writable) {
+  return to_python(in_run(self, [&](run_state& state) {
+    const array_view view = name ? state.run.weight(*name) : array_view{state.run.weights()};
+    return state.lend_own({const_cast<std::byte*>(view.data()),
+                           view.spec(),
+                           {.read_only = !writable, .on_gpu = view.on_gpu()}});
+  }));
+}
+
+void bind_slices(nb::class_<held_run>& type) {
+  type.def("gradient", gradient_of, nb::arg(), nb::arg().none())
+      .def("skip_zeroing",
+           [](const held_run& self, std::size_t position) {
+             in_run(self, [&](run_state& state) { state.slice_at(position).skip_zeroing(); });
+           })
+      .def("omit",
+           [](const held_run& self, std::size_t position, const std::string& name) {
+             in_run(self, [&](run_state& state) { state.slice_at(position).omit(name); });
+           })
+      .def("add_rows",
+           [](const held_run& self, std::size_t position, const std::string& table, nb::handle keys,
+              nb::handle values) {
+             in_run(self, [&, rows = borrow(keys), slopes = borrow(values)](run_state& state) {
+               state.slice_at(position).add_rows(table, rows.view.values<const std::uint64_t>(), slopes.view);
+             });
+           })
+      .def(
+          "report",
+          [](const held_run& self, std::size_t position, double loss_sum, std::optional<double> weight) {
+            in_run(self, [&](run_state& state) { state.slice_at(position).report(loss_sum, weight); });
+          },
+          nb::arg(), nb::arg(), nb::arg().none())
+      .def("adjust",
+           [](const held_run& self, const std::string& group, nb::handle settings) {
+             in_run(self, [&, changes = read_arguments(settings)](run_state& state) {
+               state.open_step().adjust({group, changes});
+             });
+           })
+      .def("share", [](const held_run& self, const nb::bytes& bytes) {
+        in_run(self, [text = std::string{bytes.c_str(), bytes.size()}](run_state& state) {
+          state.open_step().share(text);
+        });
+      });
+}
+
+std::vector<double> evaluate(const held_run& self, std::int64_t samples, std::int64_t batch,
+                             nb::handle metrics) {
+  return in_run(self, [&](run_state& state) {
+    return state.run.evaluate(samples, batch, [metrics](std::int64_t first, std::int64_t count) {
+      const nb::gil_scoped_acquire gil;
+      return nb::cast<std::vector<double>>(metrics(first, count));
+    });
+  });
+}
+
+nb::list saved_checkpoints(const held_run& self) {
+  nb::list all;
+  for (const saved_checkpoint& saved :
+       in_run(self, [](run_state& state) { return state.run.checkpoints(); })) {
+    const std::string text = saved.folder ? saved.folder.value().string() : saved.folder.failure().what();
+    all.append(
+        nb::make_tuple(saved.step, static_cast<bool>(saved.folder), nb::bytes{text.data(), text.size()}));
+  }
+  return all;
+}
+
+}  // namespace
+
+void bind_training(nb::module_& module) {
+  module.def("start_training", start_run);
+  module.def("host_shard", [](const held_node& home) { home.use(host_shard); });
+  nb::class_<held_run> type{module, "Training"};
+  bind_slices(type);
+  type.def("next", next_step, nb::arg(), nb::arg().none())
+      .def("weight", weight_of, nb::arg().none(), nb::arg())
+      .def("evaluate", evaluate)
+      .def("checkpoints", saved_checkpoints)
+      .def("upcoming",
+           [](const held_run& self, std::int64_t step) {
+             std::vector<plan_tuple> plans;
+             for (slice_plan& plan :
+                  in_run(self, [step](run_state& state) { return state.run.upcoming(step); })) {
+               plans.emplace_back(plan.index, plan.epoch, plan.seed, std::move(plan.samples));
+             }
+             return plans;
+           })
+      .def("rows",
+           [](const held_run& self, const std::string& table, nb::handle keys) {
+             return to_python(in_run(self, [&, memory = borrow(keys)](run_state& state) {
+               return lend(*state.home, state.run.rows(table, memory.view.values<const std::uint64_t>()));
+             }));
+           })
+      .def("progress",
+           [](const held_run& self) {
+             const training_progress now =
+                 in_run(self, [](run_state& state) { return state.run.progress(); });
+             return std::tuple{now.steps,  now.total_steps, now.steps_per_epoch, now.slices, now.loss_sum,
+                               now.weight, now.norm,        now.skipped};
+           })
+      .def("place",
+           [](const held_run& self) {
+             return in_run(self, [](run_state& state) {
+               return std::tuple{state.run.trainer(), state.run.trainers(), state.run.interrupted()};
+             });
+           })
+      .def("shared",
+           [](const held_run& self) {
+             const std::string bytes = in_run(self, [](run_state& state) { return state.run.shared(); });
+             return nb::bytes{bytes.data(), bytes.size()};
+           })
+      .def("close", &held_run::close);
+}
+
+}  // namespace python
+}  // namespace troupe

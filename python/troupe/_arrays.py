@@ -1,0 +1,32 @@
+"""What counts as an array."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from ._error import Error
+
+# Going in: anything with the buffer protocol, DLPack, `__array_interface__` or `__cuda_array_interface__`.
+# Coming out: a NumPy array, or for bfloat16 and for a GPU's memory an object with `__dlpack__`.
+Array: TypeAlias = Any
+
+
+def as_keys(keys: ArrayLike) -> NDArray[np.uint64]:
+    """A table's keys, in a row. Negative ones wrap."""
+    try:
+        if isinstance(keys, list | tuple | range):  # NumPy would round a mix of small and large ones.
+            return np.array([operator.index(key) % 2**64 for key in keys], np.uint64)
+        given = np.asarray(keys)
+    except TypeError as cause:
+        raise Error(f"keys must be integers in host memory: {cause}") from None
+    if given.dtype.kind not in "iu":
+        raise Error(f"keys must be integers, not {given.dtype}")
+    return np.ascontiguousarray(given, np.uint64).reshape(-1)
+
+
+def as_spec(shape: int | Iterable[int], dtype: DTypeLike) -> tuple[str, list[int]]:
+    name = "bfloat16" if str(dtype) == "bfloat16" else np.dtype(dtype).name
+    return name, list(shape) if isinstance(shape, Iterable) else [shape]

@@ -1,0 +1,30 @@
+from typing import Literal, get_args
+
+# In the order of troupe::errc.
+Kind = Literal[
+    "invalid_argument",
+    "not_found",
+    "invalid_state",
+    "out_of_memory",
+    "lost_peer",
+    "timed_out",
+    "cancelled",
+    "not_finite",
+    "system",
+    "exception",
+    "rolled_back",
+]
+
+
+class Error(RuntimeError):
+    """Every failure of Troupe's. The text reads from the outermost activity to the first cause."""
+
+    __module__ = "troupe"
+
+    def __init__(self, text: str, kind: Kind = "invalid_argument") -> None:
+        super().__init__(text)
+        self.kind = kind
+
+
+def from_native(text: bytes, code: int) -> Error:
+    return Error(text.decode(errors="replace"), get_args(Kind)[code - 1])

@@ -1,0 +1,225 @@
+"""A training run around any `nn.Module`."""
+
+import dataclasses
+import io
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, Literal, SupportsFloat
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import IterableDataset, default_collate
+
+from .._error import Error
+from .._node import Node
+from .._options import Checkpoints, NonFinite
+from .._slices import Slice, Step
+from .._training import Progress, SavedCheckpoint, Training
+from ._buffers import Buffers
+from ._feed import Batches, Collate, Feed, seed_generators
+from ._optimizers import Rules
+from ._weights import Weights
+
+Loss = Callable[[Any], Tensor | tuple[Tensor, SupportsFloat]]
+
+
+class Trainer:
+    """Trains a model on every member of the job, with the optimizer's state on the shards.
+
+        trainer = troupe.torch.Trainer(node, model, optimizer, dataset, loss, batch=128, slices=4)
+        for progress in trainer:
+            print(progress.steps, progress.loss)
+
+    The weights end with the same bits on any number of processes, whichever are lost on the way.
+    """
+
+    def __init__(
+        self,
+        node: Node,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        dataset: Any,
+        loss: Loss,
+        *,
+        batch: int,
+        epochs: int = 1,
+        slices: int = 0,
+        seed: int = 0,
+        shuffle: bool = True,
+        scheduler: LRScheduler | None = None,
+        schedule_every: Literal["step", "epoch"] = "step",
+        clip_norm: float | None = None,
+        non_finite: NonFinite = "error",
+        num_workers: int = 0,
+        collate_fn: Collate = default_collate,
+        checkpoints: Checkpoints | None = None,
+        checkpoint_every: int = 0,
+        min_trainers: int = 0,
+        snapshot_interval: float = 1,
+    ) -> None:
+        """Returns when all members have come.
+
+        `loss` gets a slice's collated samples, and gives their mean loss. If that is a mean over something
+        else, such as tokens, it gives their number too. `batch` counts the samples of a step on all members.
+        """
+        if isinstance(dataset, IterableDataset) or not (
+            isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+        ):
+            raise Error(
+                f"a {type(dataset).__name__} cannot be replayed; give a dataset with indices and a length"
+            )
+        if schedule_every not in ("step", "epoch"):
+            raise Error(f"'schedule_every' is {schedule_every!r}, and must be 'step' or 'epoch'")
+        if num_workers < 0:
+            raise Error("'num_workers' cannot be negative")
+        self._model = model
+        self._loss = loss
+        self._collate = collate_fn
+        self._schedule_every = schedule_every
+        self._rules = Rules(optimizer, scheduler)
+        self._weights = Weights(model, self._rules.parameters())
+        self._groups = {rule.group for rule in self._weights.rules.values()}
+        self._buffers = Buffers(model)
+        self._check_state()
+
+        device = self._weights.device
+        kept = checkpoints or Checkpoints("")
+        settings = {**kept.settings, "frozen parameters and buffers (seed the model)": self._weights.digest()}
+        self._run = Training(
+            node,
+            self._weights.trained,
+            samples=len(dataset),
+            batch=batch,
+            epochs=epochs,
+            slices=slices,
+            seed=seed,
+            shuffle=shuffle,
+            optimizers=self._weights.rules,
+            clip_norm=clip_norm,
+            non_finite=non_finite,
+            device=str(device),
+            arrays_on=str(device) if device.type == "cuda" else "",
+            stream=(torch.cuda.current_stream(device).cuda_stream or 1) if device.type == "cuda" else 1,
+            checkpoints=dataclasses.replace(kept, settings=settings),
+            checkpoint_every=checkpoint_every,
+            save_state=self._save_state,
+            load_state=self._load_state,
+            min_trainers=min_trainers,
+            snapshot_interval=snapshot_interval,
+        )
+        self._weights.attach(self._run)
+        self._feed: Feed | None = Feed(self._run, Batches(dataset, collate_fn), num_workers)
+        node._adopt(self)
+
+    def __iter__(self) -> Iterator[Progress]:
+        """Takes the steps, and pauses after each. Leaving the loop early ends the run for all."""
+        feed, self._feed = self._feed, None
+        if feed is None:
+            raise Error("a Trainer runs only once", "invalid_state")
+        try:
+            while True:
+                step = self._run.next()
+                self._buffers.adopt(self._run.shared)
+                if (progress := self._run.progress).steps > 0:
+                    yield progress
+                if step is None:
+                    break
+                self._take(step, feed, ends_epoch=(step.index + 1) % progress.steps_per_epoch == 0)
+        except BaseException:
+            self._run.close()
+            raise
+        finally:
+            del feed  # Its workers end.
+            self._weights.detach()
+
+    def _take(self, step: Step, feed: Feed, *, ends_epoch: bool) -> None:
+        if changed := self._buffers.changes():
+            raise Error(
+                f"the buffer '{min(changed)}' has changed between two steps, which could not be replayed"
+            )
+        self._rules.apply_to(step, self._groups)
+        changes = b""
+        for part in step.slices:
+            self._compute(part, feed.batch_of(step, part))
+            left = self._buffers.take_changes()
+            changes = left if part.index == 0 else changes
+        self._weights.check_untouched()
+        # A snapshot is of the state after the step, and is taken before `next` returns.
+        self._buffers.adopt(changes)
+        step.share(changes)
+        if ends_epoch or self._schedule_every == "step":
+            self._rules.advance()
+
+    def _compute(self, part: Slice, batch: Any) -> None:
+        seed_generators(part.seed)
+        if (device := self._weights.device).type == "cuda":
+            torch.cuda.default_generators[device.index].manual_seed(part.seed)
+        self._weights.forget_gradients()
+        with torch.enable_grad():
+            given = self._loss(batch)
+        mean, count = given if isinstance(given, tuple) and len(given) == 2 else (given, len(part.samples))
+        if not isinstance(mean, Tensor) or mean.numel() != 1:
+            raise Error("the loss function must give a mean as a tensor of one element, or that and a count")
+        weight = float(count)
+        if weight > 0 and mean.requires_grad:  # A mean of nothing is NaN.
+            mean.backward()  # type: ignore[no-untyped-call]
+        self._weights.hand_over(part, weight)
+        part.report(mean.item() * weight if weight else 0, weight)
+
+    def evaluate(
+        self, dataset: Any, metrics: Callable[[Any], Iterable[SupportsFloat]], *, batch: int
+    ) -> list[float]:
+        """The sums of `metrics` over a dataset's collated batches, in eval mode and without gradients.
+
+        The trainers share the work, so all call it at the same point of the loop, or after it.
+        """
+        batches = Batches(dataset, self._collate)
+        modes = {module: module.training for module in self._model.modules()}
+        self._model.eval()
+        try:
+            with torch.no_grad():
+                return self._run.evaluate(
+                    len(dataset), batch, lambda part: metrics(batches[part.start, list(part)])
+                )
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    @property
+    def trainer(self) -> int:
+        """This one's number, from 0. It changes when members come or go, so let number 0 log, not rank 0."""
+        return self._run.trainer
+
+    @property
+    def checkpoints(self) -> list[SavedCheckpoint]:
+        """On the first trainer, the saves that have just ended."""
+        return self._run.checkpoints
+
+    def close(self) -> None:
+        """Ends the run. The model keeps the weights that it has reached."""
+        self._run.close()
+        self._weights.detach()
+
+    def _save_state(self) -> bytes:
+        stream = io.BytesIO()
+        torch.save({"rules": self._rules.state_dict(), "buffers": self._buffers.state_dict()}, stream)
+        return stream.getvalue()
+
+    def _load_state(self, data: bytes) -> None:
+        state = _unpack(data)
+        self._rules.load_state_dict(state["rules"])
+        self._buffers.load_state_dict(state["buffers"])
+
+    def _check_state(self) -> None:
+        try:
+            _unpack(self._save_state())
+        except (pickle.PickleError, AttributeError, TypeError) as cause:
+            raise Error(
+                "the scheduler's state_dict or the optimizer's groups hold more than plain data"
+            ) from cause
+
+
+def _unpack(data: bytes) -> Any:
+    """It runs no code, whoever has written the checkpoint."""
+    return torch.load(io.BytesIO(data), weights_only=True, map_location="cpu")

@@ -1,0 +1,95 @@
+"""Troupe's calls as `torch.distributed` expects to wait for them."""
+
+import contextlib
+import queue
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from .._error import Error
+from .._group import Parts, Work
+
+Epilogue = Callable[[Parts | None], object]
+
+
+class Operation(dist.Work):
+    """Some calls of a group, each with what must be done once it has ended."""
+
+    def __init__(self, outputs: list[torch.Tensor], run_soon: Callable[[Callable[[], None]], None]) -> None:
+        super().__init__()
+        self._outputs = outputs
+        self._run_soon = run_soon
+        self._calls: list[tuple[Work, Epilogue]] = []
+        self._lock = threading.Lock()
+        self._future: torch.futures.Future[list[torch.Tensor]] | None = None
+
+    def add(self, made: Work | Parts | None, epilogue: Epilogue = lambda _: None) -> "Operation":
+        if isinstance(made, Work):
+            self._calls.append((made, epilogue))
+        else:
+            epilogue(made)
+        return self
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        for entry in self._calls.copy():
+            parts = entry[0].wait(timeout.total_seconds() if timeout else None)
+            with self._lock:
+                if entry in self._calls:
+                    entry[1](parts)
+                    self._calls.remove(entry)
+        return True
+
+    def is_completed(self) -> bool:
+        if not all(call.done() for call, _ in self._calls.copy()):
+            return False
+        with contextlib.suppress(Error):  # `wait` raises it again.
+            self.wait()
+        return True
+
+    def result(self) -> list[torch.Tensor]:
+        return self._outputs
+
+    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        if self._future is None:
+            future = self._future = torch.futures.Future(
+                devices=list({t.device for t in self._outputs if t.is_cuda})
+            )
+
+            def complete() -> None:
+                try:
+                    self.wait()
+                except Exception as cause:
+                    future.set_exception(cause)  # type: ignore[arg-type]
+                else:
+                    future.set_result(self._outputs)
+
+            complete() if self.is_completed() else self._run_soon(complete)
+        return self._future
+
+
+class Waiter:
+    """A thread that waits for calls in their order, for the sake of their futures."""
+
+    def __init__(self) -> None:
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="troupe-futures", daemon=True)
+        self._start = threading.Lock()
+
+    def run_soon(self, task: Callable[[], None]) -> None:
+        if self._start.acquire(blocking=False):
+            self._thread.start()
+        self._tasks.put(task)
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            task()
+            del task  # It holds tensors.
+
+    def close(self) -> None:
+        """A thread that is inside PyTorch when Python exits would abort the process."""
+        self._tasks.put(None)
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join(timeout=1)

@@ -1,0 +1,104 @@
+"""PyTorch models in real jobs: the same bits, whatever happens."""
+
+import hashlib
+import os
+import random
+import re
+import signal
+import sys
+
+import numpy as np
+import pytest
+from commands import ROOT, TROUPE, finish, line_with, program, run
+from ranks import environment, launch, on_ranks
+
+import troupe
+
+torch = pytest.importorskip("torch")
+Trainer = pytest.importorskip("troupe.torch").Trainer
+nn = torch.nn
+
+
+def test_a_convolutional_network_with_dropout_loses_a_worker(start):
+    words = (sys.executable, ROOT / "examples/python/fashion_cnn.py", "--samples", 10_000)
+    unbroken = run(*words, env=environment())
+    accuracy, digest = re.search(r"accuracy (\S+)%, sha256 (\w+)", unbroken.stdout + unbroken.stderr).groups()
+    assert float(accuracy) > 80
+    job = start(TROUPE, "run", "-n", 2, "--", *words, env=environment())
+    victim = int(line_with(job.stdout, r"\[0\] pid (\d+)")[1])
+    line_with(job.stdout, "step 40:")
+    os.kill(victim, signal.SIGKILL)
+    line_with(job.stdout, rf"\[1\] accuracy .* sha256 {digest}")
+    finish(job)
+
+
+class Noisy:
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.rand(4) + index / 40 + random.random() + np.random.rand()
+
+
+def trains(node, victim="", folder="", workers="2"):
+    torch.manual_seed(0)
+    # The spectral norm's output depends on its buffers, which it changes in every call.
+    normed = nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8), n_power_iterations=1)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), normed, nn.Linear(8, 1))
+    rare = nn.Parameter(torch.ones(()))
+    optimizer = torch.optim.Adam([*model.parameters(), rare])
+    scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=31)
+
+    def loss(x):
+        return (model(x) * (rare if random.random() < 0.2 else 1)).square().mean()
+
+    trainer = Trainer(
+        node,
+        model,
+        optimizer,
+        Noisy(),
+        loss,
+        batch=14,
+        epochs=10,
+        slices=3,
+        scheduler=scheduler,
+        clip_norm=1,
+        num_workers=int(workers),
+        checkpoints=troupe.Checkpoints(folder),
+        snapshot_interval=0.05,
+    )
+    for progress in trainer:
+        if progress.steps == 17 and victim in (str(node.rank), "all"):
+            os.kill(os.getpid(), signal.SIGKILL)
+    values = b"".join(part.detach().numpy().tobytes() for part in (*model.state_dict().values(), rare))
+    print("result", hashlib.sha256(values).hexdigest(), scheduler.get_last_lr())
+
+
+def results(output):
+    return set(re.findall("result.*", output))
+
+
+def test_the_scheduler_dropout_buffers_and_workers_replay(tmp_path):
+    (expected,) = results(on_ranks(1, trains, "", "", 0))
+    assert results(on_ranks(4, trains, 0)) == {expected}
+    assert launch(2, trains, "all", tmp_path).returncode == 1
+    assert list(tmp_path.glob("step-*"))
+    assert results(on_ranks(3, trains, "", tmp_path)) == {expected}
+
+
+def differs(node):
+    torch.manual_seed(node.rank)
+    model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))
+    with pytest.raises(troupe.Error, match="frozen parameters and buffers"):
+        Trainer(node, model, torch.optim.SGD(model.parameters()), torch.ones(4, 2), model, batch=2)
+
+
+def test_trainers_whose_frozen_weights_differ_are_refused():
+    on_ranks(2, differs)
+
+
+def test_the_libtorch_example_learns_the_same_on_any_number_of_processes():
+    words = (program("libtorch_cnn"), 4000)
+    alone = run(*words)
+    assert float(re.search(r"accuracy (\S+)", alone.stdout + alone.stderr)[1]) > 0.7
+    assert run(TROUPE, "run", "-n", 2, "--", *words).stdout == f"[0] {alone.stdout}"

@@ -1,0 +1,108 @@
+"""The training loop, with NumPy alone."""
+
+import gc
+import json
+import os
+import re
+import signal
+import sys
+
+import numpy as np
+import pytest
+from commands import ROOT, TROUPE, run
+from ranks import environment, launch, on_ranks
+
+import troupe
+
+
+def test_the_example_learns_the_same_bits_alone_and_as_a_job():
+    words = (sys.executable, ROOT / "examples/python/regression.py")
+    alone = run(*words, env=environment())
+    assert json.loads(alone.stdout) == pytest.approx(range(8), abs=0.01), alone.stderr
+    assert run(TROUPE, "run", "-n", 3, "--", *words, env=environment()).stdout == f"[0] {alone.stdout}"
+
+
+def trains(node, victim="", folder=""):
+    count = [0]
+
+    def load(state):
+        count[0] = int(state)
+
+    loop = troupe.Training(
+        node,
+        {"w": np.ones(3000, "f4")},
+        samples=50,
+        batch=10,
+        epochs=6,
+        slices=3,
+        optimizer=troupe.Optimizer("adam"),
+        tables=[troupe.Table("t", 2)],
+        snapshot_interval=0.001,
+        save_state=lambda: b"%d" % count[0],
+        load_state=load,
+        checkpoints=troupe.Checkpoints(folder),
+    )
+    for step in loop:
+        if step.index == 17 and victim in (str(node.rank), "all"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        count[0] += 1
+        step.adjust(rate=1 / count[0])
+        for part in step.slices:
+            rows = loop.rows("t", part.samples)
+            part.gradients()[:] = loop.weights() * np.random.default_rng(part.seed).random(3000, "f4")
+            part.add_rows("t", part.samples, rows + 1)
+            part.report(rows.sum())
+    total = loop.evaluate(50, 7, lambda samples: [loop.rows("t", samples).sum(), len(samples)])
+    print("result", loop.weights().sum(), total, count, loop.progress.loss)
+
+
+def results(output):
+    return set(re.findall("result.*", output))
+
+
+def test_a_loss_and_a_restart_change_nothing(tmp_path):
+    (expected,) = results(on_ranks(1, trains))
+    assert "50.0] [30]" in expected
+    assert results(on_ranks(3, trains, 0)) == {expected}
+    assert launch(2, trains, "all", tmp_path).returncode == 1
+    assert list(tmp_path.glob("step-*"))
+    assert results(on_ranks(3, trains, "", tmp_path)) == {expected}
+
+
+def raises(node):
+    if node.rank == 2:
+        return troupe.host_shard(node)
+    for step in troupe.Training(node, {"w": np.ones(3, "f4")}, samples=9, batch=2):
+        assert (node.rank, step.index) != (1, 2), "the first cause"
+        for part in step.slices:
+            part.report(0)
+
+
+def test_an_exception_in_one_loop_ends_the_run():
+    done = launch(3, raises)
+    assert done.returncode == 1
+    assert "the first cause" in done.stderr
+    assert "rank 1 has gone: its loop ended after 2 of 5 steps" in done.stderr
+
+
+def test_mistakes_are_errors_and_views_outlast_the_run(node):
+    with pytest.raises(troupe.Error, match="needs float32"):
+        troupe.Training(node, {"w": np.ones(3)}, samples=2, batch=1)
+    loop = troupe.Training(node, {"w": np.ones(3, "f4")}, samples=2, batch=1)
+    (part,) = loop.next().slices
+    with pytest.raises(troupe.Error, match="has not been reported"):
+        loop.next()
+    weights, slope = loop.weight("w"), part.gradient("w")
+    with pytest.raises(ValueError, match="read-only"):
+        weights[0] = 0
+    slope += 100
+    part.report(0)
+    loop.next()
+    with pytest.raises(troupe.Error, match="step is over"):
+        part.report(0)
+    with pytest.raises(ZeroDivisionError):
+        loop.evaluate(1, 1, lambda _: [1 / 0])
+    node.close()
+    del loop, part
+    gc.collect()
+    assert (weights.tolist(), slope.sum()) == ([0, 0, 0], 300)
