@@ -94,14 +94,17 @@ def test_a_type_that_cannot_travel_is_a_readable_compile_error(declaration):
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )
-def test_snippets_are_cut_from_code_that_is_compiled(page):
+@pytest.mark.parametrize(
+    ("language", "names", "comment"), [("cpp", "*.[ch]pp", "//"), ("python", "*.py", "# ")]
+)
+def test_snippets_are_cut_from_code_that_runs(page, language, names, comment):
     def squeezed(code):
-        return "".join(re.sub(r"//.*", "", code).split())
+        return "".join(re.sub(f"{comment}.*", "", code).split())
 
-    files = [file for folder in ("examples", "tests") for file in (ROOT / folder).rglob("*.[ch]pp")]
-    compiled = squeezed("\n".join(file.read_text() for file in files))
-    for snippet in re.findall(r"```cpp\n(.*?)```", page.read_text(), re.S):
-        assert squeezed(snippet) in compiled, snippet
+    files = [file for folder in ("examples", "tests") for file in (ROOT / folder).rglob(names)]
+    code = squeezed("\n".join(file.read_text() for file in files))
+    for snippet in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S):
+        assert squeezed(snippet) in code, snippet
 
 
 def test_the_manuals_cmake_project_compiles_its_own_messages(tmp_path):

@@ -148,15 +148,8 @@ def main():
 def test_the_backend_matches_gloo(launcher):
     words = {
         "troupe": (TROUPE, "run", "-n", 3, "--", sys.executable),
-        "torchrun": (
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node",
-            3,
-            "--master-addr",
-            "127.0.0.1",
-        ),
+        # The host's own name does not resolve.
+        "torchrun": (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--local-addr=127.0.0.1"),
     }[launcher]
     with hosts(1) as (host,):
         done = run(*host.enter, *words, __file__, env=environment(GLOO_SOCKET_IFNAME="lo"))

@@ -72,7 +72,7 @@ def compare(
             optimizer.zero_grad()
             loss, _ = loss_of(plain, autocast)(data[first : first + BATCH])
             loss.backward()
-            norm = clip and nn.utils.clip_grad_norm_(plain.parameters(), clip).item()
+            norm = nn.utils.clip_grad_norm_(plain.parameters(), clip).item() if clip else 0
             expected += [loss.item(), norm]
             optimizer.step()
             if scheduler and (every == "step" or first + BATCH >= SAMPLES):
@@ -93,7 +93,7 @@ def compare(
         schedule_every=every,
         clip_norm=clip,
     )
-    found = [figure for progress in trainer for figure in (progress.loss, progress.norm)]
+    found = [figure for progress in trainer for figure in (progress.loss, progress.norm or 0)]
     assert found == pytest.approx(expected, rel=within)
     torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=within, atol=within)
     assert model.head.weight is model.embed.weight and (model.unused == 1).all()

@@ -15,6 +15,11 @@ from ranks import environment, launch, on_ranks
 import troupe
 
 
+def test_the_first_program():
+    words = (sys.executable, ROOT / "examples/python/allreduce.py")
+    assert "[1] rank 1 of 2 has 2.0" in run(TROUPE, "run", "-n", 2, "--", *words, env=environment()).stdout
+
+
 def test_the_example_learns_the_same_bits_alone_and_as_a_job():
     words = (sys.executable, ROOT / "examples/python/regression.py")
     alone = run(*words, env=environment())
