@@ -13,7 +13,7 @@ SIZES = {"4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 <<
 
 
 def job(*words: object) -> list[dict[str, Any]]:
-    program = ("env", "GLOO_SOCKET_IFNAME=lo", sys.executable, HERE / "torch_job.py", *words)
+    program = ("env", "GLOO_SOCKET_IFNAME=lo", sys.executable, HERE / "peers/torch_job.py", *words)
     return records_of(*on_loopback_only(TROUPE, "run", "-n", 2, "--", *program))
 
 

@@ -127,6 +127,9 @@ nb::object call_group(const held_group& self, std::string_view name, nb::handle 
                   .lengths = std::move(lengths)};
   try {
     call.op = read_op(op);
+    if (input.is_none() && call.kind != collective::barrier && call.kind != collective::scatter) {
+      refuse("None is no array");
+    }
     call.input = borrow(input);
     call.output = borrow(output);
   } catch (const error& failure) {

@@ -19,6 +19,12 @@ std::optional<argument_value> first_fit(nb::handle value) {
   return std::nullopt;
 }
 
+void check_class(nb::handle given, const char* name) {
+  if (!nb::isinstance(given, nb::module_::import_("troupe").attr(name))) {
+    refuse("{} is given where a troupe.{} belongs", nb::repr(given).c_str(), name);
+  }
+}
+
 }  // namespace
 
 duration to_duration(double seconds) {
@@ -59,6 +65,7 @@ std::optional<optimizer_options> read_optimizer(nb::handle optimizer) {
   if (optimizer.is_none()) {
     return std::nullopt;
   }
+  check_class(optimizer, "Optimizer");
   return optimizer_options{
       .type = field<std::string>(optimizer, "type"),
       .rate = field<double>(optimizer, "rate"),
@@ -72,6 +79,7 @@ std::optional<optimizer_options> read_optimizer(nb::handle optimizer) {
 }
 
 table_options read_table(nb::handle table) {
+  check_class(table, "Table");
   return {.name = field<std::string>(table, "name"),
           .width = field<std::int64_t>(table, "width"),
           .seed = field<std::uint64_t>(table, "seed"),
@@ -84,6 +92,7 @@ checkpoint_options read_checkpoints(nb::handle checkpoints) {
   if (checkpoints.is_none()) {
     return {};
   }
+  check_class(checkpoints, "Checkpoints");
   const auto path =
       nb::cast<nb::bytes>(nb::module_::import_("os").attr("fsencode")(checkpoints.attr("folder")));
   return {.folder = std::string{path.c_str(), path.size()},

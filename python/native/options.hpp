@@ -4,7 +4,6 @@
 
 #include <troupe/actors/checkpoints/options.hpp>
 #include <troupe/actors/parameters/options.hpp>
-#include <troupe/messages/spelling.hpp>
 #include <troupe/python/native/interpreter.hpp>
 #include <troupe/runtime/time.hpp>
 
@@ -33,7 +32,7 @@ template <class Choice>
                             const std::vector<std::string>& names) {
   const auto found = std::ranges::find(names, name);
   if (found == names.end()) {
-    refuse("unknown {} '{}'{}", what, name, suggest(name, names));
+    refuse("unknown {} '{}'; the choices are {}", what, name, fmt::join(names, ", "));
   }
   return static_cast<Choice>(found - names.begin());
 }

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import Any, SupportsFloat, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
@@ -30,3 +30,10 @@ def as_keys(keys: ArrayLike) -> NDArray[np.uint64]:
 def as_spec(shape: int | Iterable[int], dtype: DTypeLike) -> tuple[str, list[int]]:
     name = "bfloat16" if str(dtype) == "bfloat16" else np.dtype(dtype).name
     return name, list(shape) if isinstance(shape, Iterable) else [shape]
+
+
+def as_sums(metrics: Iterable[SupportsFloat]) -> list[float]:
+    try:
+        return [float(total) for total in metrics]
+    except (TypeError, ValueError, RuntimeError):
+        raise Error(f"'metrics' must give a list of numbers, not {metrics!r}") from None

@@ -61,9 +61,10 @@ class Device:
     def read(self, name: str) -> Array:
         return self._native.read(name)
 
-    def run(self, operators: Iterable[Operator], /, **arrays: Array) -> None:
+    def run(self, operators: Operator | Iterable[Operator], /, **arrays: Array) -> None:
         """Runs them in order. They read and write `arrays` as if those were variables."""
-        self._native.run([operator._native for operator in operators], arrays)
+        listed = [operators] if isinstance(operators, Operator) else operators
+        self._native.run([operator._native for operator in listed], arrays)
 
     def close(self) -> None:
         """Frees the variables."""

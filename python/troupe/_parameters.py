@@ -42,7 +42,7 @@ class StartingPoint(NamedTuple):
 
 
 def serve_parameters(node: Node, *, wait: bool = True) -> None:
-    """Starts this node's shard, and waits until every trainer has come and left. It lives as long as the node."""
+    """Starts this node's shard, which lives as long as the node. Waits until all trainers have left."""
     _native.serve_parameters(node._native, wait)
 
 

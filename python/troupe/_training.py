@@ -11,7 +11,7 @@ from typing import Self, SupportsFloat
 from numpy.typing import ArrayLike
 
 from . import _native
-from ._arrays import Array, as_keys
+from ._arrays import Array, as_keys, as_sums
 from ._error import Error
 from ._node import Node
 from ._options import Checkpoints, NonFinite, Optimizer, Table
@@ -123,7 +123,9 @@ class Training:
         self._load_state = load_state
         self._step: Step | None = None
         node._adopt(self)
-        weakref.finalize(self, self._native.close).atexit = False  # A step that is left over keeps no run going.
+        weakref.finalize(
+            self, self._native.close
+        ).atexit = False  # A step that is left over keeps no run going.
 
     def next(self) -> Step | None:
         """Applies the last step, once all trainers have reported its slices. Gives the next, or None."""
@@ -167,9 +169,7 @@ class Training:
         All trainers call it between the same two steps.
         """
         return self._native.evaluate(
-            samples,
-            batch,
-            lambda first, count: [float(total) for total in metrics(range(first, first + count))],
+            samples, batch, lambda first, count: as_sums(metrics(range(first, first + count)))
         )
 
     @property

@@ -107,7 +107,7 @@ def bad_arrays(node):
             with pytest.raises(troupe.Error, match=named if node.rank == 1 else "rank 1"):
                 (made := world.allreduce(bad if node.rank == 1 else good, async_op=async_op)) and made.wait()
             assert_array_equal(good, 1)
-    with pytest.raises(troupe.Error, match="did you mean 'sum'"):
+    with pytest.raises(troupe.Error, match="'summ'; the choices are sum, "):
         world.allreduce(good, "summ")
     world.allreduce(good)
     assert_array_equal(good, 2)

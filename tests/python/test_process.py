@@ -99,7 +99,7 @@ def dies_before_its_child(node, pipe):
             os.close(os.open(pipe, os.O_RDONLY))  # Until the test is over.
             os._exit(0)
         os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.raises(troupe.Error, match="rank 1 .* was lost") as lost:
+    with pytest.raises(troupe.Error, match=r"rank 1 .* was lost") as lost:
         world.barrier()
     assert (lost.value.kind, world.shrink().members) == ("lost_peer", [0])
     node.recovered(1)
@@ -152,6 +152,19 @@ def test_bad_options_are_named():
         with pytest.raises(troupe.Error, match=named) as refusal:
             troupe.join(**options)
     assert pickle.loads(pickle.dumps(refusal.value)).kind == "invalid_argument"
+
+
+def test_arguments_of_the_wrong_class_are_named(node):
+    options = {"parameters": {"w": np.ones(1, "f4")}, "samples": 1, "batch": 1}
+    for call, named in (
+        (lambda: troupe.Group(node).allreduce(None), "None is no array"),
+        (lambda: troupe.Group(node).allreduce(np.ones(1), "mean"), "sum, average"),
+        (lambda: troupe.Training(node, **options, optimizer="adam"), "troupe.Optimizer"),
+        (lambda: troupe.Training(node, **options, tables=["words"]), "troupe.Table"),
+        (lambda: troupe.Training(node, **options, checkpoints="folder"), "troupe.Checkpoints"),
+    ):
+        with pytest.raises(troupe.Error, match=named):
+            call()
 
 
 def test_the_package_and_the_library_have_one_version():

@@ -102,6 +102,27 @@ def after_ddp(group, **options):
     return copy.deepcopy(model.state_dict())
 
 
+def check_calls_that_end_on_another_thread():
+    rank = dist.get_rank()
+    with torch.inference_mode():
+        parts = [torch.zeros(1) for _ in range(3)]
+        dist.all_gather(parts, torch.ones(1) * rank, async_op=True)
+    dist.barrier()
+    assert torch.cat(parts).tolist() == [0, 1, 2]
+
+    def reduce_again(done):
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+    # In turn, so that the first rank's callback is sure to run on the backend's thread.
+    token = torch.zeros(1)
+    if rank > 0:
+        dist.recv(token, rank - 1)
+    twice = dist.all_reduce(torch.ones(1), async_op=True).get_future().then(reduce_again)
+    if rank < 2:
+        dist.send(token, rank + 1)
+    assert twice.wait() == 9
+
+
 def check_what_it_lacks():
     values = torch.ones(2)
     other = (dist.get_rank() + 1) % 3
@@ -139,6 +160,7 @@ def main():
     strided = torch.ones(4, 6, requires_grad=True)
     assert dist.all_reduce(strided.t()[::2], async_op=True).get_future().wait()[0].sum() == 36
     assert strided.sum() == 48
+    check_calls_that_end_on_another_thread()
     check_what_it_lacks()
     dist.destroy_process_group()
     print("all agree")
@@ -149,7 +171,13 @@ def test_the_backend_matches_gloo(launcher):
     words = {
         "troupe": (TROUPE, "run", "-n", 3, "--", sys.executable),
         # The host's own name does not resolve.
-        "torchrun": (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3", "--local-addr=127.0.0.1"),
+        "torchrun": (
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=3",
+            "--local-addr=127.0.0.1",
+        ),
     }[launcher]
     with hosts(1) as (host,):
         done = run(*host.enter, *words, __file__, env=environment(GLOO_SOCKET_IFNAME="lo"))

@@ -86,6 +86,26 @@ def test_the_scheduler_dropout_buffers_and_workers_replay(tmp_path):
     assert results(on_ranks(3, trains, "", tmp_path)) == {expected}
 
 
+def flips_switches(node, victim=""):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 10))
+    options = {"batch": 8, "epochs": 2, "slices": 2, "scheduler": scheduler, "snapshot_interval": 1000}
+    for progress in Trainer(node, model, optimizer, Noisy(), lambda x: model(x).square().mean(), **options):
+        if progress.steps == 4:
+            model[0].requires_grad_(False)
+            model[1].eval()
+        if progress.steps == 7 and victim == str(node.rank):
+            os.kill(os.getpid(), signal.SIGKILL)
+    print("result", [values.tolist() for values in model.state_dict().values()])
+
+
+def test_frozen_layers_eval_modes_and_numpy_rates_go_back_with_the_run():
+    (expected,) = results(on_ranks(1, flips_switches))
+    assert results(on_ranks(2, flips_switches, 1)) == {expected}
+
+
 def differs(node):
     torch.manual_seed(node.rank)
     model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))

@@ -153,6 +153,29 @@ def test_batch_norm_statistics_are_those_of_the_first_slices(node):
     assert (total, count) == (pytest.approx(model.eval()(data).sum().item(), abs=1e-5), 12)
 
 
+def test_a_ported_loop_that_steps_the_scheduler_stops_early_or_samples(node):
+    model, data = nn.Linear(2, 1), torch.arange(20.0).view(10, 2)
+    optimizer = optim.SGD(model.parameters())
+    scheduler = schedules.StepLR(optimizer, 1)
+
+    def make():
+        return Trainer(node, model, optimizer, data, lambda x: model(x).mean(), batch=2, scheduler=scheduler)
+
+    with pytest.raises(troupe.Error, match="stepped the scheduler"):
+        for _ in make():
+            scheduler.step()
+    trainer, drawn = make(), set()
+    for progress in trainer:
+        with pytest.raises(troupe.Error, match="list of numbers"):
+            trainer.evaluate(data, torch.sum, batch=3)
+        assert trainer.evaluate(data, lambda x: [x.sum(), len(x)], batch=3) == [190, 10]
+        drawn.add(torch.rand(()).item())
+        if progress.steps == 3:
+            break
+    assert trainer.evaluate(data, lambda x: [x.sum(), len(x)], batch=3) == [190, 10]
+    assert len(drawn) == 3
+
+
 def stepped(optimizer):
     for parameter in optimizer.param_groups[0]["params"]:
         parameter.grad = torch.ones_like(parameter)
@@ -177,6 +200,11 @@ def stepped(optimizer):
         ("cannot be replayed", lambda m: {"dataset": iter([1])}),
         ("one element", lambda m: {"loss": m}),
         ("'weight' was changed in place", lambda m: setattr(m, "max_norm", 0.1)),
+        ("or moved", lambda m: {"loss": lambda x: m.double().float()(x).mean()}),
+        ("no parameter of this model", lambda m: {"model": copy.deepcopy(m)}),
+        ("no gradient", lambda m: {"loss": lambda x: m(x).mean().detach()}),
+        ("troupe.Checkpoints", lambda m: {"checkpoints": "folder"}),
+        ("plain data", lambda m: {"optimizer": optim.SGD([{"params": m.parameters(), "note": Network}])}),
         ("'weight' is sparse", lambda m: setattr(m, "sparse", True)),
         ("'late' has come", lambda m: {"loss": lambda x: m.register_buffer("late", x) or m(x).mean()}),
         ("not finite", lambda m: {"loss": lambda x: m(x).mean() / 0}),

@@ -58,10 +58,10 @@ def _readable(tensor: Tensor) -> Tensor:
     return _plain(tensor).contiguous() if tensor.is_cuda else _plain(tensor)
 
 
-def _writable(tensor: Tensor) -> tuple[Tensor, Epilogue]:
+def _writable(tensor: Tensor) -> tuple[Tensor, Epilogue | None]:
     stand_in = _readable(tensor)
     is_copy = tensor.is_cuda and not tensor.is_contiguous()
-    return stand_in, lambda _: is_copy and _plain(tensor).copy_(stand_in)
+    return stand_in, (lambda _: _plain(tensor).copy_(stand_in)) if is_copy else None
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:
@@ -105,6 +105,7 @@ class Backend(c10d.Backend):
         return "troupe"
 
     def barrier(self, options: Any) -> Operation:
+        self._waiters[None].catch_up()  # As on Gloo, earlier calls have written their outputs.
         return self._operation([]).add(self._group.barrier(async_op=options.asyncOp))
 
     def monitored_barrier(self, options: Any, wait_all_ranks: bool) -> NoReturn:
@@ -241,8 +242,8 @@ def _create(options: Any, _: object) -> Backend:
     ranks = options.global_ranks_in_group
     if not ranks and (node.rank, node.size) != (options.group_rank, options.group_size):
         raise Error(
-            f"init_process_group makes this rank {options.group_rank} of {options.group_size}, and its launcher "
-            f"rank {node.rank} of {node.size}; start it with torchrun or `troupe run`"
+            f"init_process_group makes this rank {options.group_rank} of {options.group_size}, and its "
+            f"launcher rank {node.rank} of {node.size}; start it with torchrun or `troupe run`"
         )
     return Backend(node, Group(node, ranks, name=options.group_id, timeout=options.timeout.total_seconds()))
 

@@ -1,6 +1,7 @@
 """Reads a Dataset's samples for the slices, ahead of time, and the same whenever a slice comes again."""
 
 import collections
+import contextlib
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,17 @@ def seed_generators(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed >> 32)
     torch.default_generator.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    python, numpy = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
 
 
 class Batches(Dataset[Any]):

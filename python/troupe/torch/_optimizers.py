@@ -67,6 +67,10 @@ class Rules:
         self._optimizer = optimizer
         self._scheduler = scheduler
         self._first = self._current()
+        self._position = self._scheduler_position()
+
+    def _scheduler_position(self) -> int | None:
+        return getattr(self._scheduler, "last_epoch", None)
 
     def _current(self) -> list[Optimizer]:
         groups = enumerate(self._optimizer.param_groups)
@@ -78,6 +82,8 @@ class Rules:
 
     def apply_to(self, step: Step, used: set[str]) -> None:
         """Passes on what the scheduler or the user has changed in the groups that are `used`."""
+        if self._scheduler_position() != self._position:
+            raise Error("the loop has stepped the scheduler, which the Trainer does itself")
         current = self._current()
         if len(current) != len(self._first):
             raise Error("the optimizer has got another group of parameters during the run")
@@ -91,6 +97,7 @@ class Rules:
         if self._scheduler is not None:
             self._optimizer._opt_called = True  # type: ignore[attr-defined]  # Else the scheduler warns.
             self._scheduler.step()
+            self._position = self._scheduler_position()
 
     def state_dict(self) -> dict[str, Any]:
         groups = [
@@ -104,5 +111,6 @@ class Rules:
             raise Error("only one of the checkpoint and this run has a scheduler")
         if self._scheduler is not None:
             self._scheduler.load_state_dict(state["scheduler"])
+            self._position = self._scheduler_position()
         for group, stored in zip(self._optimizer.param_groups, state["groups"], strict=True):
             group.update(stored)

@@ -1,8 +1,6 @@
 """A training run around any `nn.Module`."""
 
 import dataclasses
-import io
-import pickle
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, Literal, SupportsFloat
 
@@ -11,14 +9,16 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import IterableDataset, default_collate
 
+from .._arrays import as_sums
 from .._error import Error
 from .._node import Node
 from .._options import Checkpoints, NonFinite
 from .._slices import Slice, Step
 from .._training import Progress, SavedCheckpoint, Training
 from ._buffers import Buffers
-from ._feed import Batches, Collate, Feed, seed_generators
+from ._feed import Batches, Collate, Feed, generators_kept, seed_generators
 from ._optimizers import Rules
+from ._state import pack, unpack
 from ._weights import Weights
 
 Loss = Callable[[Any], Tensor | tuple[Tensor, SupportsFloat]]
@@ -52,7 +52,7 @@ class Trainer:
         clip_norm: float | None = None,
         non_finite: NonFinite = "error",
         num_workers: int = 0,
-        collate_fn: Collate = default_collate,
+        collate_fn: Collate | None = None,
         checkpoints: Checkpoints | None = None,
         checkpoint_every: int = 0,
         min_trainers: int = 0,
@@ -71,17 +71,24 @@ class Trainer:
             )
         if schedule_every not in ("step", "epoch"):
             raise Error(f"'schedule_every' is {schedule_every!r}, and must be 'step' or 'epoch'")
+        if not isinstance(checkpoints, Checkpoints | None):
+            raise Error(f"{checkpoints!r} is given where a troupe.Checkpoints belongs")
         if num_workers < 0:
             raise Error("'num_workers' cannot be negative")
         self._model = model
         self._loss = loss
-        self._collate = collate_fn
+        self._collate = collate_fn or default_collate
         self._schedule_every = schedule_every
         self._rules = Rules(optimizer, scheduler)
         self._weights = Weights(model, self._rules.parameters())
         self._groups = {rule.group for rule in self._weights.rules.values()}
         self._buffers = Buffers(model)
-        self._check_state()
+        self._stateful: dict[str, Rules | Buffers | Weights] = {
+            "rules": self._rules,
+            "buffers": self._buffers,
+            "switches": self._weights,
+        }
+        self._has_left = False
 
         device = self._weights.device
         kept = checkpoints or Checkpoints("")
@@ -109,7 +116,7 @@ class Trainer:
             snapshot_interval=snapshot_interval,
         )
         self._weights.attach(self._run)
-        self._feed: Feed | None = Feed(self._run, Batches(dataset, collate_fn), num_workers)
+        self._feed: Feed | None = Feed(self._run, Batches(dataset, self._collate), num_workers)
         node._adopt(self)
 
     def __iter__(self) -> Iterator[Progress]:
@@ -127,7 +134,7 @@ class Trainer:
                     break
                 self._take(step, feed, ends_epoch=(step.index + 1) % progress.steps_per_epoch == 0)
         except BaseException:
-            self._run.close()
+            self.close()
             raise
         finally:
             del feed  # Its workers end.
@@ -162,8 +169,10 @@ class Trainer:
         if not isinstance(mean, Tensor) or mean.numel() != 1:
             raise Error("the loss function must give a mean as a tensor of one element, or that and a count")
         weight = float(count)
-        if weight > 0 and mean.requires_grad:  # A mean of nothing is NaN.
-            mean.backward()  # type: ignore[no-untyped-call]
+        if weight > 0:  # A mean of nothing is NaN.
+            if not mean.requires_grad:
+                raise Error("the loss has no gradient; it is detached, or all its parameters are frozen")
+            mean.backward()
         self._weights.hand_over(part, weight)
         part.report(mean.item() * weight if weight else 0, weight)
 
@@ -172,16 +181,23 @@ class Trainer:
     ) -> list[float]:
         """The sums of `metrics` over a dataset's collated batches, in eval mode and without gradients.
 
-        The trainers share the work, so all call it at the same point of the loop, or after it.
+        The trainers share the work, so all call it at the same point of the loop, or after it. If the loop
+        was left early, each does all the work.
         """
         batches = Batches(dataset, self._collate)
+
+        def measure(part: range) -> list[float]:
+            return as_sums(metrics(batches[part.start, list(part)]))
+
         modes = {module: module.training for module in self._model.modules()}
         self._model.eval()
         try:
-            with torch.no_grad():
-                return self._run.evaluate(
-                    len(dataset), batch, lambda part: metrics(batches[part.start, list(part)])
-                )
+            with torch.no_grad(), generators_kept():
+                if not self._has_left:
+                    return self._run.evaluate(len(dataset), batch, measure)
+                samples = range(len(dataset))
+                sums = [measure(samples[first : first + batch]) for first in samples[::batch]]
+                return [sum(column) for column in zip(*sums, strict=True)]
         finally:
             for module, mode in modes.items():
                 module.training = mode
@@ -198,28 +214,14 @@ class Trainer:
 
     def close(self) -> None:
         """Ends the run. The model keeps the weights that it has reached."""
+        self._has_left = True
         self._run.close()
         self._weights.detach()
 
     def _save_state(self) -> bytes:
-        stream = io.BytesIO()
-        torch.save({"rules": self._rules.state_dict(), "buffers": self._buffers.state_dict()}, stream)
-        return stream.getvalue()
+        return pack({name: part.state_dict() for name, part in self._stateful.items()})
 
     def _load_state(self, data: bytes) -> None:
-        state = _unpack(data)
-        self._rules.load_state_dict(state["rules"])
-        self._buffers.load_state_dict(state["buffers"])
-
-    def _check_state(self) -> None:
-        try:
-            _unpack(self._save_state())
-        except (pickle.PickleError, AttributeError, TypeError) as cause:
-            raise Error(
-                "the scheduler's state_dict or the optimizer's groups hold more than plain data"
-            ) from cause
-
-
-def _unpack(data: bytes) -> Any:
-    """It runs no code, whoever has written the checkpoint."""
-    return torch.load(io.BytesIO(data), weights_only=True, map_location="cpu")
+        state = unpack(data)
+        for name, part in self._stateful.items():
+            part.load_state_dict(state[name])

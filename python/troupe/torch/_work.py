@@ -9,7 +9,6 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from .._error import Error
 from .._group import Parts, Work
 
 Epilogue = Callable[[Parts | None], object]
@@ -22,31 +21,39 @@ class Operation(dist.Work):
         super().__init__()
         self._outputs = outputs
         self._run_soon = run_soon
-        self._calls: list[tuple[Work, Epilogue]] = []
+        self._calls: list[tuple[Work, Epilogue | None]] = []
         self._lock = threading.Lock()
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
-    def add(self, made: Work | Parts | None, epilogue: Epilogue = lambda _: None) -> "Operation":
+    def add(self, made: Work | Parts | None, epilogue: Epilogue | None = None) -> "Operation":
         if isinstance(made, Work):
             self._calls.append((made, epilogue))
-        else:
+            if epilogue:  # The outputs are due even if nobody waits.
+                self._run_soon(self._finish)
+        elif epilogue:
             epilogue(made)
         return self
 
+    def _finish(self) -> None:
+        with contextlib.suppress(Exception):  # `wait` raises it again.
+            self.wait()
+
     def wait(self, timeout: timedelta | None = None) -> bool:
         for entry in self._calls.copy():
-            parts = entry[0].wait(timeout.total_seconds() if timeout else None)
+            call, epilogue = entry
+            parts = call.wait(timeout.total_seconds() if timeout else None)
             with self._lock:
                 if entry in self._calls:
-                    entry[1](parts)
+                    if epilogue:
+                        with torch.inference_mode():  # The outputs may have been made in it.
+                            epilogue(parts)
                     self._calls.remove(entry)
         return True
 
     def is_completed(self) -> bool:
         if not all(call.done() for call, _ in self._calls.copy()):
             return False
-        with contextlib.suppress(Error):  # `wait` raises it again.
-            self.wait()
+        self._finish()
         return True
 
     def result(self) -> list[torch.Tensor]:
@@ -71,7 +78,7 @@ class Operation(dist.Work):
 
 
 class Waiter:
-    """A thread that waits for calls in their order, for the sake of their futures."""
+    """A thread that waits for calls in their order, for the sake of their futures and epilogues."""
 
     def __init__(self) -> None:
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -79,9 +86,19 @@ class Waiter:
         self._start = threading.Lock()
 
     def run_soon(self, task: Callable[[], None]) -> None:
+        if self._thread is threading.current_thread():  # A future's callback, which may go on to wait for it.
+            task()
+            return
         if self._start.acquire(blocking=False):
             self._thread.start()
         self._tasks.put(task)
+
+    def catch_up(self) -> None:
+        """Returns when the tasks given so far have run."""
+        if self._thread.is_alive():
+            reached = threading.Event()
+            self.run_soon(reached.set)
+            reached.wait()
 
     def _serve(self) -> None:
         while task := self._tasks.get():

@@ -8,8 +8,8 @@ import time
 from typing import Any
 
 import torch
-from peers.torch_collectives import median_microseconds
 from torch import distributed, nn
+from torch_collectives import median_microseconds
 
 import troupe.torch
 
