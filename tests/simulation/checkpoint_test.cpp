@@ -98,7 +98,7 @@ BOOST_AUTO_TEST_CASE(a_kill_at_any_moment_resumes_on_any_layout_with_the_same_bi
   std::ignore = unbroken();
   cluster timed{{.nodes = 3}};
   timed.run([](node& home) { train_table_toy(home, saving()); });
-  constexpr int seeds = 120;
+  constexpr int seeds = 180;
   std::vector<std::pair<file_copies, std::int64_t>> wrecks;
   explore({.nodes = 3}, seeds, [&](cluster& job) {
     job.at(timed.elapsed() * job.seed() / seeds,

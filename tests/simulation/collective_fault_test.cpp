@@ -223,12 +223,14 @@ BOOST_AUTO_TEST_CASE(survivors_hear_of_a_loss_at_once_and_go_on) {
           break;
         }
       } else {
-        CHECK_CONTAINS(failure, "was lost");
         if (thrown_by([&] { world = world.shrink(); }) != "nothing was thrown") {
-          CHECK_THROWS("the launcher",
-                       home.barrier());  // This is the end of the broken link that was dropped.
+          // This is the end of the broken link that was dropped. It may hear of that first, or of the link.
+          const std::string dropped = "the job has dropped this node";
+          BOOST_TEST((contains(failure, "was lost") || contains(failure, dropped)), failure);
+          CHECK_THROWS(dropped, home.barrier());
           return;
         }
+        CHECK_CONTAINS(failure, "was lost");
         ++shrunk;
       }
     }

@@ -45,7 +45,8 @@ BOOST_AUTO_TEST_CASE(a_flag_or_an_option_overrides_its_variable) {
 BOOST_AUTO_TEST_CASE(an_unknown_or_bad_setting_is_named) {
   CHECK_THROWS("TROUPE_TSL is unknown; did you mean 'TROUPE_TLS'?", program_under({{"TROUPE_TSL", "x"}}));
   CHECK_THROWS("TROUPE_PORT is unknown", program_under({{"TROUPE_PORT", "7000"}}));
-  CHECK_THROWS("TROUPE_CONNECT_TIMEOUT: 5s is not from", program_under({{"TROUPE_CONNECT_TIMEOUT", "5s"}}));
+  CHECK_THROWS("TROUPE_CONNECT_TIMEOUT: '5s' is not a number of seconds",
+               program_under({{"TROUPE_CONNECT_TIMEOUT", "5s"}}));
   CHECK_THROWS("ports: '0-4' is not", program_under({}, {.ports = "0-4"}));
   CHECK_THROWS("given twice", program_under({{"TROUPE_TOKEN", "a"}, {"TROUPE_TOKEN_FILE", "b"}}));
   CHECK_THROWS("the secret is empty", trim_secret("\xEF\xBB\xBF \r\n"));
