@@ -10,6 +10,10 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 
 include(cmake/dependencies.cmake)
+find_package(CLI11 2 REQUIRED)
+find_package(nlohmann_json 3 REQUIRED)
+find_package(ZLIB REQUIRED)
+find_path(TROUPE_DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
 include(cmake/targets.cmake)
 
 add_library(troupe STATIC)
@@ -18,8 +22,8 @@ troupe_compile_options(troupe)
 target_compile_features(troupe PUBLIC cxx_std_20)
 target_link_libraries(troupe
   PUBLIC protobuf::libprotobuf CAF::core Threads::Threads
-  PRIVATE absl::flat_hash_map CAF::io hwy::hwy OpenSSL::SSL nlohmann_json::nlohmann_json prometheus::core
-    xxHash::xxhash)
+  PRIVATE absl::flat_hash_map CAF::io hwy::hwy OpenSSL::SSL $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+    prometheus::core xxHash::xxhash)
 
 foreach(layer IN ITEMS messages kernels runtime actors)
   troupe_add_layer(${layer})
@@ -28,6 +32,10 @@ include(cmake/cuda.cmake)
 add_subdirectory(cli)
 if(TROUPE_PYTHON)
   add_subdirectory(python)
+endif()
+
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  include(cmake/install.cmake)
 endif()
 
 if(TROUPE_BUILD_TESTS)

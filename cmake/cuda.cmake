@@ -32,4 +32,4 @@ add_custom_command(OUTPUT ${folder}/grid.o
 target_sources(troupe PRIVATE ${folder}/grid.o kernels/cuda/cublas.cpp kernels/cuda/cuda_driver.cpp)
 set_source_files_properties(kernels/cuda/cublas.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_DEFINITIONS
   "TROUPE_CUBLAS_FILE=\"libcublas.so.${CUDAToolkit_VERSION_MAJOR}\";TROUPE_CUDA_LIBRARY_DIR=\"${CUDAToolkit_LIBRARY_DIR}\"")
-target_link_libraries(troupe PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
+target_link_libraries(troupe PRIVATE $<BUILD_INTERFACE:CUDA::cudart_static> ${CMAKE_DL_LIBS})

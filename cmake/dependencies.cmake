@@ -1,18 +1,17 @@
-# Every dependency is a system package; `./dev` knows their Debian names.
+# What the libraries link. All are system packages, whose Debian names are in `dev` and in install.cmake.
 
 set(CMAKE_FIND_PACKAGE_TARGETS_GLOBAL ON)
 find_package(Threads REQUIRED)
 find_package(Protobuf REQUIRED)
 find_package(OpenSSL 3 REQUIRED)
-find_package(ZLIB REQUIRED)
 find_package(fmt REQUIRED)
-find_package(nlohmann_json 3 REQUIRED)
 find_package(hwy 1 REQUIRED)
-find_package(CLI11 2 REQUIRED)
 find_package(absl REQUIRED)
-find_path(TROUPE_DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
 
 function(troupe_import target library header)
+  if(TARGET ${target})
+    return()
+  endif()
   find_library(TROUPE_${library}_LIBRARY ${library} REQUIRED)
   find_path(TROUPE_${library}_INCLUDE ${header} REQUIRED)
   add_library(${target} UNKNOWN IMPORTED GLOBAL)

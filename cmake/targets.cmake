@@ -2,8 +2,8 @@
 
 # In the cache, so that a project that adds this one can call troupe_protos.
 set(TROUPE_INCLUDE_DIR ${PROJECT_BINARY_DIR}/include CACHE INTERNAL "")
-set(TROUPE_GENERATED_DIR ${PROJECT_BINARY_DIR}/generated CACHE INTERNAL "")
-file(MAKE_DIRECTORY ${TROUPE_INCLUDE_DIR}/troupe ${TROUPE_GENERATED_DIR})
+file(MAKE_DIRECTORY ${TROUPE_INCLUDE_DIR}/troupe)
+include(${CMAKE_CURRENT_LIST_DIR}/protos.cmake)
 
 function(troupe_compile_flags target)
   target_link_libraries(${target} PRIVATE fmt::fmt)
@@ -60,20 +60,6 @@ function(troupe_sources target folder)
   if(ARG_PUBLIC)
     target_sources(${target} PUBLIC FILE_SET HEADERS BASE_DIRS ${TROUPE_INCLUDE_DIR} FILES ${ARG_PUBLIC})
   endif()
-endfunction()
-
-# troupe_protos(TARGET ROOT files...) compiles ROOT/a/b.proto to a header included as <a/b.pb.h>.
-function(troupe_protos target root)
-  foreach(proto IN LISTS ARGN)
-    string(REGEX REPLACE "\\.proto$" ".pb" stem ${TROUPE_GENERATED_DIR}/${proto})
-    add_custom_command(OUTPUT ${stem}.cc ${stem}.h
-      COMMAND protobuf::protoc --cpp_out=${TROUPE_GENERATED_DIR} -I${root} -I${TROUPE_INCLUDE_DIR} ${root}/${proto}
-      DEPENDS ${root}/${proto}
-      COMMENT "Compiling ${proto}")
-    target_sources(${target} PRIVATE ${stem}.cc ${stem}.h)
-    set_source_files_properties(${stem}.cc TARGET_DIRECTORY ${target} PROPERTIES COMPILE_OPTIONS -w)
-  endforeach()
-  target_include_directories(${target} SYSTEM PUBLIC $<BUILD_INTERFACE:${TROUPE_GENERATED_DIR}>)
 endfunction()
 
 # troupe_program(NAME sources... [LINK libraries...])

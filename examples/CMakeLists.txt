@@ -29,3 +29,8 @@ if(TROUPE_TORCH_INCLUDE AND TROUPE_TORCH_LIBRARY AND TROUPE_C10_LIBRARY)
   target_compile_options(libtorch_cnn PRIVATE -idirafter${TROUPE_TORCH_INCLUDE})
   target_link_libraries(libtorch_cnn PRIVATE troupe::troupe ${TROUPE_TORCH_LIBRARY} ${TROUPE_C10_LIBRARY} ZLIB::ZLIB)
 endif()
+
+# The starter is a project of its own. Here it is only compiled, for the warnings and the linter.
+add_library(starter OBJECT starter/main.cpp starter/test.cpp)
+troupe_compile_flags(starter)
+target_link_libraries(starter PRIVATE troupe::testing Boost::unit_test_framework)

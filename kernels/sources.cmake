@@ -14,7 +14,7 @@ troupe_sources(troupe kernels
 add_library(troupe_layers STATIC)
 add_library(troupe::layers ALIAS troupe_layers)
 troupe_compile_options(troupe_layers)
-target_link_libraries(troupe_layers PUBLIC troupe PRIVATE oneDNN::dnnl ${OpenMP_CXX_LIBRARIES})
+target_link_libraries(troupe_layers PUBLIC troupe PRIVATE oneDNN::dnnl $<LINK_ONLY:OpenMP::OpenMP_CXX>)
 troupe_sources(troupe_layers kernels
   PUBLIC layers.hpp
   PRIVATE layers/activations.cpp layers/fully_connected.cpp layers/losses.cpp)

@@ -2,11 +2,8 @@
 
 #include <troupe/messages/array_view.hpp>
 #include <troupe/messages/fail.hpp>
+#include <troupe/messages/json.hpp>
 #include <troupe/messages/typestr.hpp>
-
-#include <nlohmann/json.hpp>
-
-#include <limits>
 
 namespace troupe {
 namespace {
@@ -29,25 +26,6 @@ const json& required_key(const json& object, const char* key) {
   return *value;
 }
 
-std::int64_t read_integer(const json& value, const char* key) {
-  if (!value.is_number_integer() ||
-      (value.is_number_unsigned() && value.get<std::uint64_t>() > std::numeric_limits<std::int64_t>::max())) {
-    refuse("'{}' must hold integers of at most 64 bits", key);
-  }
-  return value.get<std::int64_t>();
-}
-
-extents read_integers(const json& list, const char* key) {
-  if (!list.is_array()) {
-    refuse("'{}' must be a list", key);
-  }
-  extents values;
-  for (const json& value : list) {
-    values.push_back(read_integer(value, key));
-  }
-  return values;
-}
-
 element_type read_type(const json& typestr) {
   if (!typestr.is_string()) {
     refuse("'typestr' must be a string");
@@ -60,9 +38,6 @@ element_type read_type(const json& typestr) {
 }
 
 array_view read_view(const json& object, bool on_gpu) {
-  if (!object.is_object()) {
-    refuse("not a JSON object");
-  }
   const std::int64_t version = read_integer(required_key(object, "version"), "version");
   if (version < 2) {
     refuse("version {} is too old; 2 or later is needed", version);
@@ -98,7 +73,7 @@ array_view read_view(const json& object, bool on_gpu) {
 
 array_view parse(std::string_view text, bool on_gpu) {
   return explain_failure([] { return "array interface"; },
-                         [&] { return read_view(json::parse(text, nullptr, false), on_gpu); });
+                         [&] { return read_view(parse_json_object(text), on_gpu); });
 }
 
 }  // namespace

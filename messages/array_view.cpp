@@ -8,6 +8,8 @@
 namespace troupe {
 namespace {
 
+constexpr std::size_t max_dimensions = 64;  // As in NumPy.
+
 extents c_order_strides(const array_spec& spec) {
   extents strides(spec.shape.size());
   std::int64_t stride = size_of(spec.type);
@@ -94,6 +96,9 @@ void copy_strided(const array_view& source, const array_view& target) {
 }  // namespace
 
 std::int64_t array_spec::size() const {
+  if (shape.size() > max_dimensions) {
+    refuse("an array has {} dimensions, and the limit is {}", shape.size(), max_dimensions);
+  }
   // Lengths of 0 count as 1 for overflow, so that the strides of an empty array fit too.
   std::int64_t bytes = size_of(type);
   bool empty = false;

@@ -91,6 +91,9 @@ device_name read_name(std::string_view text) {
 }  // namespace
 
 device_name device_name::parse(std::string_view text) {
+  if (constexpr std::size_t longest = 1024; text.size() > longest) {
+    refuse("a device name has {} bytes, and the limit is {}", text.size(), longest);
+  }
   return explain_failure([&] { return fmt::format("device name '{}'", text); },
                          [&] { return read_name(text); });
 }

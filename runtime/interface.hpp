@@ -3,6 +3,7 @@
 // Typed interfaces of actors. CAF spells these differently from release to release; this is the one place
 // that spells them.
 
+#include <troupe/messages/error.hpp>
 #include <troupe/messages/message.hpp>
 
 #include <caf/allowed_unsafe_message_type.hpp>

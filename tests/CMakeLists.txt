@@ -25,6 +25,7 @@ foreach(folder IN ITEMS reference unit simulation network)
   endforeach()
 endforeach()
 
+add_subdirectory(fuzz)
 add_subdirectory(gpu)
 
 # The command and the examples, as real processes.

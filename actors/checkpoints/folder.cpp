@@ -1,5 +1,6 @@
 #include <troupe/actors/checkpoints/folder.hpp>
 #include <troupe/messages/fail.hpp>
+#include <troupe/messages/json.hpp>
 
 #include <algorithm>
 
@@ -31,6 +32,9 @@ bool is_ours(std::string_view name, std::string_view prefix, std::size_t tag = 0
 
 checkpoint verify_checkpoint(disk& files, const path& own_folder) {
   const path listing = own_folder / manifest::file_name;
+  if (const std::int64_t size = files.size(listing); size > max_json_bytes) {
+    refuse("{}: it has {} bytes, and the limit is {}", listing.string(), size, max_json_bytes);
+  }
   const std::vector<std::byte> text = files.read_all(listing);
   checkpoint found{
       own_folder,

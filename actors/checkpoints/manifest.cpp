@@ -1,7 +1,6 @@
 #include <troupe/actors/checkpoints/manifest.hpp>
 #include <troupe/messages/fail.hpp>
-
-#include <nlohmann/json.hpp>
+#include <troupe/messages/json.hpp>
 
 #include <set>
 
@@ -29,8 +28,8 @@ std::vector<manifest::entry> decode_entries(const json& list) {
   for (const json& item : list) {
     entries.push_back(
         {item.at("name"),
-         {parse_element_type(item.at("type").get<std::string>()), item.at("shape").get<extents>()},
-         item.at("version")});
+         {parse_element_type(item.at("type").get<std::string>()), read_integers(item.at("shape"), "shape")},
+         read_integer(item.at("version"), "version")});
     std::ignore = entries.back().spec.size();
   }
   return entries;
@@ -61,7 +60,9 @@ std::string manifest::encode() const {
                    {"tables", encode_entries(tables)},
                    {"files", listed}};
   const std::string rest = whole.dump(1).substr(1) + "\n";
-  return checksum_line(rest) + rest;
+  std::string text = checksum_line(rest) + rest;
+  explain_failure([] { return std::string{file_name}; }, [&] { check_json_limits(text); });
+  return text;
 }
 
 manifest manifest::decode(std::string_view text) {
@@ -69,13 +70,13 @@ manifest manifest::decode(std::string_view text) {
   if (text.substr(0, line_end) != checksum_line(text.substr(line_end))) {
     refuse("its checksum is wrong");
   }
-  const json whole = json::parse(text);
-  if (const int format = whole.at("format"); format != format_version) {
+  const json whole = parse_json_object(text);
+  if (const std::int64_t format = read_integer(whole.at("format"), "format"); format != format_version) {
     fail(errc::invalid_state, "it has format {}, and this release of Troupe reads format {}", format,
          format_version);
   }
-  manifest read{.step = whole.at("step"),
-                .slices = whole.at("slices"),
+  manifest read{.step = read_integer(whole.at("step"), "step"),
+                .slices = read_integer(whole.at("slices"), "slices"),
                 .settings = whole.at("settings"),
                 .parameters = decode_entries(whole.at("parameters")),
                 .tables = decode_entries(whole.at("tables"))};
@@ -83,7 +84,8 @@ manifest manifest::decode(std::string_view text) {
     if (name.find('/') != std::string::npos) {
       refuse("it lists '{}', which is outside its folder", name);
     }
-    read.files[name] = {digest.at("bytes"), std::stoull(digest.at("xxh3").get<std::string>(), nullptr, 16)};
+    read.files[name] = {read_integer(digest.at("bytes"), "bytes"),
+                        std::stoull(digest.at("xxh3").get<std::string>(), nullptr, 16)};
   }
   if (read.step < 0 || read.slices < 0 || read.files.size() < 2 ||
       !read.files.contains(std::string{state_file})) {

@@ -1,8 +1,8 @@
 #include <troupe/actors/checkpoints/safetensors.hpp>
 #include <troupe/messages/fail.hpp>
+#include <troupe/messages/json.hpp>
 #include <troupe/messages/writable_bytes.hpp>
 
-#include <nlohmann/json.hpp>
 #include <xxhash.h>
 
 #include <algorithm>
@@ -17,7 +17,6 @@ constexpr std::array<std::string_view, element_type_count> type_codes{
     "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "BF16", "F32", "F64"};
 
 constexpr std::size_t piece_size = std::size_t{4} << 20;
-constexpr std::int64_t max_header = 100'000'000;  // The format's own limit.
 
 class digester {
 public:
@@ -51,6 +50,8 @@ std::string header_of(std::span<const tensor_source> tensors) {
   }
   header += '}';
   header.resize((header.size() + 7) / 8 * 8, ' ');
+  explain_failure([&] { return fmt::format("listing {} tensors", tensors.size()); },
+                  [&] { check_json_limits(header); });
   return header;
 }
 
@@ -123,29 +124,31 @@ tensor_file::tensor_file(disk& files, std::filesystem::path file) : files_{&file
   const std::int64_t size = files.size(file_);
   std::int64_t length = 0;
   files.read(file_, 0, std::as_writable_bytes(std::span{&length, 1}));
-  if (length < 0 || length > std::min(max_header, size - 8)) {
+  if (length < 0 || length > std::min(max_json_bytes, size - 8)) {
     refuse("{}: its header claims {} bytes", file_.string(), length);
   }
   std::string header(length, '\0');
   files.read(file_, 8, std::as_writable_bytes(std::span{header}));
-  explain_failure([&] { return file_.string(); },
-                  [&] {
-                    const nlohmann::json parsed = nlohmann::json::parse(header);
-                    for (const auto& [name, fields] : parsed.items()) {
-                      if (name == "__metadata__") {
-                        continue;
-                      }
-                      const auto* code = std::ranges::find(type_codes, fields.at("dtype").get<std::string>());
-                      const auto [first, end] = fields.at("data_offsets").get<std::array<std::int64_t, 2>>();
-                      const array_spec spec{static_cast<element_type>(code - type_codes.begin()),
-                                            fields.at("shape").get<extents>()};
-                      if (code == type_codes.end() || first < 0 || end < first || end > size - 8 - length ||
-                          end - first != spec.size_bytes()) {
-                        refuse("tensor '{}' has an unknown type, or offsets that do not fit", name);
-                      }
-                      entries_.emplace(name, entry{spec, 8 + length + first});
-                    }
-                  });
+  explain_failure([&] { return file_.string(); }, [&] { read_entries(header, size); });
+}
+
+void tensor_file::read_entries(std::string_view header, std::int64_t file_size) {
+  const std::int64_t start = 8 + std::ssize(header);
+  const nlohmann::json parsed = parse_json_object(header);
+  for (const auto& [name, fields] : parsed.items()) {
+    if (name == "__metadata__") {
+      continue;
+    }
+    const auto* code = std::ranges::find(type_codes, fields.at("dtype").get<std::string>());
+    const extents offsets = read_integers(fields.at("data_offsets"), "data_offsets");
+    const array_spec spec{static_cast<element_type>(code - type_codes.begin()),
+                          read_integers(fields.at("shape"), "shape")};
+    if (code == type_codes.end() || offsets.size() != 2 || offsets[0] < 0 || offsets[1] < offsets[0] ||
+        offsets[1] > file_size - start || offsets[1] - offsets[0] != spec.size_bytes()) {
+      refuse("tensor '{}' has an unknown type, or offsets that do not fit", name);
+    }
+    entries_.emplace(name, entry{spec, start + offsets[0]});
+  }
 }
 
 std::vector<std::string> tensor_file::names() const {

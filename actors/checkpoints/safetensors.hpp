@@ -58,6 +58,7 @@ private:
     std::int64_t offset;
   };
 
+  void read_entries(std::string_view header, std::int64_t file_size);
   [[nodiscard]] const entry& at(const std::string& name) const;
 
   disk* files_;

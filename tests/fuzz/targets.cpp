@@ -1,0 +1,147 @@
+#include <troupe/actors/checkpoints/manifest.hpp>
+#include <troupe/cli/data/array_file.hpp>
+#include <troupe/messages/device_name.hpp>
+#include <troupe/runtime/future_state.hpp>
+#include <troupe/runtime/lanes/framing.hpp>
+#include <troupe/runtime/links/handshake.hpp>
+#include <troupe/runtime/os/os_disk.hpp>
+#include <troupe/runtime/os/os_environment.hpp>
+
+#include <sys/mman.h>
+#include <tests/fuzz/targets.hpp>
+
+namespace troupe::test {
+namespace {
+
+void demand(bool holds, const char* what) {
+  if (!holds) {
+    throw std::logic_error{what};
+  }
+}
+
+/// The path of a file in memory that holds `contents`, until the next call.
+std::string file_with(std::string_view contents) {
+  static const int file = memfd_create("input", MFD_CLOEXEC);
+  demand(ftruncate(file, 0) == 0 && pwrite(file, contents.data(), contents.size(), 0) == std::ssize(contents),
+         "cannot write the input");
+  return fmt::format("/proc/self/fd/{}", file);
+}
+
+/// Gives a few bytes at a time, and takes all.
+class recorded_stream final : public stream {
+public:
+  explicit recorded_stream(std::string_view input) : rest_{input} {}
+
+  result<std::size_t> read(std::span<std::byte> target) override {
+    const std::size_t count =
+        rest_.copy(reinterpret_cast<char*>(target.data()), std::min(target.size(), 7UL));
+    rest_.remove_prefix(count);
+    return count;
+  }
+  result<std::size_t> write(std::span<const std::byte> source) override { return source.size(); }
+  void on_ready(std::function<void()> /*callback*/) override {}
+  [[nodiscard]] std::string local_host() const override { return {}; }
+
+private:
+  std::string_view rest_;
+};
+
+void fuzz_handshake(std::string_view input) {
+  static const auto home = make_os_environment();
+  result<bool> outcome = false;
+  for (const link_role role : {link_role::dialler, link_role::acceptor}) {
+    std::unique_ptr<stream> connection = std::make_unique<recorded_stream>(input);
+    handshake own{*home, role, "a secret", nullptr};
+    outcome = own.advance(connection);
+    demand(!own.succeeded(), "a stranger has passed the handshake");
+  }
+  std::ignore = outcome.value();
+}
+
+/// Its peer has shared one page, as segment 1.
+class silent_lane final : public lane {
+public:
+  [[nodiscard]] std::string_view name() const override { return "silent"; }
+  std::size_t write(std::span<const std::byte> bytes) override { return bytes.size(); }
+  void flush() override {}
+  [[nodiscard]] std::shared_ptr<const mapping> peer_segment(std::uint64_t id) override {
+    static const auto page = std::make_shared<const mapping>(make_memory_file(4096));
+    return id == 1 ? page : nullptr;
+  }
+};
+
+/// All that the frames hold, and then the refusal, if there is one.
+std::pair<std::string, result<void>> read_frames(std::string_view input, std::size_t piece) {
+  silent_lane pipe;
+  parcel_office office;
+  frame_reader reader;
+  std::string seen;
+  const auto note = [&](const frame& whole) {
+    seen += whole.header.SerializeAsString() + std::string{whole.body};
+    for (const array& values : whole.arrays) {
+      seen += fmt::format("{} {}", to_string(values.spec()), checksum_of(values.bytes()));
+    }
+  };
+  result<void> outcome = detail::attempt([&] {
+    for (std::size_t done = 0; done < input.size(); done += piece) {
+      reader.feed(pipe, std::as_bytes(std::span{input.substr(done, piece)}), office, note);
+    }
+  });
+  return {seen, outcome};
+}
+
+void fuzz_frames(std::string_view input) {
+  const auto [seen, outcome] = read_frames(input, input.size());
+  demand(read_frames(input, 3).first == seen, "the frames depend on how their bytes arrive");
+  outcome.value();
+}
+
+void fuzz_array_file(std::string_view input) {
+  cli::array_file file{file_with(input)};
+  file.read_into(array::allocate({element_type::float32, file.spec().shape}).writable());
+}
+
+void fuzz_safetensors(std::string_view input) {
+  os_disk files;
+  const tensor_file file{files, file_with(input)};
+  for (const std::string& name : file.names()) {
+    demand(file.spec(name).size_bytes() < std::ssize(input), "a tensor is larger than its file");
+    demand(bool{detail::attempt([&] { return file.read(name); })}, "a tensor is listed, and cannot be read");
+  }
+}
+
+/// The input is what follows the first line. No fuzzer would guess the checksum there.
+void fuzz_manifest(std::string_view input) {
+  const std::string rest = "\n" + std::string{input};
+  const std::string text =
+      fmt::format(R"({{"checksum": "{:016x}",{})", checksum_of(std::as_bytes(std::span{rest})), rest);
+  const std::string written = detail::attempt([&] { return manifest::decode(text); }).value().encode();
+  demand(manifest::decode(written).encode() == written, "a manifest changes when it is written and read");
+}
+
+void fuzz_array_json(std::string_view input) {
+  const array_view view = array_view::from_array_interface(input);
+  const array_view again = array_view::from_array_interface(view.to_array_interface());
+  demand(
+      again.data() == view.data() && again.spec() == view.spec() && again.contiguous() == view.contiguous(),
+      "a view changes when it is written and read");
+  std::ignore = array_view::from_cuda_array_interface(input);
+}
+
+void fuzz_device_name(std::string_view input) {
+  const device_name name = device_name::parse(input);
+  demand(device_name::parse(to_string(name)) == name, "a name changes when it is written and read");
+}
+
+}  // namespace
+
+const std::map<std::string, std::function<void(std::string_view)>>& fuzz_targets() {
+  // One reader takes IDX and NPY. They differ in the inputs that they start from.
+  static const std::map<std::string, std::function<void(std::string_view)>> targets{
+      {"handshake", fuzz_handshake},   {"frames", fuzz_frames},           {"idx", fuzz_array_file},
+      {"npy", fuzz_array_file},        {"safetensors", fuzz_safetensors}, {"manifest", fuzz_manifest},
+      {"array_json", fuzz_array_json}, {"device_name", fuzz_device_name}};
+  return targets;
+}
+
+}  // namespace troupe::test
