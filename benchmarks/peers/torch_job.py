@@ -13,7 +13,7 @@ from torch_collectives import median_microseconds
 
 import troupe.torch
 
-BATCH, WIDTH, WARM_UP, STEPS = 32, 2048, 5, 30
+BATCH, WIDTH, WARM_UP, STEPS = 32, 2048, 30, 45
 
 
 def network() -> tuple[Any, Any, Any]:

@@ -8,6 +8,7 @@ import troupe
 
 torch = pytest.importorskip("torch")
 Trainer = pytest.importorskip("troupe.torch").Trainer
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 nn, optim, schedules = torch.nn, torch.optim, torch.optim.lr_scheduler
 
 SAMPLES, BATCH, EPOCHS = 27, 11, 3  # In 4 slices of 3, 3, 3 and 2, and at last of 2, 1, 1 and 1.
@@ -134,6 +135,22 @@ def test_schedulers(node):
 def test_autocast(node):
     compare(node, SGD, autocast=True, within=2e-2)  # Each slice rounds its own gradients to 8 bits.
     compare(node, in_groups(optim.SGD, lr=0.001), autocast=True, slices=1, within=1e-4)
+
+
+def test_large_gradients_that_come_in_several_passes_or_not_at_all(node):
+    torch.manual_seed(0)
+    plain, data = nn.ModuleList([nn.Linear(256, 256), nn.Linear(256, 256)]), torch.randn(5, 256)
+    model = copy.deepcopy(plain)
+
+    def loss(layers, x):
+        x = layers[0](x).tanh()
+        return checkpoint(layers[0], x, use_reentrant=True).square().mean()
+
+    loss(plain, data).backward()
+    optim.SGD(plain.parameters(), 1, weight_decay=0.1).step()
+    optimizer = optim.SGD(model.parameters(), 1, weight_decay=0.1)
+    list(Trainer(node, model, optimizer, data, lambda x: loss(model, x), batch=5, slices=2))
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
 def test_batch_norm_statistics_are_those_of_the_first_slices(node):

@@ -17,6 +17,7 @@ from .._slices import Slice, Step
 from .._training import Progress, SavedCheckpoint, Training
 from ._buffers import Buffers
 from ._feed import Batches, Collate, Feed, generators_kept, seed_generators
+from ._gradients import differentiate
 from ._optimizers import Rules
 from ._state import pack, unpack
 from ._weights import Weights
@@ -169,11 +170,8 @@ class Trainer:
         if not isinstance(mean, Tensor) or mean.numel() != 1:
             raise Error("the loss function must give a mean as a tensor of one element, or that and a count")
         weight = float(count)
-        if weight > 0:  # A mean of nothing is NaN.
-            if not mean.requires_grad:
-                raise Error("the loss has no gradient; it is detached, or all its parameters are frozen")
-            mean.backward()
-        self._weights.hand_over(part, weight)
+        differentiate(mean, weight, self._weights.trained, part)
+        self._weights.forget_gradients()
         part.report(mean.item() * weight if weight else 0, weight)
 
     def evaluate(

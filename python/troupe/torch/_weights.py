@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from .._error import Error
 from .._options import Optimizer
-from .._slices import Slice
 from .._training import Training
 from ._buffers import raw
 
@@ -97,17 +96,3 @@ class Weights:
     def forget_gradients(self) -> None:
         for parameter in (*self.trained.values(), *self._fixed.values()):
             parameter.grad = None
-
-    def hand_over(self, part: Slice, weight: float) -> None:
-        """Turns the gradients of a mean into those of a sum, on their way to the slice's memory."""
-        part.skip_zeroing()
-        for name, parameter in self.trained.items():
-            target = torch.from_dlpack(part.gradient(name))
-            if parameter.grad is None:
-                target.zero_()
-                part.omit(name)
-            elif parameter.grad.is_sparse:
-                raise Error(f"the gradient of '{name}' is sparse; make it dense, or use a troupe.Table")
-            else:
-                torch.mul(parameter.grad, weight, out=target)
-        self.forget_gradients()
