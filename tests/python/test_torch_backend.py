@@ -160,6 +160,9 @@ def main():
     strided = torch.ones(4, 6, requires_grad=True)
     assert dist.all_reduce(strided.t()[::2], async_op=True).get_future().wait()[0].sum() == 36
     assert strided.sum() == 48
+    misaligned = torch.frombuffer(bytearray(9), dtype=torch.float32, offset=1).fill_(1)
+    dist.all_reduce(misaligned)
+    assert misaligned.tolist() == [3, 3]
     check_calls_that_end_on_another_thread()
     check_what_it_lacks()
     dist.destroy_process_group()

@@ -153,6 +153,13 @@ def test_large_gradients_that_come_in_several_passes_or_not_at_all(node):
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
 
+def test_weights_that_are_misaligned_as_in_a_mapped_file(node):
+    model = nn.Linear(2, 1)
+    model.bias.data = torch.frombuffer(bytearray(5), dtype=torch.float32, offset=1).fill_(3)
+    list(Trainer(node, model, optim.SGD(model.parameters(), 1), torch.ones(1, 2), model, batch=1))
+    assert model.bias.item() == 2
+
+
 def test_batch_norm_statistics_are_those_of_the_first_slices(node):
     torch.manual_seed(0)
     data, model = torch.randn(12, 3), nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1))

@@ -13,6 +13,7 @@ from torch._C import _distributed_c10d as c10d
 from .._error import Error
 from .._group import Group, Op, Parts
 from .._node import Node, join, open_nodes
+from ._tensors import usable
 from ._work import Epilogue, Operation, Waiter
 
 _OPS: dict[str, Op] = {
@@ -54,14 +55,12 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _readable(tensor: Tensor) -> Tensor:
-    """Troupe takes strided views only of host memory."""
-    return _plain(tensor).contiguous() if tensor.is_cuda else _plain(tensor)
+    return usable(_plain(tensor))
 
 
 def _writable(tensor: Tensor) -> tuple[Tensor, Epilogue | None]:
-    stand_in = _readable(tensor)
-    is_copy = tensor.is_cuda and not tensor.is_contiguous()
-    return stand_in, (lambda _: _plain(tensor).copy_(stand_in)) if is_copy else None
+    stand_in = usable(plain := _plain(tensor))
+    return stand_in, None if stand_in is plain else lambda _: plain.copy_(stand_in)
 
 
 def _joined(tensors: Sequence[Tensor]) -> Tensor:

@@ -7,11 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._error import Error
-
-
-def raw(tensor: Tensor) -> Tensor:
-    """Its bytes."""
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+from ._tensors import raw
 
 
 class Buffers:

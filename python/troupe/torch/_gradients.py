@@ -38,7 +38,9 @@ def differentiate(mean: Tensor, weight: float, parameters: Mapping[str, Tensor],
         with contextlib.ExitStack() as hooks:
             for name, parameter in parameters.items():
                 if parameter.requires_grad and parameter.numel() >= _LARGE:
-                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(functools.partial(move, name)))
+                    hooks.enter_context(
+                        parameter.register_post_accumulate_grad_hook(functools.partial(move, name))
+                    )
             mean.backward()
     for name, parameter in parameters.items():
         move(name, parameter)

@@ -20,6 +20,7 @@ from ._feed import Batches, Collate, Feed, generators_kept, seed_generators
 from ._gradients import differentiate
 from ._optimizers import Rules
 from ._state import pack, unpack
+from ._tensors import usable
 from ._weights import Weights
 
 Loss = Callable[[Any], Tensor | tuple[Tensor, SupportsFloat]]
@@ -96,7 +97,7 @@ class Trainer:
         settings = {**kept.settings, "frozen parameters and buffers (seed the model)": self._weights.digest()}
         self._run = Training(
             node,
-            self._weights.trained,
+            {name: usable(parameter) for name, parameter in self._weights.trained.items()},
             samples=len(dataset),
             batch=batch,
             epochs=epochs,

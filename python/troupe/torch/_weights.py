@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._error import Error
 from .._options import Optimizer
 from .._training import Training
-from ._buffers import raw
+from ._tensors import raw
 
 
 def _mark(parameter: Tensor) -> tuple[int, int]:
