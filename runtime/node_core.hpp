@@ -40,6 +40,7 @@ public:
   [[nodiscard]] static node_core& of(const node& handle);
   [[nodiscard]] node& handle() noexcept { return handle_; }
   [[nodiscard]] const std::shared_ptr<environment>& home() const noexcept { return home_; }
+  /// Its `id` needs the baton, and so does a copy: a head may learn that from its first member.
   [[nodiscard]] const job_settings& job() const noexcept { return job_; }
   [[nodiscard]] const node_options& options() const noexcept { return options_; }
   [[nodiscard]] const proto::Member& self() const noexcept { return self_; }

@@ -7,7 +7,7 @@
 
 namespace troupe {
 
-void round_table::add(request arrived) {
+void round_table::add(held_request arrived) {
   const proto::Exchange& body = arrived.content->body;
   if (body.trainer() == -1 && !body.has_push()) {
     onlookers_.push_back(std::move(arrived));
@@ -57,17 +57,17 @@ bool round_table::all_have_left() const {
   return std::ranges::all_of(trainers_, &seat::has_left);
 }
 
-std::vector<request> round_table::take_answerable() {
+std::vector<held_request> round_table::take_answerable() {
   std::int64_t slowest = std::numeric_limits<std::int64_t>::max();
   for (const seat& other : trainers_) {
     slowest = other.has_left() ? slowest : std::min(slowest, other.made);
   }
-  std::vector<request> taken = std::exchange(onlookers_, {});
+  std::vector<held_request> taken = std::exchange(onlookers_, {});
   for (seat& own : trainers_) {
     if (!own.is_at(stage::answerable) && !own.is_at(stage::over)) {
       continue;
     }
-    request& next = own.queue.front().held;
+    held_request& next = own.queue.front().held;
     const proto::Push& push = next.content->body.push();
     if (own.is_at(stage::over) && next.outcome && own.made - slowest > (push.meet() ? 0 : mode_.lag())) {
       continue;
@@ -91,8 +91,8 @@ std::vector<request> round_table::take_answerable() {
   return taken;
 }
 
-std::vector<request> round_table::take_all() {
-  std::vector<request> taken = std::exchange(onlookers_, {});
+std::vector<held_request> round_table::take_all() {
+  std::vector<held_request> taken = std::exchange(onlookers_, {});
   for (seat& own : trainers_) {
     for (entry& waiting : std::exchange(own.queue, {})) {
       taken.push_back(std::move(waiting.held));

@@ -12,7 +12,7 @@
 namespace troupe {
 
 /// A request that a shard has yet to answer.
-struct request {
+struct held_request {
   std::shared_ptr<exchange> content;
   std::function<void(result<message<proto::Exchanged>>)> reply;
   result<proto::Outcome> outcome = proto::Outcome{};  ///< Of its push, once that is over.
@@ -38,7 +38,7 @@ public:
       : mode_{mode}, voting_{voting}, trainers_(trainers) {}
 
   /// Throws if there is no such trainer, or it has left and this is a new push.
-  void add(request arrived);
+  void add(held_request arrived);
 
   /// The trainer makes no more pushes than it has sent. If it is `lost`, it brings no verdict either.
   void leave(int trainer, bool lost);
@@ -60,10 +60,10 @@ public:
   [[nodiscard]] std::int64_t last_answered(int trainer) const { return trainers_.at(trainer).last_answered; }
 
   /// At most one for each trainer, and all of those who only pull.
-  [[nodiscard]] std::vector<request> take_answerable();
+  [[nodiscard]] std::vector<held_request> take_answerable();
 
   /// Every request that is unanswered. The table is of no use afterwards.
-  [[nodiscard]] std::vector<request> take_all();
+  [[nodiscard]] std::vector<held_request> take_all();
 
   /// A round to vote on or to apply. Call `vote` or `finish` with it before anything else.
   [[nodiscard]] std::optional<update_round> next_round() const;
@@ -80,7 +80,7 @@ private:
   enum class stage : std::uint8_t { waiting, voted, decided, over, answerable };
 
   struct entry {
-    request held;
+    held_request held;
     stage now;
     std::uint64_t arrival;
     proto::Vote verdict;
@@ -112,7 +112,7 @@ private:
   consistency mode_;
   bool voting_;
   std::vector<seat> trainers_;
-  std::vector<request> onlookers_;
+  std::vector<held_request> onlookers_;
   std::uint64_t arrivals_ = 0;
 };
 

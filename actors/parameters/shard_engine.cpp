@@ -88,7 +88,7 @@ std::int64_t shard_engine::hold(bool held) {
 
 void shard_engine::halt(const error& cause, std::function<void()> done) {
   when_idle_ = [this, cause, done = std::move(done)] {
-    std::ranges::for_each(rounds_.take_all(), [&](const request& open) { open.reply(cause); });
+    std::ranges::for_each(rounds_.take_all(), [&](const held_request& open) { open.reply(cause); });
     std::ranges::for_each(vote_calls_, [&](const auto& open) { open.second.fail(cause); });
     std::ranges::for_each(observers_, [&](const auto& open) { open.second(cause); });
     done();
@@ -164,14 +164,14 @@ bool shard_engine::carry_out(const update_round& decided) {
       decided.pushes.empty() ? proto::Outcome{} : judge(decided, layout_->contents);
   rounds_.finish(decided, outcome);
   updates_ += decided.pushes.empty() ? 0 : 1;
-  std::vector<request> answered = rounds_.take_answerable();
+  std::vector<held_request> answered = rounds_.take_answerable();
   std::vector<observer> due = take_due_observers(answered);
   if (decided.pushes.empty() && answered.empty() && due.empty()) {
     return false;
   }
 
   std::vector<exchange*> readers;
-  for (const request& next : answered) {
+  for (const held_request& next : answered) {
     if (next.outcome && next.content->body.has_pull()) {
       readers.push_back(next.content.get());
     }
@@ -187,7 +187,7 @@ bool shard_engine::carry_out(const update_round& decided) {
                            shared =
                                decided.pushes.empty() ? "" : decided.pushes.front()->body.push().shared()] {
     finish();
-    for (const request& next : answered) {
+    for (const held_request& next : answered) {
       if (!next.outcome) {
         next.reply(next.outcome.failure());
         continue;
@@ -203,7 +203,7 @@ bool shard_engine::carry_out(const update_round& decided) {
   return true;
 }
 
-std::vector<shard_engine::observer> shard_engine::take_due_observers(std::span<const request> answered) {
+std::vector<shard_engine::observer> shard_engine::take_due_observers(std::span<const held_request> answered) {
   std::vector<observer> due;
   std::erase_if(observers_, [&](const std::pair<moment, observer>& armed) {
     const auto& [when, callback] = armed;
@@ -212,7 +212,7 @@ std::vector<shard_engine::observer> shard_engine::take_due_observers(std::span<c
                              : rounds_.last_answered(when.trainer) < when.after_push)) {
       return false;
     }
-    const auto failed = std::ranges::find_if(answered, [trainer = when.trainer](const request& next) {
+    const auto failed = std::ranges::find_if(answered, [trainer = when.trainer](const held_request& next) {
       return !next.outcome && next.content->body.trainer() == trainer;
     });
     failed != answered.end() && when.after_push != 0 ? callback(failed->outcome.failure())

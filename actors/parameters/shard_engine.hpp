@@ -61,7 +61,7 @@ private:
   /// Applies a round, if it has pushes, and serves the requests and observers that are due then. Returns
   /// whether there was anything to do.
   bool carry_out(const update_round& decided);
-  [[nodiscard]] std::vector<observer> take_due_observers(std::span<const request> answered);
+  [[nodiscard]] std::vector<observer> take_due_observers(std::span<const held_request> answered);
   void write(const std::string& file, shard_values<row_pages> values, const deferred<proto::Saved>& call);
   void submit(shard_work work, std::function<void()> done);
 

@@ -75,7 +75,7 @@ const std::string& launcher::address() const {
 
 pid_t launcher::start(child_command command) {
   const int local_rank = started_++;
-  job_settings job = node_core::of(home_).job();
+  job_settings job = node_access(home_)->job();
   job.rank = ranks_.first() + local_rank;
   job.size = ranks_.size();
   job.local_rank = ranks_.first_on_host() + local_rank;

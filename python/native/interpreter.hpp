@@ -71,7 +71,7 @@ public:
 
   /// Calls `work(T&)` without the GIL.
   template <class Work>
-  auto use(const Work& work) const {
+  auto use(const Work& work) const {  // NOLINT(modernize-use-nodiscard): some work gives nothing.
     check_not_forked();
     if (!object_) {
       fail(errc::invalid_state, "this object has been closed, or its node has left the job");

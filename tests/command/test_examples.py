@@ -107,6 +107,16 @@ def test_snippets_are_cut_from_code_that_runs(page, language, names, comment):
         assert squeezed(snippet) in code, snippet
 
 
+def test_no_two_headers_define_one_name():
+    """The linker would give both types one destructor, wherever the optimiser has not inlined it."""
+    layers = ("messages", "kernels", "runtime", "actors", "cli")
+    headers = [file.relative_to(ROOT) for layer in layers for file in (ROOT / layer).rglob("*.hpp")]
+    source = "".join(f"#include <troupe/{file}>\n" for file in headers if "cuda" not in file.parts)
+    folders = (f"-I{BUILD}/include", f"-I{BUILD}/generated")
+    done = run("c++", "-std=c++20", "-fsyntax-only", *folders, "-xc++", "-", input=source)
+    assert done.returncode == 0, done.stderr
+
+
 def test_the_manuals_cmake_project_compiles_its_own_messages(tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(
         re.search(r"```cmake\n(.*?)```", (ROOT / "docs/actors.md").read_text(), re.S)[1]

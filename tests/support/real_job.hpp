@@ -28,7 +28,7 @@ public:
                                                        .tls = tls})} {}
 
   [[nodiscard]] job_settings settings_for(int rank) const {
-    job_settings job = node_core::of(head_).job();
+    job_settings job = node_access(head_)->job();
     job.rank = rank;
     job.head = false;
     return job;

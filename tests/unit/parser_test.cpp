@@ -17,7 +17,7 @@ BOOST_AUTO_TEST_CASE(the_fuzzers_kept_inputs_are_taken_or_refused_as_their_names
   for (const auto& [name, target] : fuzz_targets()) {
     BOOST_TEST(!files.list(inputs / name).empty());
     for (const std::string& file : files.list(inputs / name)) {
-      BOOST_TEST_INFO_SCOPE(name + "/" + file);
+      BOOST_TEST_INFO_SCOPE(inputs / name / file);
       const std::vector<std::byte> bytes = files.read_all(inputs / name / file);
       const std::string_view input{reinterpret_cast<const char*>(bytes.data()), bytes.size()};
       if (file.starts_with("good-")) {
