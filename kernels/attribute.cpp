@@ -20,7 +20,7 @@ public:
 
   template <class T>
   [[nodiscard]] T single() const {
-    return std::visit([this](const auto& value) { return narrow<T>(value); }, given_.value);
+    return std::visit([this](const auto& value) { return this->narrow<T>(value); }, given_.value);
   }
 
   template <class Field>

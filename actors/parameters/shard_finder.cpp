@@ -103,13 +103,13 @@ future<std::shared_ptr<shard_set>> find_shards(node& given_home, const client_op
     found.push_back(find_shard(home, core.ready<std::uint64_t>(core.node_of_rank(rank).value()),
                                fmt::format("rank {}", rank), "shard"));
   }
-  const auto [trainer, trainers] = place_among_trainers(home, options);
+  const auto place = place_among_trainers(home, options);
   for (const std::string& address : options.addresses) {
     found.push_back(find_shard(home, core.reach(address), address, "shard at " + address));
   }
   return future_access::transform(
-      when_all(std::move(found)),
-      [&home, trainer = trainer, trainers = trainers](result<std::vector<shard_set::member>> all) {
+      when_all(std::move(found)), [&home, place](result<std::vector<shard_set::member>> all) {
+        const auto [trainer, trainers] = place;
         for (const shard_set::member& shard : all.value()) {
           if (std::ranges::count(all.value(), shard.node, &shard_set::member::node) > 1) {
             refuse("the shard on {} is listed twice", shard.label);
