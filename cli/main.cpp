@@ -60,7 +60,7 @@ void add_launch(CLI::App& command, launch_flags& flags) {
   add_text(command, "--join", flags.join, "HOST:PORT", "On any other host: the first one's address");
   command.get_option("--join")->excludes("--listen");
   add_count(command, "--hosts", flags.hosts, 1,
-            "The job starts when this many have come, with the first [default: 1]");
+            "The job starts when this many have come, with the first [default: 1; with --join, any number]");
   add_count(command, "--max-restarts", flags.max_restarts, 0,
             "How many of this host's processes are replaced if they die");
   add_settings(command, flags.settings);

@@ -166,7 +166,7 @@ int show_status(const status_flags& flags) {
   for (bool is_first = true; is_first || flags.watch; is_first = false) {
     home.sleep(is_first ? duration{} : status_interval);
     const result<message<proto::JobStatus>> job =
-        call_async(home, observer, message<proto::DescribeJob>{}).within(status_answer_limit).wait();
+        call_async(home, observer, message<proto::DescribeJob>{}).within(status_answer_limit).get_result();
     if (!job && job.failure().code() == errc::lost_peer) {
       const node_access core{home};
       if (const link* still = core->links().link_to(head)) {

@@ -72,7 +72,7 @@ void train(std::int64_t samples) {
        .epochs = 2,
        .slices = 4,
        .optimizer = {.type = "adam", .rate = 0.003},
-       .device = "cpu"}};
+       .shard_device = "cpu"}};
   std::vector<at::Tensor> weights;
   weights.reserve(names.size());
   for (const char* name : names) {

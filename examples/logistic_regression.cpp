@@ -73,7 +73,7 @@ void train(troupe::node& node, const record_files& data) {
   const std::vector<float> zeros(features + 1);
   troupe::training run{node,
                        {{"weights", zeros}},
-                       {.samples = data.size(),
+                       {.samples = std::ssize(data),
                         .batch = 64,
                         .epochs = 3,
                         .slices = 8,

@@ -189,7 +189,7 @@ std::vector<operator_descriptor> derive_backward(const operator_registry& regist
   std::vector<operation> operations;
   for (std::size_t position = 0; position < forward.size(); ++position) {
     for (int output = 0; output < forward[position].outputs_size(); ++output) {
-      if (forward[position].outputs(output) == temporary_name) {
+      if (forward[position].outputs(output) == detail::temporary_name) {
         forward[position].set_outputs(output, fmt::format("@KEPT@{}@{}", position, output));
       }
     }

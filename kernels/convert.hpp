@@ -39,11 +39,11 @@ template <class To, class From>
 TROUPE_HOST_DEVICE To convert(From value) {
   if constexpr (std::same_as<To, From>) {
     return value;
-  } else if constexpr (half_float<From>) {
+  } else if constexpr (detail::half_float<From>) {
     return convert<To>(static_cast<float>(value));
-  } else if constexpr (half_float<To> && std::same_as<From, float>) {
+  } else if constexpr (detail::half_float<To> && std::same_as<From, float>) {
     return To::from(value);
-  } else if constexpr (half_float<To>) {
+  } else if constexpr (detail::half_float<To>) {
     return To::from(round_to_odd(value));
   } else if constexpr (std::integral<To> && std::floating_point<From>) {
     using limits = std::numeric_limits<To>;

@@ -28,7 +28,7 @@ void check_names(const operator_schema& schema, const std::vector<argument>& arg
 std::vector<std::string> variables_for(const operator_schema::Slot& slot, const argument_value* given) {
   if (given == nullptr) {
     if (slot.temporary()) {
-      return {std::string{temporary_name}};
+      return {std::string{detail::temporary_name}};
     }
     if (!slot.optional()) {
       refuse("argument '{}' is missing", slot.name());

@@ -16,8 +16,12 @@ namespace troupe {
 using operator_schema = proto::OperatorSchema;
 using operator_descriptor = proto::OperatorDescriptor;
 
+namespace detail {
+
 /// Stands for a temporary output until the operator is instantiated.
 inline constexpr std::string_view temporary_name = "@TEMP@";
+
+}  // namespace detail
 
 /// Stands for an output that nobody wants.
 inline constexpr std::string_view unused_name = "@UNUSED@";

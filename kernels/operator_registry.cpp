@@ -17,7 +17,7 @@ operator_registry operator_registry::built_in() {
 }
 
 void operator_registry::add(operator_definition definition) {
-  check_schema(definition.schema);
+  detail::check_schema(definition.schema);
   std::string type = definition.schema.type();
   if (!definition.infer) {
     refuse("operator {} has no function that infers its outputs", type);
@@ -49,7 +49,7 @@ std::vector<operator_schema> operator_registry::schemas() const {
 operation operator_registry::instantiate(operator_descriptor descriptor) const {
   const auto& definition = find(descriptor.type());
   for (std::string& name : *descriptor.mutable_outputs()) {
-    if (name == temporary_name) {
+    if (name == detail::temporary_name) {
       name += fmt::format("{}@{}", descriptor.type(), temporaries_->fetch_add(1));
     }
   }

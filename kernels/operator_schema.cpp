@@ -90,7 +90,7 @@ schema_builder& schema_builder::attribute(std::string name, attribute_type type,
   return *this;
 }
 
-void check_schema(const operator_schema& schema) {
+void detail::check_schema(const operator_schema& schema) {
   explain_failure([&] { return fmt::format("the schema of operator '{}'", schema.type()); },
                   [&] { check_parts(schema); });
 }

@@ -43,7 +43,11 @@ private:
   operator_schema schema_;
 };
 
+namespace detail {
+
 /// Throws if the schema is incomplete, uses a name twice, or has a default that breaks its own rule.
 void check_schema(const operator_schema& schema);
+
+}  // namespace detail
 
 }  // namespace troupe

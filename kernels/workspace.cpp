@@ -196,7 +196,7 @@ array_view workspace::output_for(const std::string& name, array_spec spec, bool 
 void workspace::run(operator_descriptor descriptor) {
   std::vector<bool> scratch;  // Outputs that nobody can name later.
   for (const std::string& name : descriptor.outputs()) {
-    scratch.push_back(name == temporary_name || name == unused_name);
+    scratch.push_back(name == detail::temporary_name || name == unused_name);
   }
   const operation op = device_.operators.instantiate(std::move(descriptor));
   explain_failure([&] { return "operator " + op.type(); }, [&] { execute(op, scratch); });

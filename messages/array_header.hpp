@@ -14,7 +14,7 @@ inline void write_spec(const array_spec& spec, proto::ArrayHeader& header) {
 }
 
 [[nodiscard]] inline array_spec read_spec(const proto::ArrayHeader& header) {
-  if (header.type() >= element_type_count) {
+  if (header.type() >= detail::element_type_count) {
     refuse("an array has the unknown element type {}", header.type());
   }
   return {static_cast<element_type>(header.type()), {header.shape().begin(), header.shape().end()}};

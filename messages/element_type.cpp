@@ -10,13 +10,13 @@
 namespace troupe {
 namespace {
 
-constexpr std::array<std::string_view, element_type_count> names{"int8",    "int16",    "int32",   "int64",
-                                                                 "uint8",   "uint16",   "uint32",  "uint64",
-                                                                 "float16", "bfloat16", "float32", "float64"};
+constexpr std::array<std::string_view, detail::element_type_count> names{
+    "int8",   "int16",  "int32",   "int64",    "uint8",   "uint16",
+    "uint32", "uint64", "float16", "bfloat16", "float32", "float64"};
 
 // NumPy has no code for bfloat16.
-constexpr std::array<std::string_view, element_type_count> numpy_codes{"i1", "i2", "i4", "i8", "u1", "u2",
-                                                                       "u4", "u8", "f2", "",   "f4", "f8"};
+constexpr std::array<std::string_view, detail::element_type_count> numpy_codes{
+    "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "", "f4", "f8"};
 
 static_assert(std::endian::native == std::endian::little, "Troupe's wire and file formats are little-endian");
 

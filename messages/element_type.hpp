@@ -26,19 +26,23 @@ enum class element_type : std::uint8_t {
   float64,
 };
 
+namespace detail {
+
 inline constexpr int element_type_count = 12;
 
 template <class T>
 concept half_float = std::same_as<T, float16> || std::same_as<T, bfloat16>;
 
+}  // namespace detail
+
 /// A C++ type that arrays can hold. `std::byte` and `char` count as uint8.
 template <class T>
-concept element = (std::integral<T> && !std::same_as<T, bool> && sizeof(T) <= 8) || half_float<T> ||
+concept element = (std::integral<T> && !std::same_as<T, bool> && sizeof(T) <= 8) || detail::half_float<T> ||
                   std::same_as<T, float> || std::same_as<T, double> || std::same_as<T, std::byte>;
 
 template <element T>
 inline constexpr element_type element_type_of = [] {
-  if (half_float<T>) {
+  if (detail::half_float<T>) {
     return std::same_as<T, float16> ? element_type::float16 : element_type::bfloat16;
   }
   if (std::floating_point<T>) {

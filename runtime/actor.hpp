@@ -145,14 +145,24 @@ void send(node& home, const Interface& receiver, message<Request> request) {
 /// Ready when the actor has ended; it fails with the actor's first cause if that failed. It has no time
 /// limit.
 template <class... Signatures>
-[[nodiscard]] future<void> ended(node& home, const actor<Signatures...>& watched) {
+[[nodiscard]] future<void> await_end_async(node& home, const actor<Signatures...>& watched) {
   return detail::ended(home, detail::erase(watched));
+}
+
+template <class... Signatures>
+void await_end(node& home, const actor<Signatures...>& watched) {
+  detail::block_on([&] { return await_end_async(home, watched); });
 }
 
 /// Ends the actor normally, after the calls that this node has made to it. Ready when it has ended.
 template <class... Signatures>
-future<void> stop(node& home, const actor<Signatures...>& stopped) {
+[[nodiscard]] future<void> stop_async(node& home, const actor<Signatures...>& stopped) {
   return detail::stop(home, detail::erase(stopped));
+}
+
+template <class... Signatures>
+void stop(node& home, const actor<Signatures...>& stopped) {
+  detail::block_on([&] { return stop_async(home, stopped); });
 }
 
 /// The right to answer a call after its handler has returned. Use it only inside that actor.

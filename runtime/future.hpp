@@ -12,8 +12,8 @@
 
 namespace troupe {
 
-/// The outcome of an operation that is under way. It can be taken once: by a thread with `get` or `wait`, or
-/// by an actor with `then`.
+/// The outcome of an operation that is under way. It can be taken once: by a thread with `get` or
+/// `get_result`, or by an actor with `then`.
 ///
 /// The operation owns copies or shares of all the memory that it uses, so dropping, cancelling or timing out
 /// a future is always safe. None of the three undoes the operation, which may still take effect.
@@ -32,18 +32,18 @@ public:
 
   /// Blocks, working for the node meanwhile. Inside an actor that would be a deadlock, so there the result is
   /// an error.
-  result<T> wait() {
+  result<T> get_result() {
     if (result<void> waited = state().wait(); !waited) {
       return waited.failure();
     }
     return std::exchange(state_, nullptr)->take();
   }
 
-  /// Like `wait`, but throws the error.
-  T get() { return wait().value(); }
+  /// Like `get_result`, but throws the error.
+  T get() { return get_result().value(); }
 
   /// Fails with `errc::timed_out` unless it is ready within `limit`, in place of the node's usual timeout.
-  future&& within(duration limit) && {
+  future within(duration limit) && {
     state().limit(limit);
     return std::move(*this);
   }

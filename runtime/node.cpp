@@ -70,7 +70,7 @@ future<void> node::barrier_async() {
                                           });
 }
 
-future<loss> node::next_loss() {
+future<loss> node::next_loss_async() {
   return node_access(*this)->next_loss();
 }
 

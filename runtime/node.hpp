@@ -32,7 +32,7 @@ enum class topology : std::uint8_t {
 
 enum class log_level : std::uint8_t { debug, info, warning, error };
 
-/// Each that is set overrides the flag and the TROUPE_* variable of its name. docs/deploying.md lists them.
+/// Those that docs/deploying.md lists override a flag and a TROUPE_* variable, if they are set.
 struct node_options {
   std::optional<lane_choice> lane;
 
@@ -48,9 +48,9 @@ struct node_options {
   /// reached its job, and a job of one listens nowhere.
   std::string listen;
 
-  /// What the node must share with all that it has links to. The default is TROUPE_TOKEN, or else what
-  /// `token_file` holds, or else the user's own, from their config folder.
-  std::string secret;
+  /// The secret that the node shares with all that it has links to. The default is TROUPE_TOKEN, or else
+  /// what `token_file` holds, or else the user's own, from their config folder.
+  std::string token;
   std::string token_file;
   std::string tls;    ///< A folder with ca.crt, tls.crt and tls.key.
   std::string ports;  ///< FIRST-LAST, of which a member listens on one.
@@ -105,7 +105,10 @@ public:
   [[nodiscard]] future<void> barrier_async();
 
   /// The earliest loss that this function has not given yet. It has no time limit.
-  [[nodiscard]] future<loss> next_loss();
+  loss next_loss() {
+    return detail::block_on([&] { return next_loss_async(); });
+  }
+  [[nodiscard]] future<loss> next_loss_async();
 
   /// Declares that the job has made up for the loss of `rank`, so that the launcher does not count it as a
   /// failure.

@@ -38,7 +38,8 @@ void node_core::say_goodbye() {
   notice.body.set_reporter(self_.node());
   *notice.body.mutable_member() = self_;
   notice.body.set_left(true);
-  std::ignore = call_async(handle_, membership_of(handle_), std::move(notice)).within(goodbye_limit).wait();
+  std::ignore =
+      call_async(handle_, membership_of(handle_), std::move(notice)).within(goodbye_limit).get_result();
 
   const detail::baton_guard guard{home_.get()};
   const auto alone = [this] { return links_->open_links().empty(); };

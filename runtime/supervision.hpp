@@ -83,7 +83,7 @@ typename State::interface spawn_on(node& home, int rank, message<typename State:
 }
 
 /// Starts an actor under `name`, and starts it afresh from the same arguments when it fails or its node is
-/// lost. The handle follows the restarts. When they run out, calls and `ended` fail with the first cause.
+/// lost. The handle follows the restarts. When they run out, calls and `await_end` fail with the first cause.
 /// On a thread it throws if the name is taken. The actor is stopped when this node goes.
 template <class State>
 typename State::interface supervise(node& home, const std::string& name,

@@ -13,7 +13,7 @@ namespace troupe {
 namespace {
 
 /// In the order of element_type.
-constexpr std::array<std::string_view, element_type_count> type_codes{
+constexpr std::array<std::string_view, detail::element_type_count> type_codes{
     "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "BF16", "F32", "F64"};
 
 constexpr std::size_t piece_size = std::size_t{4} << 20;

@@ -65,7 +65,7 @@ public:
     for (int rank = 0; rank < formed_.seats_size(); ++rank) {
       members_.emplace(
           rank, handle_at<group_member_actor>(self, from_proto(formed_.seats(rank).actor()), "group member"));
-      ended(self, members_.at(rank))
+      await_end_async(self, members_.at(rank))
           .then(
               self, [this, rank] { on_lost(rank, absence_of(rank)); },
               [this, rank](const error& cause) { on_lost(rank, cause); });

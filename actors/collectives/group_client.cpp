@@ -122,7 +122,7 @@ void group_client::leave() {
   }
   engine_->when_idle([&engine = *engine_, &home = home_->handle(), member = actors_->member] {
     engine.leave({errc::invalid_state, "this group has been shrunk; use the one that shrink returned"});
-    stop(home, member);
+    std::ignore = stop_async(home, member);
   });
 }
 
@@ -154,7 +154,7 @@ future<group> group_client::join(node_core& home, const Organiser& organiser, co
     const std::weak_ptr engine = client->engine_;
     client->engine_->start(formed, client->rank_, client->timeout_,
                            reports_to(coordinator, here, client->rank_, engine));
-    future_access::when_ready(ended(here, coordinator), [engine](const result<void>& outcome) {
+    future_access::when_ready(await_end_async(here, coordinator), [engine](const result<void>& outcome) {
       if (const auto alive = engine.lock()) {
         alive->fail(as_failure(outcome, "the coordinator"));
       }

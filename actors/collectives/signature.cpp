@@ -18,7 +18,7 @@ std::string to_string(const signature& call) {
     return call.refused ? text + " with bad arguments" : text;
   }
   if (call.reduces()) {
-    text += fmt::format(" ({})", reduce_op_names.at(static_cast<std::size_t>(call.op)));
+    text += fmt::format(" ({})", detail::reduce_op_names.at(static_cast<std::size_t>(call.op)));
   }
   const bool whole =
       call.kind == allreduce || call.kind == reduce || call.kind == broadcast || call.kind == transfer;

@@ -137,7 +137,7 @@ void device::run(std::span<const operator_descriptor> operators, std::span<const
       returned.push_back(&memory);
     }
   }
-  const outcome done = session_->submit(std::move(work), limit).wait();
+  const outcome done = session_->submit(std::move(work), limit).get_result();
   if (!done) {
     throw done.failure().during(to_string(info_.name));
   }

@@ -113,7 +113,7 @@ public:
         })} {
     add_devices(found, list_);
     for (proto::DeviceList::Device& entry : *list_.mutable_devices()) {
-      ended(self, handle_at<device_actor>(self, from_proto(entry.actor()), "device"))
+      await_end_async(self, handle_at<device_actor>(self, from_proto(entry.actor()), "device"))
           .then(self, [] {}, [&entry](const error& cause) { *entry.mutable_failure() = to_proto(cause); });
     }
   }

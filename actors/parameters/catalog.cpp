@@ -4,6 +4,17 @@
 #include <troupe/messages/spelling.hpp>
 
 namespace troupe {
+namespace {
+
+template <class Map>
+[[noreturn]] void fail_to_find(std::string_view kind, const std::string& name, const Map& among) {
+  std::vector<std::string> known;
+  std::ranges::transform(among, std::back_inserter(known), [](const auto& entry) { return entry.first; });
+  std::ranges::sort(known);
+  fail(errc::not_found, "unknown {} '{}'{}", kind, name, suggest(name, known));
+}
+
+}  // namespace
 
 catalog::catalog(proto::Catalog wire) : wire_{std::move(wire)}, segment_ends_(parameters()) {
   for (const proto::Catalog::Parameter& entry : wire_.parameters()) {
@@ -18,6 +29,9 @@ catalog::catalog(proto::Catalog wire) : wire_{std::move(wire)}, segment_ends_(pa
   for (const proto::Catalog::Table& entry : wire_.tables()) {
     tables_.emplace(entry.name(), tables_.size());
   }
+  for (int i = 0; i < wire_.optimizers_size(); ++i) {
+    groups_[wire_.optimizers(i).group()].push_back(i);
+  }
 }
 
 bool catalog::needs_votes() const {
@@ -29,13 +43,7 @@ void catalog::unknown(const std::string& name, bool table_wanted) const {
   if (parameters_.contains(name) || tables_.contains(name)) {
     refuse("'{}' is {}", name, table_wanted ? "not a table" : "a table, and its rows need keys");
   }
-  std::vector<std::string> known;
-  for (const auto& [other, index] : table_wanted ? tables_ : parameters_) {
-    known.push_back(other);
-  }
-  std::ranges::sort(known);
-  fail(errc::not_found, "unknown {} '{}'{}", table_wanted ? "table" : "parameter", name,
-       suggest(name, known));
+  fail_to_find(table_wanted ? "table" : "parameter", name, table_wanted ? tables_ : parameters_);
 }
 
 int catalog::parameter_named(const std::string& name) const {
@@ -50,6 +58,14 @@ int catalog::table_named(const std::string& name) const {
   const auto found = tables_.find(name);
   if (found == tables_.end()) {
     unknown(name, true);
+  }
+  return found->second;
+}
+
+std::span<const int> catalog::optimizers_in(const std::string& group) const {
+  const auto found = groups_.find(group);
+  if (found == groups_.end()) {
+    fail_to_find("group", group, groups_);
   }
   return found->second;
 }

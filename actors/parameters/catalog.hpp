@@ -57,6 +57,9 @@ public:
   [[nodiscard]] int table_named(const std::string& name) const;
   [[nodiscard]] bool is_table(const std::string& name) const { return tables_.contains(name); }
 
+  /// The optimizers' numbers. Throws likewise.
+  [[nodiscard]] std::span<const int> optimizers_in(const std::string& group) const;
+
   [[nodiscard]] array_spec rows_spec(int table, std::int64_t rows) const {
     return {element_type::float32, {rows, wire_.tables(table).width()}};
   }
@@ -88,7 +91,12 @@ private:
   std::vector<int> segment_ends_;
   std::unordered_map<std::string, int> parameters_;
   std::unordered_map<std::string, int> tables_;
+  std::unordered_map<std::string, std::vector<int>> groups_;
 };
+
+[[nodiscard]] inline consistency consistency_of(const proto::Catalog& wire) {
+  return consistency::parse(wire.consistency());
+}
 
 /// The type in which a shard keeps a parameter: 16-bit floats have float32 master weights.
 [[nodiscard]] constexpr element_type master_type(element_type type) {

@@ -29,13 +29,11 @@ int catalog_builder::add_optimizer(const std::string& name, const std::optional<
   const proto::Optimizer checked =
       explain_failure([&] { return fmt::format("the optimizer of '{}'", name); },
                       [&] { return check_optimizer(options.value_or(usual_), operators_, steps_); });
-  for (int known = 0; known < wire_.optimizers_size(); ++known) {
-    if (wire_.optimizers(known).SerializeAsString() == checked.SerializeAsString()) {
-      return known;
-    }
+  const auto [known, is_new] = optimizers_.try_emplace(checked.SerializeAsString(), wire_.optimizers_size());
+  if (is_new) {
+    *wire_.add_optimizers() = checked;
   }
-  *wire_.add_optimizers() = checked;
-  return wire_.optimizers_size() - 1;
+  return known->second;
 }
 
 void catalog_builder::add(const std::string& name, const array_spec& spec,

@@ -4,6 +4,7 @@
 #include <troupe/kernels/operator_registry.hpp>
 #include <troupe/messages/parameters.pb.h>
 
+#include <map>
 #include <optional>
 #include <set>
 #include <string>
@@ -34,6 +35,7 @@ private:
   std::optional<std::int64_t> steps_;
   proto::Catalog wire_;
   std::set<std::string> names_;
+  std::map<std::string, int> optimizers_;  // Their numbers, by their bytes.
 };
 
 }  // namespace troupe

@@ -109,7 +109,7 @@ future<void> parameter_client::session::install(const service_options& options) 
 
   const auto self = shared_from_this();
   const auto install = [self, service, term = own.term,
-                        device = options.device](const shard_set::source& from) mutable {
+                        device = options.shard_device](const shard_set::source& from) mutable {
     const manifest* found = self->keeper_ ? self->keeper_->found() : nullptr;
     service.set_first_step(found != nullptr ? found->step : 0);
     return self->shards_->install(service, term, device, from);
@@ -158,7 +158,7 @@ future<round_trip> parameter_client::session::push(const std::vector<gradient>& 
   body.add_partials()->set_position(shards_->trainer());
   body.mutable_partials(0)->set_weight(options.weight);
   const bool is_new = id > last_push_;
-  add_settings(body, contents.wire(),
+  add_settings(body, contents,
                shards_->service().body.first_step() + std::max<std::int64_t>(pushes_ - (is_new ? 0 : 1), 0),
                options.settings, devices_.operators());
   request_memory memory{porter_, gradient_buffers_};

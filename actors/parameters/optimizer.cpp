@@ -1,7 +1,6 @@
 #include <troupe/actors/parameters/optimizer.hpp>
 #include <troupe/kernels/attribute.hpp>
 #include <troupe/messages/fail.hpp>
-#include <troupe/messages/spelling.hpp>
 
 #include <algorithm>
 #include <cmath>
@@ -42,6 +41,13 @@ attribute_list check_settings(const operator_schema& schema, double rate,
     }
   }
   return checked;
+}
+
+double usual_rate(std::string_view type) {
+  if (type == "adam" || type == "adamw") {
+    return 0.001;
+  }
+  return type == "adadelta" ? 1 : 0.01;
 }
 
 void set_schedule(proto::Optimizer& checked, const optimizer_options& options,
@@ -107,10 +113,10 @@ proto::Optimizer check_optimizer(const optimizer_options& options, const operato
   }
   proto::Optimizer checked;
   checked.set_type(options.type);
-  checked.set_rate(options.rate);
+  checked.set_rate(options.rate.value_or(usual_rate(options.type)));
   checked.set_group(options.group);
   set_schedule(checked, options, steps);
-  for (const proto::Attribute& setting : check_settings(schema, options.rate, options.settings)) {
+  for (const proto::Attribute& setting : check_settings(schema, checked.rate(), options.settings)) {
     const attribute_rule& rule = *find_named(schema.attributes(), setting.name());
     if (!rule.has_default_value() || value_of(rule.default_value()).value != value_of(setting).value) {
       *checked.add_settings() = setting;
@@ -157,22 +163,26 @@ double rate_at(const proto::Optimizer& optimizer, std::int64_t step) {
   return optimizer.rate();
 }
 
-void add_settings(proto::Push& push, const proto::Catalog& catalog, std::int64_t step,
+void add_settings(proto::Push& push, const catalog& contents, std::int64_t step,
                   std::span<const group_settings> changes, const operator_registry& operators) {
-  for (const proto::Optimizer& optimizer : catalog.optimizers()) {
+  const auto& optimizers = contents.wire().optimizers();
+  for (const proto::Optimizer& optimizer : optimizers) {
     push.add_settings()->set_rate(rate_at(optimizer, step));
   }
   for (const auto& [group, settings] : changes) {
-    std::vector<std::string> groups;
-    for (int i = 0; i < catalog.optimizers_size(); ++i) {
-      if (groups.emplace_back(catalog.optimizers(i).group()) == group) {
-        change_settings(*push.mutable_settings(i), operators.at(catalog.optimizers(i).type()).schema,
-                        settings);
-      }
+    for (const int i : contents.optimizers_in(group)) {
+      change_settings(*push.mutable_settings(i), operators.at(optimizers[i].type()).schema, settings);
     }
-    if (std::ranges::count(groups, group) == 0) {
-      fail(errc::not_found, "unknown group '{}'{}", group, suggest(group, groups));
-    }
+  }
+}
+
+void check_change(const catalog& contents, std::int64_t step, const group_settings& change,
+                  const operator_registry& operators) {
+  for (const int i : contents.optimizers_in(change.group)) {
+    const proto::Optimizer& optimizer = contents.wire().optimizers(i);
+    proto::Push::Settings trial;
+    trial.set_rate(rate_at(optimizer, step));
+    change_settings(trial, operators.at(optimizer.type()).schema, change.settings);
   }
 }
 

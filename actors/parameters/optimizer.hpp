@@ -3,6 +3,7 @@
 // From a user's optimizer options to the operator of one step. kernels/operators/optimizers.cpp describes the
 // shape of operator that this relies on.
 
+#include <troupe/actors/parameters/catalog.hpp>
 #include <troupe/actors/parameters/options.hpp>
 #include <troupe/kernels/operator_registry.hpp>
 #include <troupe/messages/parameters.pb.h>
@@ -32,8 +33,12 @@ namespace troupe {
 [[nodiscard]] double rate_at(const proto::Optimizer& optimizer, std::int64_t step);
 
 /// Gives a push each optimizer's rate at `step`, with the caller's changes. Throws if one is not valid.
-void add_settings(proto::Push& push, const proto::Catalog& catalog, std::int64_t step,
+void add_settings(proto::Push& push, const catalog& contents, std::int64_t step,
                   std::span<const group_settings> changes, const operator_registry& operators);
+
+/// Throws as `add_settings` would, and looks at this group only.
+void check_change(const catalog& contents, std::int64_t step, const group_settings& change,
+                  const operator_registry& operators);
 
 struct optimizer_step {
   std::vector<std::string> variables;  ///< One for each of `optimizer_slots`.

@@ -24,7 +24,7 @@ struct optimizer_options {
   /// An optimizer operator: sgd, momentum, adagrad, adadelta, rmsprop, adam, adamw, or your own of the same
   /// shape.
   std::string type = "sgd";
-  double rate = 0.01;
+  std::optional<double> rate;  ///< By default 0.001 for adam and adamw, 1 for adadelta, and else 0.01.
   rate_schedule schedule = rate_schedule::constant;
   std::int64_t warm_up = 0;  ///< The first steps, in which the rate rises along a line.
   std::int64_t period = 0;   ///< In a `training`, 0 means the rest of the run for `cosine` and `linear`.

@@ -105,7 +105,7 @@ round_trip parameter_client::push_pull(const std::vector<gradient>& gradients,
     sent = own().is_ready() ? own().push(gradients, names, options, true)
                             : push_pull_async(gradients, names, options);
   }
-  result<round_trip> made = sent.wait();
+  result<round_trip> made = sent.get_result();
   if (!made) {  // The caller's gradients may still be in a link's queue.
     const node_access guard{own().home()};
     own().shards().recall_loans();
@@ -144,7 +144,7 @@ future<std::filesystem::path> parameter_client::save_async(const std::string& st
   return own().save(state);
 }
 
-future<starting_point> parameter_client::start_async() {
+future<starting_point> parameter_client::origin_async() {
   const node_access guard{own().home()};
   return own().in_turn(true, [&held = own()] {
     const message<proto::Service>& service = held.shards().service();

@@ -55,7 +55,7 @@ struct service_options {
   troupe::non_finite non_finite = non_finite::error;
 
   /// Where each shard keeps its parameters. The default is its node's best device for the optimizers.
-  std::string device;
+  std::string shard_device;
 
   /// If the folder has a checkpoint, its values replace those that were given.
   checkpoint_options checkpoints;
@@ -182,10 +182,10 @@ public:
   [[nodiscard]] future<std::filesystem::path> save_async(const std::string& state = {});
 
   /// Waits for the initialisation to end.
-  [[nodiscard]] starting_point start() {
-    return detail::block_on([&] { return start_async(); });
+  [[nodiscard]] starting_point origin() {
+    return detail::block_on([&] { return origin_async(); });
   }
-  [[nodiscard]] future<starting_point> start_async();
+  [[nodiscard]] future<starting_point> origin_async();
 
 private:
   class session;

@@ -41,8 +41,7 @@ shard_engine::shard_engine(actor_context& self, device_manager devices, const or
       store_{layout_,
              from.tables ? from.tables : std::make_shared<std::vector<row_store>>(std::move(values.tables)),
              std::move(values.versions)},
-      rounds_{service_.trainers(), consistency::parse(service_.catalog().consistency()),
-              layout_->contents.needs_votes()} {}
+      rounds_{service_.trainers(), consistency_of(service_.catalog()), layout_->contents.needs_votes()} {}
 
 void shard_engine::take(message<proto::Exchange> arrived, const deferred<proto::Exchanged>& call) {
   if (arrived.body.shard() != layout_->shard) {

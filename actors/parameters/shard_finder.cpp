@@ -63,7 +63,7 @@ future<void> serve_parameters_async(node& home) {
   }
   const auto over = std::make_shared<detail::future_state<void>>(core->home());
   const shard_actor shard = spawn_shard(home, [over] { over->complete({}); });
-  future_access::when_ready(ended(home, shard),
+  future_access::when_ready(await_end_async(home, shard),
                             [over](const result<void>& outcome) { over->complete(outcome); });
   detail::offer(home, offer_name, typeid(served),
                 [shard](node&, std::string_view, const std::vector<array>&) { return detail::erase(shard); });

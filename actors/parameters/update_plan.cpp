@@ -32,10 +32,11 @@ struct leaves {
   std::vector<double> weights;
 };
 
-/// The longest stretch from `first` on, without its arrays. `cursors` go forward through each push's spans.
-stretch find_stretch(int first, const update_round& pushed, const catalog& contents,
-                     std::span<const std::int64_t> versions, std::vector<int>& cursors) {
-  stretch found{.first = first, .end = contents.segment_end(first)};
+/// The longest stretch from `first` up to `end`, without its arrays. `cursors` go forward through each push's
+/// spans.
+stretch find_stretch(int first, int end, const update_round& pushed, std::span<const std::int64_t> versions,
+                     std::vector<int>& cursors) {
+  stretch found{.first = first, .end = end};
   for (std::size_t i = 0; i < cursors.size(); ++i) {
     const auto& spans = pushed.pushes[i]->body.push().spans();
     while (cursors[i] < spans.size() && spans[cursors[i]].end() <= first) {
@@ -132,8 +133,9 @@ update_plan::update_plan(const update_round& pushed, const catalog& contents, co
       ++first;
       continue;
     }
-    stretch next = find_stretch(first, pushed, contents, versions, cursors);
-    next.end = gap != omitted.end() ? std::min(next.end, *gap) : next.end;
+    const int end =
+        std::min(contents.segment_end(first), gap != omitted.end() ? *gap : contents.parameters());
+    stretch next = find_stretch(first, end, pushed, versions, cursors);
     first = next.end;
     next.elements = contents.elements(next.first, next.end).within(held);
     leaves contributed;

@@ -60,9 +60,8 @@ private:
     const proto::Service& current = custodian_.shards().service().body;
     // A step is a push of each trainer.
     const std::int64_t step =
-        current.first_step() + (consistency::parse(current.catalog().consistency()).is_sync()
-                                    ? updates
-                                    : updates / current.trainers());
+        current.first_step() +
+        (consistency_of(current.catalog()).is_sync() ? updates : updates / current.trainers());
     custodian_.capture(updates, updates, [this, updates, step](std::int64_t version) {
       service_.set_first_step(step);
       service_.set_version(version);
@@ -169,9 +168,10 @@ future<void> await_first_snapshot(node& home, const proto::Service& service) {
 }
 
 future<void> guard_ended(node& home, const proto::Service& service) {
-  return detail::future_access::chain(
-      find_guard(home, service),
-      [&own = node_core::of(home).handle()](const guard_actor& guard) { return ended(own, guard); });
+  return detail::future_access::chain(find_guard(home, service),
+                                      [&own = node_core::of(home).handle()](const guard_actor& guard) {
+                                        return await_end_async(own, guard);
+                                      });
 }
 
 }  // namespace troupe

@@ -76,7 +76,7 @@ future<proto::SavedCheckpoint> archive::finish(checkpoint_keeper::draft started,
   const std::int64_t step = started.step;
   future<std::filesystem::path> saved = in_turn<std::filesystem::path>(
       [keeper = keeper_, draft = std::make_shared<checkpoint_keeper::draft>(std::move(started)),
-       state = std::move(state), is_sync = consistency::parse(plan_->catalog().consistency()).is_sync()] {
+       state = std::move(state), is_sync = consistency_of(plan_->catalog()).is_sync()] {
         // Without sync a replay comes to other weights, which replace those of the same step.
         if (draft->step < keeper->newest_step() + (is_sync ? 1 : 0)) {
           return future_access::transform(keeper->discard(std::move(*draft)),

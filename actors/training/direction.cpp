@@ -247,7 +247,7 @@ void direction::assign_if_gathered() {
       most = std::max(most, seen.reached());
     }
   }
-  const bool is_sync = consistency::parse(plan().catalog().consistency()).is_sync();
+  const bool is_sync = consistency_of(plan().catalog()).is_sync();
   const std::int64_t applied =
       is_sync ? std::min(least, most) : step;  // Else it may have been behind them all.
   assignment_.set_replay_until(std::max(assignment_.replay_until(), handled >= 0 ? handled : applied));

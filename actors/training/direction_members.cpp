@@ -69,7 +69,7 @@ void direction::enrol(const proto::Enrol& request, const deferred<>& call) {
   calls_.emplace(node, open_calls{call});
   custodian_.add({request.member(), request.shard()});
   watch(request.member());
-  ended(self_, handle_at<shard_actor>(self_, from_proto(request.shard()), "shard"))
+  await_end_async(self_, handle_at<shard_actor>(self_, from_proto(request.shard()), "shard"))
       .then(
           self_, [] {},
           [this, node](const error& cause) {

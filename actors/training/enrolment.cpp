@@ -27,7 +27,8 @@ future<void> enrol(node& home, const director_actor& director, const proto::Enro
       detail::typed_call(home, director, std::move(request), detail::patience::unlimited),
       [&core, shard, over, deferral = std::move(deferral)](const result<void>& outcome) mutable {
         deferral.reset();
-        std::ignore = detail::attempt([&] { stop(core.handle(), shard); });  // The node may be gone.
+        // The node may be gone.
+        std::ignore = detail::attempt([&] { std::ignore = stop_async(core.handle(), shard); });
         over->complete(outcome);
       });
   return future{over};

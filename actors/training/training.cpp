@@ -62,8 +62,8 @@ struct training::client {
         trainer{std::move(started)},
         state{std::move(given), from},
         is_traced{core->home()->recorder != nullptr},
-        meter{std::make_shared<step_meter>(
-            consistency::parse(state.given().plan.catalog().consistency()).lag(), core->home()->now())},
+        meter{std::make_shared<step_meter>(consistency_of(state.given().plan.catalog()).lag(),
+                                           core->home()->now())},
         source{add_status_source(core->handle(),
                                  [watched = meter, &here = *core->home()](proto::NodeStatus& status) {
                                    watched->describe(status, here.now());
@@ -174,7 +174,7 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
   };
 
   const trainer_actor trainer =
-      spawn_trainer(home, {plan, options.device, options.checkpoints, setup.weights, director});
+      spawn_trainer(home, {plan, options.shard_device, options.checkpoints, setup.weights, director});
   return future_access::transform(
       detail::typed_call(home, trainer, message<proto::StartTraining>{}, detail::patience::unlimited),
       [core, trainer, setup = std::move(setup)](const result<message<proto::StepTaken>>& started) mutable {
@@ -224,7 +224,7 @@ future<training_step*> training::next_async() {
 std::vector<double> training::evaluate(std::int64_t samples, std::int64_t batch,
                                        const metrics_function& metrics) {
   detail::check_may_block().value();
-  result<std::vector<double>> sums = evaluate_async(samples, batch, metrics).wait();
+  result<std::vector<double>> sums = evaluate_async(samples, batch, metrics).get_result();
   const bool again = !sums && client_->alone;
   return again ? evaluate_async(samples, batch, metrics).get() : std::move(sums).value();
 }

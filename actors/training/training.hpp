@@ -15,10 +15,10 @@
 
 namespace troupe {
 
-/// A float32 array that is trained. Only the first trainer's values count, and they are copied.
+/// A float32 array that is trained. Only the first trainer's values count.
 struct parameter {
   std::string name;
-  array_view initial;
+  array_view initial;  ///< Its memory must last until the run starts, which copies it.
   std::optional<optimizer_options> optimizer;  ///< In place of the run's.
 };
 
@@ -49,7 +49,7 @@ struct training_options {
   troupe::non_finite non_finite = non_finite::error;
 
   /// Where each shard keeps and updates its weights. The default is its node's best device for the optimizer.
-  std::string device;
+  std::string shard_device;
 
   /// A device of this node, such as "gpu", in whose memory the loop has its weights and gradients. The
   /// default is the host. On a GPU, `report` and `next` wait for `stream`, which is as in `view_options`.

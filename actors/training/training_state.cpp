@@ -36,8 +36,8 @@ void training_state::go_to(const message<proto::StepTaken>& taken) {
           ? std::optional{now + (3 * std::min<duration>(setup_.snapshot_interval, std::chrono::hours{24}))}
           : std::nullopt;
   watched_until_ = part.watched_throughout() ? time_point::max() : watched_until_;
-  pace_.emplace(setup_.snapshot_interval, consistency::parse(setup_.plan.catalog().consistency()).is_sync(),
-                progress_.steps, now);
+  pace_.emplace(setup_.snapshot_interval, consistency_of(setup_.plan.catalog()).is_sync(), progress_.steps,
+                now);
 }
 
 void training_state::begin() {
@@ -55,7 +55,7 @@ void training_state::announce_slice() {
       future<void> heard = setup_.announce(step_.index_, index);
       // News of a death may overtake it, so at the step of the last loss the slice waits. An actor's cannot.
       if (index >= 0 && std::abs(step_.index_ - replay_until_) <= 1) {
-        std::ignore = heard.wait();
+        std::ignore = heard.get_result();
       }
     }
   }
@@ -117,14 +117,13 @@ void training_state::add_rows(std::int64_t index, const std::string& table,
 }
 
 void training_state::adjust(group_settings changes) {
-  proto::Push trial;
-  add_settings(trial, setup_.layout.wire(), step_.index_, {&changes, 1}, setup_.operators);
+  check_change(setup_.layout, step_.index_, changes, setup_.operators);
   changes_.push_back(std::move(changes));
 }
 
 void training_state::share(std::string bytes) {
   constexpr std::size_t most = std::size_t{32} << 20U;  // They ride in a message's Protobuf part.
-  if (!consistency::parse(setup_.plan.catalog().consistency()).is_sync() || bytes.size() > most) {
+  if (!consistency_of(setup_.plan.catalog()).is_sync() || bytes.size() > most) {
     refuse("a step can share up to {} bytes, and only under sync; these are {}", most, bytes.size());
   }
   if (trainer_ == 0) {
@@ -204,7 +203,7 @@ message<proto::TakeStep> training_state::finish_step() {
   push.set_meet(meets);
   const std::set<int> omitted = omitted_in_step();
   push.mutable_omitted()->Add(omitted.begin(), omitted.end());
-  add_settings(push, setup_.layout.wire(), step_.index_, std::exchange(changes_, {}), setup_.operators);
+  add_settings(push, setup_.layout, step_.index_, std::exchange(changes_, {}), setup_.operators);
   if (setup_.layout.parameters() > 0) {
     push.add_spans()->set_end(setup_.layout.parameters());
   }

@@ -63,7 +63,7 @@ void launcher::listen_to_node() {
   };
   if (!core->job().head) {
     detail::future_access::when_ready(
-        ended(home_, membership_of(home_)), [forward](const result<void>& outcome) {
+        await_end_async(home_, membership_of(home_)), [forward](const result<void>& outcome) {
           forward(outcome ? error{errc::lost_peer, "the job has ended"} : outcome.failure());
         });
   }

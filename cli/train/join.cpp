@@ -20,7 +20,7 @@ constexpr duration monitor_limit = std::chrono::seconds{10};
 
 proto::TrainJob fetch_job(node& home, const monitor_actor& monitor) {
   result<message<proto::TrainJob>> job =
-      call_async(home, monitor, message<proto::GetTrainJob>{}).within(monitor_limit).wait();
+      call_async(home, monitor, message<proto::GetTrainJob>{}).within(monitor_limit).get_result();
   if (!job && job.failure().code() == errc::timed_out) {
     throw usage_error{{errc::invalid_argument, "--join: that job was not started by `troupe train`"}};
   }
@@ -64,7 +64,7 @@ int join_training(const train_flags& given) {
   }
   // Its workers may have been a few heartbeats quicker to miss the head.
   const duration lead = node_access(job.home())->links().failure_timeout() / 5;
-  const result<message<proto::TrainReport>> told = std::move(outcome).within(lead).wait();
+  const result<message<proto::TrainReport>> told = std::move(outcome).within(lead).get_result();
   if (!told && told.failure().code() == errc::timed_out) {
     fail(errc::lost_peer, "this host has no process left in the job: rank {} (pid {}) {}",
          failed.value().rank, failed.value().pid, failed.value().how());

@@ -98,7 +98,7 @@ public:
         const operator_descriptor& added =
             forward_.emplace_back(operators_.describe(entry.value.type, entry.value.arguments));
         for (const std::string& name : added.outputs()) {
-          if (name != temporary_name && name != unused_name) {
+          if (name != detail::temporary_name && name != unused_name) {
             check_variable_name(name);
           }
         }

@@ -58,7 +58,7 @@ training start_training(node& home, const proto::TrainJob& job, std::int64_t sam
            .seed = job.seed(),
            .optimizer = {.type = job.optimizer(), .rate = job.rate(), .schedule = rate_schedule::cosine},
            .consistency = consistency::parse(job.consistency()),
-           .device = job.shard_device(),
+           .shard_device = job.shard_device(),
            .arrays_on = to_string(on.info().name),
            .checkpoints = {.folder = job.checkpoint(),
                            .settings = {job.settings().begin(), job.settings().end()}},
@@ -270,7 +270,7 @@ int work(std::span<const std::string> arguments) {
     last.body.set_rank(home.rank());
     last.body.set_had_part(run.has_value());
     *last.body.mutable_failure() = to_proto(cause);
-    std::ignore = call_async(home, monitor, std::move(last)).wait();
+    std::ignore = call_async(home, monitor, std::move(last)).get_result();
     return status_failed;
   }
 }

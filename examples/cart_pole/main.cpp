@@ -24,7 +24,7 @@ void lead(troupe::node& node) {
   const Solved solved = troupe::call(node, brain, message<Train>{}).body;
   std::cout << "solved: the pole stays up for " << solved.mean_steps() << " of " << max_steps << " steps\n";
   for (const auto& worker : workers) {
-    troupe::stop(node, worker).get();
+    troupe::stop(node, worker);
   }
 }
 

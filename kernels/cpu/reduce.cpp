@@ -68,8 +68,9 @@ void divide(const std::byte* sum, std::size_t divisor, std::byte* output, std::i
 }
 
 combine_function combiner(reduce_op op, element_type type) {
-  return visit(type,
-               [&]<class T>(T) { return combiner_for<std::conditional_t<half_float<T>, float, T>>(op); });
+  return visit(type, [&]<class T>(T) {
+    return combiner_for<std::conditional_t<detail::half_float<T>, float, T>>(op);
+  });
 }
 
 void reduce_range(const reduction& work, std::int64_t first, std::int64_t end) {
@@ -130,7 +131,8 @@ void check_reduction(reduce_op op, element_type type) {
     refuse("there is no reduction number {}", static_cast<int>(op));
   }
   if (is_float(type) ? op >= reduce_op::bit_and : op == reduce_op::average) {
-    refuse("'{}' is not defined for {}", reduce_op_names.at(static_cast<std::size_t>(op)), to_string(type));
+    refuse("'{}' is not defined for {}", detail::reduce_op_names.at(static_cast<std::size_t>(op)),
+           to_string(type));
   }
 }
 

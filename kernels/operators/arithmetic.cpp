@@ -60,8 +60,8 @@ operator_definition define_add_two() {
 }
 
 reduce_op reduce_op_of(const operation& op) {
-  const auto* name = std::ranges::find(reduce_op_names, op.attribute<std::string>("op"));
-  return static_cast<reduce_op>(name - reduce_op_names.begin());
+  const auto* name = std::ranges::find(detail::reduce_op_names, op.attribute<std::string>("op"));
+  return static_cast<reduce_op>(name - detail::reduce_op_names.begin());
 }
 
 void infer_reduce(operands<array_spec>& specs) {
@@ -92,7 +92,8 @@ operator_definition define_reduce() {
               .attribute(
                   "op", Attribute::STRING,
                   "Average is for floats; and, or and xor are for integers. Sum and average have a gradient.",
-                  {.default_value = "sum", .allowed = {reduce_op_names.begin(), reduce_op_names.end()}}),
+                  {.default_value = "sum",
+                   .allowed = {detail::reduce_op_names.begin(), detail::reduce_op_names.end()}}),
       .infer = infer_reduce,
       .kernels = {{"CPU",
                    [](operands<array_view>& views, device_backend& device) {
@@ -109,7 +110,7 @@ operator_definition define_reduce() {
 void run_scale(operands<array_view>& views, device_backend& device) {
   visit(views.input("X").type(), [&]<class T>(T) {
     if constexpr (is_float(element_type_of<T>)) {
-      using wide = std::conditional_t<half_float<T>, float, T>;
+      using wide = std::conditional_t<detail::half_float<T>, float, T>;
       const auto factor = static_cast<wide>(views.op.attribute<double>("factor"));
       const auto source = views.input("X").values<const T>();
       const auto target = views.output("Out").values<T>();
@@ -159,8 +160,8 @@ void run_cast_on_gpu(operands<array_view>& views, device_backend& device) {
 
 operator_definition define_cast() {
   std::vector<std::string> types;
-  types.reserve(element_type_count);
-  for (int type = 0; type < element_type_count; ++type) {
+  types.reserve(detail::element_type_count);
+  for (int type = 0; type < detail::element_type_count; ++type) {
     types.emplace_back(to_string(static_cast<element_type>(type)));
   }
   return {

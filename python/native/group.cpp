@@ -64,10 +64,11 @@ struct group_call {
 };
 
 reduce_op read_op(std::string_view name) {
-  const auto* found = std::ranges::find(reduce_op_names, name);
-  return found != reduce_op_names.end()
-             ? static_cast<reduce_op>(found - reduce_op_names.begin())
-             : choice<reduce_op>("op", std::string{name}, {reduce_op_names.begin(), reduce_op_names.end()});
+  const auto* found = std::ranges::find(detail::reduce_op_names, name);
+  return found != detail::reduce_op_names.end()
+             ? static_cast<reduce_op>(found - detail::reduce_op_names.begin())
+             : choice<reduce_op>("op", std::string{name},
+                                 {detail::reduce_op_names.begin(), detail::reduce_op_names.end()});
 }
 
 /// What a call gives, if the ranks declare lengths.

@@ -8,7 +8,7 @@ node_options read_node_options(nb::handle given) {
   node_options options{
       .topology = choice<topology>("topology", field<std::string>(given, "topology"), {"peers", "star"}),
       .listen = field<std::string>(given, "listen"),
-      .secret = field<std::string>(given, "secret"),
+      .token = field<std::string>(given, "token"),
       .token_file = field<std::string>(given, "token_file"),
       .tls = field<std::string>(given, "tls"),
       .ports = field<std::string>(given, "ports"),

@@ -68,7 +68,7 @@ std::optional<optimizer_options> read_optimizer(nb::handle optimizer) {
   check_class(optimizer, "Optimizer");
   return optimizer_options{
       .type = field<std::string>(optimizer, "type"),
-      .rate = field<double>(optimizer, "rate"),
+      .rate = field<std::optional<double>>(optimizer, "rate"),
       .schedule = choice<rate_schedule>("schedule", field<std::string>(optimizer, "schedule"),
                                         {"constant", "cosine", "linear", "step"}),
       .warm_up = field<std::int64_t>(optimizer, "warm_up"),

@@ -107,7 +107,7 @@ void bind_initialising(nb::class_<client_binding>& type) {
             .consistency = consistency::parse(field<std::string>(given, "consistency")),
             .clip_norm = field<std::optional<double>>(given, "clip_norm"),
             .non_finite = read_non_finite(given),
-            .device = field<std::string>(given, "device"),
+            .shard_device = field<std::string>(given, "shard_device"),
             .checkpoints = read_checkpoints(given.attr("checkpoints")),
             .snapshot_interval = seconds_field(given, "snapshot_interval")};
         self.use([&](auto& client, node&) { client.finish_init(options); });
@@ -154,9 +154,9 @@ void bind_parameters(nb::module_& module) {
                  });
              return nb::bytes{path.data(), path.size()};
            })
-      .def("start",
+      .def("origin",
            [](const client_binding& self) {
-             const starting_point from = self.use([](auto& client, node&) { return client.start(); });
+             const starting_point from = self.use([](auto& client, node&) { return client.origin(); });
              return nb::make_tuple(from.step, nb::bytes{from.state.data(), from.state.size()}, from.version);
            })
       .def("close", &client_binding::close);

@@ -78,7 +78,7 @@ training_options read_training_options(nb::handle given) {
                            .consistency = consistency::parse(field<std::string>(given, "consistency")),
                            .clip_norm = field<std::optional<double>>(given, "clip_norm"),
                            .non_finite = read_non_finite(given),
-                           .device = field<std::string>(given, "device"),
+                           .shard_device = field<std::string>(given, "shard_device"),
                            .arrays_on = field<std::string>(given, "arrays_on"),
                            .stream = field<std::uint64_t>(given, "stream"),
                            .checkpoints = read_checkpoints(given.attr("checkpoints")),

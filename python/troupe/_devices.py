@@ -1,7 +1,7 @@
 """Devices, and their operators."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from . import _native
 from ._arrays import Array
@@ -9,7 +9,8 @@ from ._node import Node
 from ._options import Argument
 
 
-class DeviceInfo(NamedTuple):
+@dataclass(frozen=True)
+class DeviceInfo:
     name: str
     type: str
     priority: int

@@ -1,7 +1,7 @@
 from typing import Literal, get_args
 
 # In the order of troupe::errc.
-Kind = Literal[
+Code = Literal[
     "invalid_argument",
     "not_found",
     "invalid_state",
@@ -21,10 +21,10 @@ class Error(RuntimeError):
 
     __module__ = "troupe"
 
-    def __init__(self, text: str, kind: Kind = "invalid_argument") -> None:
+    def __init__(self, text: str, code: Code = "invalid_argument") -> None:
         super().__init__(text)
-        self.kind = kind
+        self.code = code
 
 
 def from_native(text: bytes, code: int) -> Error:
-    return Error(text.decode(errors="replace"), get_args(Kind)[code - 1])
+    return Error(text.decode(errors="replace"), get_args(Code)[code - 1])

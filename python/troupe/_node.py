@@ -31,6 +31,7 @@ class Node:
         """Where it listens, or an empty string."""
         open_nodes.append(self)
 
+    @property
     def members(self) -> list[int]:
         """The ranks that are in the job now."""
         return self._native.members()
@@ -82,7 +83,7 @@ def join(
     timeout: float | None = None,
     topology: Literal["peers", "star"] = "peers",
     listen: str = "",
-    secret: str = "",
+    token: str = "",
     token_file: str | os.PathLike[str] = "",
     tls: str | os.PathLike[str] = "",
     ports: str = "",
@@ -96,13 +97,14 @@ def join(
     """Joins the job that the launcher describes, and returns when all its members are connected.
 
     Without a launcher this is a job of one. Times are in seconds. `timeout` is how long a call may go
-    unanswered, 30 minutes by default. The rest override the TROUPE_* variables of their names.
+    unanswered, 30 minutes by default. `listen` is where this process listens. The rest, except `topology`,
+    override the TROUPE_* variables of their names.
     """
     options = SimpleNamespace(
         timeout=timeout,
         topology=topology,
         listen=listen,
-        secret=secret,
+        token=token,
         token_file=os.fspath(token_file),
         tls=os.fspath(tls),
         ports=ports,

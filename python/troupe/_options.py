@@ -14,7 +14,8 @@ class Optimizer:
     """How shards update a parameter: sgd, momentum, adagrad, adadelta, rmsprop, adam or adamw."""
 
     type: str = "sgd"
-    rate: float = 0.01
+    rate: float | None = None
+    """By default 0.001 for adam and adamw, 1 for adadelta, and else 0.01."""
     _: KW_ONLY
     settings: Mapping[str, Argument] = field(default_factory=dict)
     """The operator's other attributes, such as `weight_decay`."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple, Self
@@ -27,7 +28,8 @@ class Pulled(NamedTuple):
     """How many updates the parameter or the table has had."""
 
 
-class Outcome(NamedTuple):
+@dataclass(frozen=True)
+class Outcome:
     weight: float
     """Of all pushes in the update."""
     norm: float | None
@@ -35,7 +37,8 @@ class Outcome(NamedTuple):
     skipped: bool
 
 
-class StartingPoint(NamedTuple):
+@dataclass(frozen=True)
+class StartingPoint:
     step: int
     state: bytes
     version: int
@@ -88,7 +91,7 @@ class ParameterClient:
         consistency: str = "sync",
         clip_norm: float | None = None,
         non_finite: NonFinite = "error",
-        device: str = "",
+        shard_device: str = "",
         checkpoints: Checkpoints | None = None,
         snapshot_interval: float | None = None,
     ) -> None:
@@ -97,7 +100,7 @@ class ParameterClient:
             consistency=consistency,
             clip_norm=clip_norm,
             non_finite=non_finite,
-            device=device,
+            shard_device=shard_device,
             checkpoints=checkpoints,
             snapshot_interval=snapshot_interval,
         )
@@ -150,9 +153,9 @@ class ParameterClient:
         """For the client that initialised with `checkpoints`. Gives the new checkpoint's folder."""
         return Path(os.fsdecode(self._native.save(state)))
 
-    def start(self) -> StartingPoint:
+    def origin(self) -> StartingPoint:
         """Where the service has started, or has gone back to."""
-        return StartingPoint(*self._native.start())
+        return StartingPoint(*self._native.origin())
 
     def leave(self) -> None:
         """This trainer pushes no more, and nobody waits for it. It may still pull."""

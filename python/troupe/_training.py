@@ -81,7 +81,7 @@ class Training:
         consistency: str = "sync",
         clip_norm: float | None = None,
         non_finite: NonFinite = "error",
-        device: str = "",
+        shard_device: str = "",
         arrays_on: str = "",
         stream: int = 1,
         checkpoints: Checkpoints | None = None,
@@ -109,7 +109,7 @@ class Training:
             consistency=consistency,
             clip_norm=clip_norm,
             non_finite=non_finite,
-            device=device,
+            shard_device=shard_device,
             arrays_on=arrays_on,
             stream=stream,
             checkpoints=checkpoints,
@@ -162,7 +162,7 @@ class Training:
         return [SlicePlan(*plan) for plan in self._native.upcoming(step)]
 
     def evaluate(
-        self, samples: int, batch: int, metrics: Callable[[range], Iterable[SupportsFloat]]
+        self, samples: int, metrics: Callable[[range], Iterable[SupportsFloat]], *, batch: int
     ) -> list[float]:
         """Shares ranges of `batch` samples among the trainers, and gives each the sums of their `metrics`.
 

@@ -166,8 +166,10 @@ void frame_reader::read_sizes(parcel_office& office) {
     parcel_ = office.make_parcel(size >= large_parcel ? parcel::head_size : size);
     missing_ = parcel_.writable();
   } else {
-    head_.resize(size);
-    missing_ = std::as_writable_bytes(std::span{head_});
+    if (head_.bytes().size() < size) {
+      head_ = array::allocate({element_type::uint8, {static_cast<std::int64_t>(size)}});
+    }
+    missing_ = {head_.writable().writable_data(), size};
   }
 }
 
@@ -199,10 +201,11 @@ std::span<std::byte> frame_reader::landing(const parcel_office& office) {
 }
 
 void frame_reader::read_head(lane& pipe) {
-  if (!frame_.header.ParseFromArray(head_.data(), static_cast<int>(sizes_[0]))) {
+  const auto* const head = reinterpret_cast<const char*>(head_.bytes().data());
+  if (!frame_.header.ParseFromArray(head, static_cast<int>(sizes_[0]))) {
     refuse("a frame has a malformed header");
   }
-  frame_.body = std::string_view{head_}.substr(sizes_[0]);
+  frame_.body = {head + sizes_[0], sizes_[1]};
   next_array_ = 0;
   for (const std::uint64_t segment : frame_.header.freed_segments()) {
     pipe.forget(segment);

@@ -73,7 +73,7 @@ private:
 
   stage stage_ = stage::sizes;
   std::array<std::uint32_t, 2> sizes_{};
-  std::string head_;
+  array head_ = array::allocate({element_type::uint8, {0}});  // A claim alone touches none of it.
   frame frame_;
   parcel parcel_;
   buffer_pool buffers_;

@@ -89,7 +89,7 @@ agent_actor agent_on(node& home, std::uint64_t node) {
 }
 
 void watch_node(actor_context& self, std::uint64_t node, const std::function<void(const error&)>& on_gone) {
-  ended(self, agent_on(self, node)).then(self, [on_gone] { on_gone(node_core::gone()); }, on_gone);
+  await_end_async(self, agent_on(self, node)).then(self, [on_gone] { on_gone(node_core::gone()); }, on_gone);
 }
 
 future<proto::ActorAddress> ask_agent(node& home, std::uint64_t node, const std::string& type,

@@ -60,7 +60,7 @@ struct publication {
   ~publication() {
     if (const node_access access{core->handle()}; access->has_messaging()) {
       claim.end({});
-      std::ignore = stop(core->handle(), holder);
+      std::ignore = stop_async(core->handle(), holder);
     }
   }
 

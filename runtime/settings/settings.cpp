@@ -185,7 +185,7 @@ job_settings read_settings(const named_values& variables, const node_options& op
                            {"failure_timeout", seconds(options.failure_timeout)},
                            {"metrics", options.metrics},
                            {"trace", options.trace}};
-  job_settings job = read_both(variables, given, &setting::option, options.secret);
+  job_settings job = read_both(variables, given, &setting::option, options.token);
   place_in_job(job, variables);
   if (job.head) {
     job.address = options.listen;

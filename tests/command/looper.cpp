@@ -44,7 +44,7 @@ void loop(const std::string& mode) {
     }
   }
   if (mode == "unsaved") {
-    run.trainer() == 0 ? static_cast<void>(raise(SIGKILL)) : static_cast<void>(node.next_loss().get());
+    run.trainer() == 0 ? static_cast<void>(raise(SIGKILL)) : static_cast<void>(node.next_loss());
   }
   const std::span bytes = std::as_bytes(run.weights());
   std::cout << "weights "

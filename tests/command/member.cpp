@@ -57,7 +57,7 @@ int behave(const std::string& mode) {
   if (mode == "wait" || mode == "ignore") {
     home.sleep(std::chrono::minutes{5});
   }
-  const troupe::loss lost = home.next_loss().get();
+  const troupe::loss lost = home.next_loss();
   std::cout << "heard: " << lost.reason << '\n';
   if (mode == "recover") {
     home.recovered(lost.rank);

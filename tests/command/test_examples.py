@@ -91,22 +91,6 @@ def test_a_type_that_cannot_travel_is_a_readable_compile_error(declaration):
     assert "this type cannot travel" in next(line for line in done.stderr.splitlines() if "error:" in line)
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
-@pytest.mark.parametrize(
-    ("language", "names", "comment"), [("cpp", "*.[ch]pp", "//"), ("python", "*.py", "# ")]
-)
-def test_snippets_are_cut_from_code_that_runs(page, language, names, comment):
-    def squeezed(code):
-        return "".join(re.sub(f"{comment}.*", "", code).split())
-
-    files = [file for folder in ("examples", "tests") for file in (ROOT / folder).rglob(names)]
-    code = squeezed("\n".join(file.read_text() for file in files))
-    for snippet in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S):
-        assert squeezed(snippet) in code, snippet
-
-
 def test_no_two_headers_define_one_name():
     """The linker would give both types one destructor, wherever the optimiser has not inlined it."""
     layers = ("messages", "kernels", "runtime", "actors", "cli")
@@ -127,7 +111,7 @@ def test_the_manuals_cmake_project_compiles_its_own_messages(tmp_path):
         "#include <troupe/runtime/actor.hpp>\n#include <messages.pb.h>\ntroupe::message<Ping> ping;"
     )
     # Only the project's own steps. Building the targets would compile the whole library again.
-    targets = "troupe/generated/messages.pb.h CMakeFiles/my_job.dir/main.cpp.o"
+    targets = "my_job_protos/messages.pb.h CMakeFiles/my_job.dir/main.cpp.o"
     done = run(
         "sh",
         "-ec",

@@ -24,7 +24,7 @@ constexpr std::array<std::int64_t, 5> list_lengths{0, 1, 7, 530, 16'403};
 enum class alignment : std::uint8_t { whole, shifted, mixed };
 
 std::vector<element_type> every_type() {
-  std::vector<element_type> types(element_type_count);
+  std::vector<element_type> types(detail::element_type_count);
   std::ranges::generate(types, [next = 0]() mutable { return static_cast<element_type>(next++); });
   return types;
 }

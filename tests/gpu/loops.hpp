@@ -16,7 +16,7 @@ inline training_options toy_on(const std::string& shards, const std::string& loo
           .slices = 5,
           .optimizer = {.type = "adam", .rate = 0.1},
           .clip_norm = 1,
-          .device = shards,
+          .shard_device = shards,
           .arrays_on = loop};
 }
 
@@ -50,7 +50,7 @@ inline std::vector<array> push_and_pull_anywhere(node& home, const std::string& 
     client.init("count", std::vector<std::int64_t>{1, 2, 3});
     client.init("empty", std::vector<float>{});
     client.init({.name = "table", .width = 3, .optimizer = optimizer_options{.type = "adagrad"}});
-    client.finish_init({.clip_norm = 10, .device = shards});
+    client.finish_init({.clip_norm = 10, .shard_device = shards});
   }
   const std::vector<std::string> names{"w", "half", "count", "empty"};
   const std::vector<std::uint64_t> keys{5, 77, 5, static_cast<std::uint64_t>(home.rank())};

@@ -102,7 +102,7 @@ BOOST_AUTO_TEST_CASE(a_report_that_fails_never_leads_to_a_wrong_step) {
           part.report(0);
         }
       }
-      if (const result<training_step*> outcome = run.next_async().wait()) {
+      if (const result<training_step*> outcome = run.next_async().get_result()) {
         BOOST_TEST(same_bits(card.peek(run.weight("w")), std::vector<float>(toy_size, -1)));
       } else {
         CHECK_CONTAINS(outcome.failure().what(), "adding slice 3");

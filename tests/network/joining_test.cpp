@@ -70,8 +70,8 @@ BOOST_AUTO_TEST_CASE(a_dropped_node_is_told_why) {
   node_access(nodes[0])->links().ban(node_core::of(nodes[1]).self().node(),
                                      {errc::lost_peer, "a test's whim"});
   // Either may be reported first. The one that stays hears of the loss, and the other has an error.
-  const result<loss> first = nodes[0].next_loss().wait();
-  const result<loss> second = nodes[1].next_loss().wait();
+  const result<loss> first = nodes[0].next_loss_async().get_result();
+  const result<loss> second = nodes[1].next_loss_async().get_result();
   BOOST_TEST_REQUIRE(static_cast<bool>(first) != static_cast<bool>(second));
   CHECK_CONTAINS((first ? second : first).failure().what(), "the job has dropped this node: ");
 }

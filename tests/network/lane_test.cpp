@@ -97,7 +97,7 @@ BOOST_AUTO_TEST_CASE(many_threads_may_use_one_node) {
 BOOST_AUTO_TEST_CASE(a_node_can_leave_while_a_thread_that_spawned_on_it_lives) {
   node home = node::join();
   const counter_actor spawned = spawn<counter>(home);
-  const future<void> end = ended(home, spawned);
+  const future<void> end = await_end_async(home, spawned);
   std::thread{[leaving = std::move(home)] {}}.join();
   BOOST_TEST(end.ready());
 }

@@ -15,7 +15,7 @@ using namespace std::chrono_literals;
 constexpr const char* shared_secret = "a test's secret";
 
 node start_server(lane_choice lane = lane_choice::automatic) {
-  node server = node::join({.lane = lane, .listen = "127.0.0.1:0", .secret = shared_secret});
+  node server = node::join({.lane = lane, .listen = "127.0.0.1:0", .token = shared_secret});
   serve_parameters_async(server);
   return server;
 }
@@ -35,7 +35,7 @@ BOOST_AUTO_TEST_CASE(large_and_strided_parameters_cross_every_lane_and_results_c
       const std::array servers{start_server(lane), start_server(lane)};
       std::vector addresses{servers[0].address(), servers[1].address()};
       addresses.resize(shards);
-      node home = node::join({.secret = shared_secret});
+      node home = node::join({.token = shared_secret});
       parameter_client client{home, {.addresses = addresses}};
       std::vector<float> counting(700'001);
       std::iota(counting.begin(), counting.end(), 0.0F);
@@ -65,7 +65,7 @@ BOOST_AUTO_TEST_CASE(huge_gradients_and_many_rows_are_lent_in_shared_memory) {
     const std::array servers{start_server(lane_choice::shm), start_server(lane_choice::shm)};
     std::vector addresses{servers[0].address(), servers[1].address()};
     addresses.resize(shards);
-    node home = node::join({.secret = shared_secret});
+    node home = node::join({.token = shared_secret});
     parameter_client client{home, {.addresses = addresses}};
     const array own =
         client.allocate({element_type::float32, {9'000'003}});  // Past the size for streaming stores.
@@ -93,7 +93,7 @@ BOOST_AUTO_TEST_CASE(huge_gradients_and_many_rows_are_lent_in_shared_memory) {
 
 BOOST_AUTO_TEST_CASE(a_push_that_times_out_lets_go_of_the_callers_memory) {
   const node server = start_server(lane_choice::tcp);
-  node home = node::join({.timeout = 3s, .secret = shared_secret});
+  node home = node::join({.timeout = 3s, .token = shared_secret});
   parameter_client client{home, {.addresses = {server.address()}}};
   std::vector<float> values(std::size_t{8} << 20, 0);  // More than the sockets hold.
   BOOST_TEST_REQUIRE(client.begin_init());
@@ -119,16 +119,16 @@ BOOST_AUTO_TEST_CASE(a_job_serves_outsiders_who_have_its_secret_and_does_not_cou
   BOOST_TEST_REQUIRE(inside.begin_init());
   inside.init("w", std::vector<float>(5000, 2));
   inside.finish_init();
-  future<loss> lost = members[0].next_loss();
+  future<loss> lost = members[0].next_loss_async();
   {
-    node outside = node::join({.secret = shared_secret});
+    node outside = node::join({.token = shared_secret});
     for (int i = 0; i < 2; ++i) {
       parameter_client guest{outside, {.addresses = addresses, .pull_only = true}};
       BOOST_TEST(same_bits(guest.pull({"w"}).at(0).values, std::vector<float>(5000, 2)));
     }
     BOOST_TEST(members[0].members() == (std::vector{0, 1}));
   }
-  node stranger = node::join({.secret = "another"});
+  node stranger = node::join({.token = "another"});
   CHECK_THROWS("secret", parameter_client(stranger, {.addresses = addresses}));
   inside.push({});
   BOOST_TEST(!lost.ready());

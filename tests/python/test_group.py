@@ -175,7 +175,7 @@ def lifetimes(node):
         world.allreduce(np.full(100_000, 7.0), async_op=True)  # Nothing else holds this one.
         with pytest.raises(troupe.Error) as late:
             work.wait(0.01)
-        assert (late.value.kind, work.done(), sys.getrefcount(values) > unused) == ("timed_out", False, True)
+        assert (late.value.code, work.done(), sys.getrefcount(values) > unused) == ("timed_out", False, True)
         node.barrier()
         work.wait()
         work.wait()

@@ -101,7 +101,7 @@ def dies_before_its_child(node, pipe):
         os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(troupe.Error, match=r"rank 1 .* was lost") as lost:
         world.barrier()
-    assert (lost.value.kind, world.shrink().members) == ("lost_peer", [0])
+    assert (lost.value.code, world.shrink().members) == ("lost_peer", [0])
     node.recovered(1)
 
 
@@ -151,7 +151,7 @@ def test_bad_options_are_named():
     ):
         with pytest.raises(troupe.Error, match=named) as refusal:
             troupe.join(**options)
-    assert pickle.loads(pickle.dumps(refusal.value)).kind == "invalid_argument"
+    assert pickle.loads(pickle.dumps(refusal.value)).code == "invalid_argument"
 
 
 def test_arguments_of_the_wrong_class_are_named(node):

@@ -46,7 +46,7 @@ def test_pushes_pulls_and_a_checkpoint(tmp_path, node):
         client.init("count", np.zeros(2, "i8"))
         client.init_table(troupe.Table("t", 2, bound=0, optimizer=troupe.Optimizer(rate=1)))
         client.finish_init(clip_norm=float("inf"), checkpoints=troupe.Checkpoints(tmp_path))
-        assert client.start().state == b"\0\xff"
+        assert client.origin().state == b"\0\xff"
         assert_array_equal(client.pull("w")[0].values, -4)
 
 

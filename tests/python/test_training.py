@@ -57,7 +57,7 @@ def trains(node, victim="", folder=""):
             part.gradients()[:] = loop.weights() * np.random.default_rng(part.seed).random(3000, "f4")
             part.add_rows("t", part.samples, rows + 1)
             part.report(rows.sum())
-    total = loop.evaluate(50, 7, lambda samples: [loop.rows("t", samples).sum(), len(samples)])
+    total = loop.evaluate(50, lambda samples: [loop.rows("t", samples).sum(), len(samples)], batch=7)
     print("result", loop.weights().sum(), total, count, loop.progress.loss)
 
 
@@ -106,7 +106,7 @@ def test_mistakes_are_errors_and_views_outlast_the_run(node):
     with pytest.raises(troupe.Error, match="step is over"):
         part.report(0)
     with pytest.raises(ZeroDivisionError):
-        loop.evaluate(1, 1, lambda _: [1 / 0])
+        loop.evaluate(1, lambda _: [1 / 0], batch=1)
     node.close()
     del loop, part
     gc.collect()

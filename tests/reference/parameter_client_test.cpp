@@ -14,13 +14,13 @@ BOOST_AUTO_TEST_CASE(a_hundred_parameters_on_ten_shards) {
   std::vector<node> servers;
   std::vector<std::string> addresses;
   for (int i = 0; i < 10; ++i) {
-    node& server = servers.emplace_back(node::join({.listen = "127.0.0.1:0", .secret = secret}));
+    node& server = servers.emplace_back(node::join({.listen = "127.0.0.1:0", .token = secret}));
     serve_parameters_async(server);
     addresses.push_back(server.address());
   }
   BOOST_TEST(std::set(addresses.begin(), addresses.end()).size() == 10U);
 
-  node home = node::join({.secret = secret});
+  node home = node::join({.token = secret});
   parameter_client client{home, {.addresses = addresses, .selector = [] { return true; }}};
   BOOST_TEST_REQUIRE(client.begin_init());
 

@@ -55,7 +55,7 @@ BOOST_AUTO_TEST_CASE(a_rejection_leaves_the_actor_running_and_an_exception_ends_
   CHECK_THROWS("counter on rank 0 failed: out of cheese", call(*this, target, text("out of cheese")));
   CHECK_THROWS("out of cheese", hanging.get());
   CHECK_THROWS("out of cheese", add(*this, target, 1));
-  CHECK_THROWS("out of cheese", ended(*this, target).get());
+  CHECK_THROWS("out of cheese", await_end(*this, target));
   CHECK_THROWS("starting counter on rank 0: a negative start", spawn<counter>(*this, number(-1)));
   CHECK_THROWS("handle is empty", add(*this, counter_actor{}, 1));
 }
@@ -63,9 +63,9 @@ BOOST_AUTO_TEST_CASE(a_rejection_leaves_the_actor_running_and_an_exception_ends_
 BOOST_AUTO_TEST_CASE(stopping_comes_after_earlier_calls) {
   const counter_actor target = spawn<counter>(*this);
   auto earlier = call_async(*this, target, number(1));
-  stop(*this, target).get();
+  stop(*this, target);
   BOOST_TEST(earlier.get().body.value() == 1);
-  ended(*this, target).get();
+  await_end(*this, target);
   CHECK_THROWS("has ended", add(*this, target, 1));
 }
 
@@ -79,7 +79,7 @@ BOOST_AUTO_TEST_CASE(timers_follow_virtual_time_and_can_be_cancelled) {
   advance(1h - 1ns);
   BOOST_TEST(fired.empty());
   advance(1ns);
-  stop(*this, owner).get();
+  stop(*this, owner);
   advance(2h);
   BOOST_TEST(fired == std::vector{1});
 }
@@ -114,9 +114,9 @@ BOOST_AUTO_TEST_CASE(futures_time_out_and_can_be_cancelled) {
   auto usual = call_async(*this, target, message<Hang>{});
   auto cancelled = call_async(*this, target, number(1));
   cancelled.cancel();
-  BOOST_CHECK(cancelled.wait().failure().code() == errc::cancelled);
+  BOOST_CHECK(cancelled.get_result().failure().code() == errc::cancelled);
   advance(node_options{}.timeout);
-  BOOST_CHECK(usual.wait().failure().code() == errc::timed_out);
+  BOOST_CHECK(usual.get_result().failure().code() == errc::timed_out);
 }
 
 BOOST_AUTO_TEST_CASE(when_all_keeps_the_order_and_fails_early) {

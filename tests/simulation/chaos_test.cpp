@@ -177,14 +177,14 @@ BOOST_AUTO_TEST_CASE(a_service_applies_each_push_once_through_retries_and_a_loss
             int connected = 0;
             with_service(job, 2, [&](node& /*home*/, parameter_client& client) {
               init_plain(client, {.snapshot_interval = 3ms});
-              std::int64_t version = client.start().version;
+              std::int64_t version = client.origin().version;
               if (++connected == 2) {  // Only clients that have connected outlast a loss.
                 job.at(job.elapsed() + (job.seed() % 30 * 1ms),
                        [&job] { job.crash(2 + static_cast<int>(job.seed() % 3)); });
               }
               for (std::int64_t id = 1; version < 40;) {
                 const result<round_trip> made =
-                    client.push_pull_async({{"w", spread(1)}}, {"w"}, {.id = id}).within(3ms).wait();
+                    client.push_pull_async({{"w", spread(1)}}, {"w"}, {.id = id}).within(3ms).get_result();
                 if (made) {
                   ++id;
                   BOOST_TEST(made.value().parameters.at(0).version == ++version);
@@ -195,7 +195,7 @@ BOOST_AUTO_TEST_CASE(a_service_applies_each_push_once_through_retries_and_a_loss
                   throw error{made.failure()};
                 } else {
                   ++rollbacks;
-                  version = client.start().version;
+                  version = client.origin().version;
                   CHECK_CONTAINS(made.failure().what(), "gone back to version " + std::to_string(version));
                 }
               }

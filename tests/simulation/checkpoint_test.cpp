@@ -298,7 +298,7 @@ BOOST_AUTO_TEST_CASE(a_client_saves_and_another_service_goes_on_from_there) {
       client.init("w", halves, optimizer_options{.type = "adam", .rate = 1e-3, .warm_up = 5});
       client.init({.name = "t", .width = 1, .optimizer = optimizer_options{.type = "adam"}});
       client.finish_init({.checkpoints = {.folder = "saved"}});
-      const starting_point start = client.start();
+      const starting_point start = client.origin();
       BOOST_TEST(start.state == (stored.empty() ? "" : "mine"));
       for (std::int64_t step = start.step; step < until; ++step) {
         client.push({{"count", std::vector{1}},

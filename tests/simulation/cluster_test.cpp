@@ -122,7 +122,7 @@ BOOST_AUTO_TEST_CASE(a_broken_link_drops_exactly_one_end) {
     int survivors = 0;
     job.at(1s, [&] { job.break_link(0, 1); });
     job.run([&](node& home) {
-      if (const result<loss> lost = home.next_loss().wait()) {
+      if (const result<loss> lost = home.next_loss_async().get_result()) {
         BOOST_TEST(lost.value().rank < 2);
         home.barrier();
         ++survivors;
@@ -143,7 +143,7 @@ BOOST_AUTO_TEST_CASE(a_crashed_node_does_nothing_more_and_can_start_again) {
         home.sleep(1min);
         ++ends;
       } else {
-        BOOST_TEST(home.next_loss().get().rank == 1);
+        BOOST_TEST(home.next_loss().rank == 1);
         home.sleep(1s);
         BOOST_TEST(home.members().size() == 2U);
       }

@@ -47,7 +47,7 @@ BOOST_AUTO_TEST_CASE(when_the_elected_dies_the_next_starts_afresh_and_no_shard_s
         home.sleep(own == 1 ? 1s : 0s);
       }
       BOOST_TEST(level(client.pull({"w"}).at(0)) == static_cast<float>(elections));
-      BOOST_TEST(static_cast<bool>(client.pull_async({"only_the_first_has_this"}).wait()) ==
+      BOOST_TEST(static_cast<bool>(client.pull_async({"only_the_first_has_this"}).get_result()) ==
                  (elections == 1));
       client.push({{"w", spread(1)}});  // The dead one is not waited for.
     });
@@ -83,7 +83,7 @@ BOOST_AUTO_TEST_CASE(before_the_end_a_pull_waits_and_a_push_fails_and_afterwards
     CHECK_THROWS("not initialised yet", client.push({{"w", spread(1)}}));
     CHECK_THROWS("waiting for the parameters to be initialised", client.pull_async({"w"}).within(1s).get());
     future<std::vector<pulled>> early = client.pull_async({"w"});
-    CHECK_THROWS("no device fits", client.finish_init({.device = "gpu"}));
+    CHECK_THROWS("no device fits", client.finish_init({.shard_device = "gpu"}));
     client.finish_init();
     BOOST_TEST(level(early.get().at(0)) == 1);
     CHECK_THROWS("initialised already", client.init("v", spread(1)));

@@ -124,7 +124,7 @@ BOOST_AUTO_TEST_CASE(every_element_type_is_kept_and_updated_as_itself) {
     const auto first = [&](element_type type) {
       return is_float(type) ? filled(type, 8) : filled(type, std::uint64_t{0x7FFF'FFFF'FFFF'FFFF});
     };
-    std::vector<element_type> types(element_type_count);
+    std::vector<element_type> types(detail::element_type_count);
     std::ranges::generate(types, [next = 0]() mutable { return static_cast<element_type>(next++); });
     if (client.begin_init()) {
       for (const element_type type : types) {

@@ -308,10 +308,10 @@ BOOST_AUTO_TEST_CASE(a_client_is_told_the_version_that_the_service_went_back_to)
         home.sleep(push == 4 ? 1500ms : 0ms);
       }
       job.crash(1 + static_cast<int>(job.seed() % 3));
-      const result<std::vector<pulled>> told = client.pull_async({"w"}).wait();
+      const result<std::vector<pulled>> told = client.pull_async({"w"}).get_result();
       BOOST_TEST_REQUIRE((!told && told.failure().code() == errc::rolled_back));
       CHECK_CONTAINS(told.failure().what(), "the parameters have gone back to version 5");
-      BOOST_TEST((client.start().version == 5 && client.start().step == 5));
+      BOOST_TEST((client.origin().version == 5 && client.origin().step == 5));
       client.push({{"w", spread(1)}});
       BOOST_TEST(level(client.pull({"w"}).at(0)) == -6);
       BOOST_TEST(level(client.pull_rows("t", keys)) == -5);
@@ -345,7 +345,7 @@ BOOST_AUTO_TEST_CASE(a_run_whose_only_device_is_lost_ends_with_that_cause) {
       host_shard(home);
       return;
     }
-    training run = start_toy(home, {.samples = 9, .batch = 3, .device = "/task:2/cpu:0"});
+    training run = start_toy(home, {.samples = 9, .batch = 3, .shard_device = "/task:2/cpu:0"});
     take_toy_step(*run.next());
     job.crash(2);
     CHECK_THROWS("rank 2", run.next());

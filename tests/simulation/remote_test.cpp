@@ -72,7 +72,7 @@ BOOST_AUTO_TEST_CASE(a_crash_fails_pending_and_later_calls_at_once) {
       job.crash(2);
       CHECK_THROWS("rank 2 (pid 1003 on host node2) was lost", pending.get());
       CHECK_THROWS("was lost", add(home, remote, 1));
-      BOOST_TEST(home.next_loss().get().rank == 2);
+      BOOST_TEST(home.next_loss().rank == 2);
       BOOST_TEST(home.members() == (std::vector{0, 1}));
     });
     BOOST_CHECK(job.elapsed() < 1s);
@@ -107,7 +107,7 @@ BOOST_AUTO_TEST_CASE(a_name_follows_restarts_until_they_run_out) {
       BOOST_TEST(rank_of(home, kept) == 1);
 
       job.crash(1);
-      home.next_loss().get();
+      home.next_loss();
       BOOST_TEST(rank_of(home, kept) == 2);
 
       CHECK_THROWS("the last straw", call(home, kept, text("the last straw")));
@@ -125,10 +125,10 @@ BOOST_AUTO_TEST_CASE(failures_climb_to_the_parent_and_children_end_with_it) {
       BOOST_TEST(rank_of(home, child) == 1);
       if (job.seed() % 2 == 0) {
         send(home, child, text("deep down"));
-        CHECK_THROWS("counter on rank 1 failed: deep down", ended(home, supervisor).get());
+        CHECK_THROWS("counter on rank 1 failed: deep down", await_end(home, supervisor));
       } else {
-        stop(home, supervisor).get();
-        ended(home, child).get();
+        stop(home, supervisor);
+        await_end(home, child);
       }
     });
   });
@@ -157,10 +157,10 @@ BOOST_AUTO_TEST_CASE(a_taken_name_is_refused_and_a_stopped_actors_is_free) {
     from_rank_0(job, [](node& home) {
       const counter_actor first = supervise<counter>(home, "kept", number(10), {.ranks = {1}});
       CHECK_THROWS("is taken", supervise<counter>(home, "kept", number(20)));
-      stop(home, first).get();
+      stop(home, first);
       const counter_actor second = spawn_on<counter>(home, 1, number(30));
       give_name(home, second, "kept");
-      stop(home, second).get();
+      stop(home, second);
       BOOST_TEST(add(home, supervise<counter>(home, "kept", number(40)), 1) == 41);
       CHECK_THROWS("both named 'counter'", offer<impostor>(home));
     });
@@ -205,7 +205,7 @@ BOOST_AUTO_TEST_CASE(polling_and_cancelling_lose_no_value_and_a_publishers_name_
       home.sleep(1s);
       subscriber<Number> reader{home, "weights"};
       for (int poll = 0; poll < 1100; ++poll) {
-        BOOST_REQUIRE(!reader.next_async().within(1ms).wait());
+        BOOST_REQUIRE(!reader.next_async().within(1ms).get_result());
       }
       reader.next_async().cancel();
       writer->publish(number(5));
@@ -278,7 +278,7 @@ BOOST_AUTO_TEST_CASE(a_publisher_never_waits_for_a_frozen_reader) {
         read.push_back(latest.next().body.value());
       }
       home.barrier();
-      BOOST_CHECK(latest.next_async().wait().failure().code() == errc::lost_peer);
+      BOOST_CHECK(latest.next_async().get_result().failure().code() == errc::lost_peer);
     });
     BOOST_TEST(read.size() <= 3U);
   });

@@ -82,7 +82,8 @@ BOOST_AUTO_TEST_CASE(a_full_table_refuses_the_whole_push_on_every_shard) {
       std::iota(keys.begin(), keys.end(), 0);
       for (int i = home.rank(); i < 12; i += 2) {
         const result<push_outcome> pushed =
-            client.push_async({{"w", spread(1)}, {"t", floats(2, 1), std::span{keys}.subspan(i, 1)}}).wait();
+            client.push_async({{"w", spread(1)}, {"t", floats(2, 1), std::span{keys}.subspan(i, 1)}})
+                .get_result();
         accepted += pushed ? 1 : 0;
         if (!pushed) {
           CHECK_CONTAINS(pushed.failure().what(), "exceed its 'memory_limit' of 24");

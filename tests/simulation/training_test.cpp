@@ -122,7 +122,7 @@ BOOST_AUTO_TEST_CASE(an_actor_can_drive_the_loop) {
   explore({.nodes = 3}, 10, [&](cluster& job) {
     job.run([&](node& home) {
       floats weights;
-      ended(home, spawn<training_actor>(home, weights)).get();
+      await_end(home, spawn<training_actor>(home, weights));
       BOOST_TEST(same_bits(weights, expected));
     });
   });
@@ -257,10 +257,10 @@ BOOST_AUTO_TEST_CASE(mistakes_are_named) {
                                   .batch = 1,
                                   .checkpoints = {.settings = {{"data", std::to_string(home.rank())}}}}));
     CHECK_THROWS("no device fits '/device:GPU:*'",
-                 start_toy(home, {.samples = 1, .batch = 1, .device = "gpu"}));
+                 start_toy(home, {.samples = 1, .batch = 1, .shard_device = "gpu"}));
 
     CHECK_THROWS("must be on its own node",
-                 start_toy(home, {.samples = 1, .batch = 1, .device = "/task:0/cpu:0"}));
+                 start_toy(home, {.samples = 1, .batch = 1, .shard_device = "/task:0/cpu:0"}));
     training run = start_toy(home, usual());
     training_step* step = run.next();
     CHECK_THROWS("has not been reported", run.next());

@@ -14,11 +14,11 @@ namespace troupe::test {
 namespace {
 
 template <class T>
-using wide_t = std::conditional_t<half_float<T>, float, T>;
+using wide_t = std::conditional_t<detail::half_float<T>, float, T>;
 
 template <class T>
 T narrowed(wide_t<T> value) {
-  if constexpr (half_float<T>) {
+  if constexpr (detail::half_float<T>) {
     return T::from(value);
   } else {
     return value;
@@ -270,7 +270,7 @@ void check_reduction(group& members, reduce_op op, std::int64_t length) {
     values[index] = sample<T>(members.rank(), index);
   }
   members.allreduce(values, op);
-  expect<T>(reduce_op_names.at(static_cast<std::size_t>(op)), values, length,
+  expect<T>(detail::reduce_op_names.at(static_cast<std::size_t>(op)), values, length,
             [&](std::int64_t index) { return reduced<T>(op, members.size(), index); });
 }
 
@@ -299,7 +299,7 @@ void check_every_call(node& home, group& members, std::span<const std::int64_t> 
 
 void check_every_reduction(group& members, std::int64_t length) {
   using enum reduce_op;
-  for (int number = 0; number < element_type_count; ++number) {
+  for (int number = 0; number < detail::element_type_count; ++number) {
     const auto type = static_cast<element_type>(number);
     for (const reduce_op op : is_float(type)
                                   ? std::vector{sum, average, product, min, max}

@@ -63,6 +63,15 @@ BOOST_AUTO_TEST_CASE(rates_follow_pytorch) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(the_default_rate_goes_by_the_type) {
+  const auto rate_of = [](const optimizer_options& options) {
+    return check_optimizer(options, operator_registry::built_in(), 1).rate();
+  };
+  BOOST_TEST((rate_of({}) == 0.01 && rate_of({.type = "adadelta"}) == 1));
+  BOOST_TEST((rate_of({.type = "adam"}) == 0.001 && rate_of({.type = "adamw"}) == 0.001));
+  BOOST_TEST(rate_of({.type = "adam", .rate = 0}) == 0);
+}
+
 BOOST_AUTO_TEST_CASE(shards_hold_equal_bytes_within_a_tenth) {
   const operator_registry operators = operator_registry::built_in();
   CHECK_PROPERTY([&] {
@@ -70,7 +79,7 @@ BOOST_AUTO_TEST_CASE(shards_hold_equal_bytes_within_a_tenth) {
     catalog_builder builder{operators, {}, std::nullopt};
     const int count = *rc::gen::inRange(1, 30);
     for (int i = 0; i < count; ++i) {
-      const auto type = static_cast<element_type>(*rc::gen::inRange(0, element_type_count));
+      const auto type = static_cast<element_type>(*rc::gen::inRange(0, detail::element_type_count));
       builder.add(std::to_string(i),
                   {type, {i == count / 2 ? 200'000 * shards : *rc::gen::inRange(0, 50'000)}}, std::nullopt);
     }

@@ -37,7 +37,7 @@ BOOST_AUTO_TEST_CASE(a_flag_or_an_option_overrides_its_variable) {
   const job_settings command = read_settings(variables, named_values{{"--failure-timeout", "0.5"}});
   BOOST_TEST((command.failure_timeout == 500ms && command.ports.first == 7 && command.ports.last == 9));
   BOOST_TEST(command.secret == "a");
-  const job_settings program = program_under(variables, {.secret = "b", .ports = "5", .failure_timeout = 2s});
+  const job_settings program = program_under(variables, {.token = "b", .ports = "5", .failure_timeout = 2s});
   BOOST_TEST((program.failure_timeout == 2s && program.ports.first == 5 && program.ports.last == 5));
   BOOST_TEST(program.secret == "b");
 }

@@ -67,7 +67,7 @@ T combine(reduce_op op, T left, T right) {
 
 template <class T>
 void check_reduction(reduce_op op, std::size_t inputs, std::int64_t length, std::mt19937_64& random) {
-  using wide = std::conditional_t<half_float<T>, float, T>;
+  using wide = std::conditional_t<detail::half_float<T>, float, T>;
   std::vector<array> terms;
   std::vector<const std::byte*> starts;
   starts.reserve(inputs);
@@ -88,7 +88,8 @@ void check_reduction(reduce_op op, std::size_t inputs, std::int64_t length, std:
   cpu::reduce({op, element_type_of<T>, sum_tree{inputs}, starts, output.writable().writable_data()}, 0,
               length);
   BOOST_TEST(first_difference<T>(output.values<T>(), expected) == -1,
-             to_string(output.spec()) << " " << reduce_op_names.at(static_cast<int>(op)) << " of " << inputs);
+             to_string(output.spec())
+                 << " " << detail::reduce_op_names.at(static_cast<int>(op)) << " of " << inputs);
 }
 
 template <update_rule Rule>
@@ -142,7 +143,7 @@ void check_update(std::size_t inputs, std::int64_t length, bool has_decay, std::
 }
 
 void for_each_type(const auto& test) {
-  for (int type = 0; type < element_type_count; ++type) {
+  for (int type = 0; type < detail::element_type_count; ++type) {
     visit(static_cast<element_type>(type), test);
   }
 }
@@ -190,7 +191,7 @@ BOOST_AUTO_TEST_CASE(reductions) {
   std::mt19937_64 random{2};
   on_every_target([&] {
     for_each_type([&]<class T>(T) {
-      for (std::size_t index = 0; index < reduce_op_names.size(); ++index) {
+      for (std::size_t index = 0; index < detail::reduce_op_names.size(); ++index) {
         const auto op = static_cast<reduce_op>(index);
         if (is_float(element_type_of<T>) ? op >= reduce_op::bit_and : op == reduce_op::average) {
           CHECK_THROWS("is not defined for", cpu::check_reduction(op, element_type_of<T>));

@@ -87,11 +87,11 @@ class Rules:
         current = self._current()
         if len(current) != len(self._first):
             raise Error("the optimizer has got another group of parameters during the run")
-        for now, first in zip(current, self._first, strict=True):
+        for now, first, group in zip(current, self._first, self._optimizer.param_groups, strict=True):
             if now.type != first.type:
                 raise Error(f"{now.group} has changed from {first.type} to {now.type} during the run")
             if now != first and now.group in used:
-                step.adjust(now.group, rate=now.rate, **now.settings)
+                step.adjust(now.group, rate=float(group["lr"]), **now.settings)
 
     def advance(self) -> None:
         if self._scheduler is not None:

@@ -107,7 +107,7 @@ class Trainer:
             optimizers=self._weights.rules,
             clip_norm=clip_norm,
             non_finite=non_finite,
-            device=str(device),
+            shard_device=str(device),
             arrays_on=str(device) if device.type == "cuda" else "",
             stream=(torch.cuda.current_stream(device).cuda_stream or 1) if device.type == "cuda" else 1,
             checkpoints=dataclasses.replace(kept, settings=settings),
@@ -193,7 +193,7 @@ class Trainer:
         try:
             with torch.no_grad(), generators_kept():
                 if not self._has_left:
-                    return self._run.evaluate(len(dataset), batch, measure)
+                    return self._run.evaluate(len(dataset), measure, batch=batch)
                 samples = range(len(dataset))
                 sums = [measure(samples[first : first + batch]) for first in samples[::batch]]
                 return [sum(column) for column in zip(*sums, strict=True)]
