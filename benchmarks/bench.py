@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 from collectives import cached, crowded, moves, shm, stalls, tcp
 from deployment import shaped, start, tls, watching
+from endurance import endurance
+from growth import growth
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
 from parameters import optimizers, service, step, tables
 from pytorch import backend, ddp
@@ -91,6 +93,7 @@ def main() -> None:
             optimizers,
             service,
             tables,
+            growth,
             recovery,
             snapshots,
             shm,
@@ -108,12 +111,13 @@ def main() -> None:
             calls,
             simulation,
             soak,
+            endurance,
         )
     }
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     listing = "; ".join(f"{name}: {benchmark.__doc__}" for name, benchmark in benchmarks.items())
     parser.add_argument("names", nargs="*", metavar="NAME", help=listing)
-    names = parser.parse_args().names or benchmarks.keys() - {"soak"}
+    names = parser.parse_args().names or benchmarks.keys() - {"soak", "endurance"}
     if unknown := set(names) - benchmarks.keys():
         parser.error(f"there is no benchmark named {unknown.pop()}")
     for name, benchmark in benchmarks.items():  # In this order: the peak memory is of all children so far.

@@ -155,14 +155,14 @@ def moves() -> None:
     """broadcast and allgather, beside Open MPI and MPICH"""
     build_mpich()
     for operation in ("broadcast", "allgather"):
-        contenders = {
-            "Troupe, shared memory": troupe("shm", operation=operation),
-            "Open MPI, shared memory": open_mpi("vader", operation),
-            "MPICH, shared memory": mpich(operation),
-            "Troupe, TCP": troupe("tcp", operation=operation),
-            "Open MPI, TCP": open_mpi("tcp", operation),
+        on_host = {
+            "Troupe": troupe("shm", operation=operation),
+            "Open MPI": open_mpi("vader", operation),
+            "MPICH": mpich(operation),
         }
-        table(operation.capitalize(), contenders, ["8 B", "64 KiB", "1 MiB", "16 MiB"])
+        over_tcp = {"Troupe": troupe("tcp", operation=operation), "Open MPI": open_mpi("tcp", operation)}
+        for lane, contenders in ("shared memory", on_host), ("TCP", over_tcp):
+            table(f"{operation.capitalize()}, {lane}", contenders, ["8 B", "64 KiB", "1 MiB", "16 MiB"])
 
 
 def stalls() -> None:

@@ -81,8 +81,8 @@ def show_loss(job: str, ours: Sequence[Figures], theirs: Sequence[Figures]) -> N
 
 def recovery() -> None:
     """from a kill to the next step, beside torchrun's restart, and the cost of snapshots"""
-    heads = "Kill to next step, ms", "torchrun, ms", "torchrun / Troupe", "Most redone, s", "Peak MB"
-    print(f"\n| Job | {' | '.join(heads)} |\n|---|---|---|---|---|---|")
+    heads = "Troupe", "torchrun", "torchrun / Troupe", "Most redone, s", "Peak MB"
+    print(f"\n| Kill to next step, ms | {' | '.join(heads)} |\n|---|---|---|---|---|---|")
     show_loss("`troupe train -n 2`", *in_turn([default_job, partial(torchrun, "default")], 5))
     costs = []
     for kind, job in (("dense", "16 Mi parameters"), ("table", "10 million rows")):
