@@ -1,0 +1,34 @@
+import re
+
+import pytest
+from commands import ROOT
+
+pytestmark = pytest.mark.parametrize(
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
+)
+
+
+@pytest.mark.parametrize(
+    ("language", "names", "comment"), [("cpp", "*.[ch]pp", "//"), ("python", "*.py", "# ")]
+)
+def test_snippets_are_cut_from_code_that_runs(page, language, names, comment):
+    def squeezed(code):
+        return "".join(re.sub(f"{comment}.*", "", code).split())
+
+    files = [file for folder in ("examples", "tests") for file in (ROOT / folder).rglob(names)]
+    code = squeezed("\n".join(file.read_text() for file in files))
+    for snippet in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S):
+        assert squeezed(snippet) in code, snippet
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
