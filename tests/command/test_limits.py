@@ -56,7 +56,11 @@ def test_data(blobs, case):
 MODELS = {
     "size": (b"", HUGE, "at most 4194304 bytes"),
     "nesting": (b"operator { x " + b"{ x " * 500_000, None, "model:1: "),
-    "parameter": (b'parameter { name: "w" shape: [1000000, 1000000] }', None, "model"),
+    "parameter": (
+        b'parameter { name: "w" shape: [1000000, 1000000] }',
+        None,
+        "more than this machine's memory",
+    ),
 }
 
 

@@ -20,7 +20,7 @@ def pushes(node, folder):
     slope = np.full((2000, 3), node.rank * 2 + 1, "f4").T
     outcome, (w, count) = client.push_pull({"w": slope, "count": np.array([1, 2]), "t": rows}, ["w", "count"])
     assert (w.version, w.values.shape, w.values.max(), list(count.values)) == (1, (3, 2000), 0, [2, 4])
-    assert outcome == (2, pytest.approx((6000 * 4 + 3) ** 0.5), False)
+    assert (outcome.weight, outcome.norm, outcome.skipped) == (2, pytest.approx((6000 * 4 + 3) ** 0.5), False)
     pulled = client.pull_rows("t", np.array([0, 5, 2**63 + 1], "u8"))
     assert_array_equal(pulled.values[:, 0], [-0.5, 0, -1])
 
