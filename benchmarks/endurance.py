@@ -86,9 +86,8 @@ def endurance() -> None:
     periods = defaultdict(list)
     for kill in kills:
         periods[int(kill.second / 240) * 4].append(kill)
-    print(
-        "\n| From minute | Kills | Launcher: MB, descriptors, mappings, threads | A worker |\n|---|---|---|---|"
-    )
+    print("\n| From minute | Kills | Launcher: MB, descriptors, mappings, threads | A worker |")
+    print("|---|---|---|---|")
     for minute, own in periods.items():
         cells = medians([kill.launcher for kill in own]), medians([kill.worker for kill in own])
         print(f"| {minute} | {len(own)} | {' | '.join(cells)} |")

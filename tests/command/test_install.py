@@ -51,7 +51,7 @@ def test_the_starter_builds_trains_and_passes_its_test(prefix, tmp_path):
             "add_executable(more custom_operator.cpp)\n"
             "target_link_libraries(more PRIVATE troupe::layers)\n"
             "troupe_protos(more ${CMAKE_CURRENT_SOURCE_DIR} ordering_bug/messages.proto)\n"
-            "troupe_protos(starter . ordering_bug/messages.proto)\n"  # A second target, and a relative folder.
+            "troupe_protos(starter . ordering_bug/messages.proto)\n"  # A second target, a relative folder.
         )
     output_of("cmake", "-GNinja", "-Bbuild", f"-DCMAKE_PREFIX_PATH={prefix}", cwd=project)
     output_of("cmake", "--build", "build", cwd=project)
