@@ -6,8 +6,6 @@
 
 #include "timing.hpp"
 
-#include <sys/resource.h>
-
 namespace bench {
 namespace {
 
@@ -61,7 +59,5 @@ int main(int argc, char** argv) {
   }
   auto node = troupe::node::join();
   bench::live(node, parameters, words.at(2));
-  rusage used{};
-  getrusage(RUSAGE_SELF, &used);
-  bench::print_figure("Peak MB", static_cast<double>(used.ru_maxrss) * 1024 / 1e6);
+  bench::print_figure("Peak MB", bench::peak_megabytes());
 }

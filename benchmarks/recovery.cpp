@@ -5,8 +5,9 @@
 #include <troupe/actors/training/training.hpp>
 #include <troupe/messages/mix.hpp>
 
+#include "timing.hpp"
+
 #include <fmt/format.h>
-#include <sys/resource.h>
 
 #include <algorithm>
 #include <chrono>
@@ -117,7 +118,5 @@ int main(int argc, char** argv) {
       return 1;
     }
   }
-  rusage used{};
-  getrusage(RUSAGE_SELF, &used);
-  print("megabytes", static_cast<double>(used.ru_maxrss) * 1024 / 1e6);
+  print("megabytes", bench::peak_megabytes());
 }

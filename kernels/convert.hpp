@@ -10,8 +10,13 @@
 #include <concepts>
 #include <cstdint>
 #include <limits>
+#include <type_traits>
 
 namespace troupe {
+
+/// What arithmetic on a `T` is done in.
+template <class T>
+using widened = std::conditional_t<detail::half_float<T>, float, T>;
 
 /// Narrows to float, and makes the last bit odd if anything was lost. Rounding that float to 16 bits gives
 /// what rounding `value` directly would, where rounding to nearest twice might not.

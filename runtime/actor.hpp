@@ -49,7 +49,7 @@ enum class patience : std::uint8_t { node_timeout, unlimited };
 [[nodiscard]] any_actor spawn(node& home, const actor_recipe& recipe);
 [[nodiscard]] future<caf::message> call(node& home, const any_actor& receiver, caf::message content,
                                         patience limit);
-[[nodiscard]] future<void> ended(node& home, const any_actor& watched);
+[[nodiscard]] future<void> await_end(node& home, const any_actor& watched);
 [[nodiscard]] future<void> stop(node& home, const any_actor& stopped);
 
 template <class Interface>
@@ -146,7 +146,7 @@ void send(node& home, const Interface& receiver, message<Request> request) {
 /// limit.
 template <class... Signatures>
 [[nodiscard]] future<void> await_end_async(node& home, const actor<Signatures...>& watched) {
-  return detail::ended(home, detail::erase(watched));
+  return detail::await_end(home, detail::erase(watched));
 }
 
 template <class... Signatures>

@@ -1,12 +1,12 @@
 """A Trainer whose every tensor has a group of its own, under a scheduler: torch_groups.py COUNT"""
 
 import itertools
-import json
 import statistics
 import sys
 import time
 
 import torch
+from timing import print_figure
 from torch import nn
 
 import troupe.torch
@@ -33,8 +33,8 @@ def main(count: int) -> None:
         moments += [time.perf_counter(), *(time.perf_counter() for _ in run)]
     torch.testing.assert_close(torch.stack(tensors), torch.full((count, 64), 2 * 0.5**STEPS - 2))
     start, *steps = [later - earlier for earlier, later in itertools.pairwise(moments)]
-    for name, seconds in ("Start, ms", start), ("A step, ms", statistics.median(steps)):
-        print(json.dumps({"name": name, "value": seconds * 1000}))
+    print_figure("Start, ms", start * 1000)
+    print_figure("A step, ms", statistics.median(steps) * 1000)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 // Reductions, block by block, so that partial results stay in the first-level cache.
 
+#include <troupe/kernels/convert.hpp>
 #include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/kernels/reduce_rules.hpp>
@@ -68,9 +69,7 @@ void divide(const std::byte* sum, std::size_t divisor, std::byte* output, std::i
 }
 
 combine_function combiner(reduce_op op, element_type type) {
-  return visit(type, [&]<class T>(T) {
-    return combiner_for<std::conditional_t<detail::half_float<T>, float, T>>(op);
-  });
+  return visit(type, [&]<class T>(T) { return combiner_for<widened<T>>(op); });
 }
 
 void reduce_range(const reduction& work, std::int64_t first, std::int64_t end) {

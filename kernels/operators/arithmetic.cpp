@@ -110,7 +110,7 @@ operator_definition define_reduce() {
 void run_scale(operands<array_view>& views, device_backend& device) {
   visit(views.input("X").type(), [&]<class T>(T) {
     if constexpr (is_float(element_type_of<T>)) {
-      using wide = std::conditional_t<detail::half_float<T>, float, T>;
+      using wide = widened<T>;
       const auto factor = static_cast<wide>(views.op.attribute<double>("factor"));
       const auto source = views.input("X").values<const T>();
       const auto target = views.output("Out").values<T>();

@@ -34,7 +34,7 @@ future<caf::message> call(node& home, const any_actor& receiver, caf::message co
   return core->messaging().call(receiver, std::move(content), limit, may_block);
 }
 
-future<void> ended(node& home, const any_actor& watched) {
+future<void> await_end(node& home, const any_actor& watched) {
   const node_access core{home};
   const auto state = std::make_shared<future_state<void>>(core->home());
   core->messaging().endpoint_of(watched)->watch(

@@ -15,10 +15,6 @@ namespace troupe::gpu {
 template <class T>
 inline constexpr int pack_size = pack_bytes / sizeof(T);
 
-/// What arithmetic on a `T` is done in.
-template <class T>
-using widened = std::conditional_t<detail::half_float<T>, float, T>;
-
 template <class T, int Size>
 struct alignas(sizeof(T) * Size < pack_bytes ? sizeof(T) * Size : pack_bytes) pack {
   std::array<T, Size> at;
