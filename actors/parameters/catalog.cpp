@@ -17,6 +17,7 @@ template <class Map>
 }  // namespace
 
 catalog::catalog(proto::Catalog wire) : wire_{std::move(wire)}, segment_ends_(parameters()) {
+  parameters_.reserve(parameters());
   for (const proto::Catalog::Parameter& entry : wire_.parameters()) {
     parameters_.emplace(entry.name(), specs_.size());
     starts_.push_back(starts_.back() + specs_.emplace_back(read_spec(entry.spec())).size());
@@ -46,10 +47,10 @@ void catalog::unknown(const std::string& name, bool table_wanted) const {
   fail_to_find(table_wanted ? "table" : "parameter", name, table_wanted ? tables_ : parameters_);
 }
 
-int catalog::parameter_named(const std::string& name) const {
-  const auto found = parameters_.find(name);
+int catalog::parameter_named(std::string_view name) const {
+  const auto found = parameters_.find(absl::string_view{name.data(), name.size()});
   if (found == parameters_.end()) {
-    unknown(name, false);
+    unknown(std::string{name}, false);
   }
   return found->second;
 }
@@ -75,7 +76,7 @@ int catalog::parameter_at(std::int64_t position) const {
 }
 
 array catalog::part(const array& all, std::string_view name) const {
-  const int parameter = parameter_named(std::string{name});
+  const int parameter = parameter_named(name);
   return elements(parameter).of(all, all_elements()).reshaped(spec(parameter).shape);
 }
 

@@ -5,13 +5,14 @@
 #include <troupe/messages/array.hpp>
 #include <troupe/messages/parameters.pb.h>
 
+#include <absl/container/flat_hash_map.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 namespace troupe {
@@ -53,7 +54,7 @@ public:
   [[nodiscard]] bool needs_votes() const;
 
   /// These throw, suggesting the nearest name, if there is no such parameter or table.
-  [[nodiscard]] int parameter_named(const std::string& name) const;
+  [[nodiscard]] int parameter_named(std::string_view name) const;
   [[nodiscard]] int table_named(const std::string& name) const;
   [[nodiscard]] bool is_table(const std::string& name) const { return tables_.contains(name); }
 
@@ -89,9 +90,9 @@ private:
   std::vector<array_spec> specs_;
   std::vector<std::int64_t> starts_{0};
   std::vector<int> segment_ends_;
-  std::unordered_map<std::string, int> parameters_;
-  std::unordered_map<std::string, int> tables_;
-  std::unordered_map<std::string, std::vector<int>> groups_;
+  absl::flat_hash_map<std::string, int> parameters_;
+  absl::flat_hash_map<std::string, int> tables_;
+  absl::flat_hash_map<std::string, std::vector<int>> groups_;
 };
 
 [[nodiscard]] inline consistency consistency_of(const proto::Catalog& wire) {

@@ -11,6 +11,8 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <map>
+#include <set>
 
 namespace troupe {
 namespace {
@@ -72,21 +74,24 @@ std::vector<int> omitted_by_all(const update_round& pushed) {
   return std::move(common).value_or(std::vector<int>{});
 }
 
-table_update plan_table(int table, const update_round& pushed, std::int64_t width) {
+/// What a round's pushes hold for one table.
+struct table_terms {
   leaves contributed;
   std::vector<std::pair<std::int64_t, row_batch>> batches;
+};
+
+std::map<int, table_terms> sort_by_table(const update_round& pushed) {
+  std::map<int, table_terms> sorted;
   for (const exchange* push : pushed.pushes) {
-    if (std::ranges::count(push->body.push().tables(), table) > 0) {
-      contributed.add(*push);
+    const proto::Push& body = push->body.push();
+    for (const int table : std::set(body.tables().begin(), body.tables().end())) {
+      sorted[table].contributed.add(*push);
     }
-    for (int i = 0; i < push->body.push().rows_size(); ++i) {
-      if (const proto::Push::Rows& rows = push->body.push().rows(i); rows.table() == table) {
-        batches.emplace_back(rows.position(), push->rows[i]);
-      }
+    for (int i = 0; i < body.rows_size(); ++i) {
+      sorted[body.rows(i).table()].batches.emplace_back(body.rows(i).position(), push->rows[i]);
     }
   }
-  std::ranges::stable_sort(batches, {}, [](const auto& batch) { return batch.first; });
-  return {table, sum_rows(batches, width), contributed.sum(contributed.weights)};
+  return sorted;
 }
 
 /// One row of a push. Those of a key form a list.
@@ -152,10 +157,10 @@ update_plan::update_plan(const update_round& pushed, const catalog& contents, co
       stretches.push_back(std::move(next));
     }
   }
-  for (int table = 0; table < contents.wire().tables_size(); ++table) {
-    if (table_update next = plan_table(table, pushed, contents.wire().tables(table).width());
-        next.weight > 0) {
-      tables.push_back(std::move(next));
+  for (auto& [table, terms] : sort_by_table(pushed)) {
+    if (const double weight = terms.contributed.sum(terms.contributed.weights); weight > 0) {
+      std::ranges::stable_sort(terms.batches, {}, [](const auto& batch) { return batch.first; });
+      tables.push_back({table, sum_rows(terms.batches, contents.wire().tables(table).width()), weight});
     }
   }
 }

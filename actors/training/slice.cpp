@@ -40,7 +40,7 @@ void slice::skip_zeroing() {
 
 void slice::omit(std::string_view parameter) {
   check_open();
-  omitted_.insert(owner_->given().layout.parameter_named(std::string{parameter}));
+  omitted_.insert(owner_->given().layout.parameter_named(parameter));
 }
 
 void slice::report(double loss_sum, std::optional<double> weight) {
