@@ -17,7 +17,8 @@ std::optional<error> direction::reason_to_stop() const {
   if (roll_.poison()) {
     return roll_.poison();
   }
-  if (suspended_ || roll_.all_leaving() || (!has_trainers && !waits && roll_.count_trainers(true) > 0)) {
+  if (suspended_ || (roll_.all_leaving() && !archive_) ||
+      (!waits && (roll_.all_leaving() || (!has_trainers && roll_.count_trainers(true) > 0)))) {
     return error{errc::cancelled, "the run was told to stop"};
   }
   if (!has_trainers && !waits && !expects_replacement()) {
@@ -51,7 +52,7 @@ void direction::recast() {
     end(all_copies_gone());
     return;
   }
-  cast_ = roll_.cast(stopping_.has_value());
+  cast_ = roll_.cast(only_saves());
   if (cast_.trainers.empty() && !stopping_) {
     await_replacement();
   }
@@ -135,7 +136,7 @@ void direction::build(proto::Rebuild order, std::int64_t step) {
 }
 
 void direction::save_if_owed(std::int64_t step) {
-  if (!archive_ || !archive_->owes(step, stopping_.has_value())) {
+  if (!archive_ || !archive_->owes(step, only_saves())) {
     on_built();
     return;
   }
@@ -175,6 +176,11 @@ void direction::on_built() {
             ? error{errc::cancelled, fmt::format("{}, and its newest checkpoint is of step {}",
                                                  stopping_->what(), archive_.value().newest_step())}
             : *stopping_);
+    return;
+  }
+  if (roll_.all_leaving()) {  // Those who join will start from the checkpoint.
+    std::ranges::for_each(roll_.leavers(), [this](std::uint64_t node) { dismiss(node, why_dismissed()); });
+    recast();
     return;
   }
   phase_ = phase::built;

@@ -70,6 +70,8 @@ private:
   // The generations: direction.cpp.
   void recast();
   [[nodiscard]] std::optional<error> reason_to_stop() const;
+  /// Whether this generation is for a checkpoint, and takes no step.
+  [[nodiscard]] bool only_saves() const { return stopping_ || roll_.all_leaving(); }
   [[nodiscard]] bool expects_replacement() const {
     return launcher_.may_replace(self_.node().now() - lost_at_);
   }

@@ -177,6 +177,10 @@ proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const op
   os_disk files;
   const bool resumes = !flags.checkpoint.empty() && std::filesystem::is_directory(flags.checkpoint) &&
                        !list_checkpoints(files, flags.checkpoint).empty();
+  if (flags.trainers == 0 && flags.launch.hosts <= 1 && flags.slices == 0 && flags.min_trainers == 0 &&
+      !resumes) {
+    refuse("-n: 0 needs --slices, since no more trainers than that can share the work");
+  }
   job.set_slices(flags.slices > 0 || resumes ? flags.slices : std::max(flags.min_trainers, 1));
   job.set_batch(flags.batch);
   job.set_epochs(flags.epochs);

@@ -8,9 +8,11 @@
 
 namespace troupe::cli {
 
-void job_progress::lose(const proto::Member& member, const std::string& reason) {
+void job_progress::lose(const proto::Member& member, const std::string& reason, bool has_left) {
   if (gone_.emplace(member.rank(), member.pid()).second && !done_) {
-    const auto show = [this, rank = member.rank(), reason] { display_.lost(rank, reason); };
+    const auto show = [this, rank = member.rank(), reason, has_left] {
+      display_.lost(rank, reason, has_left);
+    };
     started_ ? show() : static_cast<void>(after_start_.emplace_back(show));
   }
 }
@@ -18,7 +20,7 @@ void job_progress::lose(const proto::Member& member, const std::string& reason) 
 void job_progress::take(const job_notice& notice) {
   if (const auto* gone = std::get_if<proto::Departure>(&notice)) {
     last_loss_ = describe(*gone);
-    lose(gone->member(), last_loss_->what());
+    lose(gone->member(), last_loss_->what(), false);
   } else {
     take(std::get<proto::RunEvent>(notice));
   }
@@ -35,10 +37,11 @@ void job_progress::take(const proto::RunEvent& event) {
       display_.joined(event.seats(0));
       break;
     case proto::RunEvent::LEFT:
-      lose(event.seats(0).member(), to_string(event.seats(0).member()) + " was told to end, and has left");
+      lose(event.seats(0).member(), to_string(event.seats(0).member()) + " was told to end, and has left",
+           true);
       break;
     case proto::RunEvent::WAITING:
-      display_.waiting(event.trainers());
+      display_.waiting(outline_, event.trainers());
       break;
     case proto::RunEvent::RESUMED:
       display_.resumed(event);

@@ -34,7 +34,7 @@ public:
 
 private:
   void take(const proto::RunEvent& event);
-  void lose(const proto::Member& member, const std::string& reason);
+  void lose(const proto::Member& member, const std::string& reason, bool has_left);
 
   job_outline outline_;
   progress_display& display_;

@@ -68,14 +68,16 @@ public:
            {"pid", seat.member().pid()}});
   }
 
-  void waiting(int trainers) override { print({{"event", "waiting"}, {"trainers", trainers}}); }
+  void waiting(const job_outline& job, int trainers) override {
+    print({{"event", "waiting"}, {"trainers", trainers}, {"address", job.address}});
+  }
 
   void checkpoint(const proto::SavedCheckpoint& saved) override {
     print({{"event", "checkpoint"}, {"step", saved.step()}, {"path", saved.folder()}});
   }
 
-  void lost(int rank, const std::string& reason) override {
-    print({{"event", "lost"}, {"rank", rank}, {"reason", reason}});
+  void lost(int rank, const std::string& reason, bool has_left) override {
+    print({{"event", "lost"}, {"rank", rank}, {"reason", reason}, {"left", has_left}});
   }
 
   void done(const proto::TrainReport& report) override {
@@ -119,9 +121,13 @@ public:
   }
 
   void checkpoint(const proto::SavedCheckpoint& saved) override { line("saved " + saved.folder()); }
-  void lost(int /*rank*/, const std::string& reason) override { line(reason); }
+  void lost(int /*rank*/, const std::string& reason, bool /*has_left*/) override { line(reason); }
   void joined(const proto::RunEvent::Seat& seat) override { line(joining(seat)); }
-  void waiting(int trainers) override { line(fmt::format("waiting for more trainers than {}", trainers)); }
+
+  void waiting(const job_outline& job, int trainers) override {
+    line(fmt::format("waiting for more trainers than {}; to add one: troupe train --join {}{}", trainers,
+                     job.address, job.access_flags));
+  }
 
   void resumed(const proto::RunEvent& event) override {
     line(fmt::format(

@@ -33,9 +33,9 @@ public:
   virtual void checkpoint(const proto::SavedCheckpoint& saved) = 0;
   virtual void progress(const proto::TrainReport& /*report*/) {}
   virtual void epoch(const proto::TrainReport& report) = 0;
-  virtual void lost(int rank, const std::string& reason) = 0;
+  virtual void lost(int rank, const std::string& reason, bool has_left) = 0;
   virtual void joined(const proto::RunEvent::Seat& seat) = 0;
-  virtual void waiting(int trainers) = 0;
+  virtual void waiting(const job_outline& job, int trainers) = 0;
   virtual void done(const proto::TrainReport& report) = 0;
 };
 

@@ -63,7 +63,8 @@ def launch():
 def test_a_killed_worker_changes_no_bit(launch, layout, rank):
     job = launch(*JOB, *layout).under_way()
     os.kill(job.pids[rank], signal.SIGKILL)
-    assert job.until("lost")["rank"] == rank
+    lost = job.until("lost")
+    assert (lost["rank"], lost["left"]) == (rank, False)
     resumed = job.until("resumed")
     assert (resumed["from"], resumed["same_bits"]) == ("snapshot", True)
     job.ends_undisturbed()
@@ -130,6 +131,22 @@ def test_hosts_join_and_leave_and_too_few_trainers_wait(launch):
     assert stayer.process.wait(60) == 0
 
 
+def test_a_job_that_waits_outlasts_the_draining_of_its_only_host(launch, tmp_path):
+    job = launch(*JOB, "--min-trainers", 2, "--checkpoint", tmp_path, "--checkpoint-every", 10**6)
+    address = job.until("waiting")["address"]
+    spot = launch("--join", address)
+    job.under_way()
+    os.kill(job.pids[0], signal.SIGTERM)
+    assert job.until("lost", rank=0)["left"]
+    spot.process.terminate()
+    saved = job.until("checkpoint")["step"]
+    job.until("waiting", trainers=0)
+    assert spot.process.wait(60) == -signal.SIGTERM
+    launch("--join", address, "-n", 2)
+    assert job.until("resumed", **{"from": "checkpoint"})["step"] == saved >= 469
+    job.ends_undisturbed()
+
+
 def test_a_host_with_other_flags_or_data_cannot_join(launch, blobs):
     job = launch("--epochs", 10**6).under_way()
     assert "--batch is '64' here, and '128' in the job" in refusal(
@@ -156,9 +173,7 @@ def test_when_all_get_sigterm_the_job_saves_and_ends(launch, tmp_path, whom):
 def test_without_membership_everyone_stops_and_the_same_command_resumes(launch, tmp_path, number):
     flags = (*JOB, "--checkpoint", tmp_path, "--failure-timeout", 1)
     job = launch(*flags, "--min-trainers", 2)
-    job.until("waiting")
-    address = re.search(rb"TROUPE_JOIN=([^\0]+)", first_worker_of(job).joinpath("environ").read_bytes())[1]
-    other = launch("--join", address.decode())
+    other = launch("--join", job.until("waiting")["address"])
     job.under_way().until("checkpoint")
     with must_end(job.pids):
         job.process.send_signal(number)
@@ -175,11 +190,6 @@ def test_a_launcher_that_wakes_too_late_ends_too(launch, tmp_path):
         job.process.send_signal(signal.SIGSTOP)
     job.process.send_signal(signal.SIGCONT)
     assert "this launcher was silent" in job.failure()
-
-
-def first_worker_of(job):
-    pid = job.process.pid
-    return Path("/proc", Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])
 
 
 @pytest.mark.parametrize("mode", ["async", "stale:2"])

@@ -86,6 +86,7 @@ def test_a_loss_that_is_not_finite_gives_the_step_and_a_hint(blobs, tmp_path):
     [
         (("-n", "-1"), "-n: '-1' is not a whole number"),
         (("-n", "0"), "-n: 0 needs --listen"),
+        (("-n", "0", "--listen", "127.0.0.1:0"), "-n: 0 needs --slices"),
         (("--failure-timeout", "0"), "--failure-timeout: 0 is not from"),
         (("--listen", "127.0.0.1"), "--listen: '127.0.0.1' is not HOST:PORT"),
         (("--join", "::1:7000"), "an IPv6 host stands in square brackets"),

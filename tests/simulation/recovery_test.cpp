@@ -205,6 +205,34 @@ BOOST_AUTO_TEST_CASE(when_all_are_told_to_end_they_write_a_checkpoint) {
   });
 }
 
+BOOST_AUTO_TEST_CASE(a_run_that_waits_for_trainers_outlasts_the_leaving_of_all) {
+  witness seen = calm_witness(true);
+  explore({.nodes = 3}, 30, [&](cluster& job) {
+    training_options options = witnessed_options(true);
+    options.checkpoints.folder = "saved";
+    options.checkpoint_every = 1000;
+    options.snapshot_interval = 1h;
+    options.min_trainers = 1;
+    at_step drain{7, [&] {
+                    for (int rank = 0; rank < 3; ++rank) {
+                      job.at(job.elapsed() + (mix(job.seed(), rank) % 8 * 1ms),
+                             [&job, rank] { job.terminate(rank); });
+                    }
+                    job.at(job.elapsed() + 1min, [&] { job.restart(1); });
+                  }};
+    int finished = 0;
+    job.run([&](node& home) {
+      seen.train(home, options, [&](training& run, training_step* /*step*/) {
+        drain(run);
+        BOOST_TEST((job.elapsed() < 1min || run.progress().steps >= 7));
+        home.sleep(5ms);
+      });
+      ++finished;
+    });
+    BOOST_TEST((finished == 1 && job.elapsed() > 1min));
+  });
+}
+
 BOOST_AUTO_TEST_CASE(a_slice_that_kills_whoever_takes_it_ends_the_run_and_is_named) {
   explore({.nodes = 6}, 5, [](cluster& job) {
     int told = 0;
