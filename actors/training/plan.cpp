@@ -25,6 +25,10 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   check_at_least("slices", options.slices, 0);
   check_at_least("checkpoint_every", options.checkpoint_every, 0);
   check_at_least("min_trainers", options.min_trainers, 0);
+  if (options.drop_last && options.samples < options.batch) {
+    refuse("'drop_last' leaves no step: there are {} samples, and a batch has {}", options.samples,
+           options.batch);
+  }
   if (options.snapshot_interval < duration{}) {
     refuse("the training option 'snapshot_interval' cannot be negative");
   }
@@ -44,6 +48,7 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   plan.set_slices(options.slices);
   plan.set_seed(options.seed);
   plan.set_shuffle(options.shuffle);
+  plan.set_drop_last(options.drop_last);
   plan.set_checkpoints(!options.checkpoints.folder.empty());
   plan.set_checkpoint_every(options.checkpoint_every);
   plan.mutable_settings()->insert(options.checkpoints.settings.begin(), options.checkpoints.settings.end());
@@ -61,11 +66,15 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
 }
 
 run_settings settings_of(const proto::TrainingPlan& plan) {
-  return {{"samples", std::to_string(plan.samples())},
-          {"batch", std::to_string(plan.batch())},
-          {"slices", std::to_string(plan.slices())},
-          {"seed", std::to_string(plan.seed())},
-          {"shuffle", plan.shuffle() ? "true" : "false"}};
+  run_settings settings{{"samples", std::to_string(plan.samples())},
+                        {"batch", std::to_string(plan.batch())},
+                        {"slices", std::to_string(plan.slices())},
+                        {"seed", std::to_string(plan.seed())},
+                        {"shuffle", plan.shuffle() ? "true" : "false"}};
+  if (plan.drop_last()) {
+    settings.emplace("drop_last", "true");
+  }
+  return settings;
 }
 
 void check_same(const proto::TrainingPlan& first, int first_rank, const proto::TrainingPlan& other,

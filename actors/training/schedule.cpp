@@ -39,7 +39,9 @@ std::int64_t shuffle::operator[](std::int64_t position) const {
 }
 
 schedule::schedule(proto::TrainingPlan plan)
-    : plan_{std::move(plan)}, steps_per_epoch_{((plan_.samples() - 1) / plan_.batch()) + 1} {}
+    : plan_{std::move(plan)},
+      steps_per_epoch_{plan_.drop_last() ? plan_.samples() / plan_.batch()
+                                         : ((plan_.samples() - 1) / plan_.batch()) + 1} {}
 
 std::int64_t schedule::samples_in(std::int64_t step) const {
   return std::min(plan_.batch(), plan_.samples() - (step % steps_per_epoch_ * plan_.batch()));

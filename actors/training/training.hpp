@@ -34,6 +34,7 @@ struct training_options {
 
   std::uint64_t seed = 0;
   bool shuffle = true;
+  bool drop_last = false;  ///< Leaves out an epoch's last step if that would be short.
   optimizer_options optimizer;
   std::vector<table_options> tables;
 
@@ -92,7 +93,7 @@ struct training_progress {
 /// A save that has ended.
 struct saved_checkpoint {
   std::int64_t step;
-  result<std::filesystem::path> folder;  ///< Its own, or why it failed. The run goes on either way.
+  result<std::filesystem::path> path;  ///< Its own folder, or why it failed. The run goes on either way.
 };
 
 /// Gives the metrics of samples `[first, first + count)`, each summed over them.

@@ -74,6 +74,7 @@ training_options read_training_options(nb::handle given) {
                            .slices = field<std::int64_t>(given, "slices"),
                            .seed = field<std::uint64_t>(given, "seed"),
                            .shuffle = field<bool>(given, "shuffle"),
+                           .drop_last = field<bool>(given, "drop_last"),
                            .optimizer = read_optimizer(given.attr("optimizer")).value_or(optimizer_options{}),
                            .consistency = consistency::parse(field<std::string>(given, "consistency")),
                            .clip_norm = field<std::optional<double>>(given, "clip_norm"),
@@ -206,9 +207,9 @@ nb::list saved_checkpoints(const held_run& self) {
   nb::list all;
   for (const saved_checkpoint& saved :
        in_run(self, [](run_state& state) { return state.run.checkpoints(); })) {
-    const std::string text = saved.folder ? saved.folder.value().string() : saved.folder.failure().what();
+    const std::string text = saved.path ? saved.path.value().string() : saved.path.failure().what();
     all.append(
-        nb::make_tuple(saved.step, static_cast<bool>(saved.folder), nb::bytes{text.data(), text.size()}));
+        nb::make_tuple(saved.step, static_cast<bool>(saved.path), nb::bytes{text.data(), text.size()}));
   }
   return all;
 }

@@ -46,10 +46,10 @@ class Progress:
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
-    """A save that has ended, with either a folder or an error. The run goes on either way."""
+    """A save that has ended, with either its own folder or an error. The run goes on either way."""
 
     step: int
-    folder: Path | None
+    path: Path | None
     error: str | None
 
 
@@ -75,6 +75,7 @@ class Training:
         slices: int = 0,
         seed: int = 0,
         shuffle: bool = True,
+        drop_last: bool = False,
         optimizer: Optimizer | None = None,
         optimizers: Mapping[str, Optimizer] | None = None,
         tables: Iterable[Table] = (),
@@ -104,6 +105,7 @@ class Training:
             slices=slices,
             seed=seed,
             shuffle=shuffle,
+            drop_last=drop_last,
             optimizer=optimizer,
             tables=tables,
             consistency=consistency,

@@ -177,6 +177,30 @@ def test_batch_norm_statistics_are_those_of_the_first_slices(node):
     assert (total, count) == (pytest.approx(model.eval()(data).sum().item(), abs=1e-5), 12)
 
 
+def test_drop_last_spares_batch_norm_the_short_step(node, tmp_path):
+    data, model = torch.randn(64, 3), nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1))
+    sizes = []
+
+    def loss(x):
+        sizes.append(len(x))
+        return model(x).mean()
+
+    def train(**options):
+        optimizer = optim.SGD(model.parameters())
+        kept = troupe.Checkpoints(tmp_path)
+        return list(Trainer(node, model, optimizer, data, loss, slices=4, checkpoints=kept, **options))
+
+    first = {name: values.clone() for name, values in model.state_dict().items()}
+    steps = train(batch=20, epochs=2, drop_last=True)
+    assert [progress.ended_epoch for progress in steps] == [False, False, True] * 2
+    assert sizes == [5] * 24
+    model.load_state_dict(first)
+    with pytest.raises(troupe.Error, match='drop_last was "true" and is now absent'):
+        train(batch=20, epochs=2)
+    with pytest.raises(troupe.Error, match="'drop_last' leaves no step"):
+        train(batch=65, drop_last=True)
+
+
 def test_a_ported_loop_that_steps_the_scheduler_stops_early_or_samples(node):
     model, data = nn.Linear(2, 1), torch.arange(20.0).view(10, 2)
     optimizer = optim.SGD(model.parameters())
