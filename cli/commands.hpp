@@ -37,6 +37,19 @@ decltype(auto) checking_input(const Work& work) {
   }
 }
 
+/// The same, for only those errors that an argument has caused.
+template <class Work>
+auto blaming_flags(const Work& work) {
+  try {
+    return work();
+  } catch (const error& failure) {
+    if (failure.code() == errc::invalid_argument) {
+      throw usage_error{failure};
+    }
+    throw;
+  }
+}
+
 /// Every operator that the command knows.
 [[nodiscard]] inline operator_registry all_operators() {
   operator_registry operators = operator_registry::built_in();

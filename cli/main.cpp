@@ -180,6 +180,10 @@ int dispatch(std::vector<std::string> words) {
   ops_command->add_flag("--markdown", markdown, "Print the reference page of all operators")
       ->excludes(name_option);
 
+  if (!words.empty() && words.front() == "help") {
+    words.erase(words.begin());
+    words.emplace_back("--help");
+  }
   // What follows "--" is the program's, whatever it looks like.
   if (const auto dashes = std::ranges::find(words, "--"); dashes != words.end() && words.front() == "run") {
     for_run.command.assign(dashes + 1, words.end());
@@ -190,7 +194,11 @@ int dispatch(std::vector<std::string> words) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& mistake) {
-    throw usage_error{{troupe::errc::invalid_argument, std::string{mistake.what()} + " (see --help)"}};
+    const bool lacks_dashes = run_command->parsed() && for_run.command.empty() &&
+                              dynamic_cast<const CLI::ExtrasError*>(&mistake) != nullptr;
+    throw usage_error{{troupe::errc::invalid_argument,
+                       std::string{mistake.what()} + (lacks_dashes ? "; a program goes after '--'" : "") +
+                           " (see --help)"}};
   }
 
   if (train_command->parsed()) {

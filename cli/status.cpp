@@ -160,7 +160,7 @@ int show_status(const status_flags& flags) {
   node home = checking_input([&] { return start_visitor(flags); });
   node_access(home)->on_guest_gone = [&](bool in_order) { said_goodbye = in_order; };
   future<std::uint64_t> reached = node_access(home)->reach(flags.address);
-  const std::uint64_t head = reached.get();
+  const std::uint64_t head = blaming_flags([&] { return reached.get(); });
   const observer_actor observer = observer_on(home, head);
   const bool redraws = flags.watch && !flags.json && isatty(STDOUT_FILENO) == 1;
   for (bool is_first = true; is_first || flags.watch; is_first = false) {

@@ -10,8 +10,11 @@ install(TARGETS troupe troupe_layers troupe_testing EXPORT troupe FILE_SET HEADE
 install(TARGETS troupe_command)
 install(FILES messages/operator.proto ${TROUPE_GENERATED_DIR}/troupe/messages/operator.pb.h
   DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/troupe/messages)
-install(FILES README.md LICENSE TYPE DOC)
-install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE)
+install(FILES README.md CONTRIBUTING.md LICENSE TYPE DOC)
+# The examples' own CMakeLists.txt works only in the source tree.
+install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE REGEX "/examples/CMakeLists.txt$" EXCLUDE)
+install(FILES cli/train/default_model.txtpb DESTINATION ${CMAKE_INSTALL_DOCDIR}/cli/train)
+install(FILES messages/operator.proto DESTINATION ${CMAKE_INSTALL_DOCDIR}/messages)
 
 # With the CUDA runtime beside it, which NVIDIA allows, the library links where there is no toolkit.
 if(TROUPE_CUDA_PTX)

@@ -1,8 +1,10 @@
 #include <troupe/actors/parameters/optimizer.hpp>
 #include <troupe/kernels/attribute.hpp>
 #include <troupe/messages/fail.hpp>
+#include <troupe/messages/spelling.hpp>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numbers>
 
@@ -29,8 +31,17 @@ std::vector<argument> with_variables(const operator_schema& schema, const optimi
 /// The settings with the schema's types and in its order. Throws unless the operator takes them.
 attribute_list check_settings(const operator_schema& schema, double rate,
                               const std::vector<argument>& settings) {
-  if (std::ranges::count(settings, "rows", &argument::name) > 0) {
-    refuse("'rows' is not a setting; a table has rows");
+  constexpr std::array<std::string_view, 5> given_by_shards{"positions", "rate", "divisor", "step", "rows"};
+  std::vector<std::string> known;
+  for (const attribute_rule& rule : schema.attributes()) {
+    if (std::ranges::count(given_by_shards, rule.name()) == 0) {
+      known.push_back(rule.name());
+    }
+  }
+  for (const argument& setting : settings) {
+    if (std::ranges::count(known, setting.name) == 0) {
+      refuse("{} has no setting '{}'{}", schema.type(), setting.name, suggest(setting.name, known));
+    }
   }
   const optimizer_step any{.variables = optimizer_slots(schema), .gradients = {"gradient"}};
   const operator_descriptor sample = make_descriptor(schema, with_variables(schema, any, rate, settings));

@@ -6,6 +6,7 @@
 #include <troupe/actors/training/training_state.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/failure.hpp>
+#include <troupe/messages/spelling.hpp>
 #include <troupe/runtime/node_core.hpp>
 #include <troupe/runtime/watch/node_status.hpp>
 #include <troupe/runtime/watch/timeline.hpp>
@@ -187,8 +188,8 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
         if (const int trainers = part.service().trainers();
             part.trainer() == 0 && trainers > setup.plan.slices()) {
           core->log(log_level::warning,
-                    fmt::format("{} trainers share {} slices, so {} of them will be idle", trainers,
-                                setup.plan.slices(), trainers - setup.plan.slices()),
+                    fmt::format("{} trainers share {}, so {} of them will be idle", trainers,
+                                counted(setup.plan.slices(), "slice"), trainers - setup.plan.slices()),
                     "trainer");
         }
         return training{std::make_shared<client>(core, trainer, std::move(setup), started.value())};
@@ -200,12 +201,14 @@ training::~training() {
     return;
   }
   const training_progress& reached = progress();
+  const bool threw = std::uncaught_exceptions() > 0;
   end_run(*client_->core, client_->trainer,
           reached.steps == reached.total_steps
               ? result<void>{}
-              : make_error(std::uncaught_exceptions() > 0 ? errc::exception : errc::cancelled,
-                           "the trainer on rank {} has gone: its loop ended after {} of {} steps",
-                           client_->core->job().rank, reached.steps, reached.total_steps));
+              : make_error(threw ? errc::exception : errc::cancelled,
+                           "the trainer on rank {} has gone: its loop {} after {} of {} steps",
+                           client_->core->job().rank, threw ? "threw" : "ended", reached.steps,
+                           reached.total_steps));
 }
 
 training_step* training::next() {

@@ -79,18 +79,6 @@ std::string propose_meeting_point(node& home) {
       host, !port.empty() ? port : port_of(core->home()->listen("127.0.0.1:0", [](auto) {})->address()));
 }
 
-template <class Work>
-auto blaming_flags(const Work& work) {
-  try {
-    return work();
-  } catch (const error& failure) {
-    if (failure.code() == errc::invalid_argument) {
-      throw usage_error{failure};
-    }
-    throw;
-  }
-}
-
 }  // namespace
 
 node start_launcher_node(const launch_flags& flags, const std::string& command, int processes) {

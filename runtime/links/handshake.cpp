@@ -117,10 +117,10 @@ result<bool> handshake::advance(std::unique_ptr<stream>& connection) {
   result<bool> outcome = detail::attempt([&] { return exchange(connection); });
   if (!outcome && outcome.failure().code() == errc::lost_peer && role_ == link_role::dialler &&
       stage_ == stage::proof) {
-    return error{
-        errc::lost_peer,
-        "it hung up during authentication; check that both ends have the same secret, in TROUPE_TOKEN, "
-        "--token-file or troupe/token in the config folder"};
+    return error{errc::lost_peer,
+                 "it hung up during authentication; unless it has died, check that both ends have the same "
+                 "secret, in TROUPE_TOKEN, "
+                 "--token-file or troupe/token in the config folder"};
   }
   return outcome;
 }

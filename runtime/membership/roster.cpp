@@ -96,7 +96,9 @@ std::optional<proto::Departure> roster::depart(const proto::Departure& report) {
   members_.erase(rank);
   departures_.push_back(departure);
   for (auto& [key, waiting] : gatherings_) {
-    waiting.arrivals.erase(rank);
+    if (const auto own = waiting.arrivals.extract(rank)) {
+      own.mapped().respond(describe(departure));
+    }
   }
   std::erase_if(gatherings_, [this](const auto& entry) { return settle(entry.second); });
   if (!formed_) {

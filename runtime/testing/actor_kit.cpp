@@ -6,7 +6,7 @@
 namespace troupe::testing {
 
 actor_kit::actor_kit(std::optional<std::uint64_t> seed)
-    : simulation_{std::make_shared<simulation>(seed, duration{}, cluster_options{}.max_steps)},
+    : simulation_{std::make_shared<simulation>(seed, duration{}, cluster_options{}.max_events)},
       node_{node_core::start(simulation_->start_process(0), {})} {
   settle();
 }

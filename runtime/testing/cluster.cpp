@@ -23,7 +23,7 @@ struct program_failure {
 
 struct cluster::state {
   explicit state(const cluster_options& options)
-      : sim{std::make_shared<simulation>(options.seed, step_time, options.max_steps)},
+      : sim{std::make_shared<simulation>(options.seed, step_time, options.max_events)},
         head_process{sim->start_process(launcher_rank)},
         head{node_core::start(head_process, {.address = "head:0",
                                              .secret = "simulated",

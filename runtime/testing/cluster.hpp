@@ -48,7 +48,7 @@ struct cluster_options {
   /// A node that is frozen or cut off for this long is dropped. It may be `forever`.
   duration failure_timeout = std::chrono::seconds{10};
   /// A run that takes more tasks and events than this fails.
-  std::int64_t max_steps = 100'000'000;
+  std::int64_t max_events = 100'000'000;
 };
 
 /// Nodes that run the production actors over a virtual clock, network and disk. The seed decides every order,

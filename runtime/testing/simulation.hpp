@@ -19,7 +19,7 @@ class virtual_process;
 class simulation final : public std::enable_shared_from_this<simulation> {
 public:
   /// Without a seed it takes TROUPE_SEED, or else 1.
-  simulation(std::optional<std::uint64_t> chosen_seed, duration step_time, std::int64_t max_steps);
+  simulation(std::optional<std::uint64_t> chosen_seed, duration step_time, std::int64_t max_events);
 
   [[nodiscard]] std::shared_ptr<virtual_process> start_process(int rank);
 

@@ -79,13 +79,13 @@ void add_node(metric_list& all, const proto::NodeStatus& node) {
 std::string to_metrics(const proto::JobStatus& job) {
   metric_list all;
   all.add("nodes", "Members of the job.", job.nodes_size());
-  all.add("nodes_missing", "Ranks that have not joined yet.", job.missing_size());
-  all.add("hosts_missing", "Launchers that have not joined yet.", job.missing_hosts());
+  all.add("missing_ranks", "Ranks that have not joined yet.", job.missing_size());
+  all.add("missing_hosts", "Launchers that have not joined yet.", job.missing_hosts());
   all.add("nodes_lost_total", "Members that the job has dropped.", job.lost());
   all.add("refused_connections_total", "Connections that did not authenticate.", job.refused_connections());
   if (job.has_step()) {
     all.add("step", "Steps that all trainers have seen applied.", job.step());
-    all.add("planned_steps", "Steps of the whole run.", job.total_steps());
+    all.add("total_steps", "Steps of the whole run.", job.total_steps());
     all.add("samples_per_second", "Over the last few seconds.", job.samples_per_second());
   }
   for (const proto::NodeStatus& node : job.nodes()) {

@@ -84,3 +84,8 @@ def test_signals_reach_every_process(number):
 def test_bad_usage():
     assert "no program to run" in refusal("run", "-n", 2)
     assert "cannot run ./absent" in refusal("run", "--", "./absent")
+
+
+def test_slips_of_the_command_line_are_met_halfway():
+    assert "a program goes after '--'" in refusal("run", "-n", 2, "true")
+    assert "--fail-fast" in run(TROUPE, "help", "run").stdout

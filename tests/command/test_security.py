@@ -104,6 +104,7 @@ def test_an_expired_a_foreign_or_no_certificate_is_refused(start, certs, tmp_pat
             with context.wrap_socket(plain, server_hostname="troupe") as secured:
                 secured.recv(1)
 
+    assert "TLS" in refusal("status", head)
     assert "certificate has expired" in refusal("train", "--join", head, "--tls", expired)
     assert "its TLS certificate is refused" in refusal("train", "--join", head, "--tls", foreign)
     with (foreign / "ca.crt").open("a") as trusted:

@@ -120,7 +120,7 @@ def test_metrics_are_served_whoever_else_connects(start):
         assert scrape(http.client.HTTPConnection("127.0.0.1", port), "/")[0] == 404
         code, page = scrape(http.client.HTTPConnection("127.0.0.1", port))
     values = dict(line.rsplit(" ", 1) for line in page.splitlines() if not line.startswith("#"))
-    assert (code, values["troupe_nodes"], values["troupe_planned_steps"]) == (200, "3", "150")
+    assert (code, values["troupe_nodes"], values["troupe_total_steps"]) == (200, "3", "150")
     assert float(values[f'troupe_node_samples_total{{rank="1",host="{socket.gethostname()}"}}']) >= 20
     assert "# TYPE troupe_node_sent_bytes_total counter" in page
     manual = (ROOT / "docs/watching.md").read_text()

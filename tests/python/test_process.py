@@ -160,6 +160,10 @@ def test_arguments_of_the_wrong_class_are_named(node):
         (lambda: troupe.Group(node).allreduce(None), "None is no array"),
         (lambda: troupe.Group(node).allreduce(np.ones(1), "mean"), "sum, average"),
         (lambda: troupe.Training(node, **options, optimizer="adam"), "troupe.Optimizer"),
+        (
+            lambda: troupe.Training(node, **options, optimizer=troupe.Optimizer("adam", settings={"eps": 1})),
+            "adam has no setting 'eps'; expected one of: (?!.*(divisor|Gradients)).*epsilon",
+        ),
         (lambda: troupe.Training(node, **options, tables=["words"]), "troupe.Table"),
         (lambda: troupe.Training(node, **options, checkpoints="folder"), "troupe.Checkpoints"),
     ):

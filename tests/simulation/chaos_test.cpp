@@ -142,7 +142,7 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
              .seed = seed,
              .faults = plan.faults,
              .failure_timeout = 40ms,
-             .max_steps = 3'000'000},
+             .max_events = 3'000'000},
             1, [&](cluster& job) {
               const std::string ending = endure(job, plan, calm.at(plan.with_table ? 1 : 0));
               ++endings[ending];

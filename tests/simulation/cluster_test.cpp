@@ -97,8 +97,8 @@ BOOST_AUTO_TEST_CASE(a_deadlock_says_who_waits_for_whom) {
 }
 
 BOOST_AUTO_TEST_CASE(a_run_that_never_ends_is_stopped) {
-  cluster job{{.max_steps = 2000}};
-  CHECK_THROWS("used up max_steps", job.run([](node& home) {
+  cluster job{{.max_events = 2000}};
+  CHECK_THROWS("used up max_events", job.run([](node& home) {
     while (true) {
       home.sleep(1s);
     }
@@ -129,6 +129,19 @@ BOOST_AUTO_TEST_CASE(a_broken_link_drops_exactly_one_end) {
       }
     });
     BOOST_TEST(survivors == 2);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_node_that_is_dropped_at_a_barrier_hears_why) {
+  explore({.nodes = 3}, 20, [](cluster& job) {
+    job.at(50ms, [&] { job.break_link(1, 2); });
+    std::vector<std::string> outcomes;
+    job.run([&](node& home) {
+      home.sleep(home.rank() == 0 ? 100ms : 0ms);
+      outcomes.push_back(thrown_by([&] { home.barrier(); }));
+    });
+    BOOST_TEST(std::erase(outcomes, "nothing was thrown") == 2U);
+    CHECK_CONTAINS(outcomes.at(0), "the connection was reset");
   });
 }
 

@@ -99,7 +99,7 @@ BOOST_AUTO_TEST_CASE(bad_definitions_are_named_and_leave_the_rest) {
     CHECK_THROWS("cannot name a parameter", client.init("\xff", spread(1)));
     CHECK_THROWS("take no optimizer", client.init("n", std::vector{1}, optimizer_options{}));
     CHECK_THROWS(
-        "the optimizer of 'v': operator adam: unknown argument 'beta3'",
+        "the optimizer of 'v': adam has no setting 'beta3'; did you mean 'beta1'",
         client.init("v", spread(1), optimizer_options{.type = "adam", .settings = {{"beta3", 0.5}}}));
     CHECK_THROWS("needs a 'period'",
                  client.init("v", spread(1), optimizer_options{.schedule = rate_schedule::cosine}));

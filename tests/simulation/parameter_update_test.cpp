@@ -51,7 +51,7 @@ void follow_pytorch(parameter_client& client, double tolerance) {
   }
   CHECK_THROWS("unknown group 'decay'; did you mean 'decayed'",
                client.push({}, {.settings = {{"decay", {}}}}));
-  CHECK_THROWS("unknown argument 'beta1'", client.push({}, {.settings = {{"", {{"beta1", 0.5}}}}}));
+  CHECK_THROWS("has no setting 'beta1'", client.push({}, {.settings = {{"", {{"beta1", 0.5}}}}}));
   CHECK_THROWS("rate", client.push({}, {.settings = {{"", {{"rate", -1}}}}}));
 }
 
