@@ -75,8 +75,7 @@ int catalog::parameter_at(std::int64_t position) const {
   return static_cast<int>(std::ranges::upper_bound(starts_, position) - starts_.begin()) - 1;
 }
 
-array catalog::part(const array& all, std::string_view name) const {
-  const int parameter = parameter_named(name);
+array catalog::part(const array& all, int parameter) const {
   return elements(parameter).of(all, all_elements()).reshaped(spec(parameter).shape);
 }
 

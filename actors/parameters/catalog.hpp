@@ -75,7 +75,10 @@ public:
   [[nodiscard]] int parameter_at(std::int64_t position) const;
 
   /// One parameter's part of the whole list, in its shape.
-  [[nodiscard]] array part(const array& all, std::string_view name) const;
+  [[nodiscard]] array part(const array& all, int parameter) const;
+  [[nodiscard]] array part(const array& all, std::string_view name) const {
+    return part(all, parameter_named(name));
+  }
 
   /// The end of the *segment* that holds a parameter: the longest run with its type and its optimizer.
   [[nodiscard]] int segment_end(int parameter) const { return segment_ends_[parameter]; }

@@ -25,7 +25,11 @@ std::span<float> slice::gradients() {
 }
 
 array_view slice::gradient(std::string_view parameter) {
-  return owner_->given().layout.part(buffer(true), parameter).writable();
+  const catalog& layout = owner_->given().layout;
+  // Loops ask in order, and a search among many names misses the cache three times.
+  const bool is_next = last_asked_ + 1 < layout.parameters() && layout.name(last_asked_ + 1) == parameter;
+  last_asked_ = is_next ? last_asked_ + 1 : layout.parameter_named(parameter);
+  return layout.part(buffer(true), last_asked_).writable();
 }
 
 void slice::add_rows(const std::string& table, std::span<const std::uint64_t> keys,

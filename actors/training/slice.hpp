@@ -70,6 +70,7 @@ private:
   std::optional<array> buffer_;
   std::set<int> omitted_;
   bool reported_ = false;
+  int last_asked_ = -1;
 };
 
 /// This trainer's part in one step.
