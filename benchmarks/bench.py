@@ -1,10 +1,10 @@
 """Troupe beside its peers. Run it through `./dev bench`, with nothing else running."""
 
 import argparse
-import resource
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from collectives import cached, crowded, moves, shm, stalls, tcp
 from deployment import shaped, start, tls, watching
@@ -31,8 +31,9 @@ def epoch_seconds(*command: object) -> Callable[[], list[float]]:
 def training() -> None:
     """an epoch of Fashion-MNIST, beside PyTorch"""
     with tempfile.TemporaryDirectory() as folder:
-        done = records_of(TROUPE, "train", "-n", 2, "--json", "--save", f"{folder}/weights")[-1]
-        megabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
+        timed = ("time", "--format=%M", f"--output={folder}/peak", TROUPE)
+        done = records_of(*timed, "train", "-n", 2, "--json", "--save", f"{folder}/weights")[-1]
+        megabytes = int(Path(folder, "peak").read_text()) * 1024 / 1e6
         reloaded = float(output_of(*peer("torch_accuracy.py"), f"{folder}/weights"))
     print(f"\nThe largest process of `troupe train -n 2` peaked at {megabytes:.0f} MB.")
     print(
@@ -120,7 +121,7 @@ def main() -> None:
     names = parser.parse_args().names or benchmarks.keys() - {"soak", "endurance"}
     if unknown := set(names) - benchmarks.keys():
         parser.error(f"there is no benchmark named {unknown.pop()}")
-    for name, benchmark in benchmarks.items():  # In this order: the peak memory is of all children so far.
+    for name, benchmark in benchmarks.items():
         if name in names:
             benchmark()
 

@@ -51,7 +51,11 @@ def take_turns(
 
 
 def spread(values: Sequence[float]) -> str:
-    return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
+    figures = (statistics.median(values), min(values), max(values))
+    median, least, most = (
+        f"{float(f'{figure:.4g}'):g}" for figure in figures
+    )  # No exponent below a million.
+    return f"{median} ({least} to {most})"
 
 
 def compare(title: str, times: Mapping[str, Sequence[float]]) -> None:
