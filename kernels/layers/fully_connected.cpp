@@ -3,6 +3,7 @@
 #include <troupe/kernels/gpu/arithmetic.hpp>
 #include <troupe/kernels/layers.hpp>
 #include <troupe/kernels/operators/built_in.hpp>
+#include <troupe/messages/blocked_signals.hpp>
 
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
@@ -45,6 +46,8 @@ void multiply_on_cpu(factor left, factor right, float keep, const array_view& pr
   constexpr std::int64_t band_multiplications = std::int64_t{1} << 26;
   const std::int64_t band = std::max<std::int64_t>(256, band_multiplications / (columns * depth));
   device.for_each_part(product.shape()[0], band, [&](std::int64_t first, std::int64_t rows) {
+    // Up to 3.11.1 oneDNN points the stack at a heap buffer, below which a handler would overwrite the heap.
+    const blocked_signals held_back;
     const int threads = omp_get_max_threads();
     omp_set_num_threads(1);
     const dnnl_status_t status =

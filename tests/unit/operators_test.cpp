@@ -3,10 +3,16 @@
 #include <troupe/kernels/layers.hpp>
 #include <troupe/kernels/workspace.hpp>
 
+#include <pthread.h>
 #include <tests/support/checks.hpp>
+#include <unistd.h>
 
+#include <atomic>
+#include <chrono>
+#include <csignal>
 #include <numeric>
 #include <random>
+#include <thread>
 
 namespace troupe::test {
 namespace {
@@ -183,6 +189,37 @@ BOOST_AUTO_TEST_CASE(optimizers_follow_pytorch) {
       }
     }
   }
+}
+
+BOOST_AUTO_TEST_CASE(a_signal_during_a_matrix_product_is_handled_on_the_stack) {
+  static const auto stack = reinterpret_cast<std::intptr_t>(__builtin_frame_address(0));
+  static std::atomic<int> handled = 0;
+  const auto earlier = std::signal(SIGUSR1, [](int /*number*/) {
+    const std::intptr_t depth = stack - reinterpret_cast<std::intptr_t>(__builtin_frame_address(0));
+    if (depth < 0 || depth > (8 << 20)) {  // The heap is damaged, so Boost could hang while it reports.
+      constexpr std::string_view text = "a signal's handler ran on the heap\n";
+      std::ignore = write(STDERR_FILENO, text.data(), text.size());
+      _exit(1);
+    }
+    ++handled;
+  });
+  give_random("x", {250, 784});
+  give_random("w", {128, 784});
+  give_random("b", {128});
+  run("fc", {{"X", "x"}, {"W", "w"}, {"b", "b"}, {"Y", "undisturbed"}});
+  {
+    const std::jthread sender{[target = pthread_self()](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        pthread_kill(target, SIGUSR1);
+        std::this_thread::sleep_for(std::chrono::microseconds{100});
+      }
+    }};
+    for (handled = 0; handled < 200;) {
+      run("fc", {{"X", "x"}, {"W", "w"}, {"b", "b"}, {"Y", "y"}});
+    }
+  }
+  std::ignore = std::signal(SIGUSR1, earlier);
+  BOOST_TEST((read("y") == read("undisturbed")));
 }
 
 BOOST_AUTO_TEST_CASE(results_do_not_depend_on_the_number_of_threads) {
