@@ -52,9 +52,8 @@ def take_turns(
 
 def spread(values: Sequence[float]) -> str:
     figures = (statistics.median(values), min(values), max(values))
-    median, least, most = (
-        f"{float(f'{figure:.4g}'):g}" for figure in figures
-    )  # No exponent below a million.
+    # Four digits, and no exponent below a million.
+    median, least, most = (f"{float(f'{figure:.4g}'):g}" for figure in figures)
     return f"{median} ({least} to {most})"
 
 

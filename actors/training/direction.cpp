@@ -14,11 +14,12 @@ namespace troupe {
 std::optional<error> direction::reason_to_stop() const {
   const bool waits = plan().min_trainers() > 0 || launcher_.awaits_trainers;
   const bool has_trainers = roll_.count_trainers(false) > 0;
+  const bool last_trainers_leave = !has_trainers && roll_.count_trainers(true) > 0;
+  const bool can_outlast_all = waits && archive_;
   if (roll_.poison()) {
     return roll_.poison();
   }
-  if (suspended_ || (roll_.all_leaving() && !archive_) ||
-      (!waits && (roll_.all_leaving() || (!has_trainers && roll_.count_trainers(true) > 0)))) {
+  if (suspended_ || (last_trainers_leave && !waits) || (roll_.all_leaving() && !can_outlast_all)) {
     return error{errc::cancelled, "the run was told to stop"};
   }
   if (!has_trainers && !waits && !expects_replacement()) {

@@ -119,8 +119,7 @@ result<bool> handshake::advance(std::unique_ptr<stream>& connection) {
       stage_ == stage::proof) {
     return error{errc::lost_peer,
                  "it hung up during authentication; unless it has died, check that both ends have the same "
-                 "secret, in TROUPE_TOKEN, "
-                 "--token-file or troupe/token in the config folder"};
+                 "secret, in TROUPE_TOKEN, --token-file or troupe/token in the config folder"};
   }
   return outcome;
 }

@@ -32,7 +32,7 @@ std::optional<std::uint64_t> seed_from_environment() {
 simulation::simulation(std::optional<std::uint64_t> chosen_seed, duration step_time, std::int64_t max_events)
     : seed{chosen_seed ? *chosen_seed : seed_from_environment().value_or(1)},
       world{seed, step_time},
-      steps_left_{max_events} {}
+      events_left_{max_events} {}
 
 std::shared_ptr<virtual_process> simulation::start_process(int rank) {
   const auto& added = processes_.emplace_back(
@@ -42,7 +42,7 @@ std::shared_ptr<virtual_process> simulation::start_process(int rank) {
 }
 
 void simulation::count_step() {
-  if (--steps_left_ < 0) {
+  if (--events_left_ < 0) {
     throw failure{"the simulation has used up max_events, and is still busy" + who_waits() + report()};
   }
 }

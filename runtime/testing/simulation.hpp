@@ -45,7 +45,7 @@ public:
 private:
   [[nodiscard]] std::string who_waits() const;
 
-  std::int64_t steps_left_;
+  std::int64_t events_left_;
   std::vector<std::shared_ptr<virtual_process>> processes_;
 };
 

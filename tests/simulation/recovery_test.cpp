@@ -38,6 +38,21 @@ struct at_step {
   }
 };
 
+training_options saving_only_when_told() {
+  training_options options = witnessed_options(true);
+  options.checkpoints.folder = "saved";
+  options.checkpoint_every = 1000;
+  options.snapshot_interval = 1h;
+  return options;
+}
+
+/// In an order that the seed picks.
+void terminate_each_soon(cluster& job, int ranks) {
+  for (int rank = 0; rank < ranks; ++rank) {
+    job.at(job.elapsed() + (mix(job.seed(), rank) % 8 * 1ms), [&job, rank] { job.terminate(rank); });
+  }
+}
+
 BOOST_FIXTURE_TEST_SUITE(recovery_test, testing::boost_fixture)
 
 BOOST_AUTO_TEST_CASE(a_loop_survives_any_member_and_logs_each_step_once) {
@@ -183,16 +198,8 @@ BOOST_AUTO_TEST_CASE(leaving_and_joining_redo_next_to_nothing_and_too_few_wait) 
 BOOST_AUTO_TEST_CASE(when_all_are_told_to_end_they_write_a_checkpoint) {
   witness seen = calm_witness(true);
   explore({.nodes = 4}, 30, [&](cluster& job) {
-    training_options options = witnessed_options(true);
-    options.checkpoints.folder = "saved";
-    options.checkpoint_every = 1000;
-    options.snapshot_interval = 1h;
-    at_step stop{7, [&] {
-                   for (int rank = 0; rank < 4; ++rank) {
-                     job.at(job.elapsed() + (mix(job.seed(), rank) % 8 * 1ms),
-                            [&job, rank] { job.terminate(rank); });
-                   }
-                 }};
+    const training_options options = saving_only_when_told();
+    at_step stop{7, [&] { terminate_each_soon(job, 4); }};
     job.run([&](node& home) {
       home.rank() == 3 ? host_shard(home) : seen.train(home, options, [&](training& run, training_step*) {
         stop(run);
@@ -208,16 +215,10 @@ BOOST_AUTO_TEST_CASE(when_all_are_told_to_end_they_write_a_checkpoint) {
 BOOST_AUTO_TEST_CASE(a_run_that_waits_for_trainers_outlasts_the_leaving_of_all) {
   witness seen = calm_witness(true);
   explore({.nodes = 3}, 30, [&](cluster& job) {
-    training_options options = witnessed_options(true);
-    options.checkpoints.folder = "saved";
-    options.checkpoint_every = 1000;
-    options.snapshot_interval = 1h;
+    training_options options = saving_only_when_told();
     options.min_trainers = 1;
     at_step drain{7, [&] {
-                    for (int rank = 0; rank < 3; ++rank) {
-                      job.at(job.elapsed() + (mix(job.seed(), rank) % 8 * 1ms),
-                             [&job, rank] { job.terminate(rank); });
-                    }
+                    terminate_each_soon(job, 3);
                     job.at(job.elapsed() + 1min, [&] { job.restart(1); });
                   }};
     int finished = 0;
