@@ -153,6 +153,9 @@ report follow(launcher& job, report_queue& reports, job_progress& progress, bool
   if (progress.done()) {
     return *progress.done();
   }
+  if (ending_signal != 0 && !progress.started() && !progress.failure()) {
+    fail(errc::cancelled, "the run was stopped before it started");
+  }
   const error cause = progress.failure().value_or(
       progress.last_loss().value_or(error{errc::lost_peer, "all have ended"}).during("no worker is left"));
   if (!progress.started() && cause.code() == errc::invalid_argument) {
@@ -214,7 +217,11 @@ int train(const train_flags& flags) {
   start_workers(job, flags, data);
 
   std::unique_ptr<progress_display> display = progress_display::make(flags.json);
-  job_progress progress{outline_of(job, flags, plan), *display};
+  const job_outline outline = outline_of(job, flags, plan);
+  if (ranks.trainers() == 0) {  // The run's director says so only once a trainer has come.
+    display->waiting(outline, 0);
+  }
+  job_progress progress{outline, *display};
   int ending_signal = 0;
   report last;
   try {

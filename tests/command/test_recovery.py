@@ -147,6 +147,21 @@ def test_a_job_that_waits_outlasts_the_draining_of_its_only_host(launch, tmp_pat
     job.ends_undisturbed()
 
 
+def test_a_head_with_no_trainer_says_where_to_join(launch):
+    job = launch(*JOB, "-n", 0, "--listen", "127.0.0.1:0")
+    launch("--join", job.until("waiting", trainers=0)["address"], "-n", 2)
+    job.ends_undisturbed()
+
+
+@pytest.mark.parametrize("trainers", [0, 1])
+def test_sigterm_before_the_start_is_not_called_a_loss(launch, trainers):
+    job = launch(*JOB, "-n", trainers, "--min-trainers", 2, "--listen", "127.0.0.1:0")
+    job.until("waiting", trainers=trainers)
+    job.process.terminate()
+    assert job.process.wait(60) == -signal.SIGTERM
+    assert "stopped before it started" in job.process.stderr.read()
+
+
 def test_a_host_with_other_flags_or_data_cannot_join(launch, blobs):
     job = launch("--epochs", 10**6).under_way()
     assert "--batch is '64' here, and '128' in the job" in refusal(
