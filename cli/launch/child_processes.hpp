@@ -61,7 +61,7 @@ using child_event = std::variant<std::monostate, child_exit, child_line, child_p
 void check_can_run(const std::string& program);
 
 /// The processes of one host. None outlives this object, nor this process, even if that is killed outright.
-/// Make it on the main thread; from the first `start` or `next_event` on, it takes that thread's signals.
+/// Make it on the main thread.
 class child_processes {
 public:
   child_processes();
@@ -69,6 +69,9 @@ public:
 
   child_processes(const child_processes&) = delete;
   child_processes& operator=(const child_processes&) = delete;
+
+  /// From now on this thread's signals come as events. `start` and `next_event` call it.
+  void take_signals();
 
   /// Only rank 0 gets standard input. Throws `errc::not_found` if the program cannot be run.
   pid_t start(int rank, const child_command& command);
@@ -106,7 +109,6 @@ private:
     std::string unfinished;
   };
 
-  void take_signals();
   bool read_output(output& source);
   void close_output(output& source);
   void read_signals();

@@ -218,7 +218,8 @@ int train(const train_flags& flags) {
 
   std::unique_ptr<progress_display> display = progress_display::make(flags.json);
   const job_outline outline = outline_of(job, flags, plan);
-  if (ranks.trainers() == 0) {  // The run's director says so only once a trainer has come.
+  job.children().take_signals();  // Whoever reads the first line may send one at once.
+  if (ranks.trainers() == 0) {    // The run's director says so only once a trainer has come.
     display->waiting(outline, 0);
   }
   job_progress progress{outline, *display};
