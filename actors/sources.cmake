@@ -6,11 +6,12 @@ troupe_sources(troupe actors
     checkpoints/folder.cpp checkpoints/keeper.cpp checkpoints/manifest.cpp checkpoints/safetensors.cpp
     checkpoints/shard_file.cpp checkpoints/stored_tensors.cpp
     collectives/coordinator.cpp collectives/courier.cpp collectives/elements.cpp collectives/flows.cpp
-    collectives/gpu_staging.cpp
+    collectives/gpu_batches.cpp collectives/gpu_staging.cpp
     collectives/group.cpp collectives/group_client.cpp collectives/group_engine.cpp collectives/junction.cpp
     collectives/opening.cpp collectives/pipeline.cpp collectives/registrar.cpp collectives/request.cpp
     collectives/signature.cpp collectives/track.cpp
-    devices/device.cpp devices/device_actor.cpp devices/device_manager.cpp devices/porter.cpp
+    devices/device.cpp devices/device_actor.cpp devices/device_manager.cpp devices/gpu_reducer.cpp
+    devices/operator_list.cpp devices/porter.cpp
     parameters/attendance.cpp
     parameters/catalog.cpp parameters/catalog_builder.cpp parameters/client_session.cpp parameters/exchange.cpp
     parameters/optimizer.cpp parameters/options.cpp parameters/parameter_client.cpp parameters/request_builder.cpp

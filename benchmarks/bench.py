@@ -11,7 +11,7 @@ from deployment import shaped, start, tls, watching
 from endurance import endurance
 from growth import growth
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
-from parameters import optimizers, service, step, tables
+from parameters import optimizers, service, step, tables, tensors
 from pytorch import backend, ddp
 from recovery import recovery, snapshots
 
@@ -92,6 +92,7 @@ def main() -> None:
             training,
             step,
             optimizers,
+            tensors,
             service,
             tables,
             growth,

@@ -48,7 +48,7 @@ public:
   }
 
   /// Tensor i has a share of the elements in proportion to 2^(i % 10), and an odd number of them.
-  void time_many_tensors() {
+  void time_many_tensors(const std::string& name) {
     program steps;
     for (int i = 0; i < 1000; ++i) {
       const std::int64_t size = ((size_ << (i % 10)) / 102'300) | 1;
@@ -59,7 +59,7 @@ public:
       }
       steps.push_back(operators_.describe("adam", arguments));
     }
-    time("adam on 1000 tensors", 28, steps);
+    time(name, 28, steps);
     check_descended("Weights999");
   }
 
@@ -137,7 +137,8 @@ int main(int argc, char** argv) {
        {"sgd", "momentum", "nesterov", "adagrad", "adadelta", "rmsprop", "adam", "adamw"}) {
     fresh().time_optimizer(name);
   }
-  fresh().time_many_tensors();
+  fresh().time_many_tensors("adam on 1000 tensors");
+  bench::gpu_bench{devices, 16'000}.time_many_tensors("adam on 1000 tiny tensors");
   fresh().time_optimizer("adam", 8);
   for (const auto& [op, expected] :
        {std::pair{"sum", 4}, {"average", 2}, {"product", 4}, {"min", 2}, {"max", 2}}) {

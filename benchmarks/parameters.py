@@ -51,6 +51,18 @@ def optimizers() -> None:
         print(f"| {name} | {spread(own)} | {spread(other)} | {ratio:.2f} |", flush=True)
 
 
+def tensors() -> None:
+    """the host's time for each of 1,000 tiny tensors in Adam, beside PyTorch's fused form"""
+    contenders = {
+        "Troupe, queueing for a GPU": (BIN / "bench_tensors", "gpu", "variables"),
+        "The same, with the caller's arrays as bindings": (BIN / "bench_tensors", "gpu", "bindings"),
+        "Troupe, the whole update on the CPU": (BIN / "bench_tensors", "cpu", "variables"),
+        "The same, from Python": (*peer("tiny_tensors.py"), "troupe"),
+        "PyTorch's fused Adam on the CPU": (*peer("tiny_tensors.py"), "torch"),
+    }
+    compare_times("A tiny tensor, µs", contenders, unit=1)
+
+
 def service() -> None:
     """push, SGD and pull, beside a Ray actor and a bare socket"""
     on_host = {

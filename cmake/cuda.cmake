@@ -12,6 +12,16 @@ if(NOT TROUPE_CUDA OR NOT CUDAToolkit_FOUND)
   return()
 endif()
 
+# Machine code for each of these that the toolkit knows, and PTX for later cards. The first is driver.hpp's
+# `oldest_capability`.
+execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
+set(codes -gencode=arch=compute_90,code=compute_90)
+foreach(card IN ITEMS 75 80 90 100 120)
+  if(known MATCHES "sm_${card}\n")
+    list(APPEND codes -gencode=arch=compute_${card},code=sm_${card})
+  endif()
+endforeach()
+
 set(folder ${PROJECT_BINARY_DIR}/cuda)
 set(TROUPE_CUDA_PTX ${folder}/grid.compute_90.ptx CACHE INTERNAL "")
 file(MAKE_DIRECTORY ${folder})
@@ -20,7 +30,7 @@ add_custom_command(OUTPUT ${folder}/grid.o
     -std=c++20 -O2 -lineinfo -I${TROUPE_INCLUDE_DIR} --expt-relaxed-constexpr -Xcompiler=-fPIC
     # IEEE arithmetic, one operation at a time, as on the CPU.
     -fmad=false -prec-div=true -prec-sqrt=true -ftz=false
-    -gencode arch=compute_80,code=sm_80 -gencode arch=compute_90,code=[sm_90,compute_90]
+    ${codes} --threads=0 -Xfatbin=-compress-all
     -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
     $<$<BOOL:${TROUPE_WARNINGS_AS_ERRORS}>:-Werror=all-warnings>
     --keep --keep-dir ${folder} -MD -MF ${folder}/grid.d

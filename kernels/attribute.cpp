@@ -3,6 +3,7 @@
 #include <troupe/messages/spelling.hpp>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <utility>
@@ -131,6 +132,28 @@ std::string_view to_string(Attribute::Type type) {
 
 std::string to_string(const argument_value& value) {
   return std::visit([](const auto& held) { return spell(held); }, value.value);
+}
+
+bool is_same(const Attribute& left, const Attribute& right) {
+  if (left.type() != right.type() || left.name() != right.name()) {
+    return false;
+  }
+  const auto bits = [](double value) { return std::bit_cast<std::uint64_t>(value); };
+  switch (left.type()) {
+      // clang-format off
+    case Attribute::INT: return left.int_value() == right.int_value();
+    case Attribute::FLOAT: return bits(left.float_value()) == bits(right.float_value());
+    case Attribute::STRING: return left.string_value() == right.string_value();
+    case Attribute::INTS: return std::ranges::equal(left.ints(), right.ints());
+    case Attribute::FLOATS: return std::ranges::equal(left.floats(), right.floats(), {}, bits, bits);
+    case Attribute::STRINGS: return std::ranges::equal(left.strings(), right.strings());
+    case Attribute::BOOL: return left.bool_value() == right.bool_value();
+    case Attribute::INT64: return left.int64_value() == right.int64_value();
+    case Attribute::DOUBLE: return bits(left.double_value()) == bits(right.double_value());
+    case Attribute::INT64S: break;
+      // clang-format on
+  }
+  return std::ranges::equal(left.int64s(), right.int64s());
 }
 
 argument_value value_of(const Attribute& attribute) {

@@ -29,6 +29,9 @@ inline constexpr std::array layout_attributes{input_format_name, output_format_n
 
 [[nodiscard]] argument_value value_of(const proto::Attribute& attribute);
 
+/// Whether they have the same name, type and bits.
+[[nodiscard]] bool is_same(const proto::Attribute& left, const proto::Attribute& right);
+
 /// Converts `value` to `type`. Integers convert to floats; any other difference of type is an error.
 [[nodiscard]] proto::Attribute make_attribute(std::string_view name, proto::Attribute::Type type,
                                               const argument_value& value);

@@ -56,9 +56,14 @@ const device_info& device_set::place(const device_name& name,
       present.back() += fmt::format(" (no kernel for {})", *lacking);
     }
   }
-  const auto reason = absent_.find(name.type.value_or(""));
-  fail(errc::not_found, "no device fits '{}'{}; present: {}", to_string(name),
-       reason == absent_.end() ? "" : ": " + reason->second,
+  std::string reasons;
+  for (const auto& [what, reason] : absent_) {
+    const device_name missing = device_name::parse("/device:" + what);
+    if (missing.type == name.type && (!missing.id || !name.id || missing.id == name.id)) {
+      reasons += ": " + reason;
+    }
+  }
+  fail(errc::not_found, "no device fits '{}'{}; present: {}", to_string(name), reasons,
        present.empty() ? "none" : fmt::to_string(fmt::join(present, ", ")));
 }
 

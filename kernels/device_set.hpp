@@ -25,7 +25,7 @@ public:
 
   [[nodiscard]] const std::vector<device_info>& devices() const noexcept { return devices_; }
 
-  /// For types of which there is no device, why not.
+  /// Why there is no device of a type, such as "GPU", or why one is left out, such as "GPU:1".
   void explain_absence(const std::string& type, const std::string& reason) { absent_.emplace(type, reason); }
   [[nodiscard]] const std::map<std::string, std::string>& absent() const noexcept { return absent_; }
 

@@ -39,14 +39,23 @@ using infer_function = std::function<void(operands<array_spec>&)>;
 /// inferred, except that an optional output that nobody wants is empty. No output is also an input.
 using kernel_function = std::function<void(operands<array_view>&, device_backend&)>;
 
+/// A kernel that gets the views of the inputs and then of the outputs.
+using series_kernel = std::function<void(std::span<const array_view* const>, device_backend&)>;
+
+/// For an operator that takes any arrays of one type and one shape, and is used many times in a run with the
+/// same attributes. It works out what depends on those and on the type, and gives the kernel for all such
+/// uses, or null if these attributes need other arrays.
+using series_function = std::function<series_kernel(const operation&, element_type)>;
+
 /// Adds the operators that turn the outputs' gradients into the inputs' (see backward.hpp).
 using gradient_function = std::function<void(derivation&)>;
 
 struct operator_definition {
   operator_schema schema;
   infer_function infer;
-  std::map<std::string, kernel_function, std::less<>> kernels;  ///< By device type, such as "CPU".
-  gradient_function gradient;                                   ///< May be empty.
+  std::map<std::string, kernel_function, std::less<>> kernels;         ///< By device type, such as "CPU".
+  gradient_function gradient;                                          ///< May be empty.
+  std::map<std::string, series_function, std::less<>> series_kernels;  ///< Optional, beside a type's kernel.
 };
 
 /// An instantiated operator: a descriptor that has been checked against its schema, with a unique name for

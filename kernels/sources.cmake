@@ -6,7 +6,7 @@ troupe_sources(troupe kernels
     attribute.cpp backward.cpp device_registry.cpp device_set.cpp exact_sum.cpp operation.cpp operator_descriptor.cpp
     operator_registry.cpp operator_schema.cpp sum_tree.cpp workspace.cpp
     cpu/cast.cpp cpu/cpu_backend.cpp cpu/reduce.cpp cpu/thread_pool.cpp cpu/update.cpp
-    gpu/arithmetic.cpp gpu/backend.cpp gpu/batch.cpp gpu/ferry.cpp gpu/mirror.cpp gpu/pools.cpp
+    gpu/arithmetic.cpp gpu/backend.cpp gpu/batch.cpp gpu/ferry.cpp gpu/known_answers.cpp gpu/mirror.cpp gpu/pools.cpp
     operators/arithmetic.cpp operators/find_non_finite.cpp operators/optimizer_kernels.cpp operators/optimizers.cpp
     operators/square_sums.cpp)
 

@@ -108,6 +108,8 @@ void workspace::release(const std::string& name) {
   at(name);
   before_dropping_memory();
   variables_.erase(name);
+  asked_.clear();
+  next_asked_ = 0;
 }
 
 void workspace::add_binding(const std::string& name, binding bound) {
@@ -138,7 +140,9 @@ void workspace::bind_part(const std::string& name, const std::string& whole, std
 }
 
 void workspace::unbind() {
+  next_asked_ = 0;
   const auto ended = std::exchange(bindings_, {});
+  bindings_.reserve(ended.size());  // The next run is likely to have as many.
   before_dropping_memory();
   for (const auto& [name, bound] : ended) {
     if (bound.written && bound.host) {
@@ -200,6 +204,69 @@ void workspace::run(operator_descriptor descriptor) {
   }
   const operation op = device_.operators.instantiate(std::move(descriptor));
   explain_failure([&] { return "operator " + op.type(); }, [&] { execute(op, scratch); });
+}
+
+void workspace::run(series& uses, std::span<const std::string_view> names) {
+  if (uses.kernel_ && find_alike(uses, names)) {
+    explain_failure([&] { return "operator " + uses.descriptor_.type(); },
+                    [&] { uses.kernel_(uses.found_, *device_.backend); });
+    return;
+  }
+  auto name = names.begin();
+  for (auto* side : {uses.descriptor_.mutable_inputs(), uses.descriptor_.mutable_outputs()}) {
+    std::ranges::for_each(*side, [&](std::string& own) { own = *name++; });
+  }
+  run(uses.descriptor_);
+  if (!uses.op_) {
+    prepare(uses);
+  }
+}
+
+// The descriptor has just run, so its attributes are valid for the type of its variables.
+void workspace::prepare(series& uses) {
+  const operation& op = uses.op_.emplace(device_.operators.instantiate(uses.descriptor_));
+  const auto& kernels = op.definition().series_kernels;
+  const auto& inputs = op.descriptor().inputs();
+  if (const auto found = kernels.find(device_.type); found != kernels.end() && !inputs.empty()) {
+    uses.type_ = spec_of(inputs[0]).type;
+    uses.inputs_ = inputs.size();
+    uses.found_.resize(uses.variables());
+    uses.kernel_ = found->second(op, uses.type_);
+  }
+}
+
+// Null unless the variable is there, in the device's memory.
+const array_view* workspace::find_ready(std::string_view name) {
+  const absl::string_view key{name.data(), name.size()};
+  if (const auto bound = bindings_.empty() ? bindings_.end() : bindings_.find(key);
+      bound != bindings_.end()) {
+    return bound->second.host ? nullptr : &bound->second.value.view;
+  }
+  if (next_asked_ == asked_.size() || asked_[next_asked_]->first != name) {
+    const auto known = variables_.find(key);
+    if (known == variables_.end()) {
+      return nullptr;
+    }
+    asked_.resize(next_asked_);
+    asked_.push_back(&*known);
+  }
+  return &asked_[next_asked_++]->second.view;
+}
+
+// Anything out of the ordinary is left to `execute`, which handles it or says what is wrong.
+bool workspace::find_alike(series& uses, std::span<const std::string_view> names) {
+  std::vector<const array_view*>& found = uses.found_;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    const array_view* view = found[i] = find_ready(names[i]);
+    if (view == nullptr || view->type() != uses.type_ ||
+        !std::ranges::equal(view->shape(), found.front()->shape(), std::equal_to{})) {
+      return false;
+    }
+    if (i >= uses.inputs_ && (view->read_only() || std::find(found.data(), &found[i], view) != &found[i])) {
+      return false;
+    }
+  }
+  return true;
 }
 
 void workspace::execute(const operation& op, const std::vector<bool>& scratch) {

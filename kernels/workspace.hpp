@@ -4,11 +4,12 @@
 #include <troupe/kernels/operator_registry.hpp>
 #include <troupe/messages/array.hpp>
 
+#include <absl/container/node_hash_map.h>
+
 #include <atomic>
 #include <cstdint>
 #include <memory>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 namespace troupe {
@@ -31,6 +32,29 @@ struct device_context {
 /// is free again, when the function that `finish` gives has returned.
 class workspace {
 public:
+  /// An operator that runs several times, on other variables each time.
+  class series {
+  public:
+    explicit series(operator_descriptor first) : descriptor_{std::move(first)} {}
+
+    series(const series&) = delete;
+    series& operator=(const series&) = delete;
+
+    [[nodiscard]] const operator_descriptor& descriptor() const noexcept { return descriptor_; }
+    [[nodiscard]] int variables() const { return descriptor_.inputs_size() + descriptor_.outputs_size(); }
+
+  private:
+    friend class workspace;
+
+    operator_descriptor descriptor_;
+    // These are set at its second use.
+    std::optional<operation> op_;
+    series_kernel kernel_;  // Null if the operator has no series kernel.
+    element_type type_{};
+    std::size_t inputs_ = 0;
+    std::vector<const array_view*> found_;
+  };
+
   explicit workspace(device_context& device);
 
   /// Makes a variable of zeros, replacing any of that name.
@@ -51,11 +75,15 @@ public:
   /// Until `unbind`, `name` is a list of `count` elements of a variable.
   void bind_part(const std::string& name, const std::string& whole, std::int64_t first, std::int64_t count);
 
-  /// Ends all bindings.
+  /// Ends a run, and all bindings.
   void unbind();
 
   /// Infers the outputs, makes those that do not exist with that spec, and runs the kernel.
   void run(operator_descriptor descriptor);
+
+  /// The same for a later use of an operator, with `names` in place of its inputs and then its outputs. Where
+  /// the operator has a series kernel, little is left to do but to find the variables.
+  void run(series& uses, std::span<const std::string_view> names);
 
   /// For a GPU. The function may run on any thread, and throws if any of the work has failed.
   [[nodiscard]] std::function<void()> finish();
@@ -89,13 +117,21 @@ private:
   const array_spec& spec_of(const std::string& name);
   const variable& at(const std::string& name);
   void execute(const operation& op, const std::vector<bool>& scratch);
+  void prepare(series& uses);
+  [[nodiscard]] const array_view* find_ready(std::string_view name);
+  [[nodiscard]] bool find_alike(series& uses, std::span<const std::string_view> names);
   array_view output_for(const std::string& name, array_spec spec, bool in_place);
 
   device_context& device_;
   gpu::backend* gpu_;  // Null unless the device is one.
   std::vector<pending_download> downloads_;
-  std::unordered_map<std::string, variable> variables_;
-  std::unordered_map<std::string, binding> bindings_;  // They hide variables of the same name.
+  absl::node_hash_map<std::string, variable> variables_;
+  absl::node_hash_map<std::string, binding> bindings_;  // They hide variables of the same name.
+
+  // The variables that series have asked for, in order. A step mostly asks for what the one before did, and a
+  // right guess spares the hashing.
+  std::vector<const std::pair<const std::string, variable>*> asked_;
+  std::size_t next_asked_ = 0;
 };
 
 }  // namespace troupe

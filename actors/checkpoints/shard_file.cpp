@@ -114,7 +114,8 @@ shard_values<row_store> read_shard(disk& files, const shard_layout& layout, cons
   for (const shard_layout::segment& home : layout.segments) {
     std::vector<array>& variables = values.segments.emplace_back();
     for (const std::string& slot : home.slots) {
-      for_each_piece(layout.contents, home, variables.emplace_back(array::allocate(home.spec)),
+      variables.push_back(layout.contents.has_gaps() ? array::zeros(home.spec) : array::allocate(home.spec));
+      for_each_piece(layout.contents, home, variables.back(),
                      [&](const std::string& name, std::int64_t first, const array& piece) {
                        stored.read(slot, name, first, piece);
                      });

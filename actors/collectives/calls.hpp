@@ -5,6 +5,7 @@
 #include <troupe/actors/collectives/gpu_staging.hpp>
 #include <troupe/actors/collectives/group_client.hpp>
 #include <troupe/messages/array_sharing.hpp>
+#include <troupe/runtime/interruption.hpp>
 #include <troupe/runtime/node_core.hpp>
 
 namespace troupe {
@@ -27,7 +28,15 @@ Result result_of(request& done) {
 template <class Result = void>
 Result finish(group_client& client, request call) {
   const std::unique_ptr<gpu_staging> staging = stage(client, call);
-  client.carry_out(call);
+  try {
+    client.carry_out(call);
+  } catch (const error&) {
+    if (staging) {
+      const interruption never{[] { return false; }};
+      std::ignore = staging->idle().get_result();
+    }
+    throw;
+  }
   return result_of<Result>(call);
 }
 
@@ -61,13 +70,16 @@ future<Result> launch(group_client& client, const Make& make) {
   const auto owner = std::make_shared<owning_request>();
   owner->call = make(*owner);
   owner->staging = stage(client, owner->call);
-  owner->call.on_outcome = [owner, state] {
+  const auto complete = [owner, state](const auto&...) {
     state->complete(detail::attempt([&] {
       const std::unique_ptr<gpu_staging> staging =
           std::move(owner->staging);  // Its copies end before the call does.
       owner->call.outcome->value();
       return result_of<Result>(owner->call);
     }));
+  };
+  owner->call.on_outcome = [owner, complete] {
+    owner->staging ? detail::future_access::when_ready(owner->staging->idle(), complete) : complete();
   };
   client.submit(owner->call);
   return future{state};

@@ -1,9 +1,20 @@
 #include <troupe/actors/collectives/gpu_staging.hpp>
 #include <troupe/kernels/gpu/mirror.hpp>
+#include <troupe/runtime/node_core.hpp>
 
 #include <algorithm>
 
 namespace troupe {
+namespace {
+
+/// With no stream, since the call begins only when the view's is ready.
+array as_ready_array(const array_view& view) {
+  return array::adopt(
+      {const_cast<std::byte*>(view.data()), view.spec(), {.read_only = view.read_only(), .on_gpu = true}},
+      nullptr);
+}
+
+}  // namespace
 
 gpu_staging::gpu_staging(node& home, int rank, int ranks, request& call) : porter_{home} {
   try {
@@ -17,7 +28,11 @@ gpu_staging::gpu_staging(node& home, int rank, int ranks, request& call) : porte
   }
 }
 
-gpu_staging::~gpu_staging() = default;
+gpu_staging::~gpu_staging() {
+  if (reducing_card_) {  // If the node has ended, its actor may have left kernels queued.
+    reducing_card_->settle();
+  }
+}
 
 // In a group of one every call is a copy at most. A barrier takes its place, and fails if it would have.
 void gpu_staging::stay_on_card(request& call) const {
@@ -36,6 +51,14 @@ void gpu_staging::stay_on_card(request& call) const {
 void gpu_staging::redirect(int rank, request& call) {
   const bool in_place = call.input == call.output;
   const bool gathers = gathers_in_place(call);
+  if (input_place_ && call.call.reduces()) {
+    reducer_.emplace(porter_, *input_place_);
+    reducing_card_ = porter_.driver_of(*input_place_);
+    input_on_gpu_ = as_ready_array(*call.input);
+    if (call.output != nullptr && porter_.place_of(*call.output) == input_place_) {
+      output_on_gpu_ = as_ready_array(*call.output);
+    }
+  }
   if (input_place_) {
     const std::int64_t first = gathers ? rank * call.call.count : 0;
     input_ = porter_.mirror(*call.input, first, gathers ? first + call.call.count : call.input->size());
@@ -58,18 +81,19 @@ void gpu_staging::redirect(int rank, request& call) {
   call.staging = this;
 }
 
-void gpu_staging::watch_streams(node& home, std::function<void()> resume) {
+void gpu_staging::watch_gpu(std::function<void()> resume) {
+  resume_ = std::move(resume);
   if (waits_.empty()) {
     return;
   }
   waited_ = std::make_shared<std::optional<result<void>>>();
-  detail::future_access::when_ready(
-      home.offload(
-          [waits = std::move(waits_)] { std::ranges::for_each(waits, [](const auto& wait) { wait(); }); }),
-      [waited = waited_, resume = std::move(resume)](const result<void>& outcome) {
-        *waited = outcome;
-        resume();
-      });
+  detail::future_access::when_ready(porter_.home().offload([waits = std::move(waits_)] {
+    std::ranges::for_each(waits, [](const auto& wait) { wait(); });
+  }),
+                                    [waited = waited_, resume = resume_](const result<void>& outcome) {
+                                      *waited = outcome;
+                                      resume();
+                                    });
 }
 
 bool gpu_staging::is_ready() const {
@@ -91,7 +115,28 @@ void gpu_staging::output_is_final(std::int64_t first, std::int64_t count) {
   }
 }
 
+array gpu_staging::input_on_gpu(std::int64_t first, std::int64_t count) const {
+  return input_on_gpu_.part(first, count);
+}
+
+array gpu_staging::output_on_gpu(std::int64_t first, std::int64_t count) {
+  output_->skip(first, count);
+  return output_on_gpu_.value().part(first, count);
+}
+
+void gpu_staging::reduce(const gpu_reduction& work, std::function<void(const result<void>&)> on_end) {
+  reducer_.value().start(work, [on_end = std::move(on_end), resume = resume_](const result<void>& outcome) {
+    on_end(outcome);
+    resume();
+  });
+}
+
+future<void> gpu_staging::idle() const {
+  return reducer_ ? reducer_->idle() : node_core::of(porter_.home()).ready<void>({});
+}
+
 void gpu_staging::finish(request& call) {
+  reducing_card_.reset();
   if (output_) {
     output_->send_rest();
   }

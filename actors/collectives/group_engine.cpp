@@ -122,8 +122,9 @@ void group_engine::submit(request& call) {
                       : transfer_track(call.partner, rank_, formed_.seats_size());
   }
   if (call.staging != nullptr) {
-    call.staging->watch_streams(home_.handle(), [id, engine = weak_from_this()] {
+    call.staging->watch_gpu([id, engine = weak_from_this()] {
       if (const auto alive = engine.lock()) {
+        alive->tracks_.at(id).calls.on_room();
         alive->drive(id, alive->tracks_.at(id));
       }
     });

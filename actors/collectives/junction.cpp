@@ -6,7 +6,7 @@ namespace {
 void take_from_branches(junction& made, const flow_routes& routes, int position) {
   std::vector<std::int64_t> leaves;
   routes.for_each_branch(position, [&](int branch, int first, int ranks) {
-    made.inlets.push_back({.from = branch, .partial = ranks > 1});
+    made.inlets.push_back({.from = branch, .partial = ranks > 1, .first_rank = first});
     leaves.push_back(first);
   });
   if (leaves.size() > 1 || position == routes.whole.owner) {

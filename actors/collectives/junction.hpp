@@ -4,17 +4,24 @@
 #include <troupe/actors/collectives/flows.hpp>
 #include <troupe/kernels/sum_tree.hpp>
 
+#include <memory>
 #include <optional>
 #include <vector>
 
 namespace troupe {
 
+class gpu_batches;
+
 /// What one position does for a flow, chunk by chunk: it takes a chunk from each inlet, reduces them if the
-/// flow is a reduction, and gives the result to each outlet.
+/// flow is a reduction, and gives the result to each outlet. Where a GPU reduces, two junctions share that:
+/// the first has the inlets and feeds the GPU, and the next has the outlets and takes its results.
 struct junction {
+  static constexpr int from_gpu = -1;
+
   struct inlet {
-    int from;  ///< A position. The junction's own stands for the caller's input.
+    int from;  ///< A position, or `from_gpu`. The junction's own stands for the caller's input.
     bool partial = false;
+    int first_rank = 0;  ///< Of those whose inputs it brings to a reduction.
     std::vector<parcel> waiting;
   };
 
@@ -40,6 +47,11 @@ struct junction {
   /// Whether this only sends the caller's input to the owner, and the next junction only delivers what comes
   /// back.
   bool round_trip = false;
+
+  std::shared_ptr<gpu_batches> gpu;  ///< If a GPU reduces.
+
+  [[nodiscard]] bool feeds_gpu() const { return gpu && tree; }
+  [[nodiscard]] bool drains_gpu() const { return gpu && !tree; }
 
   std::int64_t chunks = 0;
   std::int64_t passed = 0;

@@ -47,6 +47,8 @@ void merge(summary& mine, int my_ranks, const summary_view& theirs, int their_ra
     append(each_signature(theirs, their_ranks));
   } else if (!mine.call.reduces()) {
     append(theirs.payload);
+  } else if (theirs.payload.empty()) {
+    mine.payload.clear();
   } else if (!mine.payload.empty()) {
     const element_type type = cpu::partial_type(mine.call.type);
     const std::byte* own = mine.payload.data();
@@ -104,7 +106,9 @@ void opening::begin(const call_port& port, const request* own) {
   }
   const signature& call = own->call;
   const std::int64_t given = input_count(call, port.members.size(), port.self(), own->lengths);
-  const std::int64_t count = rides(call, port.members, given) ? given : 0;
+  const bool is_for_gpu =
+      own->staging != nullptr && own->staging->reduces_on_gpu() && !port.members.is_star();
+  const std::int64_t count = !is_for_gpu && rides(call, port.members, given) ? given : 0;
   const auto lengths = std::as_bytes(std::span{own->lengths});
   summary_.call = call;
   summary_.agreed = true;

@@ -5,7 +5,8 @@
 // A rank holds the *summary* of a block of ranks, at first of itself. At distances 1, 2, 4 and so on it swaps
 // summaries with a rank of the neighbouring block and merges the two, which costs log2(n) messages a rank and
 // follows the tree of the fixed sum. In a star the hub does the same merges. Small inputs ride along, reduced
-// or put in a row, so that a small call needs nothing else.
+// or put in a row, so that a small call needs nothing else. A rank whose GPU is to reduce sends no input. The
+// merges then drop the others', and the call goes on as a large one does.
 
 #include <troupe/actors/collectives/courier.hpp>
 #include <troupe/actors/collectives/request.hpp>

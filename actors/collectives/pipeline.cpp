@@ -1,4 +1,5 @@
 #include <troupe/actors/collectives/elements.hpp>
+#include <troupe/actors/collectives/gpu_batches.hpp>
 #include <troupe/actors/collectives/gpu_staging.hpp>
 #include <troupe/actors/collectives/pipeline.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
@@ -28,6 +29,10 @@ std::byte* room_in(std::vector<std::byte>& scratch, std::int64_t bytes) {
   return scratch.data();
 }
 
+bool is_peer(const call_port& port, const junction::inlet& in) {
+  return in.from != port.self() && in.from != junction::from_gpu;
+}
+
 }  // namespace
 
 std::int64_t pipeline::width(bool partial) const {
@@ -52,12 +57,36 @@ void pipeline::begin(const party& members, const signature& call, const array_vi
 void pipeline::add(const call_port& port, const flow& whole) {
   const std::size_t known = junctions_.size();
   add_junctions(port.members, port.self(), flows_++, whole, junctions_);
-  for (junction& added : std::span{junctions_}.subspan(known)) {
-    added.delivers = added.delivers && output_ != nullptr;
+  for (std::size_t index = known; index < junctions_.size(); ++index) {
+    junctions_[index].delivers = junctions_[index].delivers && output_ != nullptr;
+    if (junctions_[index].tree && staging_ != nullptr && staging_->reduces_on_gpu()) {
+      reduce_on_gpu(port, index);
+    }
+    junction& added = junctions_[index];
     added.chunks = ((whole.count - 1) / chunk_size_) + 1;
     ++unfinished_;
     enqueue(added);
   }
+}
+
+void pipeline::reduce_on_gpu(const call_port& port, std::size_t index) {
+  junction& feeder = junctions_[index];
+  feeder.gpu = std::make_shared<gpu_batches>(*staging_, gpu_buffers_, call_, feeder, port.self(),
+                                             port.members.size(), chunk_size_);
+  junction drain{.number = feeder.number,
+                 .whole = feeder.whole,
+                 .inlets = std::vector<junction::inlet>(1),
+                 .outlets = std::exchange(feeder.outlets, {}),
+                 .delivers = std::exchange(feeder.delivers, false) && !feeder.gpu->delivers(),
+                 .partial = feeder.partial,
+                 .gpu = feeder.gpu};
+  drain.inlets.front().from = junction::from_gpu;
+  junctions_.insert(junctions_.begin() + static_cast<std::ptrdiff_t>(index) + 1, std::move(drain));
+}
+
+void pipeline::put_aside(const junction& at) {
+  congested_.push_back(&at - junctions_.data());
+  junctions_[congested_.back()].queued = true;
 }
 
 void pipeline::enqueue(junction& next) {
@@ -150,18 +179,17 @@ bool pipeline::advance(const call_port& port) {
 }
 
 bool pipeline::can_pass(const call_port& port, const junction& at) {
-  const auto dry = [&](const junction::inlet& in) { return in.from != port.self() && in.waiting.empty(); };
+  const auto dry = [&](const junction::inlet& in) { return is_peer(port, in) && in.waiting.empty(); };
   const auto full = [&](const junction::outlet& out) { return at.passed - out.used >= window; };
   const auto congested = [&](const junction::outlet& out) {
     return port.post.is_congested(port.members.peer_at(out.to));
   };
   if (at.passed == at.chunks || std::ranges::any_of(at.inlets, dry) ||
-      std::ranges::any_of(at.outlets, full)) {
+      std::ranges::any_of(at.outlets, full) || (at.feeds_gpu() && !at.gpu->has_room())) {
     return false;
   }
-  if (std::ranges::any_of(at.outlets, congested)) {
-    congested_.push_back(&at - junctions_.data());
-    junctions_[congested_.back()].queued = true;
+  if (std::ranges::any_of(at.outlets, congested) || (at.drains_gpu() && !at.gpu->has_result())) {
+    put_aside(at);
     return false;
   }
   return true;
@@ -173,6 +201,9 @@ bool pipeline::pass(const call_port& port, junction& at) {
   const std::int64_t count = std::min(chunk_size_, at.whole.count - first);
   if (!collect(port, at, first, count)) {
     return false;
+  }
+  if (at.feeds_gpu()) {
+    return feed_gpu(port, at, first, count);
   }
   const std::byte* chunk = at.tree ? combine(at, first, count) : terms_.front();
   bool lasting = !at.tree && at.inlets.front().from == port.self() && input_->contiguous();
@@ -188,18 +219,44 @@ bool pipeline::pass(const call_port& port, junction& at) {
     copy_bytes(room_in(combined_, count * width(false)), chunk, count * width(false));
     chunk = combined_.data();
   }
-  std::atomic_thread_fence(std::memory_order_acquire);
-  if (!std::ranges::all_of(seals_, [](const std::atomic<bool>* seal) { return seal->load(); })) {
+  if (!seals_hold()) {
     return false;
   }
   if (at.delivers && staging_ != nullptr) {
     staging_->output_is_final(at.whole.target_first + first, count);
   }
   hand_on(port, at, {chunk, static_cast<std::size_t>(count * width(at.partial))}, lasting);
+  if (at.drains_gpu()) {
+    at.gpu->drop_result_chunk();
+    enqueue(*std::prev(&at));
+  }
+  count_passed(port, at);
+  return true;
+}
+
+bool pipeline::feed_gpu(const call_port& port, junction& at, std::int64_t first, std::int64_t count) {
+  at.gpu->gather(terms_, count);
+  if (!seals_hold()) {
+    return false;
+  }
+  if (at.partial) {  // The total may come back to this place in the mirror, which no download may then reach.
+    staging_->need_input(at.whole.source_first + first, count);
+  }
+  at.gpu->start_if_full();
+  written_to_.clear();  // The result comes too late to be written over the loans.
+  count_passed(port, at);
+  return true;
+}
+
+void pipeline::count_passed(const call_port& port, junction& at) {
   unfinished_ -= ++at.passed == at.chunks ? 1 : 0;
   ++progress_;
   send_receipts(port, at);
-  return true;
+}
+
+bool pipeline::seals_hold() const {
+  std::atomic_thread_fence(std::memory_order_acquire);
+  return std::ranges::all_of(seals_, [](const std::atomic<bool>* seal) { return seal->load(); });
 }
 
 bool pipeline::collect(const call_port& port, junction& at, std::int64_t first, std::int64_t count) {
@@ -211,7 +268,9 @@ bool pipeline::collect(const call_port& port, junction& at, std::int64_t first, 
   for (const junction::inlet& in : at.inlets) {
     const std::int64_t bytes = count * width(in.partial);
     partial_terms_.push_back(in.partial ? 1 : 0);
-    if (in.from == port.self()) {
+    if (at.gpu && !is_peer(port, in)) {
+      terms_.push_back(at.drains_gpu() ? at.gpu->result_chunk() : nullptr);
+    } else if (in.from == port.self()) {
       const std::int64_t start = input_first_ + at.whole.source_first + first;
       if (staging_ != nullptr) {
         staging_->need_input(start, count);
@@ -296,7 +355,7 @@ void pipeline::hand_on(const call_port& port, junction& at, std::span<const std:
 void pipeline::send_receipts(const call_port& port, junction& at) {
   const bool due = at.passed % (window / 2) == 0 && at.passed + (window / 2) < at.chunks;
   for (junction::inlet& in : at.inlets) {
-    if (in.from != port.self()) {
+    if (is_peer(port, in)) {
       const note::kind what = note_of(in.waiting.front()).what;
       if (what == note::kind::returned) {
         junction& outward = *std::prev(&at);

@@ -2,6 +2,7 @@
 
 #include <troupe/actors/collectives/junction.hpp>
 #include <troupe/actors/collectives/request.hpp>
+#include <troupe/messages/buffer_pool.hpp>
 
 #include <deque>
 #include <vector>
@@ -35,7 +36,7 @@ public:
   /// The place in the output of a chunk that is arriving, if it goes there unchanged.
   [[nodiscard]] std::byte* landing_for(const note& head, std::size_t size) const;
 
-  /// A lane that was congested has room.
+  /// A lane that was congested has room, or the GPU has reduced a batch.
   void retry();
 
   /// Passes on all that it can, and returns whether the call's memory is no longer needed.
@@ -49,8 +50,13 @@ public:
 
 private:
   void enqueue(junction& next);
+  void put_aside(const junction& at);
+  void reduce_on_gpu(const call_port& port, std::size_t index);
   [[nodiscard]] bool can_pass(const call_port& port, const junction& at);
   bool pass(const call_port& port, junction& at);
+  bool feed_gpu(const call_port& port, junction& at, std::int64_t first, std::int64_t count);
+  void count_passed(const call_port& port, junction& at);
+  [[nodiscard]] bool seals_hold() const;
   bool collect(const call_port& port, junction& at, std::int64_t first, std::int64_t count);
   [[nodiscard]] const std::byte* combine(const junction& at, std::int64_t first, std::int64_t count);
   void hand_on(const call_port& port, junction& at, std::span<const std::byte> chunk, bool lasting);
@@ -73,6 +79,8 @@ private:
   std::vector<std::size_t> congested_;
   std::int64_t unfinished_ = 0;  // Junctions with chunks to pass, and loans without a receipt.
   std::uint64_t progress_ = 0;
+
+  buffer_pool gpu_buffers_;
 
   // For the chunk that is being passed.
   std::vector<const std::byte*> terms_;

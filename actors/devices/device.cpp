@@ -1,5 +1,6 @@
 #include <troupe/actors/devices/device.hpp>
 #include <troupe/actors/devices/device_actor.hpp>
+#include <troupe/actors/devices/operator_list.hpp>
 #include <troupe/actors/devices/porter.hpp>
 #include <troupe/messages/array_header.hpp>
 #include <troupe/messages/array_sharing.hpp>
@@ -8,6 +9,7 @@
 #include <absl/container/flat_hash_set.h>
 
 #include <algorithm>
+#include <numeric>
 
 namespace troupe {
 namespace {
@@ -31,16 +33,24 @@ auto submit(const device_session& session, const device_name& name, request work
 
 void nothing(message<proto::DeviceDone>& /*done*/) {}
 
-request work_of(std::span<const operator_descriptor> operators) {
+using operator_pointers = std::span<const operator_descriptor* const>;
+
+std::vector<const operator_descriptor*> pointers_to(std::span<const operator_descriptor> operators) {
+  std::vector<const operator_descriptor*> all(operators.size());
+  std::iota(all.begin(), all.end(), operators.data());
+  return all;
+}
+
+request work_of(operator_pointers operators) {
   request work;
-  work.body.mutable_operators()->Add(operators.begin(), operators.end());
+  add_operators(work.body, operators);
   return work;
 }
 
-name_set outputs_of(std::span<const operator_descriptor> operators) {
+name_set outputs_of(operator_pointers operators) {
   name_set names;
-  for (const operator_descriptor& descriptor : operators) {
-    names.insert(descriptor.outputs().begin(), descriptor.outputs().end());
+  for (const operator_descriptor* descriptor : operators) {
+    names.insert(descriptor->outputs().begin(), descriptor->outputs().end());
   }
   return names;
 }
@@ -100,7 +110,7 @@ future<void> device::release_async(const std::string& name) const {
 }
 
 future<void> device::run_async(std::span<const operator_descriptor> operators) const {
-  return submit(*session_, info_.name, work_of(operators), nothing);
+  return submit(*session_, info_.name, work_of(pointers_to(operators)), nothing);
 }
 
 future<std::int64_t> device::sync_async() const {
@@ -109,12 +119,16 @@ future<std::int64_t> device::sync_async() const {
 }
 
 void device::run(std::span<const operator_descriptor> operators, std::span<const binding> bindings) const {
+  run_each(pointers_to(operators), bindings);
+}
+
+void device::run_each(operator_pointers operators, std::span<const binding> bindings) const {
   // The caller's memory is lent below, so this call must not return before the device has done with it.
   detail::check_may_block().value();
   const detail::patience limit =
       session_->is_local() ? detail::patience::unlimited : detail::patience::node_timeout;
 
-  const name_set written = outputs_of(operators);
+  const name_set written = bindings.empty() ? name_set{} : outputs_of(operators);
   check_apart(bindings, written);
   request work = work_of(operators);
   std::vector<const array_view*> returned;

@@ -61,6 +61,10 @@ public:
   void run(std::span<const operator_descriptor> operators, std::span<const binding> bindings = {}) const;
   [[nodiscard]] future<void> run_async(std::span<const operator_descriptor> operators) const;
 
+  /// `run`, for operators that do not lie in one list.
+  void run_each(std::span<const operator_descriptor* const> operators,
+                std::span<const binding> bindings = {}) const;
+
   /// Waits for all earlier calls, and returns the bytes that all clients together hold on the device.
   // NOLINTNEXTLINE(modernize-use-nodiscard): waiting is a use.
   std::int64_t sync() const {

@@ -1,4 +1,5 @@
 #include <troupe/actors/devices/device_actor.hpp>
+#include <troupe/actors/devices/operator_list.hpp>
 #include <troupe/kernels/gpu/backend.hpp>
 #include <troupe/messages/array_header.hpp>
 #include <troupe/runtime/membership/membership.hpp>
@@ -21,9 +22,7 @@ std::vector<array> run_bound(workspace& variables, proto::DeviceWork& work, std:
     for (const proto::DeviceWork::Part& part : work.parts()) {
       variables.bind_part(part.name(), part.variable(), part.first(), part.count());
     }
-    for (operator_descriptor& descriptor : *work.mutable_operators()) {
-      variables.run(std::move(descriptor));
-    }
+    run_operators(variables, work);
   });
   variables.unbind();
   outcome.value();

@@ -1,6 +1,7 @@
 #include <troupe/actors/devices/device_actor.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/actors/devices/porter.hpp>
+#include <troupe/kernels/gpu/known_answers.hpp>
 #include <troupe/messages/failure.hpp>
 #include <troupe/runtime/directory.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
@@ -12,9 +13,14 @@ namespace troupe {
 namespace {
 
 using device_list = message<proto::DeviceList>;
+using chosen_device = message<proto::DeviceList::Device>;
 
-/// May be asked any number of times. The list changes only when a device fails.
-using manager_actor = actor<takes<proto::ListDevices, proto::DeviceList>>;
+/// Both may be asked any number of times.
+using manager_actor = actor<
+    // The list changes only when a device fails.
+    takes<proto::ListDevices, proto::DeviceList>,
+    // Refused if no device fits, or if the best has failed. A GPU is checked when it is first chosen.
+    takes<proto::ChooseDevice, proto::DeviceList::Device>>;
 
 constexpr const char* directory_name = "troupe/devices";
 
@@ -23,6 +29,12 @@ int share_of_processors(node_core& core) {
   const auto neighbours = std::ranges::count(core.members(), core.self().host(),
                                              [](const auto& entry) { return entry.second.host(); });
   return std::max(1, core.home()->process().processors / std::max(1, static_cast<int>(neighbours)));
+}
+
+void add_absence(proto::DeviceList& list, const std::string& what, const error& cause) {
+  proto::DeviceList::Absence& absence = *list.add_absent();
+  absence.set_type(what);
+  absence.set_reason(cause.what());
 }
 
 std::vector<std::unique_ptr<device_backend>> look_for(const std::string& type, const device_factory& factory,
@@ -35,37 +47,62 @@ std::vector<std::unique_ptr<device_backend>> look_for(const std::string& type, c
   if (found.failure().code() != errc::not_found) {
     throw found.failure().during("looking for devices of type " + type);
   }
-  proto::DeviceList::Absence& absence = *list.add_absent();
-  absence.set_type(type);
-  absence.set_reason(found.failure().what());
+  add_absence(list, type, found.failure());
   return {};
 }
 
-/// Starts an actor for each device that the factories find.
+device_info info_of(const proto::DeviceList::Device& entry) {
+  return {device_name::parse(entry.name()),
+          entry.priority(),
+          entry.memory_bytes(),
+          entry.description(),
+          {entry.kernels().begin(), entry.kernels().end()}};
+}
+
+device open_entry(const proto::DeviceList::Device& entry, node& home) {
+  return device_session::open(home, handle_at<device_actor>(home, from_proto(entry.actor()), "device"),
+                              info_of(entry));
+}
+
+proto::DeviceList::Device start_device(node& home, const device_options& options, const std::string& type,
+                                       int id, std::unique_ptr<device_backend> backend) {
+  proto::DeviceList::Device entry;
+  entry.set_name(to_string(device_name{"troupe", 0, home.rank(), type, id}));
+  entry.set_priority(options.devices.priority(type));
+  entry.set_memory_bytes(backend->memory_bytes());
+  entry.set_description(backend->description());
+  for (const operator_schema& schema : options.operators.schemas()) {
+    if (options.operators.at(schema.type()).kernels.contains(type)) {
+      entry.add_kernels(schema.type());
+    }
+  }
+  *entry.mutable_actor() =
+      address_of(home, spawn_device(home, {type, std::move(backend), options.operators}));
+  return entry;
+}
+
+/// Starts an actor for each device that the factories find. A GPU that is too old gets none, and keeps its
+/// number, so that the others have CUDA's.
 proto::DeviceList start_devices(node& home, const device_options& options) {
   node_core& core = node_core::of(home);
   const device_resources resources{share_of_processors(core), core.home()->process().simulated};
   proto::DeviceList list;
-  list.set_rank_on_host(home.local_rank());
   porter::cards& cards = core.service<porter::cards>() = {};
   for (const std::string& type : options.devices.types()) {
-    int id = 0;
-    for (auto& backend : look_for(type, options.devices.factory(type), resources, list)) {
-      if (const auto* queue = dynamic_cast<const gpu::backend*>(backend.get())) {
-        cards.push_back(std::make_shared<porter::card>(queue->card()));
+    std::vector backends = look_for(type, options.devices.factory(type), resources, list);
+    for (int id = 0; id < std::ssize(backends); ++id) {
+      const auto* queue = dynamic_cast<const gpu::backend*>(backends[id].get());
+      const auto card =
+          queue != nullptr ? cards.emplace_back(std::make_shared<porter::card>(queue->card())) : nullptr;
+      if (const result<void> fit = card ? gpu::check_age(*queue->card()) : result<void>{}; !fit) {
+        add_absence(list, fmt::format("{}:{}", type, id), fit.failure());
+        continue;
       }
-      proto::DeviceList::Device& entry = *list.add_devices();
-      entry.set_name(to_string(device_name{"troupe", 0, home.rank(), type, id++}));
-      entry.set_priority(options.devices.priority(type));
-      entry.set_memory_bytes(backend->memory_bytes());
-      entry.set_description(backend->description());
-      for (const operator_schema& schema : options.operators.schemas()) {
-        if (options.operators.at(schema.type()).kernels.contains(type)) {
-          entry.add_kernels(schema.type());
-        }
+      const auto& entry = *list.add_devices() =
+          start_device(home, options, type, id, std::move(backends[id]));
+      if (card) {
+        card->open = std::bind_front(open_entry, entry);
       }
-      *entry.mutable_actor() =
-          address_of(home, spawn_device(home, {type, std::move(backend), options.operators}));
     }
   }
   return list;
@@ -73,11 +110,7 @@ proto::DeviceList start_devices(node& home, const device_options& options) {
 
 void add_devices(device_set& set, const proto::DeviceList& list) {
   for (const proto::DeviceList::Device& entry : list.devices()) {
-    set.add({device_name::parse(entry.name()),
-             entry.priority(),
-             entry.memory_bytes(),
-             entry.description(),
-             {entry.kernels().begin(), entry.kernels().end()}});
+    set.add(info_of(entry));
   }
   for (const proto::DeviceList::Absence& absence : list.absent()) {
     set.explain_absence(absence.type(), absence.reason());
@@ -103,7 +136,8 @@ public:
 
   /// Also tells its starter which devices it found.
   manager_state(actor_context& self, const device_options& options, device_set& found)
-      : list_{start_devices(self, options)},
+      : self_{self},
+        list_{start_devices(self, options)},
         source_{add_status_source(self, [this](proto::NodeStatus& status) {
           for (const proto::DeviceList::Device& entry : list_.devices()) {
             const device_name whole = device_name::parse(entry.name());
@@ -111,7 +145,8 @@ public:
                                            entry.has_failure() ? " (failed)" : ""));
           }
         })} {
-    add_devices(found, list_);
+    add_devices(present_, list_);
+    found = present_;
     for (proto::DeviceList::Device& entry : *list_.mutable_devices()) {
       await_end_async(self, handle_at<device_actor>(self, from_proto(entry.actor()), "device"))
           .then(self, [] {}, [&entry](const error& cause) { *entry.mutable_failure() = to_proto(cause); });
@@ -119,11 +154,37 @@ public:
   }
 
   interface::behavior_type make_behavior() {
-    return {[this](const message<proto::ListDevices>&) { return device_list{list_}; }};
+    return {[this](const message<proto::ListDevices>&) { return device_list{list_}; },
+            [this](const message<proto::ChooseDevice>& request) -> answer<proto::DeviceList::Device> {
+              result<chosen_device> chosen = detail::attempt([&] { return choose(request.body); });
+              if (!chosen) {
+                return reject(chosen.failure());
+              }
+              return std::move(chosen).value();
+            }};
   }
 
 private:
+  [[nodiscard]] chosen_device choose(const proto::ChooseDevice& request) const {
+    const device_name best =
+        choose_among(present_, self_.node().local_rank(), device_name::parse(request.name()),
+                     {request.operator_types().begin(), request.operator_types().end()})
+            .name;
+    const auto entry = std::ranges::find_if(
+        list_.devices(), [&](const auto& other) { return other.name() == to_string(best); });
+    if (entry->has_failure()) {
+      throw from_proto(entry->failure()).during(entry->name());
+    }
+    if (const auto& cards = node_core::of(self_).service<porter::cards>();
+        best.type == "GPU" && best.id.value() < std::ssize(cards)) {
+      explain_failure([&] { return entry->name(); }, [&] { std::ignore = cards[*best.id]->take(); });
+    }
+    return {*entry};
+  }
+
+  actor_context& self_;
   proto::DeviceList list_;
+  device_set present_;
   std::shared_ptr<void> source_;
 };
 
@@ -194,22 +255,12 @@ future<device> device_manager::open_async(std::string_view name,
   }
   const manager_actor manager =
       rank == home.rank() ? shared_->manager : find<manager_actor>(home, directory_name, rank);
+  message<proto::ChooseDevice> request;
+  request.body.set_name(std::string{name});
+  request.body.mutable_operator_types()->Add(operator_types.begin(), operator_types.end());
   return detail::future_access::transform(
-      call_async(home, manager, message<proto::ListDevices>{}),
-      [&home, wanted, operator_types](const result<device_list>& list) {
-        device_set present;
-        add_devices(present, list.value().body);
-        const device_info best =
-            choose_among(present, list.value().body.rank_on_host(), wanted, operator_types);
-        const auto& entries = list.value().body.devices();
-        const auto entry = std::ranges::find_if(
-            entries, [&](const auto& other) { return other.name() == to_string(best.name); });
-        if (entry->has_failure()) {
-          throw from_proto(entry->failure()).during(entry->name());
-        }
-        return device_session::open(home, handle_at<device_actor>(home, from_proto(entry->actor()), "device"),
-                                    best);
-      });
+      call_async(home, manager, std::move(request)),
+      [&home](const result<chosen_device>& chosen) { return open_entry(chosen.value().body, home); });
 }
 
 }  // namespace troupe

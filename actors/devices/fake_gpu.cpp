@@ -18,9 +18,10 @@ void pause_on(const std::weak_ptr<environment>& clock, duration delay) {
 }  // namespace
 
 fake_gpu::fake_gpu(node& home, const fake_gpu_options& options)
-    : driver_{std::make_shared<gpu::fake_driver>(
-          options.memory_bytes,
-          std::bind_front(pause_on, std::weak_ptr{node_core::of(home).home()}, options.delay))} {}
+    : driver_{std::make_shared<gpu::fake_driver>(gpu::fake_driver::traits{
+          .memory_bytes = options.memory_bytes,
+          .capability = options.capability,
+          .pause = std::bind_front(pause_on, std::weak_ptr{node_core::of(home).home()}, options.delay)})} {}
 
 array fake_gpu::upload(const array_view& values, std::optional<std::uint64_t> stream) const {
   if (values.size() == 0) {
@@ -57,8 +58,16 @@ void fake_gpu::break_context() const {
 }
 
 fake_gpu::tally fake_gpu::counts() const {
-  const auto [calls, queued, run, uploaded, downloaded, in_use] = driver_->counts();
-  return {calls, queued, run, uploaded, downloaded, in_use};
+  const auto [calls, queued, run, uploaded, downloaded, in_use, pinnings] = driver_->counts();
+  return {calls, queued, run, uploaded, downloaded, in_use, pinnings};
+}
+
+std::vector<fake_gpu> fake_gpus(node& home, int count, const fake_gpu_options& options) {
+  std::vector<fake_gpu> cards;
+  while (std::ssize(cards) < count) {
+    cards.emplace_back(home, options);
+  }
+  return cards;
 }
 
 device_registry devices_with(const std::vector<fake_gpu>& gpus) {

@@ -24,6 +24,9 @@ struct fake_gpu_options {
 
   /// How long after each message its device actor hears that the work is done, on the node's clock.
   duration delay = std::chrono::milliseconds{1};
+
+  /// Its compute capability, such as 90 for sm_90.
+  int capability = 90;
 };
 
 /// Stands in for CUDA, under the real device actor and the real kernels. It completes everything as late as
@@ -61,6 +64,7 @@ public:
     std::int64_t bytes_uploaded;
     std::int64_t bytes_downloaded;
     std::int64_t bytes_in_use;
+    std::int64_t pinnings;  ///< How often host memory was pinned.
   };
   [[nodiscard]] tally counts() const;
 
@@ -69,6 +73,9 @@ private:
 
   std::shared_ptr<gpu::fake_driver> driver_;
 };
+
+/// The cards of one host. Each refuses the streams of the others, and breaks if it has to copy their memory.
+[[nodiscard]] std::vector<fake_gpu> fake_gpus(node& home, int count, const fake_gpu_options& options = {});
 
 /// The CPU, and these as the GPUs.
 [[nodiscard]] device_registry devices_with(const std::vector<fake_gpu>& gpus);

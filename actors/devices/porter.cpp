@@ -2,6 +2,7 @@
 #include <troupe/actors/devices/porter.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/kernels/gpu/arithmetic.hpp>
+#include <troupe/kernels/gpu/known_answers.hpp>
 #include <troupe/kernels/gpu/mirror.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/writable_bytes.hpp>
@@ -12,7 +13,20 @@
 
 namespace troupe {
 
+std::unique_lock<std::mutex> porter::card::take() {
+  std::unique_lock lock{mutex_};
+  if (!verdict_) {  // An exception, such as a lack of memory, leaves it open.
+    verdict_ = gpu::check_card(queue.card());
+  }
+  verdict_->value();
+  return lock;
+}
+
 porter::porter(node& home) : core_{node_core::of(home).shared_from_this()} {}
+
+node& porter::home() const {
+  return core_->handle();
+}
 
 porter::cards porter::all_cards() const {
   const node_access core{core_->handle()};
@@ -23,11 +37,13 @@ porter::cards porter::all_cards() const {
 template <class Work>
 void porter::on_card(int number, const Work& work) const {
   const std::shared_ptr<card> own = all_cards().at(number);
-  const std::lock_guard lock{own->mutex};
-  const result<void> queued = detail::attempt([&] { work(own->queue); });
-  const result<void> finished = detail::attempt([&] { own->queue.sync(); });
   explain_failure([number] { return fmt::format("GPU {}", number); },
-                  [&] { (queued ? finished : queued).value(); });
+                  [&] {
+                    const auto lock = own->take();
+                    const result<void> queued = detail::attempt([&] { work(own->queue); });
+                    const result<void> finished = detail::attempt([&] { own->queue.sync(); });
+                    (queued ? finished : queued).value();
+                  });
 }
 
 porter::place porter::place_of(const array_view& view) const {
@@ -117,7 +133,7 @@ void porter::copy_through(int number, std::span<const haul> hauls) const {
 
 void porter::wait_for(const array_view& view) const {
   if (const place where = view.stream() ? place_of(view) : std::nullopt) {
-    all_cards()[*where]->queue.card()->drain(gpu::stream_id{*view.stream()});
+    driver_of(*where)->drain(gpu::stream_id{*view.stream()});
   }
 }
 
@@ -127,18 +143,6 @@ void porter::zero(const array_view& target) const {
     on_card(*where, [&](gpu::backend& queue) { gpu::fill(queue, target, 0); });
   } else {
     std::ranges::fill(writable_bytes(target), std::byte{});
-  }
-}
-
-void porter::add(const array_view& term, const array_view& total) const {
-  if (const place where = place_of(total)) {
-    wait_for(term);
-    wait_for(total);
-    on_card(*where,
-            [&](gpu::backend& queue) { gpu::reduce(queue, reduce_op::sum, std::array{term, total}, total); });
-  } else {
-    cpu::combine(reduce_op::sum, total.type(), term.data(), total.data(), total.writable_data(),
-                 total.size());
   }
 }
 
@@ -168,8 +172,26 @@ std::optional<std::pair<std::int64_t, double>> porter::find_non_finite(const arr
 std::unique_ptr<gpu::mirror> porter::mirror(const array_view& original, std::int64_t first,
                                             std::int64_t end) const {
   const std::shared_ptr<card> own = all_cards().at(place_of(original).value());
-  const std::lock_guard lock{own->mutex};
+  const auto lock = own->take();
   return std::make_unique<gpu::mirror>(own->queue, original, first, end);
+}
+
+device porter::open(int number) const {
+  const std::shared_ptr<card> own = all_cards().at(number);
+  std::ignore = own->take();
+  return own->open(home());
+}
+
+std::shared_ptr<gpu::driver> porter::driver_of(int number) const {
+  return all_cards().at(number)->queue.card();
+}
+
+std::shared_ptr<const void> porter::outlasting_kernels(int number, std::shared_ptr<const void> owner) const {
+  const void* const address = owner.get();
+  return {address, [driver = driver_of(number), owner = std::move(owner)](const void*) mutable {
+            driver->settle();
+            owner.reset();
+          }};
 }
 
 }  // namespace troupe

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/actors/devices/device.hpp>
 #include <troupe/kernels/gpu/backend.hpp>
 #include <troupe/messages/array.hpp>
 #include <troupe/runtime/node.hpp>
@@ -12,7 +13,7 @@ namespace gpu {
 class mirror;
 }
 
-/// Does what clients have to do with their callers' arrays, wherever those are. On a GPU it has streams of
+/// Copies, clears and inspects the arrays of clients' callers, wherever those are. On a GPU it has streams of
 /// its own, beside the device actor's. Each function waits for the views' streams, and has finished when it
 /// returns. Any thread may call, with or without the baton. It leaves the devices alone until it meets a
 /// GPU's memory.
@@ -22,8 +23,15 @@ public:
   struct card {
     explicit card(std::shared_ptr<gpu::driver> driver) : queue{std::move(driver)} {}
 
-    std::mutex mutex;
+    /// Takes the card for one thread. Throws if it is unfit, as the first call finds out.
+    [[nodiscard]] std::unique_lock<std::mutex> take();
+
     gpu::backend queue;
+    std::function<device(node&)> open;  ///< A new workspace of its actor.
+
+  private:
+    std::mutex mutex_;
+    std::optional<result<void>> verdict_;
   };
   using cards = std::vector<std::shared_ptr<card>>;
 
@@ -59,9 +67,8 @@ public:
   /// Waits for the view's stream.
   void wait_for(const array_view& view) const;
 
-  // These take contiguous views, in one place.
+  /// For a contiguous view.
   void zero(const array_view& target) const;
-  void add(const array_view& term, const array_view& total) const;
 
   /// The position and the value of the first infinity or NaN, if there is one.
   [[nodiscard]] std::optional<std::pair<std::int64_t, double>> find_non_finite(
@@ -70,6 +77,17 @@ public:
   /// Unlike the rest, it does not wait. Use it while the node lives.
   [[nodiscard]] std::unique_ptr<gpu::mirror> mirror(const array_view& original, std::int64_t first,
                                                     std::int64_t end) const;
+
+  /// The actor of a GPU.
+  [[nodiscard]] device open(int number) const;
+
+  [[nodiscard]] std::shared_ptr<gpu::driver> driver_of(int number) const;
+
+  /// Keeps `owner` until the result has gone, and then until all streams of that GPU have run dry.
+  [[nodiscard]] std::shared_ptr<const void> outlasting_kernels(int number,
+                                                               std::shared_ptr<const void> owner) const;
+
+  [[nodiscard]] node& home() const;
 
 private:
   [[nodiscard]] cards all_cards() const;

@@ -18,9 +18,11 @@ template <class Map>
 
 catalog::catalog(proto::Catalog wire) : wire_{std::move(wire)}, segment_ends_(parameters()) {
   parameters_.reserve(parameters());
+  const std::int64_t unit = std::max<std::int64_t>(wire_.alignment(), 1);
   for (const proto::Catalog::Parameter& entry : wire_.parameters()) {
     parameters_.emplace(entry.name(), specs_.size());
-    starts_.push_back(starts_.back() + specs_.emplace_back(read_spec(entry.spec())).size());
+    ends_.push_back(starts_.back() + specs_.emplace_back(read_spec(entry.spec())).size());
+    starts_.push_back((ends_.back() + unit - 1) / unit * unit);
   }
   for (int i = parameters() - 1; i >= 0; --i) {
     const bool goes_on = i + 1 < parameters() && spec(i).type == spec(i + 1).type &&
@@ -80,17 +82,18 @@ array catalog::part(const array& all, int parameter) const {
 }
 
 std::vector<range> catalog::split(int shards) const {
+  const auto bytes_of = [this](int one) { return elements(one, one + 1).size() * size_of(spec(one).type); };
   std::int64_t bytes = 0;
-  for (const array_spec& entry : specs_) {
-    bytes += entry.size_bytes();
+  for (int i = 0; i < parameters(); ++i) {
+    bytes += bytes_of(i);
   }
   std::vector<range> held(shards, all_elements());
   int parameter = 0;
   std::int64_t bytes_before = 0;
   for (int shard = 1; shard < shards && bytes > 0; ++shard) {
     const std::int64_t wanted = bytes * shard / shards;
-    for (; bytes_before + spec(parameter).size_bytes() <= wanted; ++parameter) {
-      bytes_before += spec(parameter).size_bytes();
+    for (; bytes_before + bytes_of(parameter) <= wanted; ++parameter) {
+      bytes_before += bytes_of(parameter);
     }
     const std::int64_t position =
         starts_[parameter] + ((wanted - bytes_before) / size_of(spec(parameter).type));

@@ -65,11 +65,16 @@ public:
     return {element_type::float32, {rows, wire_.tables(table).width()}};
   }
 
-  /// Those of parameters `[first, end)`.
+  /// Whether the parameters are aligned. The gaps between them are zeros, which no checkpoint stores.
+  [[nodiscard]] bool has_gaps() const { return wire_.alignment() > 1; }
+
+  /// Those of parameters `[first, end)`, each with the gap after it.
   [[nodiscard]] range elements(int first, int end) const { return {starts_.at(first), starts_.at(end)}; }
-  [[nodiscard]] range elements(int parameter) const { return elements(parameter, parameter + 1); }
   [[nodiscard]] range elements(const proto::Span& span) const { return elements(span.first(), span.end()); }
   [[nodiscard]] range all_elements() const { return elements(0, parameters()); }
+
+  /// One parameter's, with no gap.
+  [[nodiscard]] range elements(int parameter) const { return {starts_.at(parameter), ends_.at(parameter)}; }
 
   /// The parameter that holds an element.
   [[nodiscard]] int parameter_at(std::int64_t position) const;
@@ -92,6 +97,7 @@ private:
   proto::Catalog wire_;
   std::vector<array_spec> specs_;
   std::vector<std::int64_t> starts_{0};
+  std::vector<std::int64_t> ends_;
   std::vector<int> segment_ends_;
   absl::flat_hash_map<std::string, int> parameters_;
   absl::flat_hash_map<std::string, int> tables_;
@@ -100,6 +106,12 @@ private:
 
 [[nodiscard]] inline consistency consistency_of(const proto::Catalog& wire) {
   return consistency::parse(wire.consistency());
+}
+
+/// The name of the device on which the shard of that node has its values.
+[[nodiscard]] inline const std::string& shard_device_on(std::uint64_t node, const proto::Service& service) {
+  const auto own = service.own_devices().find(node);
+  return own != service.own_devices().end() ? own->second : service.device();
 }
 
 /// The type in which a shard keeps a parameter: 16-bit floats have float32 master weights.

@@ -2,6 +2,7 @@
 #include <troupe/actors/parameters/shard_engine.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/failure.hpp>
+#include <troupe/runtime/node_core.hpp>
 
 namespace troupe {
 
@@ -10,15 +11,14 @@ future<std::shared_ptr<shard_engine>> shard_engine::start(actor_context& self, c
   const device_manager devices{self};
   const auto values = std::make_shared<shard_values<row_store>>();
   future<void> filled = self.node().offload([values, load = from.load] { *values = load(); });
-  future<device> opened =
-      future_access::chain(std::move(filled), [devices, layout = from.layout, name = from.service.device()] {
-        return devices.open_async(name, shard_work::operator_types(layout->contents));
-      });
+  const std::string name = shard_device_on(node_core::of(self).self().node(), from.service);
+  future<device> opened = future_access::chain(std::move(filled), [devices, layout = from.layout, name] {
+    return devices.open_async(name, shard_work::operator_types(layout->contents));
+  });
   return future_access::chain(
-      std::move(opened), [&self, devices, values, from, rank = self.node().rank()](const device& home) {
+      std::move(opened), [&self, devices, values, from, name, rank = self.node().rank()](const device& home) {
         if (!device_session::of(home).is_local()) {
-          refuse("a shard's device must be on its own node, and '{}' is not on rank {}",
-                 from.service.device(), rank);
+          refuse("a shard's device must be on its own node, and '{}' is not on rank {}", name, rank);
         }
         shard_work work{*from.layout, devices.operators()};
         work.load(*values);

@@ -38,7 +38,7 @@ bool shard_set::can_lend(const member& shard, std::span<const array> arrays) con
 
 porter::place shard_set::local_gpu() {
   if (!local_gpu_) {
-    const std::string& name = service_.body.device();
+    const std::string& name = shard_device_on(core_->self().node(), service_.body);
     const bool local = std::ranges::count(shards_, core_->self().node(), &member::node) > 0 &&
                        device_name::parse(name).task.value_or(home().rank()) == home().rank();
     local_gpu_.emplace(local ? porter_.place_of_device(name, shard_work::operator_types(*contents_))

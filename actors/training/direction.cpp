@@ -119,7 +119,7 @@ void direction::build(proto::Rebuild order, std::int64_t step) {
   service.set_trainers(std::max(static_cast<int>(cast_.trainers.size()), 1));
   service.set_first_step(step);
   service.set_slices(slices_);
-  service.set_device(roll_.first()->setup().device());
+  roll_.name_devices(service);
 
   std::vector<std::pair<std::uint64_t, future<void>>> seen;
   for (const std::uint64_t node : std::span{cast_.nodes}.first(archive_ ? cast_.shards : 0)) {

@@ -6,9 +6,15 @@ namespace troupe {
 
 void partial_sums::start(std::int64_t slices) {
   slices_ = slices;
+  reuse_terms();
   for (auto& [first, sum] : std::exchange(sums_, {})) {
     spare_.push_back(std::move(sum.gradients));
   }
+}
+
+void partial_sums::reuse_terms() {
+  spare_.insert(spare_.end(), terms_.begin(), terms_.end());
+  terms_.clear();
 }
 
 array partial_sums::take_buffer() {
@@ -33,8 +39,8 @@ void partial_sums::add(std::int64_t index, partial leaf) {
       break;
     }
     partial other = std::move(sums_.extract(sibling).mapped());
-    add_(grown.gradients, other.gradients.writable());  // Either order will do: addition commutes.
-    spare_.push_back(std::exchange(grown.gradients, std::move(other.gradients)));
+    add_(grown.gradients, other.gradients);  // Either order will do: addition commutes.
+    terms_.push_back(std::exchange(grown.gradients, std::move(other.gradients)));
     grown.loss += other.loss;
     grown.weight += other.weight;
     first = std::min(first, sibling_first);

@@ -21,9 +21,9 @@ public:
     std::int64_t span = 1;  ///< The leaves under it, counting those past the last slice.
   };
 
-  using add_function = std::function<void(const array_view& term, const array_view& total)>;
+  using add_function = std::function<void(const array& term, const array& total)>;
 
-  /// `allocate` makes a buffer.
+  /// `allocate` makes a buffer. `add` may only start its work, if additions take effect in order.
   partial_sums(std::function<array()> allocate, add_function add)
       : allocate_{std::move(allocate)}, add_{std::move(add)} {}
 
@@ -35,6 +35,9 @@ public:
 
   void add(std::int64_t index, partial leaf);
 
+  /// Says that the additions so far have ended, so that their terms' buffers can serve again.
+  void reuse_terms();
+
   /// By first slice.
   [[nodiscard]] const std::map<std::int64_t, partial>& sums() const noexcept { return sums_; }
 
@@ -43,6 +46,7 @@ private:
   add_function add_;
   std::int64_t slices_ = 0;
   std::map<std::int64_t, partial> sums_;
+  std::vector<array> terms_;
   std::vector<array> spare_;
 };
 

@@ -5,6 +5,7 @@
 #include <google/protobuf/util/message_differencer.h>
 
 #include <algorithm>
+#include <bit>
 
 namespace troupe {
 namespace {
@@ -25,6 +26,11 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   check_at_least("slices", options.slices, 0);
   check_at_least("checkpoint_every", options.checkpoint_every, 0);
   check_at_least("min_trainers", options.min_trainers, 0);
+  if (options.alignment < 4 || options.alignment > 4096 ||
+      !std::has_single_bit(static_cast<std::uint64_t>(options.alignment))) {
+    refuse("the training option 'alignment' must be a power of two from 4 to 4096, not {}",
+           options.alignment);
+  }
   if (options.drop_last && options.samples < options.batch) {
     refuse("'drop_last' leaves no step: there are {} samples, and a batch has {}", options.samples,
            options.batch);
@@ -62,6 +68,7 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   }
   std::ranges::for_each(options.tables, [&](const table_options& table) { builder.add(table); });
   *plan.mutable_catalog() = builder.finish(options.consistency, options.clip_norm, options.non_finite);
+  plan.mutable_catalog()->set_alignment(options.alignment / size_of(element_type::float32));
   return plan;
 }
 

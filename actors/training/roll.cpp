@@ -1,6 +1,7 @@
 #include <troupe/actors/parameters/catalog.hpp>
 #include <troupe/actors/training/plan.hpp>
 #include <troupe/actors/training/roll.hpp>
+#include <troupe/messages/device_name.hpp>
 #include <troupe/messages/fail.hpp>
 
 #include <algorithm>
@@ -118,6 +119,19 @@ cast_list roll::cast(bool with_leavers) const {
     made.shards = static_cast<int>(std::min<std::int64_t>(std::max<std::int64_t>(blocks, 1), made.shards));
   }
   return made;
+}
+
+void roll::name_devices(proto::Service& service) const {
+  device_name common = device_name::parse(first()->setup().device());
+  for (const auto& [node, other] : entries_) {
+    if (other.trains()) {
+      (*service.mutable_own_devices())[node] = other.enrolment.setup().own_device();
+      if (device_name::parse(other.enrolment.setup().device()).id != common.id) {
+        common.id.reset();
+      }
+    }
+  }
+  service.set_device(to_string(common));
 }
 
 error roll::blame(const entry& lost, const error& cause) {

@@ -66,6 +66,10 @@ public:
   /// Of those that stay, or of all. If any of them only hosts a shard, the trainers hold none.
   [[nodiscard]] cast_list cast(bool with_leavers) const;
 
+  /// A trainer's shard takes the device that this trainer has named. A node without a loop takes the first
+  /// trainer's, and leaves out its number if the trainers have named different ones.
+  void name_devices(proto::Service& service) const;
+
   /// Adds to the cause of a member's loss the slice that it was at, and counts that against the slice.
   [[nodiscard]] error blame(const entry& lost, const error& cause);
   /// Why the run must end, if a slice has cost too many.

@@ -109,6 +109,7 @@ private:
     request.set_first_weights(checksum_of(first.bytes()));
     proto::Enrol::Setup& own = *request.mutable_setup();
     own.set_device(setup_.device);
+    own.set_own_device(setup_.own_device);
     own.set_folder(setup_.checkpoints.folder.string());
     own.set_keep(setup_.checkpoints.keep);
     return request;

@@ -29,7 +29,8 @@ using trainer_actor = actor<
 
 struct trainer_setup {
   proto::TrainingPlan plan;
-  std::string device;
+  std::string device;      ///< The option `shard_device`.
+  std::string own_device;  ///< What that means on this node.
   checkpoint_options checkpoints;
   /// Holds the initial values. The trainer and the shards write it while a call is unanswered.
   array weights;

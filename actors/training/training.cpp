@@ -1,4 +1,5 @@
 #include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/actors/parameters/shard_work.hpp>
 #include <troupe/actors/parameters/tallies.hpp>
 #include <troupe/actors/training/plan.hpp>
 #include <troupe/actors/training/step_meter.hpp>
@@ -31,6 +32,15 @@ void end_run(node_core& core, const trainer_actor& trainer, const result<void>& 
     *end.body.mutable_cause() = to_proto(outcome.failure());
   }
   core.linger(detail::typed_call(core.handle(), trainer, std::move(end), detail::patience::unlimited));
+}
+
+/// A name that leaves the GPU open means the loop's, so that no gradient crosses between cards.
+std::string own_shard_device(const std::string& name, porter::place loop, const device_manager& devices,
+                             const catalog& layout) {
+  const device_name wanted = device_name::parse(name);
+  const auto best =
+      detail::attempt([&] { return devices.local().place(wanted, shard_work::operator_types(layout)); });
+  return loop && !wanted.id && best && best.value().name.type == "GPU" ? fmt::format("gpu:{}", *loop) : name;
 }
 
 /// The metrics of some of an evaluation's slices.
@@ -124,6 +134,16 @@ struct training::client {
     const std::int64_t step = self->state.progress().steps;
     self->record("compute", self->meter->pushed(self->state.samples_in_step(), self->core->home()->now()),
                  step);
+    if (!self->state.is_adding()) {
+      return send_step(self, std::move(push), step);
+    }
+    self->now = phase::waiting;
+    return future_access::chain(self->state.once_added(std::move(push)),
+                                [self, step](auto whole) { return send_step(self, std::move(whole), step); });
+  }
+
+  static future<void> send_step(const std::shared_ptr<client>& self, message<proto::TakeStep> push,
+                                std::int64_t step) {
     return ask(self, std::move(push), [step](client& own, const message<proto::StepTaken>& taken) {
       own.alone = false;
       own.state.applied(taken);
@@ -144,24 +164,32 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
   if (options.stream == 0) {
     refuse("the training option 'stream' cannot be 0; CUDA's default streams are 1 and 2");
   }
-  training_state::setup setup{
-      .plan = plan,
-      .layout = layout,
-      .operators = devices.operators(),
-      .carrier = carrier,
-      .stream = options.stream,
-      .weights = gpu ? carrier.allocate(gpu, spec) : node_access(home)->allocate_shared(spec),
-      .rank = home.rank(),
-      .snapshot_interval = options.snapshot_interval,
-      .now = [core] { return core->home()->now(); },
-      .save_state = options.save_state,
-      .load_state = options.load_state};
+  const auto allocate = [core, carrier, gpu, spec, has_gaps = layout.has_gaps()](bool shared) {
+    if (shared && !gpu) {
+      return node_access(core->handle())->allocate_shared(spec);
+    }
+    array made = carrier.allocate(gpu, spec);
+    if (has_gaps) {
+      carrier.zero(made.writable());
+    }
+    return made;
+  };
+  training_state::setup setup{.plan = plan,
+                              .layout = layout,
+                              .operators = devices.operators(),
+                              .carrier = carrier,
+                              .stream = options.stream,
+                              .weights = allocate(true),
+                              .rank = home.rank(),
+                              .snapshot_interval = options.snapshot_interval,
+                              .now = [core] { return core->home()->now(); },
+                              .save_state = options.save_state,
+                              .load_state = options.load_state};
   for (const parameter& given : parameters) {
     carrier.copy(given.initial, layout.part(setup.weights, given.name).writable());
   }
-  setup.allocate_gradients = [core, carrier, gpu, spec, made = 0]() mutable {
-    return !gpu && ++made <= max_shared_buffers ? node_access(core->handle())->allocate_shared(spec)
-                                                : carrier.allocate(gpu, spec);
+  setup.allocate_gradients = [allocate, made = 0]() mutable {
+    return allocate(++made <= max_shared_buffers);
   };
 
   const auto director = std::make_shared<director_actor>();
@@ -174,8 +202,9 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
     return detail::typed_call(core->handle(), *director, std::move(notice), detail::patience::unlimited);
   };
 
-  const trainer_actor trainer =
-      spawn_trainer(home, {plan, options.shard_device, options.checkpoints, setup.weights, director});
+  const trainer_actor trainer = spawn_trainer(
+      home, {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
+             options.checkpoints, setup.weights, director});
   return future_access::transform(
       detail::typed_call(home, trainer, message<proto::StartTraining>{}, detail::patience::unlimited),
       [core, trainer, setup = std::move(setup)](const result<message<proto::StepTaken>>& started) mutable {

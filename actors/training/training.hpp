@@ -49,13 +49,19 @@ struct training_options {
   /// The loss is checked even with `ignore`.
   troupe::non_finite non_finite = non_finite::error;
 
-  /// Where each shard keeps and updates its weights. The default is its node's best device for the optimizer.
+  /// Where this node's shard keeps and updates its weights. The default is the node's best device for the
+  /// optimizer. If that is a GPU and the name has no number, it is the one of `arrays_on`. Nodes that only
+  /// host a shard take the first trainer's name, without its number if the trainers' numbers differ.
   std::string shard_device;
 
   /// A device of this node, such as "gpu", in whose memory the loop has its weights and gradients. The
   /// default is the host. On a GPU, `report` and `next` wait for `stream`, which is as in `view_options`.
   std::string arrays_on;
   std::uint64_t stream = 1;
+
+  /// In the weights and the gradients, each parameter starts a multiple of this many bytes after the first.
+  /// It is a power of two from 4 to 4,096. The gaps are zeros; leave them so.
+  std::int64_t alignment = 4;
 
   /// The run resumes if the folder has a checkpoint. It saves one every so many steps, or with 0 after every
   /// epoch, and at its end.

@@ -1,6 +1,7 @@
 #include <troupe/actors/parameters/optimizer.hpp>
 #include <troupe/actors/training/step_saver.hpp>
 #include <troupe/actors/training/training_state.hpp>
+#include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/array_sharing.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/failure.hpp>
@@ -14,10 +15,13 @@ namespace troupe {
 training_state::training_state(setup given, const message<proto::StepTaken>& started)
     : setup_{std::move(given)},
       schedule_{setup_.plan},
-      sums_{setup_.allocate_gradients, std::bind_front(&porter::add, setup_.carrier)},
+      sums_{setup_.allocate_gradients, std::bind_front(&training_state::add, this)},
       progress_{.total_steps = schedule_.steps(),
                 .steps_per_epoch = schedule_.steps_per_epoch(),
                 .slices = setup_.plan.slices()} {
+  if (const porter::place gpu = setup_.carrier.place_of(setup_.weights)) {
+    reducer_.emplace(setup_.carrier, *gpu);
+  }
   go_to(started);
 }
 
@@ -160,6 +164,29 @@ void training_state::wait_for_stream() const {
   }
 }
 
+void training_state::add(const array& term, const array& total) {
+  if (reducer_) {
+    adding_ = true;
+    reducer_->start({.type = total.type(), .terms = {term, total}, .outputs = {total}});
+  } else {
+    cpu::combine(reduce_op::sum, total.type(), term.bytes().data(), total.bytes().data(),
+                 total.writable().writable_data(), total.size());
+  }
+}
+
+future<message<proto::TakeStep>> training_state::once_added(message<proto::TakeStep> push) {
+  adding_ = false;
+  return detail::future_access::transform(
+      reducer_.value().idle(),
+      [push = std::move(push), rank = setup_.rank](const result<void>& added) mutable {
+        if (!added) {
+          *push.body.mutable_push()->mutable_objection() =
+              to_proto(added.failure().during(fmt::format("adding the slices on rank {}", rank)));
+        }
+        return std::move(push);
+      });
+}
+
 void training_state::report(std::int64_t index, partial_sums::partial leaf) {
   wait_for_stream();
   if (const auto fault = push_.has_objection() ? std::nullopt : find_fault(leaf)) {
@@ -167,6 +194,13 @@ void training_state::report(std::int64_t index, partial_sums::partial leaf) {
   }
   try {
     sums_.add(index, std::move(leaf));
+    if (adding_ && detail::check_may_block()) {
+      reducer_.value().idle().get();
+      adding_ = false;
+    }
+    if (!adding_) {
+      sums_.reuse_terms();
+    }
   } catch (const error& failure) {  // Other slices have gone with it, so the step must not be applied.
     *push_.mutable_objection() =
         to_proto(failure.during(fmt::format("adding slice {} on rank {}", index, setup_.rank)));

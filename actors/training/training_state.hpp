@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/actors/devices/gpu_reducer.hpp>
 #include <troupe/actors/parameters/exchange.hpp>
 #include <troupe/actors/training/partial_sums.hpp>
 #include <troupe/actors/training/schedule.hpp>
@@ -46,6 +47,11 @@ public:
   [[nodiscard]] message<proto::TakeStep> finish_step();
   void applied(const message<proto::StepTaken>& taken);
 
+  /// Whether a GPU may still be adding this step's slices, as it may under a loop that cannot block. The push
+  /// must then wait for `once_added`, which gives it an objection if an addition has failed.
+  [[nodiscard]] bool is_adding() const noexcept { return adding_; }
+  [[nodiscard]] future<message<proto::TakeStep>> once_added(message<proto::TakeStep> push);
+
   /// For a call of `next` that has no step to apply.
   void begin();
   void interrupt() noexcept { interrupted_ = true; }
@@ -80,11 +86,13 @@ private:
   void adjust(group_settings changes);
   void share(std::string bytes);
   [[nodiscard]] std::set<int> omitted_in_step() const;
+  void add(const array& term, const array& total);
   void report(std::int64_t index, partial_sums::partial leaf);
   [[nodiscard]] std::optional<std::string> find_fault(const partial_sums::partial& leaf) const;
 
   setup setup_;
   schedule schedule_;
+  std::optional<gpu_reducer> reducer_;
   partial_sums sums_;
   buffer_pool row_buffers_;
   training_progress progress_;
@@ -104,6 +112,7 @@ private:
 
   // Of the open step.
   bool interrupted_ = false;
+  bool adding_ = false;
   std::int64_t announced_ = -1;
   proto::Push push_;
   std::vector<row_batch> rows_;

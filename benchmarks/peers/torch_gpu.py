@@ -45,9 +45,13 @@ def time_sum_and_adam() -> float:
     return milliseconds_of(step)
 
 
+def mixed(total: int) -> list[int]:
+    return [(total << (i % 10)) // 102_300 | 1 for i in range(1000)]
+
+
 if __name__ == "__main__":
-    mixed = [(SIZE << (i % 10)) // 102_300 | 1 for i in range(1000)]
     print("adam", time_adam([SIZE]), sep="\t")
     print("adamw", time_adam([SIZE], torch.optim.AdamW), sep="\t")
-    print("adam on 1000 tensors", time_adam(mixed), sep="\t")
+    print("adam on 1000 tensors", time_adam(mixed(SIZE)), sep="\t")
+    print("adam on 1000 tiny tensors", time_adam(mixed(16_000)), sep="\t")
     print("sum of 8 and adam", time_sum_and_adam(), sep="\t")

@@ -142,7 +142,13 @@ void check_flags(const train_flags& flags, const operator_registry& operators) {
 
 dataset load_data(const std::string& folder) {
   if (std::error_code ignored; folder == train_flags{}.data && !std::filesystem::exists(folder, ignored)) {
-    refuse("{} is missing: install Debian's package dataset-fashion-mnist, or give --data", folder);
+    refuse(
+        "{} is missing. On Debian or Ubuntu, `sudo apt install dataset-fashion-mnist` brings it. Elsewhere, "
+        "put the "
+        "four *-ubyte.gz files of https://github.com/zalandoresearch/fashion-mnist/tree/master/data/fashion "
+        "into a "
+        "folder, and give that as --data",
+        folder);
   }
   return load_dataset(folder);
 }

@@ -18,7 +18,12 @@ struct cublas_functions {
 };
 
 const cublas_functions& blas() {
-  static const cublas_functions loaded;
+  static const cublas_functions loaded = explain_failure(
+      [] {
+        return "a matrix product on a GPU needs cuBLAS, which comes with CUDA, or with `pip install "
+               "nvidia-cublas`";
+      },
+      [] { return cublas_functions{}; });
   return loaded;
 }
 

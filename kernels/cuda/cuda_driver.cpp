@@ -26,6 +26,7 @@ public:
   cuda_driver(int ordinal, const cudaDeviceProp& properties)
       : ordinal_{ordinal},
         description_{fmt::format("{}, sm_{}{}", properties.name, properties.major, properties.minor)},
+        capability_{(properties.major * 10) + properties.minor},
         memory_bytes_{static_cast<std::int64_t>(properties.totalGlobalMem)} {}
 
   ~cuda_driver() override {
@@ -42,6 +43,7 @@ public:
 
   [[nodiscard]] std::string description() const override { return description_; }
   [[nodiscard]] std::int64_t memory_bytes() const override { return memory_bytes_; }
+  [[nodiscard]] int capability() const override { return capability_; }
   [[nodiscard]] std::int64_t chunk_bytes() const override { return std::int64_t{2} << 20; }
   [[nodiscard]] bool is_broken() const override { return broken_; }
 
@@ -77,6 +79,8 @@ public:
   void drain(stream_id stream) override {
     call("cudaStreamSynchronize", [&] { return cudaStreamSynchronize(native(stream)); });
   }
+
+  void drain_all() override { call("cudaDeviceSynchronize", cudaDeviceSynchronize); }
 
   void finish(const event& point) override {
     call("cudaEventSynchronize", [&] { return cudaEventSynchronize(native(point)); });
@@ -197,6 +201,7 @@ private:
 
   int ordinal_;
   std::string description_;
+  int capability_;
   std::int64_t memory_bytes_;
   std::atomic<bool> broken_ = false;
   std::mutex mutex_;  // For the two below.
@@ -228,10 +233,6 @@ std::vector<std::shared_ptr<driver>> find_gpus() {
   for (int ordinal = 0; ordinal < count; ++ordinal) {
     cudaDeviceProp properties{};
     check_search(cudaGetDeviceProperties(&properties, ordinal));
-    if (properties.major < 8) {  // Leaving it out would make our numbers differ from CUDA's.
-      fail(errc::not_found, "GPU {} ({}) is older than sm_80; hide it with CUDA_VISIBLE_DEVICES", ordinal,
-           properties.name);
-    }
     found.push_back(std::make_shared<cuda_driver>(ordinal, properties));
   }
   return found;

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 namespace troupe::gpu {
 namespace {
@@ -37,16 +36,37 @@ struct crown {
   element_type type;
   tree_leaves leaves{};
   std::vector<std::shared_ptr<void>> partials;  // The memory of those leaves that are whole subtrees.
+};
 
-  /// What a job that reads `count` elements of each leaf touches, so far.
-  void describe(std::int64_t count, std::vector<list_start>& lists, footprint& touched) const {
-    for (const std::byte* leaf : leaves) {
+/// The arrays of one job: the leaves that it reads, and at most the weights, their state and two copies.
+class job_arrays {
+public:
+  job_arrays(const crown& top, std::int64_t count) : count_{count} {
+    for (const std::byte* leaf : top.leaves) {
       if (leaf != nullptr) {
-        lists.push_back({leaf, type});
-        touched.reads.emplace_back(leaf, count * size_of(type));
+        add({leaf, top.type}, count * size_of(top.type), false);
       }
     }
   }
+
+  std::byte* write(std::byte* address, element_type type, std::int64_t bytes) {
+    add({address, type}, bytes, true);
+    return address;
+  }
+
+  [[nodiscard]] extent elements() const { return extent_of(count_, std::span{starts_}.first(size_)); }
+  [[nodiscard]] footprint touched() const { return std::span{accesses_}.first(size_); }
+
+private:
+  void add(list_start start, std::int64_t bytes, bool writes) {
+    starts_.at(size_) = start;
+    accesses_.at(size_++) = {start.address, start.address + bytes, writes};
+  }
+
+  std::int64_t count_;
+  std::array<list_start, tree_slots + 5> starts_;
+  std::array<memory_access, tree_slots + 5> accesses_;
+  std::size_t size_ = 0;
 };
 
 /// Fits a tree of any depth into kernels: what lies too deep is combined first, into partial results.
@@ -58,15 +78,12 @@ public:
   [[nodiscard]] crown plan() { return plan({0, all_.arrays.size()}); }
 
   void combine(const crown& top, std::byte* output, element_type type, std::int64_t divisor) {
-    std::vector<list_start> lists{{output, type}};
-    footprint touched{.writes = {byte_range(output, count() * size_of(type))}};
-    top.describe(count(), lists, touched);
-    device_.run(reduce_launch{.op = op_, .type = top.type, .widens = type != top.type},
-                reduce_job{.elements = extent_of(count(), lists),
-                           .inputs = top.leaves,
-                           .output = output,
-                           .divisor = divisor},
-                touched);
+    job_arrays arrays{top, count()};
+    arrays.write(output, type, count() * size_of(type));
+    device_.run(
+        reduce_launch{.op = op_, .type = top.type, .widens = type != top.type},
+        reduce_job{.elements = arrays.elements(), .inputs = top.leaves, .output = output, .divisor = divisor},
+        arrays.touched());
   }
 
 private:
@@ -77,7 +94,7 @@ private:
     [[nodiscard]] bool is_leaf() const { return end - first == 1; }
   };
 
-  [[nodiscard]] std::int64_t count() const { return all_.arrays.front().size(); }
+  [[nodiscard]] std::int64_t count() const { return all_.arrays.front()->size(); }
 
   /// The sides part at the highest bit in which the positions differ.
   [[nodiscard]] std::pair<subtree, subtree> split(subtree whole) const {
@@ -98,14 +115,14 @@ private:
   }
 
   [[nodiscard]] crown plan(subtree whole) {
-    const element_type type = all_.arrays.front().type();
+    const element_type type = all_.arrays.front()->type();
     crown top{.type = fits(whole, tree_slots) ? type : cpu::partial_type(type)};
     place(whole, 0, tree_slots, top);
     return top;
   }
 
   void place(subtree part, int slot, int slots, crown& top) {
-    const array_view& first = all_.arrays[part.first];
+    const array_view& first = *all_.arrays[part.first];
     if (part.is_leaf() && first.type() == top.type) {
       top.leaves[slot] = first.data();
     } else if (part.is_leaf() || slots == 1) {
@@ -132,15 +149,12 @@ private:
 
 }  // namespace
 
-void reduce(backend& device, reduce_op op, std::span<const array_view> inputs, const array_view& output) {
+void reduce(backend& device, reduce_op op, terms inputs, std::int64_t divisor, const array_view& output) {
   if (output.size() == 0) {
     return;
   }
-  std::vector<std::int64_t> positions(inputs.size());
-  std::iota(positions.begin(), positions.end(), 0);
-  tree_planner planner{device, op, {inputs, positions}};
+  tree_planner planner{device, op, inputs};
   const crown top = planner.plan();
-  const std::int64_t divisor = op == reduce_op::average ? std::ssize(inputs) : 0;
   if (top.type == output.type()) {
     planner.combine(top, output.writable_data(), top.type, divisor);
     return;
@@ -151,23 +165,18 @@ void reduce(backend& device, reduce_op op, std::span<const array_view> inputs, c
 }
 
 void update(backend& device, const weight_update& work) {
-  const array_view& gradient = work.gradients.arrays.front();
+  const array_view& gradient = *work.gradients.arrays.front();
   if (gradient.size() == 0) {
     return;
   }
   const crown top = tree_planner{device, reduce_op::sum, work.gradients}.plan();
-  std::vector<list_start> lists;
-  footprint touched;
-  top.describe(gradient.size(), lists, touched);
-  const auto written = [&](std::span<const array_view> views, std::size_t index) -> std::byte* {
-    if (index >= views.size()) {
-      return nullptr;
-    }
-    lists.push_back({views[index].data(), top.type});
-    touched.writes.emplace_back(views[index].data(), views[index].size_bytes());
-    return views[index].writable_data();
+  job_arrays arrays{top, gradient.size()};
+  const auto written = [&](view_list views, std::size_t index) -> std::byte* {
+    return index < views.size()
+               ? arrays.write(views[index]->writable_data(), top.type, views[index]->size_bytes())
+               : nullptr;
   };
-  std::vector<array_view> copies;
+  std::vector<const array_view*> copies;
   std::ranges::copy_if(work.copies, std::back_inserter(copies), &array_view::size);
 
   update_job job{.gradients = top.leaves,
@@ -176,7 +185,7 @@ void update(backend& device, const weight_update& work) {
                  .copies = {written(copies, 0), written(copies, 1)},
                  .narrow = work.narrow,
                  .wide = work.wide};
-  job.elements = extent_of(gradient.size(), lists);
+  job.elements = arrays.elements();
   std::shared_ptr<void> rows;
   if (!work.rows.empty()) {
     rows = device.allocate_copy(std::as_bytes(work.rows));
@@ -186,9 +195,9 @@ void update(backend& device, const weight_update& work) {
       job.elements.head = gradient.size();  // A pack may not straddle two rows.
     }
   }
-  device.run(update_launch{.rule = work.rule, .type = top.type}, job, touched);
+  device.run(update_launch{.rule = work.rule, .type = top.type}, job, arrays.touched());
   for (std::size_t i = job.copies.size(); i < copies.size(); ++i) {
-    device.copy_within(copies[0].data(), copies[i].writable_data(), gradient.size_bytes());
+    device.copy_within(copies[0]->data(), copies[i]->writable_data(), gradient.size_bytes());
   }
 }
 
@@ -236,7 +245,7 @@ void square_sums(backend& device, terms gradients, std::int64_t block, std::int6
   });
   const std::shared_ptr<void> memory = device.allocate(sums.size_bytes() * square_lanes);
   auto* lanes = static_cast<double*>(memory.get());
-  device.run(square_lanes_launch{top.type, top.leaves, aligned_alike, gradients.arrays.front().size(), block,
+  device.run(square_lanes_launch{top.type, top.leaves, aligned_alike, gradients.arrays.front()->size(), block,
                                  offset, sums.size(), lanes});
   device.run(fold_lanes_launch{lanes, reinterpret_cast<double*>(sums.writable_data()), sums.size(), divisor});
 }

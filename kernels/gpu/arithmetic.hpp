@@ -7,22 +7,24 @@
 
 namespace troupe::gpu {
 
+using view_list = std::span<const array_view* const>;
+
 /// Arrays of one type and size, with their rising positions in the fixed tree.
 struct terms {
-  std::span<const array_view> arrays;
+  view_list arrays;
   std::span<const std::int64_t> positions;
 };
 
-/// The inputs are at positions 0, 1, 2 and so on. `output` may be one of them.
-void reduce(backend& device, reduce_op op, std::span<const array_view> inputs, const array_view& output);
+/// The result is divided by `divisor`, unless that is 0. `output` may be one of the inputs.
+void reduce(backend& device, reduce_op op, terms inputs, std::int64_t divisor, const array_view& output);
 
 struct weight_update {
   update_rule rule;
   update_constants<float> narrow;  ///< Whichever has the arrays' type counts.
   update_constants<double> wide;
   terms gradients;
-  std::span<const array_view> slots;   ///< The weights, and then their state.
-  std::span<const array_view> copies;  ///< Empty ones are left out.
+  view_list slots;   ///< The weights, and then their state.
+  view_list copies;  ///< Empty ones are left out.
   std::span<const std::int64_t>
       rows;  ///< In host memory. If any, those of the slots that the gradients are for.
 };

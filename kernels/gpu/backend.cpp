@@ -19,11 +19,10 @@ backend::~backend() {
 }
 
 backend& backend::of(device_backend& device) {
-  auto* own = dynamic_cast<backend*>(&device);
-  if (own == nullptr) {
+  if (typeid(device) != typeid(backend)) {  // Faster than a dynamic_cast, and the class is final.
     refuse("its GPU kernel needs Troupe's own backend; give yours another type than GPU");
   }
-  return *own;
+  return static_cast<backend&>(device);
 }
 
 backend::resources& backend::own() {
@@ -48,14 +47,15 @@ void backend::join_uploads() {
 stream_id backend::flush() {
   const stream_id kernels = own().memory->stream();
   if (!held_.empty()) {
-    const batch due = std::exchange(held_, {});
     try {
       uploading_ = true;
-      const auto table = own().memory->allocate(std::ssize(due.table()), upload_stream());
-      own().uploads.upload(due.table(), static_cast<std::byte*>(table.get()));
+      const auto table = own().memory->allocate(std::ssize(held_.table()), upload_stream());
+      own().uploads.upload(held_.table(), static_cast<std::byte*>(table.get()));
       join_uploads();
-      card_->run(due.launch_with(table.get()), kernels);
+      card_->run(held_.launch_with(table.get()), kernels);
+      held_.clear();
     } catch (const std::exception&) {
+      held_.clear();
       dropped_ = std::current_exception();
       throw;
     }

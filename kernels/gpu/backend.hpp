@@ -62,11 +62,10 @@ public:
 
   /// Holds a job back, in case the next ones can share its launch.
   template <class Kernel, class Job>
-  void run(const Kernel& kernel, const Job& job, const footprint& touched) {
-    if (!held_.empty() && (held_.is_large() || !held_.admits(kernel, touched))) {
+  void run(const Kernel& kernel, const Job& job, footprint touched) {
+    while (!held_.try_add(kernel, job, touched)) {  // An empty batch takes any.
       flush();
     }
-    held_.add(kernel, job, touched);
   }
 
   /// A cell that is -1 until a kernel writes to it. If one has, the next `finish` calls `complain`, which

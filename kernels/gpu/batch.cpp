@@ -5,59 +5,57 @@
 
 namespace troupe::gpu {
 
-void batch::address_set::add(byte_range range) {
-  const std::byte* start = range.data();
-  const std::byte* end = start + range.size();
-  auto next = ends_.upper_bound(end);
-  while (next != ends_.begin() && std::prev(next)->second >= start) {
-    start = std::min(start, std::prev(next)->first);
-    end = std::max(end, std::prev(next)->second);
-    ends_.erase(std::prev(next));
+// Ranges that overlap become one. That can only end a batch sooner than it had to.
+bool batch::claim(const memory_access& access) {
+  claimed_range own{access.start, jobs_, access.writes};
+  const std::byte* end = access.end;
+  // Tensors mostly come in the order of their addresses.
+  auto next = claims_.empty() || claims_.rbegin()->first <= own.start ? claims_.end()
+                                                                      : claims_.upper_bound(own.start);
+  for (; next != claims_.end() && next->second.start < end; next = claims_.erase(next)) {
+    const claimed_range& other = next->second;
+    own = {std::min(own.start, other.start), std::min(own.job, other.job), own.written || other.written};
+    end = std::max(end, next->first);
+    if (own.written && own.job != jobs_) {
+      return false;
+    }
   }
-  ends_.emplace_hint(next, start, end);
+  claims_.insert(next, {end, own});
+  return true;
 }
 
-bool batch::address_set::overlaps(byte_range range) const {
-  const auto next = ends_.lower_bound(range.data() + range.size());
-  return next != ends_.begin() && std::prev(next)->second > range.data();
-}
-
-bool batch::is_independent(const footprint& touched) const {
-  return std::ranges::none_of(touched.reads, [this](byte_range range) { return written_.overlaps(range); }) &&
-         std::ranges::none_of(touched.writes, [this](byte_range range) {
-           return written_.overlaps(range) || read_.overlaps(range);
-         });
-}
-
-bool batch::admits(const update_launch& kernel, const footprint& touched) const {
-  const auto* own = std::get_if<update_launch>(&kernel_);
-  return own != nullptr && own->rule == kernel.rule && own->type == kernel.type && is_independent(touched);
-}
-
-bool batch::admits(const reduce_launch& kernel, const footprint& touched) const {
-  const auto* own = std::get_if<reduce_launch>(&kernel_);
-  return own != nullptr && own->op == kernel.op && own->type == kernel.type && own->widens == kernel.widens &&
-         is_independent(touched);
-}
-
-template <class Job>
-void batch::append(Job job, element_type type, const footprint& touched) {
-  job.first_tile = std::exchange(tiles_, tiles_ + job.elements.tiles(pack_bytes / size_of(type)));
+template <class Kernel, class Job>
+bool batch::append(const Kernel& kernel, Job job, footprint touched) {
+  if (tiles_ >= enough_tiles ||
+      !std::ranges::all_of(touched, [this](const memory_access& access) { return claim(access); })) {
+    return false;
+  }
+  kernel_ = kernel;
+  job.first_tile = std::exchange(tiles_, tiles_ + job.elements.tiles(pack_bytes / size_of(kernel.type)));
   ++jobs_;
   const byte_range bytes = std::as_bytes(std::span{&job, 1});
   table_.insert(table_.end(), bytes.begin(), bytes.end());
-  std::ranges::for_each(touched.reads, [this](byte_range range) { read_.add(range); });
-  std::ranges::for_each(touched.writes, [this](byte_range range) { written_.add(range); });
+  return true;
 }
 
-void batch::add(const update_launch& kernel, update_job job, const footprint& touched) {
-  kernel_ = kernel;
-  append(job, kernel.type, touched);
+bool batch::try_add(const update_launch& kernel, const update_job& job, footprint touched) {
+  const auto* own = std::get_if<update_launch>(&kernel_);
+  return (empty() || (own != nullptr && own->rule == kernel.rule && own->type == kernel.type)) &&
+         append(kernel, job, touched);
 }
 
-void batch::add(const reduce_launch& kernel, reduce_job job, const footprint& touched) {
-  kernel_ = kernel;
-  append(job, kernel.type, touched);
+bool batch::try_add(const reduce_launch& kernel, const reduce_job& job, footprint touched) {
+  const auto* own = std::get_if<reduce_launch>(&kernel_);
+  return (empty() || (own != nullptr && own->op == kernel.op && own->type == kernel.type &&
+                      own->widens == kernel.widens)) &&
+         append(kernel, job, touched);
+}
+
+void batch::clear() noexcept {
+  table_.clear();
+  jobs_ = 0;
+  tiles_ = 0;
+  claims_.clear();
 }
 
 launch batch::launch_with(const void* address) const {

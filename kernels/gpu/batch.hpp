@@ -2,7 +2,8 @@
 
 #include <troupe/kernels/gpu/launch.hpp>
 
-#include <map>
+#include <absl/container/btree_map.h>
+
 #include <span>
 #include <vector>
 
@@ -10,11 +11,14 @@ namespace troupe::gpu {
 
 using byte_range = std::span<const std::byte>;
 
-/// The memory that one job reads, and that it writes.
-struct footprint {
-  std::vector<byte_range> reads;
-  std::vector<byte_range> writes;
+struct memory_access {
+  const std::byte* start;
+  const std::byte* end;
+  bool writes;
 };
+
+/// The memory that one job reads or writes.
+using footprint = std::span<const memory_access>;
 
 /// Consecutive updates or reductions that can share a launch: they have one kernel, and none touches what
 /// another writes. The launches given to it only say which kernel.
@@ -22,39 +26,36 @@ class batch {
 public:
   [[nodiscard]] bool empty() const noexcept { return tiles_ == 0; }
 
-  /// Whether holding it back any longer would only keep the GPU idle.
-  [[nodiscard]] bool is_large() const noexcept { return tiles_ >= 8192; }
-
-  [[nodiscard]] bool admits(const update_launch& kernel, const footprint& touched) const;
-  [[nodiscard]] bool admits(const reduce_launch& kernel, const footprint& touched) const;
-
-  void add(const update_launch& kernel, update_job job, const footprint& touched);
-  void add(const reduce_launch& kernel, reduce_job job, const footprint& touched);
+  /// False if the job cannot join, or if holding the batch back any longer would only keep the GPU idle. The
+  /// batch must then be launched.
+  [[nodiscard]] bool try_add(const update_launch& kernel, const update_job& job, footprint touched);
+  [[nodiscard]] bool try_add(const reduce_launch& kernel, const reduce_job& job, footprint touched);
 
   /// The table of jobs, and the launch once that is at `address` on the GPU.
   [[nodiscard]] byte_range table() const noexcept { return table_; }
   [[nodiscard]] launch launch_with(const void* address) const;
 
-private:
-  class address_set {
-  public:
-    void add(byte_range range);
-    [[nodiscard]] bool overlaps(byte_range range) const;
+  /// Keeps the table's memory, since new pages would cost more than filling them.
+  void clear() noexcept;
 
-  private:
-    std::map<const std::byte*, const std::byte*> ends_;  // Of ranges that are apart, by their starts.
+private:
+  static constexpr std::int64_t enough_tiles = 8192;
+
+  struct claimed_range {
+    const std::byte* start;
+    std::int32_t job;  ///< The first that touches it.
+    bool written;
   };
 
-  template <class Job>
-  void append(Job job, element_type type, const footprint& touched);
-  [[nodiscard]] bool is_independent(const footprint& touched) const;
+  template <class Kernel, class Job>
+  [[nodiscard]] bool append(const Kernel& kernel, Job job, footprint touched);
+  [[nodiscard]] bool claim(const memory_access& access);
 
   std::variant<update_launch, reduce_launch> kernel_;
   std::vector<std::byte> table_;
-  std::int64_t jobs_ = 0;
+  std::int32_t jobs_ = 0;
   std::int64_t tiles_ = 0;
-  address_set read_;
-  address_set written_;
+  absl::btree_map<const std::byte*, claimed_range> claims_;  // Ranges that are apart, by their ends.
 };
 
 }  // namespace troupe::gpu

@@ -3,6 +3,7 @@
 #include <troupe/kernels/gpu/launch.hpp>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,9 @@ struct matrix_product {
   float* c;
 };
 
+/// The compute capability of the oldest card that the kernels are built for.
+inline constexpr int oldest_capability = 75;
+
 /// One GPU, as CUDA offers it. Everything above this is shared by real GPUs and fake ones.
 ///
 /// Any thread may call. What takes a stream is only queued, and streams run in no order but that of `wait`.
@@ -39,6 +43,12 @@ public:
 
   [[nodiscard]] virtual std::string description() const = 0;
   [[nodiscard]] virtual std::int64_t memory_bytes() const = 0;
+
+  /// Such as 90 for sm_90.
+  [[nodiscard]] virtual int capability() const = 0;
+
+  /// Whether its kernels need no check against known answers.
+  [[nodiscard]] virtual bool is_trusted() const { return false; }
 
   /// How much to copy at a time, so that the host's part of a transfer overlaps the GPU's.
   [[nodiscard]] virtual std::int64_t chunk_bytes() const = 0;
@@ -60,6 +70,7 @@ public:
 
   /// These block. `await` is for a thread that has nothing else to do.
   virtual void drain(stream_id stream) = 0;
+  virtual void drain_all() = 0;
   virtual void finish(const event& point) = 0;
   virtual void await(const event& point) = 0;
 
@@ -77,16 +88,17 @@ public:
   virtual void run(const launch& work, stream_id stream) = 0;
   virtual void multiply(const matrix_product& work, stream_id stream) = 0;
 
-  /// `drain` for use after a failure, when a second one has nothing to add.
-  void settle(stream_id stream) noexcept {
+  /// Drains a stream, or all, where a failure would have nothing to add.
+  void settle(std::optional<stream_id> stream = std::nullopt) noexcept {
     try {
-      drain(stream);
+      stream ? drain(*stream) : drain_all();
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a broken context runs nothing.
     }
   }
 };
 
-/// This machine's GPUs. Throws `errc::not_found`, with the reason, if there are none.
+/// This machine's GPUs, in CUDA's order, those that are too old included. Throws `errc::not_found`, with the
+/// reason, if there are none.
 [[nodiscard]] std::vector<std::shared_ptr<driver>> find_gpus();
 
 }  // namespace troupe::gpu

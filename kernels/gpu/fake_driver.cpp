@@ -1,7 +1,7 @@
 #include <troupe/kernels/gpu/fake_driver.hpp>
-#include <troupe/kernels/gpu/host_grid.hpp>
 #include <troupe/messages/fail.hpp>
 
+#include <atomic>
 #include <cstring>
 #include <new>
 
@@ -25,9 +25,6 @@ void multiply_on_host(const matrix_product& work) {
 }
 
 }  // namespace
-
-fake_driver::fake_driver(std::int64_t memory_bytes, std::function<void()> pause)
-    : capacity_{memory_bytes}, pause_{std::move(pause)} {}
 
 fake_driver::~fake_driver() {
   while (!regions_.empty()) {
@@ -98,7 +95,8 @@ void fake_driver::enqueue(stream_id stream, std::function<void()> work) {
 
 stream_id fake_driver::make_stream() {
   const auto lock = begin_call("make_stream");
-  return streams_.try_emplace(stream_id{streams_.size() + 1}).first->first;
+  static std::atomic<std::uint64_t> next = 3;  // Over all fakes, as CUDA's handles are.
+  return streams_.try_emplace(stream_id{next++}).first->first;
 }
 
 event fake_driver::record(stream_id stream) {
@@ -123,6 +121,14 @@ void fake_driver::drain(stream_id stream) {
   check_whole();
 }
 
+void fake_driver::drain_all() {
+  const std::lock_guard lock{mutex_};
+  for (const auto& [stream, queued] : streams_) {
+    run_to(end_of(stream));
+  }
+  check_whole();
+}
+
 void fake_driver::finish(const event& point) {
   const std::lock_guard lock{mutex_};
   run_to(*static_cast<const mark*>(point.get()));
@@ -130,7 +136,7 @@ void fake_driver::finish(const event& point) {
 }
 
 void fake_driver::await(const event& point) {
-  pause_();
+  traits_.pause();
   drain(static_cast<const mark*>(point.get())->stream);  // Later kernels get ahead of the waiter's copies.
 }
 
@@ -165,7 +171,7 @@ bool fake_driver::owns(const void* address) {
 
 void* fake_driver::allocate(std::int64_t bytes, stream_id stream) {
   const auto lock = begin_call("allocate");
-  if (bytes > capacity_ - held_bytes_) {
+  if (bytes > traits_.memory_bytes - held_bytes_) {
     fail(errc::out_of_memory, "fake GPU: out of memory for {} bytes", bytes);
   }
   void* memory = add_region(bytes, false);
@@ -190,6 +196,7 @@ void fake_driver::release(void* memory, stream_id stream) noexcept {
 
 void* fake_driver::allocate_pinned(std::int64_t bytes) {
   const auto lock = begin_call("allocate_pinned");
+  ++counts_.pinnings;
   return add_region(bytes, true);
 }
 
@@ -223,7 +230,7 @@ void fake_driver::queue_kernel(stream_id stream, std::function<void()> work) {
 
 void fake_driver::run(const launch& work, stream_id stream) {
   const auto lock = begin_call("run");
-  queue_kernel(stream, [work] { run_on_host(work); });
+  queue_kernel(stream, [this, work] { traits_.run_kernel(work); });
 }
 
 void fake_driver::multiply(const matrix_product& work, stream_id stream) {

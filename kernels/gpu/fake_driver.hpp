@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/kernels/gpu/driver.hpp>
+#include <troupe/kernels/gpu/host_grid.hpp>
 
 #include <deque>
 #include <functional>
@@ -13,7 +14,7 @@ namespace troupe::gpu {
 /// A GPU made of host memory, which is as unhelpful as CUDA's rules allow: nothing runs until somebody waits
 /// for it, and then only that and what it waits for in turn; but during `await` the stream runs on to its
 /// end. New memory is full of NaNs. A copy that touches memory outside its lifetime, or host memory that is
-/// not pinned, breaks the context.
+/// not pinned, breaks the context. Another fake's streams are refused.
 class fake_driver final : public driver {
 public:
   struct tally {
@@ -23,10 +24,19 @@ public:
     std::int64_t bytes_uploaded = 0;
     std::int64_t bytes_downloaded = 0;
     std::int64_t bytes_in_use = 0;
+    std::int64_t pinnings = 0;
   };
 
-  /// `await` calls `pause` first.
-  fake_driver(std::int64_t memory_bytes, std::function<void()> pause);
+  struct traits {
+    std::int64_t memory_bytes = std::int64_t{1} << 30;
+    std::int64_t chunk_bytes = 4096;  ///< Small, so that small arrays take many.
+    int capability = 90;
+    bool trusted = true;
+    std::function<void()> pause = [] {};  ///< `await` calls it first.
+    std::function<void(const launch&)> run_kernel = [](const launch& work) { run_on_host(work); };
+  };
+
+  explicit fake_driver(traits given) : traits_{std::move(given)} {}
   ~fake_driver() override;
 
   fake_driver(const fake_driver&) = delete;
@@ -40,8 +50,10 @@ public:
   void enqueue(stream_id stream, std::function<void()> work);
 
   [[nodiscard]] std::string description() const override { return "a fake GPU"; }
-  [[nodiscard]] std::int64_t memory_bytes() const override { return capacity_; }
-  [[nodiscard]] std::int64_t chunk_bytes() const override { return 4096; }
+  [[nodiscard]] std::int64_t memory_bytes() const override { return traits_.memory_bytes; }
+  [[nodiscard]] int capability() const override { return traits_.capability; }
+  [[nodiscard]] bool is_trusted() const override { return traits_.trusted; }
+  [[nodiscard]] std::int64_t chunk_bytes() const override { return traits_.chunk_bytes; }
   [[nodiscard]] bool is_broken() const override;
   [[nodiscard]] bool owns(const void* address) override;
   [[nodiscard]] stream_id make_stream() override;
@@ -50,6 +62,7 @@ public:
   void wait(stream_id stream, const event& point) override;
   [[nodiscard]] bool is_done(const event& point) override;
   void drain(stream_id stream) override;
+  void drain_all() override;
   void finish(const event& point) override;
   void await(const event& point) override;
   [[nodiscard]] void* allocate(std::int64_t bytes, stream_id stream) override;
@@ -88,8 +101,7 @@ private:
   void remove_region(void* memory);
   [[nodiscard]] const region* region_of(const void* address, std::int64_t bytes) const;
 
-  std::int64_t capacity_;
-  std::function<void()> pause_;
+  traits traits_;
   mutable std::mutex mutex_;
   std::map<stream_id, backlog> streams_{{stream_id{1}, {}}, {stream_id{2}, {}}};
   std::map<const std::byte*, region> regions_;

@@ -16,14 +16,31 @@ namespace {
 
 using proto::Attribute;
 
-void reduce_all(reduce_op op, std::span<const array_view> inputs, const array_view& output,
-                device_backend& device) {
+/// How an operator combines its inputs.
+struct combination {
+  reduce_op op = reduce_op::sum;
+  std::vector<std::int64_t> positions{0, 1};
+  std::int64_t divisor = 0;  ///< Of an average.
+};
+
+void reduce_on_cpu(const combination& how, operands<array_view>& views, device_backend& device) {
+  const array_view& output = views.output("Out");
   std::vector<const std::byte*> starts;
-  std::ranges::transform(inputs, std::back_inserter(starts), &array_view::data);
-  const sum_tree tree{starts.size()};
-  const cpu::reduction work{op, output.type(), tree, starts, output.writable_data()};
+  std::ranges::transform(views.all_inputs, std::back_inserter(starts), &array_view::data);
+  const sum_tree tree{how.positions};
+  const cpu::reduction work{.op = how.op,
+                            .type = output.type(),
+                            .tree = tree,
+                            .inputs = starts,
+                            .output = output.writable_data(),
+                            .leaves = static_cast<std::size_t>(how.divisor)};
   device.for_each_part(output.size(), cpu::part_size,
                        [&](std::int64_t first, std::int64_t count) { cpu::reduce(work, first, count); });
+}
+
+void reduce_on_gpu(const combination& how, operands<array_view>& views, device_backend& device) {
+  gpu::reduce(gpu::backend::of(device), how.op, {pointers_to(views.all_inputs), how.positions}, how.divisor,
+              views.output("Out"));
 }
 
 /// Gives each input in `slot` the gradient of the output "Out", times `factor`.
@@ -43,15 +60,8 @@ operator_definition define_add_two() {
                 expect_spec("Y", specs.input("Y"), specs.input("X"));
                 specs.output("Out") = specs.input("X");
               },
-          .kernels = {{"CPU",
-                       [](operands<array_view>& views, device_backend& device) {
-                         reduce_all(reduce_op::sum, views.all_inputs, views.output("Out"), device);
-                       }},
-                      {"GPU",
-                       [](operands<array_view>& views, device_backend& device) {
-                         gpu::reduce(gpu::backend::of(device), reduce_op::sum, views.all_inputs,
-                                     views.output("Out"));
-                       }}},
+          .kernels = {{"CPU", std::bind_front(reduce_on_cpu, combination{})},
+                      {"GPU", std::bind_front(reduce_on_gpu, combination{})}},
           .gradient =
               [](derivation& pass) {
                 pass_gradient(pass, "X", 1);
@@ -59,52 +69,55 @@ operator_definition define_add_two() {
               }};
 }
 
-reduce_op reduce_op_of(const operation& op) {
+combination combination_of(const operation& op) {
   const auto* name = std::ranges::find(detail::reduce_op_names, op.attribute<std::string>("op"));
-  return static_cast<reduce_op>(name - detail::reduce_op_names.begin());
+  combination how{static_cast<reduce_op>(name - detail::reduce_op_names.begin()), positions_of_inputs(op)};
+  if (how.op == reduce_op::average) {
+    const auto given = op.attribute<std::int64_t>("divisor");
+    how.divisor = given > 0 ? given : op.descriptor().inputs_size();
+  }
+  return how;
 }
 
 void infer_reduce(operands<array_spec>& specs) {
   for (const array_spec& spec : specs.inputs("X")) {
     expect_spec("X", spec, specs.input("X"));
   }
-  cpu::check_reduction(reduce_op_of(specs.op), specs.input("X").type);
+  check_positions(specs);
+  cpu::check_reduction(combination_of(specs.op).op, specs.input("X").type);
   specs.output("Out") = specs.input("X");
 }
 
 void derive_reduce(derivation& pass) {
-  const reduce_op op = reduce_op_of(pass.forward());
-  if (op != reduce_op::sum && op != reduce_op::average) {
+  const combination how = combination_of(pass.forward());
+  if (how.op != reduce_op::sum && how.op != reduce_op::average) {
     refuse("only 'sum' and 'average' have a gradient");
   }
-  const auto count = static_cast<double>(pass.forward().input_range("X").count);
-  pass_gradient(pass, "X", op == reduce_op::sum ? 1 : 1 / count);
+  pass_gradient(pass, "X", how.op == reduce_op::sum ? 1 : 1 / static_cast<double>(how.divisor));
 }
 
 operator_definition define_reduce() {
-  return {
-      .schema =
-          schema_builder{"reduce",
-                         "Combines arrays element by element, in the fixed tree order. 16-bit floats are "
-                         "combined as float32 and rounded once. Integers wrap; min and max pass NaN on."}
-              .input("X", "Arrays of one type and shape.", {.list = true})
-              .output("Out", "The combination.")
-              .attribute(
-                  "op", Attribute::STRING,
-                  "Average is for floats; and, or and xor are for integers. Sum and average have a gradient.",
-                  {.default_value = "sum",
-                   .allowed = {detail::reduce_op_names.begin(), detail::reduce_op_names.end()}}),
-      .infer = infer_reduce,
-      .kernels = {{"CPU",
-                   [](operands<array_view>& views, device_backend& device) {
-                     reduce_all(reduce_op_of(views.op), views.all_inputs, views.output("Out"), device);
-                   }},
-                  {"GPU",
-                   [](operands<array_view>& views, device_backend& device) {
-                     gpu::reduce(gpu::backend::of(device), reduce_op_of(views.op), views.all_inputs,
-                                 views.output("Out"));
-                   }}},
-      .gradient = derive_reduce};
+  schema_builder schema{"reduce",
+                        "Combines arrays element by element, in the fixed tree order. 16-bit floats are "
+                        "combined as float32 and rounded once. Integers wrap; min and max pass NaN on."};
+  schema.input("X", "Arrays of one type and shape.", {.list = true})
+      .output("Out", "The combination.")
+      .attribute("op", Attribute::STRING,
+                 "Average is for floats; and, or and xor are for integers. Sum and average have a gradient.",
+                 {.default_value = "sum",
+                  .allowed = {detail::reduce_op_names.begin(), detail::reduce_op_names.end()}})
+      .attribute("divisor", Attribute::INT64, "What an average divides by. 0 means the number of inputs.",
+                 {.default_value = 0, .at_least = 0});
+  add_positions(schema);
+  const auto kernel = [](auto reduce) {
+    return [reduce](operands<array_view>& views, device_backend& device) {
+      reduce(combination_of(views.op), views, device);
+    };
+  };
+  return {.schema = schema,
+          .infer = infer_reduce,
+          .kernels = {{"CPU", kernel(reduce_on_cpu)}, {"GPU", kernel(reduce_on_gpu)}},
+          .gradient = derive_reduce};
 }
 
 void run_scale(operands<array_view>& views, device_backend& device) {

@@ -6,6 +6,7 @@
 #include <troupe/kernels/sum_tree.hpp>
 #include <troupe/messages/fail.hpp>
 
+#include <numeric>
 #include <string_view>
 
 namespace troupe {
@@ -18,6 +19,13 @@ void add_fully_connected(operator_registry& registry);
 void add_activations(operator_registry& registry);
 void add_losses(operator_registry& registry);
 
+/// The attribute that gives each input's place in the fixed tree.
+void add_positions(schema_builder& schema);
+void check_positions(const operands<array_spec>& specs);
+
+/// Throws unless they rise.
+[[nodiscard]] std::vector<std::int64_t> positions_of_inputs(const operation& op);
+
 /// What the optimizers and square_sums share: the input Gradients, and the attributes that say how to sum
 /// them.
 void add_gradients(schema_builder& schema);
@@ -25,8 +33,11 @@ void add_gradients(schema_builder& schema);
 /// Throws unless `model`, which is in `slot`, is float32 or float64, and all gradients are like it.
 void check_gradients(const operands<array_spec>& specs, std::string_view slot, const array_spec& model);
 
-/// Throws unless they rise.
-[[nodiscard]] std::vector<std::int64_t> positions_of_gradients(const operands<array_view>& views);
+[[nodiscard]] inline std::vector<const array_view*> pointers_to(std::span<const array_view> views) {
+  std::vector<const array_view*> all(views.size());
+  std::iota(all.begin(), all.end(), views.data());
+  return all;
+}
 
 /// Addresses in the memory of any device.
 [[nodiscard]] inline const float* floats_of(const array_view& view) {

@@ -8,6 +8,8 @@
 #include <troupe/kernels/operators/optimizer_kernels.hpp>
 #include <troupe/messages/copy_bytes.hpp>
 
+#include <absl/container/inlined_vector.h>
+
 #include <cmath>
 
 namespace troupe {
@@ -67,66 +69,96 @@ update_rule variant_of(update_rule rule, const operation& op) {
   return rule == update_rule::momentum && op.attribute<bool>("nesterov") ? update_rule::nesterov : rule;
 }
 
+using gpu::view_list;
+
+/// An optimizer's inputs and outputs, by slot.
+struct update_operands {
+  update_operands(view_list all, std::size_t inputs, update_rule rule)
+      : gradients{all.first(inputs)},
+        slots{all.subspan(inputs, 1 + state_count(rule))},
+        copies{all.subspan(inputs + slots.size())} {}
+
+  view_list gradients;
+  view_list slots;  ///< The weights, and then their state.
+  view_list copies;
+};
+
 template <class T>
-void update_on_cpu_as(update_rule rule, operands<array_view>& views, device_backend& device) {
-  std::vector<const T*> gradients;
-  gradients.reserve(views.all_inputs.size());
-  for (const array_view& view : views.all_inputs) {
-    gradients.push_back(view.values<const T>().data());
-  }
-  std::vector<T*> copies;
-  for (const array_view& view : views.outputs("Copies")) {
-    if (view.size() > 0) {
-      copies.push_back(view.values<T>().data());
+class cpu_update {
+public:
+  cpu_update(update_rule rule, const operation& op)
+      : rule_{variant_of(rule, op)},
+        constants_{constants_of<T>(rule, op)},
+        tree_{positions_of_inputs(op)},
+        rows_{op.attribute<std::vector<std::int64_t>>("rows")} {}
+
+  void operator()(view_list all, device_backend& device) const {
+    const update_operands views{all, tree_.inputs(), rule_};
+    absl::InlinedVector<const T*, 8> gradients;
+    for (const array_view* view : views.gradients) {
+      gradients.push_back(view->values<const T>().data());
+    }
+    absl::InlinedVector<T*, 8> copies;
+    for (const array_view* view : views.copies) {
+      if (view->size() > 0) {
+        copies.push_back(view->values<T>().data());
+      }
+    }
+    const auto slot = [&](int index, std::int64_t first) {
+      return index <= state_count(rule_) ? views.slots[index]->values<T>().data() + first : nullptr;
+    };
+    const array_view& gradient = *views.gradients.front();
+    cpu::weight_update<T> work{.rule = rule_,
+                               .constants = constants_,
+                               .tree = tree_,
+                               .gradients = gradients,
+                               .weights = slot(0, 0),
+                               .state = {slot(1, 0), slot(2, 0)},
+                               .copies = copies,
+                               .streaming = std::cmp_greater_equal(gradient.size_bytes(), streaming_size)};
+    if (rows_.empty()) {
+      device.for_each_part(gradient.size(), cpu::part_size,
+                           [&](std::int64_t first, std::int64_t count) { cpu::update(work, first, count); });
+    }
+    for (const std::int64_t row : rows_) {
+      const std::int64_t width = gradient.shape()[1];
+      work.weights = slot(0, row * width);
+      work.state = {slot(1, row * width), slot(2, row * width)};
+      cpu::update(work, 0, width);
+      std::ranges::for_each(gradients, [width](const T*& next) { next += width; });
+      std::ranges::for_each(copies, [width](T*& next) { next += width; });
     }
   }
-  const auto slot = [&](int index, std::int64_t first) {
-    return index <= state_count(rule) ? views.all_outputs[index].values<T>().data() + first : nullptr;
-  };
-  const sum_tree tree{positions_of_gradients(views)};
-  const array_view& gradient = views.all_inputs.front();
-  cpu::weight_update<T> work{.rule = variant_of(rule, views.op),
-                             .constants = constants_of<T>(rule, views.op),
-                             .tree = tree,
-                             .gradients = gradients,
-                             .weights = slot(0, 0),
-                             .state = {slot(1, 0), slot(2, 0)},
-                             .copies = copies,
-                             .streaming = std::cmp_greater_equal(gradient.size_bytes(), streaming_size)};
-  const auto rows = views.op.attribute<std::vector<std::int64_t>>("rows");
-  if (rows.empty()) {
-    device.for_each_part(gradient.size(), cpu::part_size,
-                         [&](std::int64_t first, std::int64_t count) { cpu::update(work, first, count); });
-  }
-  for (const std::int64_t row : rows) {
-    const std::int64_t width = gradient.shape()[1];
-    work.weights = slot(0, row * width);
-    work.state = {slot(1, row * width), slot(2, row * width)};
-    cpu::update(work, 0, width);
-    std::ranges::for_each(gradients, [width](const T*& next) { next += width; });
-    std::ranges::for_each(copies, [width](T*& next) { next += width; });
-  }
-}
+
+private:
+  update_rule rule_;
+  update_constants<T> constants_;
+  sum_tree tree_;
+  std::vector<std::int64_t> rows_;
+};
 
 }  // namespace
 
-void update_on_cpu(update_rule rule, operands<array_view>& views, device_backend& device) {
-  const bool wide = views.all_outputs.front().type() == element_type::float64;
-  (wide ? update_on_cpu_as<double> : update_on_cpu_as<float>)(rule, views, device);
+series_kernel update_on_cpu(update_rule rule, const operation& op, element_type type) {
+  return type == element_type::float64 ? series_kernel{cpu_update<double>{rule, op}}
+                                       : cpu_update<float>{rule, op};
 }
 
-void update_on_gpu(update_rule rule, operands<array_view>& views, device_backend& device) {
-  const std::vector positions = positions_of_gradients(views);
-  const auto rows = views.op.attribute<std::vector<std::int64_t>>("rows");
-  const bool wide = views.all_outputs.front().type() == element_type::float64;
-  gpu::update(gpu::backend::of(device),
-              {.rule = variant_of(rule, views.op),
-               .narrow = wide ? update_constants<float>{} : constants_of<float>(rule, views.op),
-               .wide = wide ? constants_of<double>(rule, views.op) : update_constants<double>{},
-               .gradients = {views.all_inputs, positions},
-               .slots = std::span{views.all_outputs}.first(1 + state_count(rule)),
-               .copies = views.outputs("Copies"),
-               .rows = rows});
+series_kernel update_on_gpu(update_rule rule, const operation& op, element_type type) {
+  const bool wide = type == element_type::float64;
+  return
+      [work = gpu::weight_update{.rule = variant_of(rule, op),
+                                 .narrow = wide ? update_constants<float>{} : constants_of<float>(rule, op),
+                                 .wide = wide ? constants_of<double>(rule, op) : update_constants<double>{}},
+       positions = positions_of_inputs(op), rows = op.attribute<std::vector<std::int64_t>>("rows")](
+          view_list all, device_backend& device) mutable {
+        const update_operands views{all, positions.size(), work.rule};
+        work.gradients = {views.gradients, positions};
+        work.slots = views.slots;
+        work.copies = views.copies;
+        work.rows = rows;
+        gpu::update(gpu::backend::of(device), work);
+      };
 }
 
 }  // namespace troupe

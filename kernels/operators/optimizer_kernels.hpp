@@ -5,7 +5,8 @@
 
 namespace troupe {
 
-void update_on_cpu(update_rule rule, operands<array_view>& views, device_backend& device);
-void update_on_gpu(update_rule rule, operands<array_view>& views, device_backend& device);
+/// The kernel for arrays of `type`, with the step's constants worked out.
+[[nodiscard]] series_kernel update_on_cpu(update_rule rule, const operation& op, element_type type);
+[[nodiscard]] series_kernel update_on_gpu(update_rule rule, const operation& op, element_type type);
 
 }  // namespace troupe

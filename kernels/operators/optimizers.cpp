@@ -141,14 +141,25 @@ void infer_update(operands<array_spec>& specs) {
 
 }  // namespace
 
+void add_positions(schema_builder& schema) {
+  schema.attribute(
+      "positions", Attribute::INT64S,
+      "For each partial sum, the position of its first term in the tree. Empty means 0, 1, 2 and so on.",
+      {.default_value = std::vector<int>{}, .at_least = 0});
+}
+
+void check_positions(const operands<array_spec>& specs) {
+  const std::size_t positions = specs.op.attribute<std::vector<std::int64_t>>("positions").size();
+  if (positions != 0 && positions != specs.all_inputs.size()) {
+    refuse("'positions' has {} entries for {} inputs", positions, specs.all_inputs.size());
+  }
+}
+
 void add_gradients(schema_builder& schema) {
   schema.input("Gradients", "Partial sums, which are added in the fixed tree order.", {.list = true})
       .attribute("divisor", Attribute::DOUBLE, "The summed gradient is divided by this.",
-                 {.default_value = 1, .at_least = 0})
-      .attribute(
-          "positions", Attribute::INT64S,
-          "For each partial sum, the position of its first term in the tree. Empty means 0, 1, 2 and so on.",
-          {.default_value = std::vector<int>{}, .at_least = 0});
+                 {.default_value = 1, .at_least = 0});
+  add_positions(schema);
 }
 
 void check_gradients(const operands<array_spec>& specs, std::string_view slot, const array_spec& model) {
@@ -158,19 +169,16 @@ void check_gradients(const operands<array_spec>& specs, std::string_view slot, c
   for (const array_spec& gradient : specs.all_inputs) {
     expect_spec("Gradients", gradient, model);
   }
-  const std::size_t positions = specs.op.attribute<std::vector<std::int64_t>>("positions").size();
-  if (positions != 0 && positions != specs.all_inputs.size()) {
-    refuse("'positions' has {} entries for {} gradients", positions, specs.all_inputs.size());
-  }
+  check_positions(specs);
   if (specs.op.attribute<double>("divisor") == 0) {
     refuse("'divisor' must not be 0");
   }
 }
 
-std::vector<std::int64_t> positions_of_gradients(const operands<array_view>& views) {
-  auto positions = views.op.attribute<std::vector<std::int64_t>>("positions");
+std::vector<std::int64_t> positions_of_inputs(const operation& op) {
+  auto positions = op.attribute<std::vector<std::int64_t>>("positions");
   if (positions.empty()) {
-    positions.resize(views.all_inputs.size());
+    positions.resize(op.descriptor().inputs_size());
     std::iota(positions.begin(), positions.end(), 0);
   }
   std::ignore = sum_tree{positions};
@@ -179,10 +187,20 @@ std::vector<std::int64_t> positions_of_gradients(const operands<array_view>& vie
 
 void add_optimizers(operator_registry& registry) {
   for (const optimizer_family& family : families()) {
-    registry.add({.schema = schema_of(family),
-                  .infer = infer_update,
-                  .kernels = {{"CPU", std::bind_front(update_on_cpu, family.rule)},
-                              {"GPU", std::bind_front(update_on_gpu, family.rule)}}});
+    operator_definition made{.schema = schema_of(family), .infer = infer_update};
+    for (const auto& [device_type, prepare] : {std::pair{"CPU", &update_on_cpu}, {"GPU", &update_on_gpu}}) {
+      made.kernels[device_type] = [rule = family.rule, prepare = prepare](operands<array_view>& views,
+                                                                          device_backend& device) {
+        std::vector all = pointers_to(views.all_inputs);
+        std::ranges::copy(pointers_to(views.all_outputs), std::back_inserter(all));
+        prepare(rule, views.op, all.front()->type())(all, device);
+      };
+      made.series_kernels[device_type] = [rule = family.rule, prepare = prepare](const operation& op,
+                                                                                 element_type type) {
+        return op.attribute<std::vector<std::int64_t>>("rows").empty() ? prepare(rule, op, type) : nullptr;
+      };
+    }
+    registry.add(std::move(made));
   }
 }
 

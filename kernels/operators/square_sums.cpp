@@ -39,7 +39,7 @@ void run_square_sums_of(operands<array_view>& views, device_backend& device) {
   const auto block = views.op.attribute<std::int64_t>("block");
   const std::int64_t offset = views.op.attribute<std::int64_t>("offset") % block;
   const auto divisor = views.op.attribute<double>("divisor");
-  const sum_tree tree{positions_of_gradients(views)};
+  const sum_tree tree{positions_of_inputs(views.op)};
   const std::int64_t size = views.input("Gradients").size();
   const std::span sums = views.output("Out").values<double>();
   const std::int64_t blocks_in_part = std::max<std::int64_t>(cpu::part_size / block, 1);
@@ -67,9 +67,9 @@ void run_square_sums(operands<array_view>& views, device_backend& device) {
 
 void run_square_sums_on_gpu(operands<array_view>& views, device_backend& device) {
   const auto block = views.op.attribute<std::int64_t>("block");
-  gpu::square_sums(gpu::backend::of(device), {views.all_inputs, positions_of_gradients(views)}, block,
-                   views.op.attribute<std::int64_t>("offset") % block, views.op.attribute<double>("divisor"),
-                   views.output("Out"));
+  gpu::square_sums(gpu::backend::of(device), {pointers_to(views.all_inputs), positions_of_inputs(views.op)},
+                   block, views.op.attribute<std::int64_t>("offset") % block,
+                   views.op.attribute<double>("divisor"), views.output("Out"));
 }
 
 void infer_square_sums(operands<array_spec>& specs) {

@@ -3,6 +3,6 @@
 #include <troupe/kernels/gpu/fake_driver.hpp>
 
 std::vector<std::shared_ptr<troupe::gpu::driver>> troupe::gpu::find_gpus() {
-  const auto make = [] { return std::make_shared<fake_driver>(std::int64_t{1} << 30, [] {}); };
+  const auto make = [] { return std::make_shared<fake_driver>(fake_driver::traits{.trusted = false}); };
   return {make(), make()};
 }

@@ -238,6 +238,8 @@ BOOST_AUTO_TEST_CASE(partial_sums_at_any_positions) {
     std::ranges::generate(gradients, [&] { return give_tame({37}); });
     add("sgd",
         {{"Gradients", gradients}, {"positions", positions}, {"Weights", give_tame({37})}, {"rate", 1}});
+    add("reduce",
+        {{"X", gradients}, {"positions", positions}, {"op", "average"}, {"divisor", 77}, {"Out", "mean"}});
     add("square_sums", {{"Gradients", gradients}, {"positions", positions}, {"Out", "squares"}});
     check();
   }
@@ -257,6 +259,52 @@ BOOST_AUTO_TEST_CASE(many_small_tensors_some_of_which_depend_on_each_other) {
     }
   }
   check();
+}
+
+// The reference runs each operator by itself.
+BOOST_AUTO_TEST_CASE(operators_that_differ_only_in_their_variables) {
+  for (int turn = 0; turn < 20; ++turn) {
+    const std::array pools{give_several(5, element_type::float32, {3}),
+                           give_several(4, element_type::float32, {2, 9}),
+                           give_several(4, element_type::float64, {3})};
+    for (int use = 0; use < 60; ++use) {
+      std::vector names = pools.at(random() % 4 % 3);
+      std::ranges::shuffle(names, random);
+      const std::string copy = random() % 4 == 0 ? "new " + std::to_string(use) : names[3];
+      add("momentum", {{"Gradients", names[random() % 8 == 0 ? 1 : 0]},
+                       {"Weights", names[1]},
+                       {"Velocity", names[2]},
+                       {"Copies", copy},
+                       {"rate", static_cast<double>(random() % (turn + 1)) / 8}});
+    }
+    check();
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_later_use_of_an_operator_is_checked_like_the_first) {
+  for (const std::string name : {"g", "w", "v"}) {
+    target.write(name, std::vector<float>{1, 1});
+  }
+  target.write("short", std::vector<float>{1});
+  target.write("whole", std::vector<std::int32_t>{1, 1});
+  const std::vector<float> fixed{1, 1};
+  const array read_only = carrier.copy_of(fixed, carrier.place_named(target_name()));
+  const auto run_after_three = [&](const char* gradient, const char* weights, const char* velocity) {
+    std::vector steps(
+        4, devices.operators().describe(
+               "momentum",
+               {{"Gradients", "g"}, {"Weights", "w"}, {"Velocity", "v"}, {"rate", 1}, {"momentum", 0}}));
+    steps.back().set_inputs(0, gradient);
+    steps.back().set_outputs(0, weights);
+    steps.back().set_outputs(1, velocity);
+    target.run(steps, std::vector<binding>{{"fixed", read_only}});
+  };
+  CHECK_THROWS("'Gradients' is float32[1], but must be float32[2]", run_after_three("short", "w", "v"));
+  CHECK_THROWS("'Weights' is int32[2]", run_after_three("whole", "whole", "v"));
+  CHECK_THROWS("unknown variable 'x'", run_after_three("g", "x", "v"));
+  CHECK_THROWS("'w' is given for two outputs", run_after_three("g", "w", "w"));
+  CHECK_THROWS("read-only", run_after_three("g", "fixed", "v"));
+  BOOST_TEST(values_of<float>(target.read("w")) == (std::vector<float>{-14, -14}));
 }
 
 BOOST_AUTO_TEST_CASE(sparse_rows) {

@@ -35,6 +35,7 @@ BOOST_AUTO_TEST_CASE(every_collective) {
     BOOST_CHECK_NO_THROW(on_real_nodes(ranks, lane, [&](node& home) {
       group world{home};
       check_every_call(home, world, lengths, target_name() == "gpu");
+      check_every_reduction(home, world, lengths[2], porter{home}.place_named(target_name()));
       return 0;
     }));
   }
@@ -53,6 +54,45 @@ BOOST_AUTO_TEST_CASE(training_has_the_bits_of_one_cpu) {
                    ranks << " ranks, shards on " << shards << ", loop on " << loop);
       }
     }
+  }
+}
+
+BOOST_AUTO_TEST_CASE(aligned_parameters_have_those_bits_too_and_zeros_between_them) {
+  const auto train = [](node& home, std::int64_t alignment, const std::string& device) {
+    const porter carrier{home};
+    training_options options = toy_on(device, device);
+    options.alignment = alignment;
+    const std::vector<float> first(toy_size, 0.5F);
+    const auto some = [&](std::size_t count) { return std::span{first}.first(count); };
+    training run{home, {{"a", some(1)}, {"none", some(0)}, {"b", some(2099)}, {"c", some(3)}}, options};
+    while (training_step* step = run.next()) {
+      for (slice& part : step->slices()) {
+        part.skip_zeroing();
+        for (const char* name : {"a", "b", "c"}) {
+          const array weights = carrier.copy_of(step->weight(name));
+          std::vector<float> gradients(weights.size());
+          toy_backward(weights.values<float>(), part.samples(), gradients);
+          carrier.copy(gradients, part.gradient(name));
+        }
+        part.report(0);
+      }
+    }
+    const auto* start = run.weight("a").data();
+    if (run.weight("b").data() - start != alignment || (run.weight("c").data() - start) % alignment != 0) {
+      throw std::logic_error{"a parameter is misaligned"};
+    }
+    const array_view gap{const_cast<std::byte*>(start) + 4,
+                         {element_type::uint8, {alignment - 4}},
+                         {.on_gpu = run.weight("a").on_gpu()}};
+    return std::vector{carrier.copy_of(run.weight("b")), carrier.copy_of(run.weight("c")),
+                       carrier.copy_of(gap)};
+  };
+  node alone = node::join();
+  std::vector<array> wanted = train(alone, 4, "cpu");
+  wanted.back() = std::vector<std::uint8_t>(252);
+  for (const std::vector<array>& got :
+       on_real_nodes(3, lane_choice::shm, [&](node& home) { return train(home, 256, target_name()); })) {
+    BOOST_TEST(std::ranges::equal(got, wanted, same_bits));
   }
 }
 

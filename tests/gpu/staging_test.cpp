@@ -59,7 +59,10 @@ BOOST_AUTO_TEST_CASE(an_allreduce_waits_for_the_stream_and_sends_before_all_has_
     summed.get();
     BOOST_TEST(overlapped);
     BOOST_TEST(same_bits(card.peek(values), std::vector<float>(100'000, 3)));
-    BOOST_TEST(bytes_moved(card) == 800'000);
+    // Each element crosses once each way. So do a job of 104 bytes for each of 49 batches, and the pieces
+    // that are fetched ahead into the rank's own half.
+    BOOST_TEST(card.counts().bytes_uploaded == 400'000 + (49 * 104));
+    BOOST_TEST(card.counts().bytes_downloaded < 400'000 + (3 * 4096));
   });
 }
 
@@ -69,7 +72,7 @@ BOOST_AUTO_TEST_CASE(collectives_wait_for_a_stream_in_the_background_and_pin_the
     group world{home};
     std::vector<array> buckets(40);
     std::ranges::generate(buckets, [&] { return card.upload(std::vector<float>(4), 1); });
-    std::vector<std::int64_t> calls_made;
+    std::vector<std::int64_t> pinnings;
     for (int step = 0; step < 3; ++step) {
       bool begun = false;
       card.enqueue(1, [&] { begun = true; });
@@ -81,9 +84,9 @@ BOOST_AUTO_TEST_CASE(collectives_wait_for_a_stream_in_the_background_and_pin_the
       BOOST_TEST(!begun);
       when_all(std::move(calls)).get();
       BOOST_TEST(same_bits(card.peek(buckets.back()), std::vector<float>(4, 4)));
-      calls_made.push_back(card.counts().calls);
+      pinnings.push_back(card.counts().pinnings);
     }
-    BOOST_TEST(calls_made[2] - calls_made[1] == 40 * 5);  // Two events, a query, and a copy each way.
+    BOOST_TEST((pinnings[0] >= 40 && pinnings[2] == pinnings[1]));
   });
 }
 

@@ -20,8 +20,8 @@ void check_conformance(const real_job& job, const std::function<node_options(int
       set_tuning(home, tiny_chunks);
       group tiny{home};
       check_every_call(home, tiny, std::array<std::int64_t, 4>{0, 1, 17, 333});
-      check_every_reduction(tiny, 3);
-      check_every_reduction(tiny, 201);
+      check_every_reduction(home, tiny, 3);
+      check_every_reduction(home, tiny, 201);
     });
   });
   for (const std::string& failure : failures) {

@@ -20,8 +20,8 @@ void conform(testing::cluster& job, const node_options& options, std::string_vie
     set_tuning(home, tuning);
     group world{home};
     check_every_call(home, world, awkward_lengths);
-    check_every_reduction(world, 3);
-    check_every_reduction(world, 201);
+    check_every_reduction(home, world, 3);
+    check_every_reduction(home, world, 201);
   });
 }
 

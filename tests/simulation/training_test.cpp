@@ -259,6 +259,8 @@ BOOST_AUTO_TEST_CASE(mistakes_are_named) {
     CHECK_THROWS("no device fits '/device:GPU:*'",
                  start_toy(home, {.samples = 1, .batch = 1, .shard_device = "gpu"}));
 
+    CHECK_THROWS("'alignment' must be a power of two",
+                 start_toy(home, {.samples = 1, .batch = 1, .alignment = 24}));
     CHECK_THROWS("must be on its own node",
                  start_toy(home, {.samples = 1, .batch = 1, .shard_device = "/task:0/cpu:0"}));
     training run = start_toy(home, usual());

@@ -264,12 +264,15 @@ struct trial {
 };
 
 template <class T>
-void check_reduction(group& members, reduce_op op, std::int64_t length) {
+void check_reduction(group& members, reduce_op op, std::int64_t length, const porter& carrier,
+                     porter::place where) {
   std::vector<T> values(length);
   for (std::int64_t index = 0; index < length; ++index) {
     values[index] = sample<T>(members.rank(), index);
   }
-  members.allreduce(values, op);
+  const array given = carrier.copy_of(values, where);
+  members.allreduce(given.writable(), op);
+  carrier.copy(given, values);
   expect<T>(detail::reduce_op_names.at(static_cast<std::size_t>(op)), values, length,
             [&](std::int64_t index) { return reduced<T>(op, members.size(), index); });
 }
@@ -297,14 +300,14 @@ void check_every_call(node& home, group& members, std::span<const std::int64_t> 
   }
 }
 
-void check_every_reduction(group& members, std::int64_t length) {
+void check_every_reduction(node& home, group& members, std::int64_t length, std::optional<int> gpu) {
   using enum reduce_op;
   for (int number = 0; number < detail::element_type_count; ++number) {
     const auto type = static_cast<element_type>(number);
     for (const reduce_op op : is_float(type)
                                   ? std::vector{sum, average, product, min, max}
                                   : std::vector{sum, product, min, max, bit_and, bit_or, bit_xor}) {
-      visit(type, [&]<class T>(T) { check_reduction<T>(members, op, length); });
+      visit(type, [&]<class T>(T) { check_reduction<T>(members, op, length, porter{home}, gpu); });
     }
   }
 }

@@ -24,6 +24,7 @@ void set_tuning(node& home, const collective_tuning& tuning);
 void check_every_call(node& home, group& members, std::span<const std::int64_t> lengths, bool on_gpu = false);
 
 /// This one tries each reduction on each type.
-void check_every_reduction(group& members, std::int64_t length);
+void check_every_reduction(node& home, group& members, std::int64_t length,
+                           std::optional<int> gpu = std::nullopt);
 
 }  // namespace troupe::test

@@ -81,12 +81,13 @@ BOOST_AUTO_TEST_CASE(adding_subtrees_early_changes_no_bit) {
       std::iota(order.begin(), order.end(), mine.first);
       std::ranges::shuffle(order, random);
       partial_sums sums{[] { return array::zeros({element_type::float32, {1}}); },
-                        [](const array_view& term, const array_view& total) {
-                          total.values<float>()[0] += term.values<const float>()[0];
+                        [](const array& term, const array& total) {
+                          total.writable().values<float>()[0] += term.values<float>()[0];
                         }};
       sums.start(slices);
       for (const std::int64_t index : order) {
         sums.add(index, {sums.take_buffer(), leaves[index], 1});
+        sums.reuse_terms();
       }
       for (const auto& [first, sum] : sums.sums()) {
         positions.push_back(first);
