@@ -31,7 +31,11 @@ loan from_buffer(nb::handle object, nb::object memory) {
   if (nb::hasattr(object, "mask")) {
     refuse("the array has a mask; fill the masked elements first");
   }
-  const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(memory.ptr());
+  Py_buffer buffer{};
+  if (PyObject_GetBuffer(memory.ptr(), &buffer, PyBUF_FULL_RO) != 0) {
+    throw nb::python_error{};
+  }
+  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release{&buffer, PyBuffer_Release};
   if (buffer.suboffsets != nullptr) {
     refuse("the array has suboffsets; copy it");
   }
@@ -45,11 +49,10 @@ loan from_dlpack(nb::object object) {
   if (nb::getattr(object, "requires_grad", nb::none()).is(nb::bool_{true})) {
     object = object.attr("detach")();
   }
-  // The producer makes the stream that it is given wait for its current one.
   constexpr int stream = 1;
   const auto device = nb::cast<int>(nb::int_{object.attr("__dlpack_device__")()[0]});
   nb::object capsule = device == kDLCUDA || device == kDLCUDAManaged
-                           ? object.attr("__dlpack__")(nb::arg("stream") = stream)
+                           ? nb::module_::import_("troupe._arrays").attr("capsule_on_gpu")(object, stream)
                            : object.attr("__dlpack__")();
   // While it has this name, the capsule calls the tensor's deleter itself.
   const void* tensor = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
@@ -126,8 +129,12 @@ loan borrow(nb::handle object) {
 }
 
 loan lend(node& home, array_view view, std::shared_ptr<const void> owner) {
-  const int gpu = view.on_gpu() ? porter{home}.place_of(view).value() : 0;
-  return {std::move(view), std::move(owner), gpu};
+  if (!view.on_gpu() || view.size() == 0) {
+    return {std::move(view), std::move(owner)};
+  }
+  const porter carrier{home};
+  const int gpu = carrier.place_of(view).value();
+  return {std::move(view), carrier.outlasting_kernels(gpu, std::move(owner)), gpu};
 }
 
 loan lend(node& home, const array& values) {

@@ -18,7 +18,8 @@ struct loan {
 /// Through the buffer protocol, DLPack or an array interface. None is an empty array.
 [[nodiscard]] loan borrow(nb::handle object);
 
-/// These two need no GIL.
+/// These two need no GIL. Python drops an array while kernels that use it may still be queued, so on a GPU
+/// the loan's end waits for them.
 [[nodiscard]] loan lend(node& home, array_view view, std::shared_ptr<const void> owner);
 [[nodiscard]] loan lend(node& home, const array& values);
 

@@ -40,7 +40,7 @@ auto contents_of(const operator_descriptor& descriptor) {
                     std::vector(descriptor.outputs().begin(), descriptor.outputs().end()), attributes};
 }
 
-void run_operators(const held_device& self, const std::vector<operator_descriptor>& operators,
+void run_operators(const held_device& self, const std::vector<const operator_descriptor*>& operators,
                    const nb::dict& arrays) {
   std::vector<loan> loans;
   std::vector<binding> bindings;
@@ -50,7 +50,7 @@ void run_operators(const held_device& self, const std::vector<operator_descripto
   // The device works in the caller's memory, so the call must not end before it has.
   self.use([&](open_device& own) {
     const interruption never{[] { return false; }};
-    own.opened.run(operators, bindings);
+    own.opened.run_each(operators, bindings);
     loans.clear();
   });
 }

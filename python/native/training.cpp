@@ -44,14 +44,18 @@ struct run_state {
     return slices[position];
   }
 
-  [[nodiscard]] loan lend_own(array_view view) const {
-    return lend(*home, std::move(view), training_access::memory_of(run));
+  [[nodiscard]] loan lend_own(array_view view) {
+    if (!memory.owner && view.size() > 0) {
+      memory = lend(*home, view, training_access::memory_of(run));
+    }
+    return {std::move(view), memory.owner, memory.gpu};
   }
 
   std::shared_ptr<node> home;
   nb::handle save;  ///< These two are valid during `next`. To own them would hide a cycle from the collector.
   nb::handle load;
   training run;
+  loan memory;  ///< All views of the run share its owner, so that only the last one's end waits for a GPU.
   training_step* step = nullptr;
   std::span<slice> slices;
   std::recursive_mutex mutex;
@@ -82,6 +86,7 @@ training_options read_training_options(nb::handle given) {
                            .shard_device = field<std::string>(given, "shard_device"),
                            .arrays_on = field<std::string>(given, "arrays_on"),
                            .stream = field<std::uint64_t>(given, "stream"),
+                           .alignment = field<std::int64_t>(given, "alignment"),
                            .checkpoints = read_checkpoints(given.attr("checkpoints")),
                            .checkpoint_every = field<std::int64_t>(given, "checkpoint_every"),
                            .min_trainers = field<int>(given, "min_trainers"),

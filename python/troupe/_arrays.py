@@ -1,6 +1,7 @@
 """What counts as an array."""
 
 import operator
+import sys
 from collections.abc import Iterable
 from typing import Any, SupportsFloat, TypeAlias
 
@@ -12,6 +13,19 @@ from ._error import Error
 # Going in: anything with the buffer protocol, DLPack, `__array_interface__` or `__cuda_array_interface__`.
 # Coming out: a NumPy array, or for bfloat16 and for a GPU's memory an object with `__dlpack__`.
 Array: TypeAlias = Any
+
+
+def capsule_on_gpu(array: Array, stream: int) -> object:
+    """Its DLPack capsule. The producer makes `stream` wait for its current stream on the array's card."""
+    # Both libraries look at the thread's current card, and PyTorch refuses a tensor on any other.
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        card = torch.cuda.device(array.device)
+    elif (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
+        card = array.device
+    else:
+        return array.__dlpack__(stream=stream)
+    with card:
+        return array.__dlpack__(stream=stream)
 
 
 def as_keys(keys: ArrayLike) -> NDArray[np.uint64]:

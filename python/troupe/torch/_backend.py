@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -89,7 +89,14 @@ def _check_equal(tensors: Sequence[Tensor], call: str) -> None:
         _lacks(f"{call} with parts of unequal size")
 
 
-class Backend(c10d.Backend):
+# Before PyTorch 2.14, Python can only stand in for a whole process group.
+if TYPE_CHECKING or torch.__version__ >= (2, 14):
+    _Base = c10d.Backend
+else:
+    from ._process_group import ProcessGroup as _Base
+
+
+class Backend(_Base):
     def __init__(self, node: Node, group: Group) -> None:
         super().__init__(group.rank, group.size)
         self._group = group

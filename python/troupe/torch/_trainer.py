@@ -16,12 +16,18 @@ from .._options import Checkpoints, NonFinite
 from .._slices import Slice, Step
 from .._training import Progress, SavedCheckpoint, Training
 from ._buffers import Buffers
+from ._cards import finish_kernels
+from ._determinism import Determinism
 from ._feed import Batches, Collate, Feed, generators_kept, seed_generators
 from ._gradients import differentiate
 from ._optimizers import Rules
 from ._state import pack, unpack
 from ._tensors import usable
 from ._weights import Weights
+
+# In bytes. PyTorch takes a tensor that starts its storage to be aligned as its allocators align, and compiled
+# kernels and cuBLAS rely on that.
+_ALIGNMENT = 256
 
 Loss = Callable[[Any], Tensor | tuple[Tensor, SupportsFloat]]
 
@@ -60,11 +66,13 @@ class Trainer:
         checkpoint_every: int = 0,
         min_trainers: int = 0,
         snapshot_interval: float = 1,
+        deterministic: bool = True,
     ) -> None:
         """Returns when all members have come.
 
         `loss` gets a slice's collated samples, and gives their mean loss. If that is a mean over something
         else, such as tokens, it gives their number too. `batch` counts the samples of a step on all members.
+        With `deterministic`, PyTorch uses its deterministic algorithms while the loop runs.
         """
         if isinstance(dataset, IterableDataset) or not (
             isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
@@ -92,6 +100,7 @@ class Trainer:
             "switches": self._weights,
         }
         self._has_left = False
+        self._determinism = Determinism(deterministic)
 
         device = self._weights.device
         kept = checkpoints or Checkpoints("")
@@ -109,9 +118,9 @@ class Trainer:
             optimizers=self._weights.rules,
             clip_norm=clip_norm,
             non_finite=non_finite,
-            shard_device=str(device),
+            shard_device=device.type,
             arrays_on=str(device) if device.type == "cuda" else "",
-            stream=(torch.cuda.current_stream(device).cuda_stream or 1) if device.type == "cuda" else 1,
+            alignment=_ALIGNMENT,
             checkpoints=dataclasses.replace(kept, settings=settings),
             checkpoint_every=checkpoint_every,
             save_state=self._save_state,
@@ -129,7 +138,9 @@ class Trainer:
         if feed is None:
             raise Error("a Trainer runs only once", "invalid_state")
         try:
+            self._determinism.turn_on()
             while True:
+                finish_kernels(self._weights.device)  # The shards are about to write the weights.
                 step = self._run.next()
                 self._buffers.adopt(self._run.shared)
                 if (progress := self._run.progress).steps > 0:
@@ -142,6 +153,7 @@ class Trainer:
             raise
         finally:
             del feed  # Its workers end.
+            self._determinism.restore()
             self._weights.detach()
 
     def _take(self, step: Step, feed: Feed, *, ends_epoch: bool) -> None:
@@ -152,7 +164,7 @@ class Trainer:
         self._rules.apply_to(step, self._groups)
         changes = b""
         for part in step.slices:
-            self._compute(part, feed.batch_of(step, part))
+            self._report(step, part, feed)
             left = self._buffers.take_changes()
             changes = left if part.index == 0 else changes
         self._weights.check_untouched()
@@ -162,7 +174,18 @@ class Trainer:
         if ends_epoch or self._schedule_every == "step":
             self._rules.advance()
 
-    def _compute(self, part: Slice, batch: Any) -> None:
+    def _report(self, step: Step, part: Slice, feed: Feed) -> None:
+        def compute_again() -> tuple[float, float]:
+            self._buffers.take_changes()
+            return self._compute(part, feed.batch_of(step, part))
+
+        batch = feed.batch_of(step, part)
+        loss_sum, weight = self._determinism.run(lambda: self._compute(part, batch), compute_again)
+        finish_kernels(self._weights.device)
+        part.report(loss_sum, weight)
+
+    def _compute(self, part: Slice, batch: Any) -> tuple[float, float]:
+        """Writes the slice's gradients, and gives the sum of its losses and its weight."""
         seed_generators(part.seed)
         if (device := self._weights.device).type == "cuda":
             torch.cuda.default_generators[device.index].manual_seed(part.seed)
@@ -175,7 +198,7 @@ class Trainer:
         weight = float(count)
         differentiate(mean, weight, self._weights.trained, part)
         self._weights.forget_gradients()
-        part.report(mean.item() * weight if weight else 0, weight)
+        return mean.item() * weight if weight else 0, weight
 
     def evaluate(
         self, dataset: Any, metrics: Callable[[Any], Iterable[SupportsFloat]], *, batch: int
@@ -216,6 +239,7 @@ class Trainer:
     def close(self) -> None:
         """Ends the run. The model keeps the weights that it has reached."""
         self._has_left = True
+        self._determinism.restore()
         self._run.close()
         self._weights.detach()
 

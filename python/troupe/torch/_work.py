@@ -10,12 +10,16 @@ import torch
 import torch.distributed as dist
 
 from .._group import Parts, Work
+from ._cards import callers_card, cards_of, ordered
 
 Epilogue = Callable[[Parts | None], object]
 
 
 class Operation(dist.Work):
-    """Some calls of a group, each with what must be done once it has ended."""
+    """Some calls of a group, each with what must be done once it has ended.
+
+    It ends when its outputs are whole, on a card too. So after `wait` every stream may use them.
+    """
 
     def __init__(self, outputs: list[torch.Tensor], run_soon: Callable[[Callable[[], None]], None]) -> None:
         super().__init__()
@@ -26,6 +30,8 @@ class Operation(dist.Work):
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
     def add(self, made: Work | Parts | None, epilogue: Epilogue | None = None) -> "Operation":
+        if epilogue and (cards := cards_of(self._outputs)):
+            epilogue = ordered(epilogue, cards)
         if isinstance(made, Work):
             self._calls.append((made, epilogue))
             if epilogue:  # The outputs are due even if nobody waits.
@@ -61,17 +67,18 @@ class Operation(dist.Work):
 
     def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
         if self._future is None:
-            future = self._future = torch.futures.Future(
-                devices=list({t.device for t in self._outputs if t.is_cuda})
-            )
+            cards = cards_of(self._outputs)
+            future = self._future = torch.futures.Future(devices=list(cards))
+            card = callers_card(cards)
 
             def complete() -> None:
-                try:
-                    self.wait()
-                except Exception as cause:
-                    future.set_exception(cause)  # type: ignore[arg-type]
-                else:
-                    future.set_result(self._outputs)
+                with card:  # The callbacks run under the card that is current here.
+                    try:
+                        self.wait()
+                    except Exception as cause:
+                        future.set_exception(cause)  # type: ignore[arg-type]
+                    else:
+                        future.set_result(self._outputs)
 
             complete() if self.is_completed() else self._run_soon(complete)
         return self._future

@@ -1,0 +1,34 @@
+"""What the backend needs in order to be a whole process group, as it must be up to PyTorch 2.13."""
+
+from typing import Any
+
+import torch.distributed as dist
+
+
+def _forward_to(name: str) -> Any:
+    return lambda self, *arguments: getattr(self, name)(*arguments)
+
+
+class ProcessGroup(dist.ProcessGroup):
+    # PyTorch's own group leaves these two to its backends.
+    _name = ""
+    _description = ""
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    # What these calls were named up to PyTorch 2.12.
+    _allgather_base = _forward_to("all_gather_single")
+    allgather_into_tensor_coalesced = _forward_to("all_gather_single_coalesced")
+    _reduce_scatter_base = _forward_to("reduce_scatter_single")
+    reduce_scatter_tensor_coalesced = _forward_to("reduce_scatter_single_coalesced")
+    alltoall_base = _forward_to("all_to_all_single")

@@ -1,0 +1,159 @@
+"""PyTorch with its tensors on a card, if TEST_TROUPE_DEVICE is cuda. Else on the CPU, or on fake cards."""
+
+import functools
+import hashlib
+import os
+import re
+import signal
+import warnings
+from types import SimpleNamespace
+
+import pytest
+from ranks import on_ranks
+
+import troupe
+
+torch = pytest.importorskip("torch")
+Trainer = pytest.importorskip("troupe.torch").Trainer
+nn, dist = torch.nn, torch.distributed
+
+DEVICE = os.environ.get("TEST_TROUPE_DEVICE", "cpu")
+
+
+def matches_gloo(node, store):
+    from torch_calls import compare_with_gloo
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("troupe", f"file://{store}", rank=node.rank, world_size=node.size)
+    compare_with_gloo(None, dist.new_group(backend="gloo"), DEVICE)
+    dist.destroy_process_group()
+
+
+def test_the_backend_matches_gloo(tmp_path):
+    on_ranks(2, matches_gloo, tmp_path / "store")
+
+
+def last_card():
+    """The card, which is not the current one if there are several, and a maker of zeros on it."""
+    if DEVICE == "cuda":
+        card = torch.device("cuda", torch.cuda.device_count() - 1)
+        return card, lambda *shape: torch.zeros(shape, device=card)
+    import fake_cards
+
+    fake_cards.install()
+    return fake_cards.CARD, fake_cards.zeros
+
+
+def backend_of(node):
+    """Its own methods, since `torch.distributed` hides a fake card's tensors from their class."""
+    return troupe.torch._backend.Backend(node, troupe.Group(node))
+
+
+def keeps_the_order_of_streams(node):
+    card, zeros = last_card()
+    backend = backend_of(node)
+    callers, readers = torch.cuda.Stream(card), torch.cuda.Stream(card)
+    by_rank = [[1.0] * 3, [2.0] * 3]
+    calls = [  # Each takes 2 x 3 values, and writes as many.
+        (lambda x, out, how: backend.allgather([list(out.unbind())], [x[0]], how), by_rank),
+        (lambda x, out, how: backend.alltoall(list(out.unbind()), list(x.unbind()), how), by_rank),
+        (lambda x, out, how: backend.all_to_all_single(out, x, [], [], how), by_rank),
+        (lambda x, out, how: backend.all_gather_single(out, x[0], how), by_rank),
+        (
+            lambda x, out, how: backend.reduce_scatter(list(out[:1].unbind()), [list(x.unbind())], how),
+            [[3.0] * 3, [-1.0] * 3],
+        ),
+        (
+            lambda x, out, how: backend.gather([list(out.unbind())] * (node.rank == 0), [x[0]], how),
+            by_rank if node.rank == 0 else [[-1.0] * 3] * 2,
+        ),
+    ]
+    for number, (call, expected) in enumerate(calls):
+        for async_op in (False, True):
+            for strided in (False, True):
+                how = SimpleNamespace(asyncOp=async_op, rootRank=0, reduceOp=dist.ReduceOp(dist.ReduceOp.SUM))
+                with torch.cuda.stream(callers):
+                    x, out = zeros(2, 3), zeros(3, 2).t() if strided else zeros(2, 3)
+                    torch.cuda._sleep(20_000_000)
+                    x.fill_(node.rank + 1)
+                    out.fill_(-1)
+                    with torch.cuda.device(0):
+                        call(x, out, how).wait()
+                with torch.cuda.stream(readers):
+                    assert out.tolist() == expected, (number, async_op, strided)
+                torch.cuda.synchronize(card)
+                assert out.tolist() == expected, (number, async_op, strided)
+
+
+def test_the_backend_writes_after_the_callers_kernels_and_before_wait_returns():
+    on_ranks(2, keeps_the_order_of_streams)
+
+
+def calls_back_under_the_card(node):
+    card, zeros = last_card()
+    backend = backend_of(node)
+    how = SimpleNamespace(asyncOp=True, reduceOp=dist.ReduceOp(dist.ReduceOp.SUM))
+    for tensor, current in ((zeros(3), 0), (torch.zeros(3), card)):
+        if node.rank == 1:  # So that rank 0's call ends on the backend's thread.
+            node.barrier()
+        with torch.cuda.device(current):
+            seen = backend.allreduce([tensor], how).get_future().then(lambda _: torch.cuda.current_device())
+        if node.rank == 0:
+            node.barrier()
+        assert seen.wait() == card.index or node.rank == 1
+
+
+def test_the_backend_calls_back_under_the_tensors_card_or_else_the_callers():
+    on_ranks(2, calls_back_under_the_card)
+
+
+class Attention(nn.Module):
+    """Its parameters have odd sizes, so that packed ones would be misaligned."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(1))
+        self.embed = nn.Linear(9, 32)
+        self.shift = nn.Parameter(torch.zeros(9, 1))
+        self.norm = nn.LayerNorm(32)
+        self.head = nn.Linear(32, 3)
+
+    def forward(self, images):
+        x = self.norm(self.embed(images * self.gain) + self.shift)
+        return self.head(nn.functional.scaled_dot_product_attention(x, x, x).mean((1, 2)))
+
+
+def convolutions():
+    features = (nn.Conv2d(1, 5, 3), nn.BatchNorm2d(5), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(5, 7, 2))
+    return nn.Sequential(*features, nn.Flatten(), nn.Dropout(0.1), nn.Linear(28, 3))
+
+
+def trains(node, kind, victim=""):
+    warnings.filterwarnings("error", ".*deterministic")
+    torch.manual_seed(0)
+    labels = torch.arange(96) % 3
+    dataset = torch.utils.data.TensorDataset(
+        torch.randn(3, 1, 9, 9)[labels] + torch.randn(96, 1, 9, 9) / 2, labels
+    )
+    model = torch.compile(Attention().to(DEVICE)) if kind == "compiled" else convolutions().to(DEVICE)
+
+    def loss(batch):
+        assert all(parameter.data_ptr() % 64 == 0 for parameter in model.parameters())
+        return nn.functional.cross_entropy(model(batch[0].to(DEVICE)), batch[1].to(DEVICE))
+
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for progress in Trainer(
+        node, model, optimizer, dataset, loss, batch=32, epochs=10, slices=4, clip_norm=1
+    ):
+        if progress.steps == 12 and victim == str(node.rank):
+            os.kill(os.getpid(), signal.SIGKILL)
+    assert progress.loss < 0.2
+    values = b"".join(part.cpu().numpy().tobytes() for part in model.state_dict().values())
+    print("result", hashlib.sha256(values).hexdigest())
+
+
+@pytest.mark.parametrize("kind", ["convolutions", "compiled"])
+def test_a_model_has_the_same_bits_through_a_kill(kind):
+    results = functools.partial(re.findall, "result.*")
+    (expected,) = results(on_ranks(1, trains, kind))
+    assert results(on_ranks(2, trains, kind, 0)) == [expected]
