@@ -10,7 +10,7 @@ install(TARGETS troupe troupe_layers troupe_testing EXPORT troupe FILE_SET HEADE
 install(TARGETS troupe_command)
 install(FILES messages/operator.proto ${TROUPE_GENERATED_DIR}/troupe/messages/operator.pb.h
   DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/troupe/messages)
-install(FILES README.md CONTRIBUTING.md LICENSE TYPE DOC)
+install(FILES README.md CHANGELOG.md CONTRIBUTING.md LICENSE TYPE DOC)
 # The examples' own CMakeLists.txt works only in the source tree.
 install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE REGEX "/examples/CMakeLists.txt$" EXCLUDE)
 install(FILES cli/train/default_model.txtpb DESTINATION ${CMAKE_INSTALL_DOCDIR}/cli/train)

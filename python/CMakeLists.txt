@@ -1,10 +1,10 @@
 # The package `troupe`. pip installs it; in a build folder it can be imported from python/ there.
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${TROUPE_INCLUDE_DIR}/troupe/python SYMBOLIC)
 
-nanobind_add_module(troupe_python NB_SUPPRESS_WARNINGS NOMINSIZE
+nanobind_add_module(troupe_python NB_SUPPRESS_WARNINGS NOMINSIZE STABLE_ABI
   native/arrays.cpp native/devices.cpp native/group.cpp native/interpreter.cpp native/module.cpp native/node.cpp
   native/options.cpp native/parameters.cpp native/training.cpp)
 troupe_compile_flags(troupe_python)
@@ -16,8 +16,10 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/troupe)
 set_target_properties(troupe_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 
 if(SKBUILD)
+  # Where pip puts cuBLAS.
+  set_target_properties(troupe_python troupe_command PROPERTIES INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib")
   install(TARGETS troupe_python LIBRARY DESTINATION troupe COMPONENT python)
-  install(TARGETS troupe_command RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+  install(TARGETS troupe_command RUNTIME DESTINATION troupe_command COMPONENT python)
 else()
   file(MAKE_DIRECTORY ${package})
   file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/troupe troupe/*.py* troupe/py.typed troupe/torch)
