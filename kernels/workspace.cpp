@@ -113,9 +113,11 @@ void workspace::release(const std::string& name) {
 }
 
 void workspace::add_binding(const std::string& name, binding bound) {
-  if (!bindings_.emplace(name, std::move(bound)).second) {
+  const auto [entry, is_new] = bindings_.try_emplace(name);
+  if (!is_new) {
     refuse("variable '{}' is bound twice", name);
   }
+  entry->second = std::move(bound);
 }
 
 void workspace::bind(const std::string& name, const array& memory) {

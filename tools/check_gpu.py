@@ -16,7 +16,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -274,7 +274,7 @@ def main() -> int:
         print("There is no GPU to check. --rehearse runs the same on the fake GPU and the CPU.")
         return 2
 
-    def run_rows(rows: dict[str, Callable[[Check], None]], at_once: int, end: float) -> list[bool]:
+    def run_rows(rows: Mapping[str, Callable[[Check], None]], at_once: int, end: float) -> list[bool]:
         titles = [title for title in rows if flags.only.lower() in title.lower()]
         with ThreadPoolExecutor(at_once) as pool:
             return list(pool.map(lambda title: report(title, rows[title], target, logs, end), titles))

@@ -1,19 +1,20 @@
 """Makes self-contained wheels in build/wheels, one for each Python given: wheels.py PYTHON...
 
-Each Python must have the packages of wheel-requirements.txt.
+This Python must have the packages of wheel-requirements.txt. It lends them to the others, since the
+build starts afresh whenever scikit-build-core is found at another path.
 """
 
 import re
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from importlib import metadata
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS = ROOT / "build" / "wheels"
-# Beside `build` and with its preset, so that ccache has most of the objects.
 BUILD = ROOT / "build-wheel"
 # Debian's packages whose code is compiled in, where auditwheel cannot see it.
 COMPILED_IN = ("libcli11-dev", "libdlpack-dev", "nlohmann-json3-dev")
@@ -59,8 +60,10 @@ def licences_for(libraries: list[Path]) -> dict[str, Path]:
 
 
 def make_wheel(python: str, scratch: Path) -> Path:
-    settings = (f"-Cbuild-dir={BUILD}", "-Ccmake.args=--preset=release")
+    settings = (f"--config-settings=build-dir={BUILD}", "--config-settings=cmake.args=--preset=release")
     call(
+        "env",
+        f"PYTHONPATH={sysconfig.get_path('purelib')}",
         python,
         "-m",
         "pip",

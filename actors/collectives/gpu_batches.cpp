@@ -38,6 +38,7 @@ void gpu_batches::open_batch() {
   batch& next = batches_.emplace_back(gathered_, std::min(batch_size_, count_ - gathered_), model_);
   filling_ = true;
   std::vector<array_spec> specs;
+  specs.reserve(model_.terms.size() + 1);
   for (std::size_t i = 0; i < model_.terms.size(); ++i) {
     specs.push_back({model_.terms[i].type(), {i == own_term_ ? 0 : next.count}});
   }

@@ -30,6 +30,7 @@ message<proto::DeviceWork> describe_reduction(const gpu_reduction& reduction) {
           ? cpu::partial_type(reduction.type)
           : reduction.type;
   std::vector<std::string> terms;
+  terms.reserve(reduction.terms.size());
   for (const array& term : reduction.terms) {
     terms.push_back(term.type() == type ? bind(term)
                                         : cast(bind(term), fmt::format("term {}", terms.size()), type));

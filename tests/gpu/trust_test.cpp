@@ -7,6 +7,7 @@
 #include <troupe/kernels/gpu/fake_driver.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
+#include <fmt/format.h>
 #include <tests/support/checks.hpp>
 #include <tests/support/real_job.hpp>
 
@@ -82,7 +83,7 @@ BOOST_AUTO_TEST_CASE(one_wrong_bit_or_a_flushed_subnormal_is_found) {
     run_rightly(work);
     if (const auto* update = std::get_if<gpu::update_launch>(&work);
         update && update->rule == update_rule::adam) {
-      update->jobs->state[1][60 * 4] ^= std::byte{1};
+      update->jobs->state[1][60 * sizeof(float)] ^= std::byte{1};
     }
   };
   with_new_card(flip_a_bit_in_adam, [](node&, const device_manager& devices, gpu::fake_driver&) {

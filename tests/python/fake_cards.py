@@ -6,8 +6,11 @@ Tensors lie in host memory and claim to be on card 1. Their `copy_` and `fill_` 
 import collections
 import contextlib
 import threading
+from typing import TypeVar
 
 import torch
+
+T = TypeVar("T")
 
 CARD = torch.device("cuda", 1)
 _lock = threading.RLock()
@@ -94,7 +97,7 @@ class CardTensor(torch.Tensor):
         return made
 
 
-class Future(torch.futures.Future):
+class Future(torch.futures.Future[T]):
     def __init__(self, devices):
         super().__init__()
 

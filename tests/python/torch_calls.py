@@ -49,7 +49,12 @@ def tensor_calls(group, kind, async_op, device):
         [rank] * size,
         [*range(size)],
     )
-    call("all_to_all", x := [some(2) for _ in range(size)], x, [some(2) for _ in range(size)])
+    x, parts = [some(2) for _ in range(size)], [some(2) for _ in range(size)]
+    if dist.get_backend(group) == "gloo":  # That of PyTorch 2.11 takes no lists here.
+        dist.all_to_all_single(joined := torch.cat(x), torch.cat(parts), group=group)
+        seen[f"all_to_all {len(seen)}"] = list(joined.split(2))
+    else:
+        call("all_to_all", x, x, parts)
     call("barrier", None)
     seen["ring"] = some(9)
     ring = [
