@@ -1,4 +1,4 @@
-# A Troupe program as a Kubernetes Indexed Job, with one rank in each pod:
+# A Troupe program as an Indexed Job of Kubernetes 1.29 or later, with one rank in each pod:
 #
 #   openssl rand -hex 32 | kubectl create secret generic trainer --from-file=token=/dev/stdin
 #   kubectl apply -f job.yaml
@@ -21,7 +21,16 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  backoffLimit: 4  # A pod that replaces any but the first joins the run again.
+  # A pod that replaces any but the first joins the run again. The loss of the first ends all, so each rank has
+  # its own count of failures.
+  backoffLimitPerIndex: 4
+  maxFailedIndexes: 0
+  podReplacementPolicy: Failed  # A rank must have handed its part over before its successor comes.
+  podFailurePolicy:
+    rules:
+      - action: Ignore  # An eviction or a preemption is no failure of the program's.
+        onPodConditions:
+          - type: DisruptionTarget
   template:
     spec:
       subdomain: trainer
