@@ -13,6 +13,7 @@ include(cmake/dependencies.cmake)
 find_package(CLI11 2 REQUIRED)
 find_package(nlohmann_json 3 REQUIRED)
 find_package(ZLIB REQUIRED)
+troupe_import(libzip::zip zip zip.h)  # Its CMake package demands its tools.
 find_path(TROUPE_DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
 include(cmake/targets.cmake)
 

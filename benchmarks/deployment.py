@@ -67,7 +67,6 @@ def shaped() -> None:
     with hosts(4) as four, tempfile.TemporaryDirectory() as folder:
         for host in four:
             host.shape("1gbit")
-        output_of(TROUPE, "certs", folder)
         work = ("allreduce", SHAPED_BYTES)
 
         def troupe(*flags: object) -> list[float]:
@@ -96,7 +95,7 @@ def shaped() -> None:
         ring = ("--mca", "coll_tuned_use_dynamic_rules", 1, "--mca", "coll_tuned_allreduce_algorithm", 4)
         contenders: dict[str, Callable[[], Sequence[float]]] = {
             "Troupe": troupe,
-            "Troupe, TLS": lambda: troupe("--tls", folder),
+            "Troupe, `--plain-text`": lambda: troupe("--plain-text"),
             "Gloo": with_gloo,
             "Open MPI": with_mpi,
             "Open MPI, told to use its ring": lambda: with_mpi(*ring),

@@ -9,8 +9,8 @@ file(CONFIGURE OUTPUT ${TROUPE_GENERATED_DIR}/troupe/cli/train/default_model.inc
 # Everything but the flags, so that tests can link it.
 add_library(troupe_cli STATIC
   certs.cpp checkpoint.cpp listings.cpp run.cpp status.cpp
-  data/array_file.cpp data/dataset.cpp data/weights_file.cpp
-  launch/child_processes.cpp launch/launcher.cpp launch/launcher_node.cpp
+  data/array_file.cpp data/array_source.cpp data/data_files.cpp data/dataset.cpp data/weights_file.cpp
+  launch/child_processes.cpp launch/job_output.cpp launch/launcher.cpp launch/launcher_node.cpp launch/orphans.cpp
   train/job_plan.cpp train/job_progress.cpp train/join.cpp train/model_file.cpp
   train/model_syntax.cpp train/progress_display.cpp train/train.cpp
   train/worker.cpp)
@@ -18,7 +18,7 @@ troupe_compile_options(troupe_cli)
 troupe_protos(troupe_cli ${TROUPE_INCLUDE_DIR} troupe/cli/train/train.proto)
 target_link_libraries(troupe_cli
   PUBLIC troupe::layers nlohmann_json::nlohmann_json
-  PRIVATE OpenSSL::Crypto ZLIB::ZLIB)
+  PRIVATE OpenSSL::Crypto ZLIB::ZLIB libzip::zip)
 troupe_vectorise(train/worker.cpp)  # For the scaling of pixels.
 
 # A test links this with fake GPUs.

@@ -71,14 +71,15 @@ identity issue(const std::string& name, int days, const std::map<int, std::strin
 /// Never replaces a file.
 template <class Write>
 void write_pem(const path& file, mode_t mode, const Write& write) {
-  const descriptor opened{
+  descriptor opened{
       checked(open(file.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode), "writing " + file.string())};
   const bio_pointer sink{BIO_new_fd(opened.get(), BIO_NOCLOSE), BIO_free};
-  if (!sink || write(sink.get()) != 1) {
+  if (!sink || write(sink.get()) != 1 || fsync(opened.get()) < 0) {
     const int cause = errno;
     unlink(file.c_str());
     throw system_failure("writing " + file.string(), cause);
   }
+  opened.close("writing " + file.string());
 }
 
 void save_certificate(const path& file, const identity& owner) {

@@ -6,6 +6,7 @@
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/data/holding_disk.hpp>
 #include <troupe/cli/data/weights_file.hpp>
+#include <troupe/cli/output.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/runtime/future_state.hpp>
@@ -82,14 +83,14 @@ void print_checkpoint(const checkpoint& whole, bool in_full) {
   for (const auto& [name, digest] : contents.files) {
     bytes += digest.bytes;
   }
-  fmt::print("{}: whole; step {}, {:.1f} MB\n", whole.folder.string(), contents.step,
+  fmt::print("{}: whole; step {}, {:.1f} MB\n", printable(whole.folder.string()), contents.step,
              static_cast<double>(bytes) / 1e6);
   if (in_full) {
     for (const auto& [name, value] : contents.settings) {
-      fmt::print("  {}: {}\n", name, value);
+      fmt::print("  {}: {}\n", printable(name), printable(value));
     }
     for (const manifest::entry& table : contents.tables) {
-      fmt::print("  rows of '{}': {}\n", table.name, table.spec.shape.at(0));
+      fmt::print("  rows of '{}': {}\n", printable(table.name), table.spec.shape.at(0));
     }
   }
 }
@@ -185,7 +186,8 @@ int inspect_checkpoints(const std::string& folder, bool json) {
     } else if (verified) {
       print_checkpoint(verified.value(), !std::exchange(shown, true));
     } else {
-      fmt::print("{}: not usable; {}\n", own_folder.string(), verified.failure().what());
+      fmt::print("{}: not usable; {}\n", printable(own_folder.string()),
+                 printable(verified.failure().what()));
     }
   }
   return status;
@@ -205,7 +207,7 @@ int export_checkpoint(const std::string& folder, const std::string& file) {
   const folder_survey survey =
       is_one ? folder_survey{verify_checkpoint(files, folder)} : survey_while_written(files, folder);
   for (const std::string& warning : folder_survey{.damaged = survey.damaged}.warnings()) {
-    fmt::print(stderr, "troupe: warning: {}\n", warning);
+    warn(warning);
   }
   const auto& [own_folder, contents] = survey.newest.value();
   const stored_tensors stored{files, contents.shard_files(own_folder)};
@@ -222,7 +224,7 @@ int export_checkpoint(const std::string& folder, const std::string& file) {
          std::bind_front(merge_rows, std::cref(stored), name, stored_tensors::rows_name("Weights", name))});
   }
   save_weights(file, std::move(tensors));
-  fmt::print(stderr, "wrote the weights of step {} to {}\n", contents.step, file);
+  fmt::print(stderr, "wrote the weights of step {} to {}\n", contents.step, printable(file));
   return status_done;
 }
 

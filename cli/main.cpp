@@ -1,6 +1,7 @@
 // The flags of the `troupe` command.
 
 #include <troupe/cli/commands.hpp>
+#include <troupe/cli/output.hpp>
 
 #include <CLI/CLI.hpp>
 
@@ -42,8 +43,13 @@ void add_text(CLI::App& command, const std::string& name, std::string& value, co
 void add_settings(CLI::App& command, troupe::named_values& given,
                   const std::set<std::string_view>& only = {}) {
   for (const troupe::setting& entry : troupe::all_settings()) {
-    if (only.empty() || only.contains(entry.flag)) {
-      const std::string flag{entry.flag};
+    const std::string flag{entry.flag};
+    if (!only.empty() && !only.contains(entry.flag)) {
+      continue;
+    }
+    if (entry.kind.empty()) {
+      command.add_flag_callback(flag, [&given, flag] { given[flag] = "1"; }, std::string{entry.help});
+    } else {
       command
           .add_option_function<std::string>(
               flag, [&given, flag](const std::string& value) { given[flag] = value; },
@@ -84,7 +90,7 @@ CLI::App* add_train(CLI::App& app, train_flags& flags) {
       ->check(not_empty);
   add_count<std::uint64_t>(command, "--seed", flags.seed, 0,
                            "Seeds the first weights and the order of the samples");
-  add_text(command, "--data", flags.data, "DIR", "A folder of IDX or NPY files");
+  add_text(command, "--data", flags.data, "DIR", "A folder of IDX, NPY or NPZ files, or one NPZ file");
   add_text(command, "--model", flags.model, "FILE",
            "A model in Protobuf text format [default: a network with two hidden layers]");
   add_text(command, "--device", flags.device, "NAME",
@@ -120,7 +126,7 @@ CLI::App* add_status(CLI::App& app, status_flags& flags) {
   command.add_option("ADDRESS", flags.address, "Where its head listens, as HOST:PORT")->required();
   command.add_flag("--watch", flags.watch, "Show it every second, until it ends");
   command.add_flag("--json", flags.json, "Print one JSON object each time");
-  add_settings(command, flags.settings, {"--token-file", "--tls"});
+  add_settings(command, flags.settings, {"--token-file", "--tls", "--plain-text"});
   return &command;
 }
 
@@ -233,12 +239,14 @@ int dispatch(std::vector<std::string> words) {
 
 int main(int argc, char** argv) {
   try {
-    return dispatch({argv + 1, argv + argc});
+    const int status = dispatch({argv + 1, argv + argc});
+    emit({});  // What is still in the buffer may not fit on the disk.
+    return status;
   } catch (const usage_error& mistake) {
-    std::cerr << "troupe: " << mistake.what() << '\n';
+    std::cerr << "troupe: " << troupe::printable(mistake.what()) << '\n';
     return status_bad_input;
   } catch (const std::exception& failure) {
-    std::cerr << "troupe: " << failure.what() << '\n';
+    std::cerr << "troupe: " << troupe::printable(failure.what()) << '\n';
     return status_failed;
   }
 }

@@ -8,11 +8,16 @@
 
 namespace troupe::cli {
 
-/// Writes to standard output at once, or throws.
+/// Writes to standard output at once. Throws if that fails, or an earlier write has.
 inline void emit(const std::string& text) {
-  if (std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) < text.size() || std::fflush(stdout) != 0 ||
+      std::ferror(stdout) != 0) {
     throw system_failure("writing to standard output");
   }
+}
+
+inline void warn(std::string_view text) {
+  fmt::print(stderr, "troupe: warning: {}\n", printable(text));
 }
 
 }  // namespace troupe::cli

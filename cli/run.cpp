@@ -1,12 +1,14 @@
 // `troupe run`.
 
+#include <troupe/actors/training/director.hpp>
 #include <troupe/cli/commands.hpp>
+#include <troupe/cli/launch/job_output.hpp>
 #include <troupe/cli/launch/launcher.hpp>
 #include <troupe/messages/failure.hpp>
 #include <troupe/runtime/membership/roster.hpp>
+#include <troupe/runtime/os/processors.hpp>
 
 #include <algorithm>
-#include <climits>
 
 namespace troupe::cli {
 namespace {
@@ -15,6 +17,9 @@ using std::chrono::steady_clock;
 
 /// How long processes have to end after --fail-fast has asked them to.
 constexpr duration grace = std::chrono::seconds{3};
+
+/// And those that a script has left behind, after a signal. Slurm and Kubernetes give as much.
+constexpr duration orphan_grace = std::chrono::seconds{30};
 
 class job_watch {
 public:
@@ -32,8 +37,11 @@ public:
                                                     : std::nullopt;
       std::visit([this](const auto& event) { handle(event); }, job_.next_event(limit));
       std::ranges::for_each(job_.take_notices(), [this](const job_notice& notice) { heed(notice); });
+      if (!kill_at_ && job_.children().has_only_orphans() && !run_under_way_) {
+        kill_at_ = steady_clock::now() + orphan_grace;
+      }
       if (kill_at_ && steady_clock::now() >= *kill_at_) {
-        job_.children().signal_all(SIGKILL);
+        job_.children().stop_all({SIGKILL, false});
         kill_at_.reset();
       }
     }
@@ -71,7 +79,7 @@ public:
       return (recovered || finished_ranks_.contains(failure.rank)) && !stopping_;
     });
     if (failures_.empty()) {
-      put(STDERR_FILENO, "troupe: the job has made up for every process that it lost\n");
+      show(STDERR_FILENO, "troupe: the job has made up for every process that it lost");
       return succeed();
     }
     if (run_outcome_ && !*run_outcome_ && run_outcome_->failure().code() == errc::lost_peer) {
@@ -85,29 +93,22 @@ public:
   }
 
 private:
-  /// Signals are still passed on while the reader stalls. After one that ends the job, it gets one more
-  /// second.
-  void put(int file, std::string_view text) {
-    while (!text.empty() && !broken_outputs_.contains(file)) {
-      const auto room = job_.children().await_room(
-          file, ending_signal_ != 0 ? std::optional<duration>{std::chrono::seconds{1}} : std::nullopt);
-      if (const auto* signal = std::get_if<own_signal>(&room)) {
-        handle(*signal);
-      } else if (std::holds_alternative<std::monostate>(room)) {
-        broken_outputs_.emplace(file, ETIMEDOUT);
-      } else if (const ssize_t count = write(file, text.data(), std::min<std::size_t>(text.size(), PIPE_BUF));
-                 count >= 0) {
-        text.remove_prefix(count);
-      } else if (errno != EAGAIN && errno != EINTR) {
-        broken_outputs_.emplace(file, errno);
-      }
+  /// A line that is being redrawn stays open, until its own next state or another line comes.
+  void show(int file, std::string_view text, int rank = launcher_rank, bool is_redrawn = false) {
+    std::string_view start = is_redrawn ? "\r" : "";
+    if (const auto open = std::exchange(redrawn_, std::nullopt)) {
+      const bool continues = open->first == file && (is_redrawn || open->second == rank);
+      continues ? static_cast<void>(start = "\r") : output_.put(open->first, "\n");
     }
+    output_.put(file, fmt::format("{}{}{}", start, text, is_redrawn ? "" : "\n"));
+    redrawn_ = is_redrawn ? std::optional{std::pair{file, rank}} : std::nullopt;
   }
 
   [[nodiscard]] bool is_needed() {
     awaits_members_ = awaits_members_ && !job_.has_had_members() && !run_outcome_;
     if (ending_signal_ != 0 || stopping_) {
-      return ending_signal_ == SIGTERM && run_under_way_;  // For its checkpoint.
+      return run_under_way_ &&
+             (ending_signal_ == SIGTERM || (ending_signal_ == SIGINT && run_saves_));  // For its checkpoint.
     }
     return job_.has_other_hosts() || awaits_members_ || run_under_way_ ||
            (only_serves_ && job_.awaits_ranks());
@@ -128,9 +129,7 @@ private:
     } else if (only_serves_) {
       check_no_loss_is_left();
     }
-    if (!broken_outputs_.empty()) {
-      throw system_failure("writing the job's output", broken_outputs_.begin()->second);
-    }
+    output_.check();
     return status_done;
   }
 
@@ -143,6 +142,7 @@ private:
                             [this](const auto& seat) { seated_.insert(seat.member().pid()); });
       run_under_way_ = event->kind() == proto::RunEvent::STARTED ||
                        (run_under_way_ && event->kind() != proto::RunEvent::ENDED);
+      run_saves_ = event->kind() == proto::RunEvent::STARTED ? event->saves() : run_saves_;
       if (event->kind() == proto::RunEvent::ENDED) {
         run_outcome_ = event->has_failure() ? from_proto(event->failure()) : result<void>{};
       }
@@ -153,7 +153,8 @@ private:
   void handle(const child_pause& /*paused*/) {}
 
   void handle(const child_line& line) {
-    put(line.is_error ? STDERR_FILENO : STDOUT_FILENO, fmt::format("[{}] {}\n", line.rank, line.text));
+    show(line.is_error ? STDERR_FILENO : STDOUT_FILENO, fmt::format("[{}] {}", line.rank, line.text),
+         line.rank, line.is_redrawn);
     if (const std::size_t start = line.text.find_first_not_of(" \t\r");
         line.is_error && start != std::string::npos) {
       last_errors_[line.rank] = line.text.substr(start, 500);
@@ -172,7 +173,7 @@ private:
     }
     failures_.push_back(ended);
     if (ending_signal_ == 0) {
-      put(STDERR_FILENO, fmt::format("troupe: rank {} (pid {}) {}\n", ended.rank, ended.pid, ended.how()));
+      show(STDERR_FILENO, fmt::format("troupe: rank {} (pid {}) {}", ended.rank, ended.pid, ended.how()));
     }
     if (fail_fast_ && !std::exchange(stopping_, true)) {
       job_.terminate();
@@ -184,15 +185,17 @@ private:
     if (signal.number == SIGINT && ending_signal_ == SIGINT) {  // The second Ctrl-C.
       job_.children().die_of(SIGINT);
     }
-    if (signal.number != SIGUSR1 && signal.number != SIGUSR2) {
-      ending_signal_ = signal.number;
-      job_.stop_replacing();
-    }
-    if (signal.number == SIGTERM) {
-      job_.terminate();
-    } else if (!signal.from_terminal) {
+    if (signal.number == SIGUSR1 || signal.number == SIGUSR2) {
       job_.children().signal_all(signal.number);
+      return;
     }
+    ending_signal_ = signal.number;
+    output_.hurry();
+    job_.stop_replacing();
+    if (signal.number == SIGTERM || (signal.number == SIGINT && run_under_way_ && run_saves_)) {
+      suspend_runs(job_.home());
+    }
+    job_.children().stop_all(signal);
   }
 
   launcher& job_;
@@ -200,6 +203,7 @@ private:
   bool only_serves_;
   bool awaits_members_;
   bool run_under_way_ = false;
+  bool run_saves_ = false;
   std::optional<result<void>> run_outcome_;  // Of the last training run.
   std::set<std::int64_t> seated_;            // The pids that have had a part in one.
   bool stopping_ = false;
@@ -209,8 +213,23 @@ private:
   std::vector<child_exit> failures_;
   std::set<int> finished_ranks_;  // A replacement makes up for those that it replaces.
   std::map<int, std::string> last_errors_;
-  std::map<int, int> broken_outputs_;  // Why, by descriptor.
+  job_output output_{job_.children(), [this](const own_signal& signal) { handle(signal); }};
+  std::optional<std::pair<int, int>> redrawn_;  // The descriptor and the rank of the open line.
 };
+
+/// Those that the user has not set. Python would keep lines back from a pipe, and OpenMP take every
+/// processor.
+std::vector<std::string> default_variables(int processes) {
+  const named_values own = process_variables();
+  std::vector<std::string> added;
+  for (const auto& [name, value] : {std::pair{"PYTHONUNBUFFERED", 1},
+                                    {"OMP_NUM_THREADS", own_processors().share(processes, processes)}}) {
+    if (!own.contains(name)) {
+      added.push_back(fmt::format("{}={}", name, value));
+    }
+  }
+  return added;
+}
 
 }  // namespace
 
@@ -231,7 +250,10 @@ int run(const run_flags& flags) {
   job.take_ranks();
   for (int rank = 0; rank < flags.processes; ++rank) {
     try {
-      job.start({.program = flags.command.front(), .arguments = flags.command, .capture_output = true});
+      job.start({.program = flags.command.front(),
+                 .arguments = flags.command,
+                 .variables = default_variables(flags.processes),
+                 .capture_output = true});
     } catch (const error& failure) {
       if (failure.code() == errc::not_found) {
         throw usage_error{failure};

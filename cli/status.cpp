@@ -104,7 +104,7 @@ status_row row_of(const proto::NodeStatus& node) {
           figure(static_cast<double>(node.training().step()), 0),
           figure(node.training().samples_per_second(), 0),
           figure(node.training().compute_seconds_per_step() * 1e3, 2),
-          state_of(node)};
+          printable(state_of(node))};
 }
 
 std::string as_table(const proto::JobStatus& job) {

@@ -6,7 +6,8 @@ namespace troupe {
 
 /// The two ways in which an array travels. By default it is frozen. A lent array is not: the receiver uses
 /// the sender's memory in place until it replies, and the sender keeps off it until then. A lane that
-/// cannot share that memory delivers a frozen copy instead.
+/// cannot share that memory delivers a frozen copy instead. runtime/os/segment.hpp says what becomes of a
+/// loan that is never answered.
 struct array_sharing {
   [[nodiscard]] static array lend(array memory) {
     memory.lent_ = true;

@@ -12,8 +12,9 @@ buffer_pool::buffer_pool()
 
 array buffer_pool::take(array_spec spec) {
   const std::int64_t bytes = spec.size_bytes();
-  std::erase_if(buffers_, [](buffer& other) {
-    return ++other.passed_over > std::max(patience, other.memory->size() >> 10U);
+  std::erase_if(buffers_, [this](buffer& other) {
+    return ++other.passed_over > std::max(patience, other.memory->size() >> 10U) ||
+           (is_spent_ && is_spent_(*other.memory));
   });
   if (bytes < least_bytes_ || bytes > (std::int64_t{1} << 40)) {
     return array::allocate(std::move(spec));

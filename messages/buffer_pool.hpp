@@ -17,8 +17,10 @@ public:
   /// For ordinary memory. Arrays that are small enough for malloc to reuse bypass it.
   buffer_pool();
 
-  /// `allocate` makes a buffer of that many bytes.
-  explicit buffer_pool(std::function<array(std::int64_t)> allocate) : allocate_{std::move(allocate)} {}
+  /// `allocate` makes a buffer of that many bytes. One that `is_spent` is given up when it has come back.
+  explicit buffer_pool(std::function<array(std::int64_t)> allocate,
+                       std::function<bool(const array&)> is_spent = {})
+      : allocate_{std::move(allocate)}, is_spent_{std::move(is_spent)} {}
 
   /// An array with any contents. While all buffers are in use, it is ordinary memory.
   [[nodiscard]] array take(array_spec spec);
@@ -37,6 +39,7 @@ private:
   };
 
   std::function<array(std::int64_t)> allocate_;
+  std::function<bool(const array&)> is_spent_;
   std::int64_t least_bytes_ = 1;
   std::vector<buffer> buffers_;
 };

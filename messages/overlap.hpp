@@ -2,15 +2,15 @@
 
 #include <troupe/messages/array_view.hpp>
 
-#include <functional>
+#include <cstdint>
 
 namespace troupe {
 
-/// Whether two contiguous views share a byte. Strided ones may interleave, and are not looked at.
-[[nodiscard]] inline bool surely_overlap(const array_view& left, const array_view& right) {
-  return left.contiguous() && right.contiguous() && left.size() > 0 && right.size() > 0 &&
-         std::less{}(left.data(), right.data() + right.size_bytes()) &&
-         std::less{}(right.data(), left.data() + left.size_bytes());
-}
+/// Whether two views share a byte. Only strided ones that interleave cost a pass over their elements.
+[[nodiscard]] bool overlap(const array_view& left, const array_view& right);
+
+/// Whether `part` has the very elements of `whole` from position `first` on, in C order. They must be as
+/// many.
+[[nodiscard]] bool is_part_of(const array_view& part, const array_view& whole, std::int64_t first);
 
 }  // namespace troupe

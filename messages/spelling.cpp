@@ -1,8 +1,10 @@
 #include <troupe/messages/spelling.hpp>
 
 #include <fmt/format.h>
+#include <google/protobuf/stubs/common.h>
 
 #include <algorithm>
+#include <bit>
 #include <cctype>
 #include <numeric>
 #include <utility>
@@ -39,6 +41,24 @@ std::string suggest(std::string_view word, const std::vector<std::string>& known
     return fmt::format("; did you mean '{}'?", *nearest);
   }
   return fmt::format("; expected one of: {}", fmt::join(known, ", "));
+}
+
+std::string printable(std::string_view text) {
+  std::string shown;
+  while (!text.empty()) {
+    const auto first = static_cast<unsigned char>(text.front());
+    std::string_view letter = text.substr(0, std::max(std::countl_one(first), 1));
+    const bool is_control = letter < " " || (letter >= "\x7f" && letter < "\xc2\xa0");
+    if (is_control || !google::protobuf::internal::IsStructurallyValidUTF8(letter.data(),
+                                                                           static_cast<int>(letter.size()))) {
+      letter = letter.substr(0, 1);
+      shown += fmt::format("\\x{:02x}", first);
+    } else {
+      shown += letter;
+    }
+    text.remove_prefix(letter.size());
+  }
+  return shown;
 }
 
 std::string counted(std::int64_t count, std::string_view noun) {

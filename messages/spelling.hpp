@@ -12,6 +12,10 @@ namespace troupe {
 /// otherwise the list of known words.
 [[nodiscard]] std::string suggest(std::string_view word, const std::vector<std::string>& known);
 
+/// `text` with `\xNN` for each byte of a control character, and each that is not UTF-8. So a name can neither
+/// steer a terminal nor forge a line.
+[[nodiscard]] std::string printable(std::string_view text);
+
 /// Such as "1 host", or "2 hosts".
 [[nodiscard]] std::string counted(std::int64_t count, std::string_view noun);
 

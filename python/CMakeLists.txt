@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${TROUPE_INCLUDE_DIR}/troupe/python SYMBOLIC)
 
 nanobind_add_module(troupe_python NB_SUPPRESS_WARNINGS NOMINSIZE STABLE_ABI
-  native/arrays.cpp native/devices.cpp native/group.cpp native/interpreter.cpp native/module.cpp native/node.cpp
+  native/arrays.cpp native/devices.cpp native/group.cpp native/interpreter.cpp native/loader_worker.cpp native/module.cpp native/node.cpp
   native/options.cpp native/parameters.cpp native/training.cpp)
 troupe_compile_flags(troupe_python)
 target_link_libraries(troupe_python PRIVATE troupe::layers)

@@ -3,9 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace troupe {
@@ -14,7 +16,12 @@ namespace troupe {
 /// Each throws `troupe::error`, with the path in its text.
 class disk {
 public:
+  using sink = std::function<void(std::span<const std::byte>)>;
+
   virtual ~disk() = default;
+
+  /// A name for the same place that no change of the working directory affects.
+  [[nodiscard]] virtual std::filesystem::path resolve(const std::filesystem::path& file) { return file; }
 
   [[nodiscard]] virtual bool exists(const std::filesystem::path& file) = 0;
   [[nodiscard]] virtual std::int64_t size(const std::filesystem::path& file) = 0;
@@ -30,6 +37,17 @@ public:
 
   /// Makes a file's contents, or a folder's names, and its own name survive a crash.
   virtual void sync(const std::filesystem::path& file) = 0;
+
+  /// Writes the pieces that `produce` gives, and syncs them. Unlike a later `sync`, it misses no error that
+  /// the system reports only to the descriptor that wrote.
+  virtual void write_synced(const std::filesystem::path& file,
+                            const std::function<void(const sink&)>& produce) {
+    bool started = false;
+    produce([&](std::span<const std::byte> piece) {
+      std::exchange(started, true) ? append(file, piece) : write(file, piece);
+    });
+    sync(file);
+  }
 
   /// Replaces the file `to` at a stroke. It also moves a folder, to a name that is free.
   virtual void rename(const std::filesystem::path& from, const std::filesystem::path& to) = 0;

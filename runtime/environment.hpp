@@ -4,6 +4,7 @@
 #include <troupe/messages/wire.pb.h>
 #include <troupe/runtime/disk.hpp>
 #include <troupe/runtime/event_loop.hpp>
+#include <troupe/runtime/os/processors.hpp>
 #include <troupe/runtime/stream.hpp>
 
 #include <cstdint>
@@ -22,7 +23,7 @@ class timeline;
 struct process_info {
   std::int64_t pid = 0;
   std::string host;
-  int processors = 1;  ///< How many this process may use.
+  processor_set processors;
   bool simulated = false;
 };
 
@@ -79,6 +80,12 @@ public:
   /// While the result lives, a request to end the process (SIGTERM) only calls `on_request`. It takes effect
   /// when the last such result is dropped, which needs the baton.
   [[nodiscard]] virtual std::shared_ptr<void> defer_termination(std::function<void()> on_request) = 0;
+
+  /// The same for Ctrl-C (SIGINT). But a second one takes effect at once, and calls `on_request` with true.
+  [[nodiscard]] virtual std::shared_ptr<void> defer_interrupt(
+      const std::function<void(bool)>& /*on_request*/) {
+    return nullptr;
+  }
 
   /// Turns the loop on the calling thread until `done()`.
   virtual void wait_until(const std::function<bool()>& done) = 0;

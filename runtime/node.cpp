@@ -5,6 +5,8 @@
 #include <troupe/runtime/settings/secret.hpp>
 #include <troupe/runtime/settings/settings.hpp>
 
+#include <cstdio>
+
 namespace troupe {
 
 std::function<node(const node_options&)>& node_core::join_override() {
@@ -19,6 +21,10 @@ node node::join(const node_options& options) {
   job_settings job = read_settings(process_variables(), options);
   if (!job.address.empty()) {
     ensure_secret(job);
+  }
+  if (!job.head) {  // A launcher reads it through a pipe, where lines would wait, and be lost with the
+                    // process.
+    std::ignore = std::setvbuf(stdout, nullptr, _IOLBF, 0);
   }
   return node_core::start(make_os_environment(), std::move(job), options);
 }

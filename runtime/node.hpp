@@ -61,6 +61,9 @@ struct node_options {
   std::optional<duration> failure_timeout;
   std::string metrics;  ///< HOST:PORT
   std::string trace;    ///< A file.
+
+  /// Links between hosts are not encrypted. Both ends must say so.
+  bool plain_text = false;
 };
 
 /// A member that ended without leaving the job.

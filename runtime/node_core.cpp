@@ -62,7 +62,7 @@ result<std::uint64_t> node_core::node_of_rank(int rank) const {
 
 array node_core::allocate_shared(array_spec spec) {
   std::ignore = messaging();
-  const auto shares = [](const auto& entry) { return entry.second->pipe().shares_memory(); };
+  const auto shares = [](const auto& entry) { return entry.second->shares_memory(); };
   const bool useful =
       std::ranges::any_of(links_->open_links(), shares) || std::ranges::any_of(links_->guest_links(), shares);
   return useful ? links_->segments().allocate(std::move(spec)) : array::zeros(std::move(spec));

@@ -97,6 +97,13 @@ public:
     return departed_.upper_bound(launcher_rank) != departed_.end();
   }
 
+  /// In rank 0 under a scheduler, the node that holds the head. Its end waits for the other ranks.
+  [[nodiscard]] std::optional<node> take_held_head() {
+    std::optional<node> taken = std::move(held_head_);
+    held_head_.reset();
+    return taken;
+  }
+
   /// The node does not leave before this is ready.
   void linger(future<void> until);
 

@@ -93,9 +93,10 @@ void node_core::connect() {
     self_.set_rank(job_.rank);
     self_.set_pid(process.pid);
     self_.set_host(process.host);
+    self_.set_processors(process.processors.id);
     self_.set_label(job_.label);
-    if (!process.simulated) {
-      allow_links(job_.size);
+    if (const std::string warning = process.simulated ? "" : allow_links(job_.size); !warning.empty()) {
+      log(log_level::warning, warning, "links");
     }
     caf_ = std::make_unique<caf_host>(*home_, self_.node());
     router_ = std::make_unique<router>(home_, *caf_, handle_, self_, options_);

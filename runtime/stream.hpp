@@ -10,6 +10,8 @@
 
 namespace troupe {
 
+class segment_exchange;
+
 /// A reliable, ordered, two-way stream of bytes that never blocks: a socket, or a simulated one. Destroying
 /// it closes it.
 class stream {
@@ -32,6 +34,12 @@ public:
 
   /// The host part of this end's address, as `environment::listen` takes it.
   [[nodiscard]] virtual std::string local_host() const = 0;
+
+  /// Whether its bytes stay off the network. Ask once it is connected.
+  [[nodiscard]] virtual bool stays_on_host() const { return false; }
+
+  /// Null, except between simulated nodes that share memory.
+  [[nodiscard]] virtual std::shared_ptr<segment_exchange> segments() { return nullptr; }
 };
 
 /// Accepts streams until it is destroyed.

@@ -29,6 +29,7 @@ MUTANTS = {
         "copied.then(self_, answer,",
         "answer();\ncopied.then(self_, [] {},",
     ),
+    "the recall of loans": ("runtime/messaging/router.cpp", "lent.recall();", "std::ignore = lent;"),
 }
 
 
@@ -49,7 +50,7 @@ def link_mutant(build: Path, folder: Path, name: str, whole: str, broken: str) -
 
 
 def first_failure(program: Path) -> str | None:
-    words = [str(program), "--run_test=chaos_test", "--color_output=no"]
+    words = [str(program), "--run_test=chaos_test,loan_test", "--color_output=no"]
     done = subprocess.run(words, capture_output=True, text=True)
     errors = [line.partition("error: ")[2] for line in done.stdout.splitlines() if "error: " in line]
     return None if done.returncode == 0 else (errors or [f"status {done.returncode}"])[0][:300]

@@ -1,6 +1,8 @@
 #include <troupe/actors/checkpoints/folder.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/json.hpp>
+#include <troupe/messages/spelling.hpp>
+#include <troupe/runtime/future_state.hpp>
 
 #include <algorithm>
 
@@ -13,6 +15,7 @@ constexpr std::string_view own_prefix = "step-";
 constexpr std::string_view draft_prefix = "draft-";
 constexpr std::string_view removed_prefix = "removed-";
 constexpr std::size_t step_digits = 12;
+constexpr std::size_t tag_length = 17;
 
 std::string own_name(std::int64_t step) {
   return fmt::format("{}{:0{}}", own_prefix, step, step_digits);
@@ -28,10 +31,36 @@ bool is_ours(std::string_view name, std::string_view prefix, std::size_t tag = 0
          name.substr(prefix.size(), step_digits).find_first_not_of("0123456789") == std::string_view::npos;
 }
 
+void check_size(disk& files, const path& file, const file_digest& wanted) {
+  if (const std::int64_t size = files.size(file); size != wanted.bytes) {
+    refuse("{}: it has {} bytes, and should have {}", file.string(), size, wanted.bytes);
+  }
+}
+
 }  // namespace
 
+checkpoint_options settled(checkpoint_options options, disk& files) {
+  const std::string& given = options.folder.native();
+  // Python's paths turn "s3://bucket" into "s3:/bucket".
+  if (const std::size_t slash = given.find('/');
+      slash != std::string::npos && slash > 0 && given[slash - 1] == ':') {
+    refuse("the checkpoint folder {} is a URL; mount that storage, and give its path", given);
+  }
+  if (given.find('\0') != std::string::npos) {
+    refuse("the checkpoint folder {} has a NUL in its name", printable(given));
+  }
+  options.folder = given.empty() ? path{} : files.resolve(options.folder);
+  return options;
+}
+
 checkpoint verify_checkpoint(disk& files, const path& own_folder) {
-  const path listing = own_folder / manifest::file_name;
+  const auto demand = [&, names = files.list(own_folder)](std::string_view name) {
+    if (!std::ranges::binary_search(names, name, std::less{})) {
+      refuse("{}", system_failure((own_folder / name).string(), ENOENT).what());
+    }
+    return own_folder / name;
+  };
+  const path listing = demand(manifest::file_name);
   if (const std::int64_t size = files.size(listing); size > max_json_bytes) {
     refuse("{}: it has {} bytes, and the limit is {}", listing.string(), size, max_json_bytes);
   }
@@ -42,10 +71,8 @@ checkpoint verify_checkpoint(disk& files, const path& own_folder) {
           [&] { return listing.string(); },
           [&] { return manifest::decode({reinterpret_cast<const char*>(text.data()), text.size()}); })};
   for (const auto& [name, wanted] : found.contents.files) {
-    const path file = own_folder / name;
-    if (const std::int64_t size = files.size(file); size != wanted.bytes) {
-      refuse("{}: it has {} bytes, and should have {}", file.string(), size, wanted.bytes);
-    }
+    const path file = demand(name);
+    check_size(files, file, wanted);
     if (digest_of(files, file).checksum != wanted.checksum) {
       refuse("{}: its checksum is wrong", file.string());
     }
@@ -78,7 +105,7 @@ std::vector<std::string> folder_survey::warnings() const {
 std::vector<path> list_drafts(disk& files, const path& folder) {
   std::vector<path> drafts;
   for (const std::string& name : files.list(folder)) {
-    if (is_ours(name, draft_prefix, 17)) {
+    if (is_ours(name, draft_prefix, tag_length)) {
       drafts.push_back(folder / name);
     }
   }
@@ -93,8 +120,12 @@ folder_survey survey_folder(disk& files, const path& folder) {
       survey.newest = verify_checkpoint(files, own_folder);
       return survey;
     } catch (const error& cause) {
-      if (cause.code() == errc::invalid_state) {  // It is whole, and an older one would lose its steps.
+      // It is of a later format, or cannot be read just now. To go on from an older one would lose its steps.
+      if (cause.code() == errc::invalid_state) {
         throw;
+      }
+      if (cause.code() == errc::system || cause.code() == errc::out_of_memory) {
+        throw cause.during("reading the checkpoint " + own_folder.string());
       }
       survey.damaged.emplace_back(own_folder, cause);
       causes.emplace_back(cause.what());
@@ -126,8 +157,12 @@ path draft_path(const path& folder, std::int64_t step, std::uint64_t tag) {
 
 path publish_checkpoint(disk& files, const path& draft, const manifest& contents) {
   const std::string text = contents.encode();
-  files.write(draft / manifest::file_name, std::as_bytes(std::span{text}));
-  files.sync(draft / manifest::file_name);
+  for (const auto& [name, digest] :
+       contents.files) {  // The folder may have been moved while they were written.
+    check_size(files, draft / name, digest);
+  }
+  files.write_synced(draft / manifest::file_name,
+                     [&](const disk::sink& write) { write(std::as_bytes(std::span{text})); });
   path own_folder = draft.parent_path() / own_name(contents.step);
   if (files.exists(own_folder)) {
     files.remove(draft.parent_path() / removed_name(own_folder));
@@ -138,16 +173,24 @@ path publish_checkpoint(disk& files, const path& draft, const manifest& contents
   return own_folder;
 }
 
-void prune_checkpoints(disk& files, const path& folder, int keep) {
+std::vector<error> prune_folder(disk& files, const path& folder, int keep, std::int64_t drafts_before) {
+  std::vector<error> failures;
+  const auto try_to = [&](const auto& work) {
+    if (const result<void> done = detail::attempt(work); !done) {
+      failures.push_back(done.failure());
+    }
+  };
   const std::vector<path> all = list_checkpoints(files, folder);
   for (std::size_t i = keep; i < all.size(); ++i) {  // Renamed first, so that none is ever seen in part.
-    files.rename(all[i], folder / removed_name(all[i]));
+    try_to([&] { files.rename(all[i], folder / removed_name(all[i])); });
   }
+  const std::string first_kept = draft_path(folder, drafts_before, 0).filename();
   for (const std::string& name : files.list(folder)) {
-    if (is_ours(name, removed_prefix)) {
-      files.remove(folder / name);
+    if (is_ours(name, removed_prefix) || (is_ours(name, draft_prefix, tag_length) && name < first_kept)) {
+      try_to([&] { files.remove(folder / name); });
     }
   }
+  return failures;
 }
 
 }  // namespace troupe

@@ -4,6 +4,7 @@
 // All of these block.
 
 #include <troupe/actors/checkpoints/manifest.hpp>
+#include <troupe/actors/checkpoints/options.hpp>
 #include <troupe/messages/error.hpp>
 
 #include <filesystem>
@@ -17,7 +18,12 @@ struct checkpoint {
   manifest contents;
 };
 
-/// Reads the manifest, and checks every file against it. Throws, naming the file, unless all are whole.
+/// With a folder that means the same in every process and at any time. Throws if it is a URL. It does not
+/// block.
+[[nodiscard]] checkpoint_options settled(checkpoint_options options, disk& files);
+
+/// Reads the manifest, and checks every file against it. Throws, naming the file, unless all are whole:
+/// `errc::system` if one is there and cannot be read.
 [[nodiscard]] checkpoint verify_checkpoint(disk& files, const std::filesystem::path& own_folder);
 
 /// Newest first.
@@ -36,7 +42,7 @@ struct folder_survey {
   [[nodiscard]] std::vector<std::string> warnings() const;
 };
 
-/// Changes nothing. Throws if there are checkpoints and none is whole.
+/// Changes nothing. Throws if there are checkpoints and none is whole, or if one that counts cannot be read.
 [[nodiscard]] folder_survey survey_folder(disk& files, const std::filesystem::path& folder);
 
 /// Removes the drafts, and renames those that are damaged so that their steps can be saved again.
@@ -50,7 +56,9 @@ void tidy_folder(disk& files, const folder_survey& survey);
 [[nodiscard]] std::filesystem::path publish_checkpoint(disk& files, const std::filesystem::path& draft,
                                                        const manifest& contents);
 
-/// Removes all but the newest `keep`.
-void prune_checkpoints(disk& files, const std::filesystem::path& folder, int keep);
+/// Removes all but the newest `keep` checkpoints, and the drafts of steps before that one. It goes on past
+/// what it cannot remove, and gives those errors.
+[[nodiscard]] std::vector<error> prune_folder(disk& files, const std::filesystem::path& folder, int keep,
+                                              std::int64_t drafts_before);
 
 }  // namespace troupe

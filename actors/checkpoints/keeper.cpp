@@ -15,6 +15,7 @@ using std::filesystem::path;
 /// The processes of a job that was killed a moment ago may still be dying.
 constexpr duration lock_patience = std::chrono::seconds{3};
 
+constexpr const char* lock_name = "lock";
 constexpr const char* probe_name = "probe";
 constexpr std::array<const char*, 2> state_names{"user", "progress"};
 
@@ -64,7 +65,8 @@ void checkpoint_keeper::lock(disk& files) {
     refuse("{} is one checkpoint; give the folder that holds it", options_.folder.string());
   }
   node& home = core_->handle();
-  for (const time_point start = home.now(); !(lock_ = files.lock(options_.folder / "lock"));) {
+  lock_.reset();
+  for (const time_point start = home.now(); !(lock_ = files.lock(options_.folder / lock_name));) {
     if (home.now() - start > lock_patience) {
       refuse("another job is writing checkpoints to {}", options_.folder.string());
     }
@@ -75,12 +77,40 @@ void checkpoint_keeper::lock(disk& files) {
 void checkpoint_keeper::write_probe(disk& files) const {
   const path probe = options_.folder / probe_name;
   const auto write = [&] {
-    files.write(probe, std::as_bytes(std::span{token_}));
-    files.sync(probe);
+    files.write_synced(probe, [&](const disk::sink& put) { put(std::as_bytes(std::span{token_})); });
   };
   if (!detail::attempt(write)) {  // Drafts may be what fills the disk.
     std::ranges::for_each(survey_.drafts, [&](const path& unfinished) { files.remove(unfinished); });
     write();
+  }
+}
+
+// A lock holds a file and not its name, so the folder may have been moved, removed or replaced since. Whoever
+// takes a folder writes its probe first.
+void checkpoint_keeper::confirm_claim(disk& files) {
+  const auto hold = [this](std::shared_ptr<void> lock) {
+    const std::lock_guard guard{lock_mutex_};
+    lock_.swap(lock);
+  };
+  const path probe = options_.folder / probe_name;
+  const bool is_marked =
+      files.exists(probe) && files.size(probe) >= std::ssize(token_);  // A write may have failed.
+  const bool is_taken =
+      is_marked && !std::ranges::equal(files.read_all(probe), std::as_bytes(std::span{token_}));
+  // Null if anyone holds the lock, this keeper too.
+  std::shared_ptr<void> fresh = is_taken ? nullptr : files.lock(options_.folder / lock_name);
+  if (!is_marked && !fresh) {
+    hold(nullptr);
+    fresh = files.lock(options_.folder / lock_name);
+  }
+  if (is_taken || (!is_marked && !fresh)) {
+    fail(errc::invalid_state, "{} has been replaced, and another job has taken it", options_.folder.string());
+  }
+  if (fresh) {
+    hold(fresh);
+  }
+  if (!is_marked) {
+    write_probe(files);
   }
 }
 
@@ -94,21 +124,21 @@ future<void> checkpoint_keeper::open() {
     if (self->options_.keep < 1) {
       refuse("the checkpoint option 'keep' must be at least 1, not {}", self->options_.keep);
     }
-    const bool is_first = !self->lock_;
-    if (is_first) {
-      self->lock(files);
-    }
+    const bool is_first = !self->has_claimed_;
+    is_first ? self->lock(files) : self->confirm_claim(files);
     self->survey_ = survey_folder(files, self->options_.folder);
     self->newest_step_ = self->found() != nullptr ? self->found()->step : -1;
     if (is_first) {
       self->write_probe(files);
+      self->has_claimed_ = true;
     }
   });
 }
 
-future<void> checkpoint_keeper::remove_drafts() const {
-  return core_->handle().offload([folder = options_.folder, &files = core_->handle().disk()] {
-    std::ranges::for_each(list_drafts(files, folder),
+future<void> checkpoint_keeper::remove_drafts() {
+  return core_->handle().offload([self = shared_from_this(), &files = core_->handle().disk()] {
+    self->confirm_claim(files);
+    std::ranges::for_each(list_drafts(files, self->folder()),
                           [&](const path& unfinished) { files.remove(unfinished); });
   });
 }
@@ -214,6 +244,14 @@ manifest checkpoint_keeper::describe(std::int64_t step, std::span<const proto::S
   return made;
 }
 
+void checkpoint_keeper::prune(disk& files, std::int64_t drafts_before) const {
+  const auto pruned =
+      detail::attempt([&] { return prune_folder(files, options_.folder, options_.keep, drafts_before); });
+  for (const error& failure : pruned ? pruned.value() : std::vector{pruned.failure()}) {
+    core_->log(log_level::warning, failure.during("removing an old checkpoint").what(), "checkpoints");
+  }
+}
+
 future<void> checkpoint_keeper::discard(draft started) const {
   return future_access::chain(future_access::transform(std::move(started.written), [](const auto&) {}),
                               [&home = core_->handle(), folder = started.folder] {
@@ -223,10 +261,13 @@ future<void> checkpoint_keeper::discard(draft started) const {
 
 future<path> checkpoint_keeper::finish_save(draft started, std::vector<array> state) {
   using written = result<std::vector<proto::Saved>>;
+  ++saves_under_way_;
   const auto publish = [self = shared_from_this(), step = started.step, first_step = started.first_step,
                         folder = started.folder,
                         state = std::move(state)](disk& files, const written& saved) {
+    const result<void> claimed = detail::attempt([&] { self->confirm_claim(files); });
     const result<path> own_folder = detail::attempt([&] {
+      claimed.value();
       manifest contents = self->describe(
           first_step ? self->last_step(*first_step, saved.value().front()) : step, saved.value());
       contents.files.emplace(manifest::state_file, save_tensors(files, folder / manifest::state_file,
@@ -239,14 +280,14 @@ future<path> checkpoint_keeper::finish_save(draft started, std::vector<array> st
       return published;
     });
     if (!own_folder) {
-      std::ignore = detail::attempt([&] { files.remove(folder); });  // Else the next start removes it.
-      throw own_folder.failure().during(fmt::format("saving the checkpoint of step {}", step));
+      std::ignore = detail::attempt([&] { files.remove(folder); });  // Else a later save removes it.
     }
-    if (const result<void> pruned =
-            detail::attempt([&] { prune_checkpoints(files, folder.parent_path(), self->options_.keep); });
-        !pruned) {
-      self->core_->log(log_level::warning, pruned.failure().during("removing an old checkpoint").what(),
-                       "checkpoints");
+    const bool is_alone = --self->saves_under_way_ == 0;
+    if (claimed) {  // After a failure too: old drafts may be what fills the disk.
+      self->prune(files, is_alone ? step : 0);
+    }
+    if (!own_folder) {
+      throw own_folder.failure().during(fmt::format("saving the checkpoint of step {}", step));
     }
     return own_folder.value();
   };

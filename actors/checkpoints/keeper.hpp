@@ -6,6 +6,7 @@
 
 #include <atomic>
 #include <memory>
+#include <mutex>
 
 namespace troupe {
 
@@ -22,7 +23,7 @@ public:
   /// Fails, naming the node, unless each of these shards sees the same folder.
   [[nodiscard]] future<void> check_seen_by(std::span<const shard_set::member> shards) const;
   /// Of saves that a loss has cut short. Call it when none is under way.
-  [[nodiscard]] future<void> remove_drafts() const;
+  [[nodiscard]] future<void> remove_drafts();
 
   /// Null if the folder had none.
   [[nodiscard]] const manifest* found() const { return survey_.newest ? &survey_.newest->contents : nullptr; }
@@ -59,12 +60,18 @@ public:
 private:
   void lock(disk& files);
   void write_probe(disk& files) const;
+  /// Throws unless the folder at its path is still this job's, or is free to become that.
+  void confirm_claim(disk& files);
+  void prune(disk& files, std::int64_t drafts_before) const;
   [[nodiscard]] std::int64_t last_step(std::int64_t first_step, const proto::Saved& saved) const;
   [[nodiscard]] manifest describe(std::int64_t step, std::span<const proto::Saved> saved) const;
 
   std::shared_ptr<node_core> core_;
   checkpoint_options options_;
+  std::mutex lock_mutex_;  // A client's saves may end at the same time.
   std::shared_ptr<void> lock_;
+  bool has_claimed_ = false;
+  std::atomic<int> saves_under_way_ = 0;
   folder_survey survey_;
   std::string token_;  // What the probe holds.
   std::optional<catalog> contents_;

@@ -111,12 +111,12 @@ file_digest digest_of(disk& files, const std::filesystem::path& file) {
 
 file_digest save_tensors(disk& files, const std::filesystem::path& file, std::vector<tensor_source> tensors) {
   digester whole;
-  bool started = false;
-  encode_tensors(std::move(tensors), [&](std::span<const std::byte> piece) {
-    std::exchange(started, true) ? files.append(file, piece) : files.write(file, piece);
-    whole.add(piece);
+  files.write_synced(file, [&](const disk::sink& write) {
+    encode_tensors(std::move(tensors), [&](std::span<const std::byte> piece) {
+      write(piece);
+      whole.add(piece);
+    });
   });
-  files.sync(file);
   return whole.digest();
 }
 

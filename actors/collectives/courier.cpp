@@ -9,15 +9,15 @@ namespace {
 constexpr std::int64_t seal_bytes = 4096;
 
 /// True while it is whole. A segment that has been freed reads as zeros, and so as broken.
-std::atomic<bool>& seal_in(const mapping& staging) {
-  return *reinterpret_cast<std::atomic<bool>*>(staging.bytes().data());
+std::atomic<bool>& seal_in(std::span<std::byte> staging) {
+  return *reinterpret_cast<std::atomic<bool>*>(staging.data());
 }
 
 }  // namespace
 
 courier::~courier() {
   if (staging_) {
-    seal_in(staging_->memory) = false;
+    seal_in(staging_->bytes()) = false;
   }
 }
 
@@ -34,7 +34,7 @@ void courier::send(int peer, const note& head, std::span<const std::byte> payloa
 
 bool courier::shares_memory(int peer) const {
   const link* way = link_to(peer);
-  return way != nullptr && way->pipe().shares_memory();
+  return way != nullptr && way->shares_memory();
 }
 
 bool courier::is_congested(int peer) const {
@@ -45,9 +45,10 @@ bool courier::is_congested(int peer) const {
 // Only the pages that are used take memory. Without a descriptor to spare, chunks go through the lane.
 bool courier::open_staging() {
   const auto slots = static_cast<int>(std::min<std::int64_t>(staging_budget / slot_bytes_, 256));
-  if (!staging_ &&
-      detail::attempt([&] { staging_ = links_.segments().add(seal_bytes + (slots * slot_bytes_)); })) {
-    seal_in(staging_->memory) = true;
+  if (!staging_ && detail::attempt([&] {
+        staging_ = links_.segments().add(seal_bytes + (slots * slot_bytes_), segment::on_fork::ignore);
+      })) {
+    seal_in(staging_->bytes()) = true;
     holds_.resize(slots);
     for (int slot = slots - 1; slot >= 0; --slot) {
       free_slots_.push_back(slot);
@@ -69,7 +70,7 @@ std::optional<courier::place> courier::share(std::span<const std::byte> bytes, b
   const int slot = free_slots_.back();
   free_slots_.pop_back();
   holds_[slot] = 1;
-  std::byte* copy = &staging_->memory.bytes()[seal_bytes + (slot * slot_bytes_)];
+  std::byte* copy = &staging_->bytes()[seal_bytes + (slot * slot_bytes_)];
   copy_bytes(copy, bytes.data(), bytes.size());
   return place{staging_, {copy, bytes.size()}, slot};
 }
@@ -80,9 +81,8 @@ bool courier::lend(int peer, note head, const place& lent) {
     return false;
   }
   head.what = note::kind::loan;
-  const loan where{lent.home->id,
-                   static_cast<std::uint64_t>(lent.bytes.data() - lent.home->memory.bytes().data()),
-                   staging_->id, lent.writable ? 1U : 0U};
+  const loan where{lent.home->id(), static_cast<std::uint64_t>(lent.bytes.data() - lent.home->bytes().data()),
+                   staging_->id(), lent.writable ? 1U : 0U};
   way->send_parcel(peers_[peer].box, bytes_of_one(head), bytes_of_one(where));
   if (lent.slot != no_slot) {
     ++holds_[lent.slot];
@@ -107,7 +107,7 @@ std::optional<courier::borrowed> courier::borrow(int peer, const loan& lent, std
   if (lent.offset > home->bytes().size() || std::cmp_greater(bytes, home->bytes().size() - lent.offset)) {
     refuse("a lent chunk lies outside its segment");
   }
-  return borrowed{&home->bytes()[lent.offset], &seal_in(*staging)};
+  return borrowed{&home->bytes()[lent.offset], &seal_in(staging->bytes())};
 }
 
 }  // namespace troupe

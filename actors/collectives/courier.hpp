@@ -13,7 +13,7 @@ namespace troupe {
 
 class link;
 class link_table;
-struct segment;
+class segment;
 
 /// A chunk that a peer on this host may read where it lies.
 struct loan {
@@ -40,7 +40,7 @@ public:
 
   /// Bytes in shared memory.
   struct place {
-    std::shared_ptr<const segment> home;
+    std::shared_ptr<segment> home;
     std::span<const std::byte> bytes;
     int slot = no_slot;
     bool writable = false;
@@ -88,7 +88,7 @@ private:
   link_table& links_;
   std::vector<address> peers_;
   std::int64_t slot_bytes_;
-  std::shared_ptr<const segment> staging_;
+  std::shared_ptr<segment> staging_;
   std::vector<int> holds_;
   std::vector<int> free_slots_;  // The last is the likeliest to be in a cache.
 };

@@ -60,7 +60,7 @@ proto::Seat make_seat(node_core& home) {
   const collective_tuning& tuning = home.service<collective_tuning>();
   std::uint64_t host = home.self().node();
   for (const auto& [id, connection] : home.links().open_links()) {
-    if (connection->pipe().shares_memory()) {
+    if (connection->shares_memory()) {
       host = std::min(host, id);
     }
   }

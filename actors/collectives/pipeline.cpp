@@ -5,7 +5,7 @@
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/copy_bytes.hpp>
 #include <troupe/messages/fail.hpp>
-#include <troupe/runtime/os/shared_memory.hpp>
+#include <troupe/runtime/os/segment.hpp>
 
 #include <algorithm>
 #include <bit>
@@ -145,7 +145,7 @@ void pipeline::abandon() {
     if (at.round_trip) {
       for (const auto& [chunk, lent] : at.outlets.front().loans) {
         if (lent.slot == courier::no_slot) {
-          lent.home->retire(lent.bytes);
+          lent.home->recall(lent.bytes);
         }
       }
     }

@@ -64,7 +64,7 @@ void request_maker::check_part(const array_view& part, const array_view& whole) 
   if (part.type() != whole.type() || whole.size() % ranks_ != 0 || part.size() != whole.size() / ranks_) {
     refuse("{} is not {} times {}", to_string(whole.spec()), ranks_, to_string(part.spec()));
   }
-  if (surely_overlap(part, whole) && part.data() != element_at(whole, rank_ * part.size())) {
+  if (overlap(part, whole) && !is_part_of(part, whole, rank_ * part.size())) {
     refuse("the input and the output overlap, and neither is this rank's part of the other");
   }
 }
@@ -132,7 +132,7 @@ request request_maker::all_to_all(const array_view& input, const array_view& out
     if (output.type() != input.type() || output.size() != input.size()) {
       refuse("the input is {}, and the output {}", to_string(input.spec()), to_string(output.spec()));
     }
-    if (surely_overlap(input, output) || (input.size() > 0 && input.data() == output.data())) {
+    if (overlap(input, output)) {
       refuse("the input and the output overlap");
     }
   });

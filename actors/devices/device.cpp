@@ -65,8 +65,7 @@ void check_apart(std::span<const binding> bindings, const name_set& written) {
   }
   std::ranges::stable_sort(sorted, {}, [](const binding* entry) { return entry->memory.data(); });
   for (auto one = sorted.begin(); one != sorted.end(); ++one) {
-    for (auto other = one + 1; other != sorted.end() && surely_overlap((*one)->memory, (*other)->memory);
-         ++other) {
+    for (auto other = one + 1; other != sorted.end() && overlap((*one)->memory, (*other)->memory); ++other) {
       for (const auto& [target, rest] : {std::pair{*one, *other}, {*other, *one}}) {
         if (written.contains(target->name)) {
           refuse("the memory bound to '{}' is written, and overlaps that of '{}'", target->name, rest->name);

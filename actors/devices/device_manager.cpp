@@ -26,9 +26,15 @@ constexpr const char* directory_name = "troupe/devices";
 
 /// The processors that this process may use, divided among the job's processes on its host.
 int share_of_processors(node_core& core) {
-  const auto neighbours = std::ranges::count(core.members(), core.self().host(),
-                                             [](const auto& entry) { return entry.second.host(); });
-  return std::max(1, core.home()->process().processors / std::max(1, static_cast<int>(neighbours)));
+  int neighbours = 0;
+  int alike = 0;
+  for (const auto& [rank, member] : core.members()) {
+    if (member.host() == core.self().host()) {
+      ++neighbours;
+      alike += member.processors() == core.self().processors() ? 1 : 0;
+    }
+  }
+  return core.home()->process().processors.share(alike, neighbours);
 }
 
 void add_absence(proto::DeviceList& list, const std::string& what, const error& cause) {

@@ -1,6 +1,7 @@
 #include <troupe/actors/parameters/catalog_builder.hpp>
 #include <troupe/actors/parameters/optimizer.hpp>
 #include <troupe/messages/array_header.hpp>
+#include <troupe/messages/spelling.hpp>
 
 #include <google/protobuf/stubs/common.h>
 
@@ -18,7 +19,7 @@ void catalog_builder::check_name(const std::string& name) const {
   if (name.empty() || name == "__metadata__" || std::ranges::count(name, '\0') > 0 ||
       !google::protobuf::internal::IsStructurallyValidUTF8(name)) {
     refuse("'{}' cannot name a parameter: a name is UTF-8 without NUL, and neither empty nor __metadata__",
-           name.c_str());
+           printable(name));
   }
   if (names_.contains(name)) {
     refuse("two parameters are named '{}'", name);

@@ -8,6 +8,13 @@ namespace troupe {
 
 using detail::future_access;
 
+namespace {
+
+/// How long a node stays for the pushes of a client that has gone. Votes may wait for other trainers.
+constexpr duration parting_limit = std::chrono::seconds{10};
+
+}  // namespace
+
 parameter_client::session::session(std::shared_ptr<shard_set> shards, const client_options& options)
     : shards_{std::move(shards)},
       selector_{options.selector},
@@ -15,8 +22,8 @@ parameter_client::session::session(std::shared_ptr<shard_set> shards, const clie
       devices_{home()},
       porter_{home()},
       results_on_{porter_.place_named(options.arrays_on)},
-      gradient_buffers_{std::bind_front(&shard_set::allocate, shards_)},
-      result_buffers_{std::bind_front(&shard_set::allocate, shards_)} {
+      gradient_buffers_{shards_->make_pool()},
+      result_buffers_{shards_->make_pool()} {
   id_.set_node(node_core::of(home()).self().node());
   id_.set_number(node_core::of(home()).home()->random_number());
 }
@@ -46,13 +53,21 @@ void parameter_client::session::detach(bool stays) {
     message<proto::Detach> notice;
     *notice.body.mutable_client() = id_;
     notice.body.set_stays(stays);
+    std::vector<future<void>> heard;
     for (const shard_set::member& shard : shards_->members()) {
-      troupe::send(home(), shard.actor, notice);
+      heard.push_back(call_async(home(), shard.actor, notice));
     }
     left_ = true;
-    return node_core::of(home()).ready<void>({});
+    return when_all(std::move(heard));
   };
-  std::ignore = stays && held_back_ > 0 ? in_turn(true, tell) : tell();
+  // A shard that has heard this has all earlier pushes. The node stays for that, and to carry their votes.
+  const bool has_pushes = unanswered_.use_count() > 1;
+  future<void> told = held_back_ > 0 && (stays || has_pushes) ? in_turn(stays, tell) : tell();
+  if (has_pushes) {
+    node_core::of(home()).linger(future_access::chain(std::move(told), [shards = shards_] {
+                                   return shards->votes_carried();
+                                 }).within(parting_limit));
+  }
 }
 
 future<bool> parameter_client::session::stand() {
@@ -116,7 +131,7 @@ future<void> parameter_client::session::install(const service_options& options) 
   };
   keeper_ = options.checkpoints.folder.empty()
                 ? nullptr
-                : std::make_shared<checkpoint_keeper>(home(), options.checkpoints);
+                : std::make_shared<checkpoint_keeper>(home(), settled(options.checkpoints, home().disk()));
   future<shard_set::source> from =
       !keeper_ ? node_core::of(home()).ready<shard_set::source>(shard_set::source{.values = values})
                : future_access::chain(keeper_->open(), [self, wire, values, opened = keeper_] {
@@ -179,7 +194,6 @@ error parameter_client::session::take_rollback() {
   const proto::Service& service = shards_->service().body;
   if (std::exchange(generation_, service.generation()) != service.generation()) {
     pushes_ = 0;
-    result_buffers_.clear();  // A shard that was only frozen may yet write to them.
   }
   return make_error(errc::rolled_back, "{}; the parameters have gone back to version {}", service.cause(),
                     service.version());
@@ -222,9 +236,6 @@ future<round_trip> parameter_client::session::send(exchange request, const std::
       transfer(std::move(request), std::move(token)),
       [self = shared_from_this(), pull,
        asked = std::move(asked)](const result<message<proto::Exchanged>>& answer) {
-        if (!answer && answer.failure().code() == errc::lost_peer) {
-          self->result_buffers_.clear();  // A shard that was only frozen may yet write to them.
-        }
         const proto::Outcome& outcome = answer.value().body.outcome();
         return round_trip{
             {outcome.weight(), outcome.has_norm() ? std::optional{outcome.norm()} : std::nullopt,

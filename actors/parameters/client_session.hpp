@@ -15,9 +15,12 @@ public:
   session(std::shared_ptr<shard_set> shards, const client_options& options);
 
   [[nodiscard]] node& home() const { return shards_->home(); }
-  [[nodiscard]] const shard_set& shards() const noexcept { return *shards_; }
+  [[nodiscard]] shard_set& shards() const noexcept { return *shards_; }
   [[nodiscard]] bool may_initialise() const { return !selector_ || selector_(); }  ///< Needs no baton.
   [[nodiscard]] std::int64_t last_push() const noexcept { return last_push_; }
+
+  /// While a copy of it lives, a push counts as unanswered.
+  [[nodiscard]] std::shared_ptr<const void> push_token() const noexcept { return unanswered_; }
 
   [[nodiscard]] future<void> attach();
   void detach(bool stays);

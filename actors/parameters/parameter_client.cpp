@@ -90,7 +90,9 @@ future<round_trip> parameter_client::push_pull_async(const std::vector<gradient>
     copies.push_back({name, memory.emplace_back(porter{own().home()}.copy_of(values)),
                       memory.emplace_back(array::copy_of(keys)).values<std::uint64_t>()});
   }
-  return own().in_turn(false, [&held = own(), copies, memory, names, options] {
+  return own().in_turn(false, [&held = own(), copies, memory, names, options,
+                               token = std::make_shared<std::shared_ptr<const void>>(own().push_token())] {
+    token->reset();
     return held.push(copies, names, options, false);
   });
 }
@@ -99,16 +101,20 @@ round_trip parameter_client::push_pull(const std::vector<gradient>& gradients,
                                        const std::vector<std::string>& names, const push_options& options) {
   detail::check_may_block().value();
   wait_for_streams(own().home(), gradients);
-  future<round_trip> sent;
-  {
+  bool has_borrowed = false;
+  result<round_trip> made = detail::attempt([&] {
+    future<round_trip> sent;
+    {
+      const node_access guard{own().home()};
+      sent = own().is_ready() ? own().push(gradients, names, options, true)
+                              : push_pull_async(gradients, names, options);
+      has_borrowed = own().shards().has_borrowed();
+    }
+    return sent.get();
+  });
+  if (has_borrowed || !made) {
     const node_access guard{own().home()};
-    sent = own().is_ready() ? own().push(gradients, names, options, true)
-                            : push_pull_async(gradients, names, options);
-  }
-  result<round_trip> made = sent.get_result();
-  if (!made) {  // The caller's gradients may still be in a link's queue.
-    const node_access guard{own().home()};
-    own().shards().recall_loans();
+    own().shards().end_borrowing(static_cast<bool>(made));
   }
   return std::move(made).value();
 }

@@ -164,7 +164,7 @@ public:
                                                    const push_options& options = {});
 
   /// Zeros that shards on this host read in place, which saves a blocking push of 1 MiB or more its copy.
-  /// After a push that has timed out, leave them as they are until a retry has returned.
+  /// They are yours again when the push returns, however it ends.
   [[nodiscard]] array allocate(const array_spec& spec) const;
 
   /// The id of this trainer's newest push, or 0.

@@ -31,7 +31,7 @@ bool shard_set::can_lend(const member& shard, std::span<const array> arrays) con
   if (route == nullptr) {
     return shard.node == core_->self().node();
   }
-  return route->pipe().shares_memory() && std::ranges::all_of(arrays, [this](const array& memory) {
+  return route->shares_memory() && std::ranges::all_of(arrays, [this](const array& memory) {
            return memory.size() == 0 || core_->links().segments().find(memory.bytes()) != nullptr;
          });
 }
@@ -52,27 +52,52 @@ bool shard_set::is_within_reach(const member& shard, const array_view& memory) {
          (shard.node == core_->self().node() && local_gpu() && porter_.place_of(memory) == local_gpu());
 }
 
-array shard_set::allocate(std::int64_t bytes) const {
-  const bool useful = std::ranges::any_of(
-      shards_, [this](const member& shard) { return link_to(shard) != nullptr && can_lend(shard, {}); });
-  const array_spec spec{element_type::uint8, {bytes}};
-  return useful ? core_->allocate_shared(spec) : array::allocate(spec);
+buffer_pool shard_set::make_pool() const {
+  const auto allocate = [this](std::int64_t bytes) {
+    const bool useful = std::ranges::any_of(
+        shards_, [this](const member& shard) { return link_to(shard) != nullptr && can_lend(shard, {}); });
+    const array_spec spec{element_type::uint8, {bytes}};
+    return useful ? core_->allocate_shared(spec) : array::allocate(spec);
+  };
+  return buffer_pool{
+      allocate, [this](const array& buffer) { return core_->links().segments().is_retired(buffer.bytes()); }};
 }
 
-std::optional<array> shard_set::borrow(const array_view& memory) const {
-  auto home = core_->links().segments().find({memory.data(), static_cast<std::size_t>(memory.size_bytes())});
-  if (!home && std::ranges::any_of(shards_, [this](const member& shard) { return can_lend(shard, {}); })) {
+std::optional<array> shard_set::borrow(const array_view& memory) {
+  const std::span bytes{memory.data(), static_cast<std::size_t>(memory.size_bytes())};
+  core_->links().segments().renew_if_retired(bytes);
+  auto home = core_->links().segments().find(bytes);
+  if (home) {
+    borrowed_.emplace_back(home, bytes);
+  } else if (std::ranges::any_of(shards_, [this](const member& shard) { return can_lend(shard, {}); })) {
     return std::nullopt;
   }
   return array::adopt(memory.as_read_only(), std::move(home));
 }
 
-void shard_set::recall_loans() const {
+/// For this node's own shard, which would otherwise follow the caller to its copy.
+array shard_set::beyond_recall(array piece) const {
+  const auto lent = std::ranges::find_if(
+      borrowed_, [&](const segment_loan& one) { return one.home->holds(piece.bytes()); });
+  if (lent == borrowed_.end()) {
+    return piece;
+  }
+  const std::shared_ptr<const mapping> second = lent->home->second_mapping();
+  std::byte* place = second->bytes().data() + (piece.bytes().data() - lent->home->bytes().data());
+  return array_sharing::lend(array::adopt({place, piece.spec(), {.read_only = true}}, second));
+}
+
+void shard_set::end_borrowing(bool answered) {
+  const std::vector<segment_loan> loans = std::exchange(borrowed_, {});
+  if (answered) {
+    return;
+  }
   for (const member& shard : shards_) {
     if (link* route = core_->has_messaging() ? link_to(shard) : nullptr) {
       route->copy_backlog();
     }
   }
+  std::ranges::for_each(loans, &segment_loan::recall);
 }
 
 void shard_set::adopt(message<proto::Service> described) {
@@ -112,7 +137,6 @@ void shard_set::move_to(message<proto::Service> next, int trainer) {
   held_ = contents_->split(next.body.shards());
   service_ = std::move(next);
   local_gpu_.reset();
-  row_buffers_.clear();  // A lost shard that was only frozen may yet write to them.
 }
 
 future<void> shard_set::follow(std::uint64_t stale_service) {

@@ -3,6 +3,7 @@
 #include <troupe/actors/devices/porter.hpp>
 #include <troupe/actors/parameters/exchange.hpp>
 #include <troupe/actors/parameters/shard.hpp>
+#include <troupe/runtime/os/segment.hpp>
 
 #include <filesystem>
 #include <memory>
@@ -32,13 +33,16 @@ public:
   [[nodiscard]] int trainers() const noexcept { return trainers_; }
   [[nodiscard]] int trainer() const noexcept { return trainer_; }
 
-  /// A caller's memory as an array to send, if no copy would serve better: it is from `allocate`, or every
-  /// shard is behind a stream. In the second case call `recall_loans` before the memory goes, unless all have
-  /// answered.
-  [[nodiscard]] std::optional<array> borrow(const array_view& memory) const;
+  /// A caller's memory as an array to send, if no copy would serve better: it is in a segment, or every shard
+  /// is behind a stream. Call `end_borrowing` before the caller has it back.
+  [[nodiscard]] std::optional<array> borrow(const array_view& memory);
 
-  /// Bytes that the shards of this host can use in place.
-  [[nodiscard]] array allocate(std::int64_t bytes) const;
+  /// Unless all shards have `answered`, it leaves them a copy of what was borrowed.
+  void end_borrowing(bool answered);
+  [[nodiscard]] bool has_borrowed() const noexcept { return !borrowed_.empty(); }
+
+  /// Buffers that the shards of this host can use in place. The set must outlive the pool.
+  [[nodiscard]] buffer_pool make_pool() const;
 
   /// Where a new service's values come from.
   struct source {
@@ -75,8 +79,8 @@ public:
   [[nodiscard]] future<message<proto::Exchanged>> send(exchange whole,
                                                        std::shared_ptr<const void> kept = nullptr);
 
-  /// From now on, no link reads an array that was lent to it and could not be used in place.
-  void recall_loans() const;
+  /// Ready when the shards have been sent the verdict on every push that needs one.
+  [[nodiscard]] future<void> votes_carried();
 
   /// Shard i writes `files[i]`. The future is ready when all have ended, also if one has failed.
   [[nodiscard]] future<std::vector<proto::Saved>> save(std::span<const std::filesystem::path> files,
@@ -91,6 +95,7 @@ private:
   [[nodiscard]] link* link_to(const member& shard) const;
   [[nodiscard]] bool can_lend(const member& shard, std::span<const array> arrays) const;
   [[nodiscard]] bool is_within_reach(const member& shard, const array_view& memory);
+  [[nodiscard]] array beyond_recall(array piece) const;
   [[nodiscard]] std::vector<array> stage(const member& shard, std::vector<array> pieces, transfer& whole);
   void adopt(message<proto::Service> described);
   [[nodiscard]] array pick_rows(const array& all, std::span<const std::int64_t> rows);
@@ -107,8 +112,11 @@ private:
   message<proto::Service> service_;
   std::shared_ptr<const catalog> contents_;
   std::vector<range> held_;
-  buffer_pool row_buffers_{[this](std::int64_t bytes) { return allocate(bytes); }};
-  buffer_pool gpu_stand_ins_{[this](std::int64_t bytes) { return allocate(bytes); }};
+  int votes_under_way_ = 0;
+  std::vector<std::shared_ptr<detail::future_state<void>>> awaiting_votes_;
+  buffer_pool row_buffers_ = make_pool();
+  buffer_pool gpu_stand_ins_ = make_pool();
+  std::vector<segment_loan> borrowed_;
 };
 
 }  // namespace troupe

@@ -90,7 +90,10 @@ exchange shard_set::piece_for(int shard, transfer& whole) {
   };
   const auto& pushed = all.body.push().spans();
   for (int i = 0; i < std::ssize(all.gradients); ++i) {
-    piece.gradients.push_back(part_of(pushed[i % pushed.size()], all.gradients[i]));
+    array part = part_of(pushed[i % pushed.size()], all.gradients[i]);
+    const bool is_own =
+        !borrowed_.empty() && shards_[shard].node == core_->self().node() && !array_view{part}.on_gpu();
+    piece.gradients.push_back(is_own ? beyond_recall(std::move(part)) : std::move(part));
   }
   piece.gradients = stage(shards_[shard], std::move(piece.gradients), whole);
   for (std::size_t i = 0; i < all.rows.size(); ++i) {
@@ -161,7 +164,6 @@ future<message<proto::Exchanged>> shard_set::send(exchange whole, std::shared_pt
                            detail::patience::unlimited),
         [self, moving, done, missing, shard](result<message<proto::Exchanged>> reply) {
           if (!reply) {
-            self->row_buffers_.clear();  // A lost shard that was only frozen may yet write to them.
             done->fail(reply.failure());
             return;
           }
@@ -189,6 +191,7 @@ void shard_set::carry_votes(std::int64_t push) {
   request.body.set_service(service_.body.id());
   std::vector<future<message<proto::Vote>>> votes;
   votes.reserve(shards_.size());
+  ++votes_under_way_;
   for (const member& shard : shards_) {
     votes.push_back(detail::typed_call(home(), shard.actor, request, detail::patience::unlimited));
   }
@@ -215,7 +218,17 @@ void shard_set::carry_votes(std::int64_t push) {
         for (const member& shard : self->shards_) {
           troupe::send(self->home(), shard.actor, verdict);
         }
+        if (--self->votes_under_way_ == 0) {
+          std::ranges::for_each(std::exchange(self->awaiting_votes_, {}),
+                                [](const auto& done) { done->complete({}); });
+        }
       });
+}
+
+future<void> shard_set::votes_carried() {
+  return votes_under_way_ == 0 ? core_->ready<void>({})
+                               : future{awaiting_votes_.emplace_back(
+                                     std::make_shared<detail::future_state<void>>(core_->home()))};
 }
 
 message<proto::Exchanged> shard_set::join(const transfer& whole) const {

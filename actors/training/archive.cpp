@@ -65,11 +65,13 @@ future<archive::newest> archive::search(std::function<std::int64_t()> default_sl
   });
 }
 
-bool archive::owes(std::int64_t step, bool is_ending) const {
+std::int64_t archive::last_due(std::int64_t step) const {
   const schedule steps{*plan_};
-  const std::int64_t due =
-      is_ending || step == steps.steps() ? step : step - (step % steps.steps_between_saves());
-  return due > std::max<std::int64_t>(keeper_->newest_step(), 0);
+  return step == steps.steps() ? step : step - (step % steps.steps_between_saves());
+}
+
+bool archive::owes(std::int64_t step, bool is_ending) const {
+  return (is_ending ? step : last_due(step)) > std::max<std::int64_t>(keeper_->newest_step(), 0);
 }
 
 future<proto::SavedCheckpoint> archive::finish(checkpoint_keeper::draft started, std::vector<array> state) {

@@ -35,6 +35,8 @@ public:
   [[nodiscard]] std::int64_t newest_step() const { return keeper_->newest_step(); }
   /// Whether a save that was due by this step has not been made.
   [[nodiscard]] bool owes(std::int64_t step, bool is_ending) const;
+  /// The last step up to this one at which a save is due, or 0.
+  [[nodiscard]] std::int64_t last_due(std::int64_t step) const;
   /// Both say how it went. The first is for shards that are idle. A step that has been saved is not saved
   /// again, and gives neither a folder nor a failure.
   [[nodiscard]] future<proto::SavedCheckpoint> save(shard_set& shards, std::int64_t step,

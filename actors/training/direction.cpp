@@ -31,6 +31,7 @@ std::optional<error> direction::reason_to_stop() const {
 void direction::recast() {
   cancel_timer_();
   handing_over_ = false;
+  awaited_save_.reset();
   phase_ = phase::building;
   for (auto& [node, open] : calls_) {
     if (const auto call = std::exchange(open.finish, std::nullopt)) {
@@ -173,10 +174,12 @@ bool direction::report(const proto::SavedCheckpoint& saved) {
 void direction::on_built() {
   const proto::Service& service = custodian_.shards().service().body;
   if (stopping_) {
-    end(stopping_->code() == errc::cancelled && archive_.value().newest_step() >= 0
-            ? error{errc::cancelled, fmt::format("{}, and its newest checkpoint is of step {}",
-                                                 stopping_->what(), archive_.value().newest_step())}
-            : *stopping_);
+    const std::int64_t saved = archive_.value().newest_step();
+    const error cause = stopping_->code() == errc::cancelled && saved >= 0
+                            ? make_error(errc::cancelled, "{}, and its newest checkpoint is of step {}",
+                                         stopping_->what(), saved)
+                            : *stopping_;
+    after_drafts([this, cause] { end(cause); });
     return;
   }
   if (roll_.all_leaving()) {  // Those who join will start from the checkpoint.
@@ -186,6 +189,8 @@ void direction::on_built() {
   }
   phase_ = phase::built;
   *assignment_.mutable_service() = service;
+  assignment_.set_folder(roll_.first()->setup().folder());
+  saves_over_until_ = service.first_step();
   self_.node().log(log_level::info, fmt::format("generation {} has {} trainers and {} shards, from step {}",
                                                 custodian_.generation(), cast_.trainers.size(), cast_.shards,
                                                 service.first_step()));
@@ -271,6 +276,7 @@ void direction::assign_if_gathered() {
   resumed_ = trained_ || step > 0 || last_loss_ ? std::optional{event} : std::nullopt;
   if (!std::exchange(trained_, true)) {
     event.set_slices(slices_);
+    event.set_saves(archive_.has_value());
     event.set_total_steps(schedule{plan()}.steps());
     std::ranges::for_each(cast_.nodes, [&](std::uint64_t node) { *event.add_seats() = seat_of(node); });
     tell(proto::RunEvent::STARTED, std::move(event));
@@ -295,6 +301,7 @@ void direction::commit(const message<proto::SnapshotTaken>& taken, const deferre
     return;
   }
   custodian_.commit(taken.body.step());
+  roll_.acquit_before(taken.body.step());
   state_ = taken.arrays;
   call.reply();
   if (handing_over_) {
@@ -310,15 +317,21 @@ void direction::publish(const message<proto::DraftWritten>& written,
     call.fail(generation_over());
     return;
   }
-  archive_.value().publish(written).then(self_, [this, call](const proto::SavedCheckpoint& saved) {
-    report(saved);
-    is_cut_short(saved) ? call.fail(generation_over()) : call.reply({saved});
-  });
+  archive_.value().publish(written).then(
+      self_, [this, call, generation = written.body.generation()](const proto::SavedCheckpoint& saved) {
+        report(saved);
+        is_cut_short(saved) ? call.fail(generation_over()) : call.reply({saved});
+        if (is_current(generation) && !is_cut_short(saved)) {
+          saves_over_until_ = saved.step();
+          end_if_saved();
+        }
+      });
 }
 
 void direction::note(const proto::AtSlice& notice) {
   if (roll::entry* member = roll_.find(notice.node())) {
-    member->at = notice.slice() < 0 ? std::nullopt : std::optional{std::pair{notice.step(), notice.slice()}};
+    roll_.move_on(
+        *member, notice.slice() < 0 ? std::nullopt : std::optional{std::pair{notice.step(), notice.slice()}});
   }
 }
 
@@ -357,11 +370,16 @@ void direction::finish(const proto::Finish& request, const deferred<>& call) {
       recast();
     }
   };
+  after_drafts(release);
+}
+
+/// Removes those that earlier generations have left, when no save is under way.
+void direction::after_drafts(const std::function<void()>& go_on) {
   if (archive_ && custodian_.generation() > 1) {
     custodian_.then(detail::future_access::transform(archive_->remove_drafts(), [](const result<void>&) {}),
-                    release);
+                    go_on);
   } else {
-    release();
+    go_on();
   }
 }
 

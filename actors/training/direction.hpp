@@ -59,6 +59,8 @@ private:
   void hand_over();
   void dismiss(std::uint64_t node, const result<void>& outcome);
   void end(const result<void>& outcome);
+  void end_after_save(const error& cause, std::int64_t steps, bool is_first_trainer);
+  void end_if_saved();
   void recover(int rank);
   void recover_ranks();
   /// Whether a trainer may still read rows, once the run is finished.
@@ -80,6 +82,7 @@ private:
   void build(proto::Rebuild order, std::int64_t step);
   void save_if_owed(std::int64_t step);
   void on_built();
+  void after_drafts(const std::function<void()>& go_on);
   void report_waiting() const;
   [[nodiscard]] error all_copies_gone() const;
   void assign_if_gathered();
@@ -113,6 +116,9 @@ private:
   int last_first_ = -1;            // The rank that was the first trainer then, until its loop has ended.
   bool suspended_ = false;         // The launcher wants the run to stop.
   std::optional<error> stopping_;  // Why this generation only writes a checkpoint, or why the run is over.
+
+  std::int64_t saves_over_until_ = 0;         // In this generation, well or badly.
+  std::optional<std::int64_t> awaited_save_;  // The step whose save is all that the run still waits for.
 
   std::int64_t slices_ = 0;
   std::vector<array> state_;  // Of the committed snapshot.

@@ -201,13 +201,42 @@ void direction::end_part(const proto::EndTraining& notice) {
     return;
   }
   if (notice.has_cause() && !finished_) {
-    on_failure(notice.node(), from_proto(notice.cause()), false);
+    const error cause = from_proto(notice.cause());
+    const roll::entry& member = roll_.entries().at(notice.node());
+    if (notice.at_once()) {
+      end(cause);
+    } else if (trained_ && (suspended_ || member.leaving)) {
+      // The signal has hurt its loop, as when that loses its loader's workers. No fresh snapshot will come.
+      handing_over_ ? recast() : void();
+    } else if (archive_ && phase_ == phase::running && member.proven) {
+      end_after_save(cause, notice.steps(), notice.node() == cast_.trainers.front());
+    } else if (archive_ && phase_ == phase::building && trained_ && member.proven) {
+      stopping_ =
+          stopping_.value_or(cause);  // The generation that is being built makes the save that is owed.
+    } else {
+      on_failure(notice.node(), cause, false);
+    }
     return;
   }
   found->second.ended = true;
   last_first_ = roll_.entries().at(notice.node()).rank() == last_first_ ? -1 : last_first_;
   if (!has_readers()) {
     end({});
+  }
+}
+
+/// The first trainer has started every save that another has got past. If it fails, it knows best.
+void direction::end_after_save(const error& cause, std::int64_t steps, bool is_first_trainer) {
+  stopping_ = stopping_.value_or(cause);
+  const std::int64_t due = archive_.value().last_due(steps);
+  const bool has_failed = cause.code() != errc::cancelled && cause.code() != errc::exception;
+  awaited_save_ = is_first_trainer && has_failed ? due : std::max(due, awaited_save_.value_or(0));
+  end_if_saved();
+}
+
+void direction::end_if_saved() {
+  if (awaited_save_ && *awaited_save_ <= saves_over_until_) {
+    end(error{stopping_.value()});
   }
 }
 

@@ -35,4 +35,8 @@ using director_actor = actor<
 /// Has every run of this head write a checkpoint and end, as if all their members were leaving.
 void suspend_runs(node& head);
 
+/// What the user is told at the first Ctrl-C.
+inline constexpr std::string_view saving_at_interrupt =
+    "saving a checkpoint before the end; Ctrl-C again ends at once";
+
 }  // namespace troupe

@@ -134,6 +134,12 @@ void roll::name_devices(proto::Service& service) const {
   service.set_device(to_string(common));
 }
 
+void roll::move_on(entry& member, std::optional<std::pair<std::int64_t, std::int64_t>> next) {
+  if (const auto passed = std::exchange(member.at, next)) {
+    losses_.erase(*passed);
+  }
+}
+
 error roll::blame(const entry& lost, const error& cause) {
   if (!lost.at) {
     return cause;

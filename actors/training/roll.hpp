@@ -22,7 +22,7 @@ struct cast_list {
 /// The members of a training run, and what follows from who they are. It has no actor and no clock.
 class roll {
 public:
-  /// A slice at which this many processes were lost ends the run.
+  /// A slice at which this many processes were lost, with no success between, ends the run.
   static constexpr int fatal_losses = 3;
 
   struct entry {
@@ -69,6 +69,10 @@ public:
   /// A trainer's shard takes the device that this trainer has named. A node without a loop takes the first
   /// trainer's, and leaves out its number if the trainers have named different ones.
   void name_devices(proto::Service& service) const;
+
+  /// The member has come through the slice that it was at, or the run through all steps before that one.
+  void move_on(entry& member, std::optional<std::pair<std::int64_t, std::int64_t>> next);
+  void acquit_before(std::int64_t step) { losses_.erase(losses_.begin(), losses_.lower_bound({step, 0})); }
 
   /// Adds to the cause of a member's loss the slice that it was at, and counts that against the slice.
   [[nodiscard]] error blame(const entry& lost, const error& cause);

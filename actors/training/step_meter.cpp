@@ -35,8 +35,12 @@ void step_meter::describe(proto::NodeStatus& status, time_point now) const {
   loop.set_samples(now_.samples);
   loop.set_compute_seconds(seconds(now_.computing));
   loop.set_wait_seconds(seconds(waiting_));
-  loop.set_samples_per_second(static_cast<double>(now_.samples - older_.samples) /
-                              seconds(std::max(now - older_.when, duration{1})));
+  const duration usual_step =
+      (now_.when - older_.when) / std::max<std::int64_t>(now_.steps - older_.steps, 1);
+  const bool is_stalled = now - now_.when > 2 * std::max(window, usual_step);
+  loop.set_samples_per_second(is_stalled ? 0
+                                         : static_cast<double>(now_.samples - older_.samples) /
+                                               seconds(std::max(now - older_.when, duration{1})));
   loop.set_compute_seconds_per_step(seconds(
       std::max((now_.computing - older_.computing) / std::max<std::int64_t>(now_.steps - older_.steps, 1),
                under_way)));

@@ -27,7 +27,7 @@ public:
   void describe(proto::NodeStatus& status, time_point now) const;
 
 private:
-  /// Rates are taken over one to two of these.
+  /// Rates are taken over one to two of these, or over whole steps that are longer.
   static constexpr duration window = std::chrono::seconds{2};
 
   struct totals {

@@ -19,12 +19,13 @@ class step_saver {
 public:
   /// `on_failure` gets the generation in which the shards or the director refused.
   step_saver(actor_context& self, std::shared_ptr<shard_set> shards, director_actor director,
-             std::filesystem::path folder, std::function<void(std::int64_t, const error&)> on_failure)
+             std::function<void(std::int64_t, const error&)> on_failure)
       : self_{self},
         shards_{std::move(shards)},
         director_{std::move(director)},
-        folder_{std::move(folder)},
         on_failure_{std::move(on_failure)} {}
+
+  void use_folder(std::filesystem::path folder) { folder_ = std::move(folder); }
 
   /// Calls `go_on` when no checkpoint is under way, or no snapshot, or neither.
   void when_free(bool disk, bool memory, std::function<void()> go_on);

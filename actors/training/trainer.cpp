@@ -67,6 +67,7 @@ private:
   void tell_end(proto::EndTraining end) {
     if (enrolled_) {
       end.set_node(core().self().node());
+      end.set_steps(report_.reached());
       send(self_, director(), message<proto::EndTraining>{std::move(end)});
     }
   }
@@ -118,10 +119,9 @@ private:
   void start(const step_call& call) {
     const auto join = [this, call](const director_actor& found) {
       *setup_.director = found;
-      saver_.emplace(self_, shards_, found, setup_.checkpoints.folder,
-                     [this](std::int64_t failed_in, const error& cause) {
-                       std::ignore = failed_in == generation() && take_failure(cause);
-                     });
+      saver_.emplace(self_, shards_, found, [this](std::int64_t failed_in, const error& cause) {
+        std::ignore = failed_in == generation() && take_failure(cause);
+      });
       const auto dismissed = [this](const auto&... cause) {
         enrolled_ = false;
         disturbed_ = true;
@@ -144,6 +144,7 @@ private:
             [this, go_on = std::move(go_on)](const message<proto::Assignment>& part) {
               report_.set_generation(part.body.service().generation());
               shards_->move_to({part.body.service()}, part.body.trainer());
+              saver_.value().use_folder(part.body.folder());
               go_on(part);
             },
             [this, call](const error& cause) { call.fail(dismissal_.value_or(cause)); });
@@ -254,6 +255,9 @@ private:
       return;
     }
     const std::int64_t steps = step.body.push().id();
+    for (const array& lent : step.arrays) {  // A lost shard may have been left with a buffer of gradients.
+      array_view{lent}.on_gpu() ? void() : core().links().segments().renew_if_retired(lent.bytes());
+    }
     message<proto::Exchange> packed{{}, std::move(step.arrays)};
     packed.body.mutable_push()->Swap(step.body.mutable_push());
     const auto applied = [this, call, steps](const message<proto::Exchanged>& answer) {

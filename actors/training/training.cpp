@@ -1,3 +1,4 @@
+#include <troupe/actors/checkpoints/folder.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/actors/parameters/shard_work.hpp>
 #include <troupe/actors/parameters/tallies.hpp>
@@ -24,14 +25,25 @@ using detail::future_access;
 /// A shared buffer costs a descriptor. Only a loop that fills many slices before it reports any needs more.
 constexpr int max_shared_buffers = 64;
 
-/// The node stays until the director has heard of it. Else its leaving would look like a loss.
-void end_run(node_core& core, const trainer_actor& trainer, const result<void>& outcome) {
-  const node_access guard{core.handle()};
-  message<proto::EndTraining> end;
-  if (!outcome) {
-    *end.body.mutable_cause() = to_proto(outcome.failure());
+/// The node stays until the director has heard of it. Else its leaving would look like a loss. With
+/// `awaits_save` so does a caller that may block, since what follows a loop may read its checkpoint.
+void end_run(node_core& core, const trainer_actor& trainer, const result<void>& outcome,
+             bool awaits_save = false) {
+  future<void> ended;
+  {
+    const node_access guard{core.handle()};
+    message<proto::EndTraining> end;
+    if (!outcome) {
+      *end.body.mutable_cause() = to_proto(outcome.failure());
+    }
+    ended = detail::typed_call(core.handle(), trainer, std::move(end), detail::patience::unlimited);
   }
-  core.linger(detail::typed_call(core.handle(), trainer, std::move(end), detail::patience::unlimited));
+  if (awaits_save && detail::check_may_block()) {
+    std::ignore =
+        detail::attempt([&] { ended.get(); });  // A simulation ends the wait if it crashes the node.
+  } else {
+    node_access(core.handle())->linger(std::move(ended));
+  }
 }
 
 /// A name that leaves the GPU open means the loop's, so that no gradient crosses between cards.
@@ -164,6 +176,7 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
   if (options.stream == 0) {
     refuse("the training option 'stream' cannot be 0; CUDA's default streams are 1 and 2");
   }
+  const checkpoint_options checkpoints = settled(options.checkpoints, home.disk());
   const auto allocate = [core, carrier, gpu, spec, has_gaps = layout.has_gaps()](bool shared) {
     if (shared && !gpu) {
       return node_access(core->handle())->allocate_shared(spec);
@@ -204,7 +217,7 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
 
   const trainer_actor trainer = spawn_trainer(
       home, {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
-             options.checkpoints, setup.weights, director});
+             checkpoints, setup.weights, director});
   return future_access::transform(
       detail::typed_call(home, trainer, message<proto::StartTraining>{}, detail::patience::unlimited),
       [core, trainer, setup = std::move(setup)](const result<message<proto::StepTaken>>& started) mutable {
@@ -237,7 +250,8 @@ training::~training() {
               : make_error(threw ? errc::exception : errc::cancelled,
                            "the trainer on rank {} has gone: its loop {} after {} of {} steps",
                            client_->core->job().rank, threw ? "threw" : "ended", reached.steps,
-                           reached.total_steps));
+                           reached.total_steps),
+          reached.steps < reached.total_steps && client_->state.given().plan.checkpoints());
 }
 
 training_step* training::next() {

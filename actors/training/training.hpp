@@ -118,7 +118,8 @@ using metrics_function = std::function<std::vector<double>(std::int64_t first, s
 /// come or go, `next` goes back a few steps by itself (docs/recovery.md). After an error from it the run is
 /// over.
 ///
-/// While a run lasts, SIGTERM takes effect only when this node has handed its part to the others.
+/// While a run lasts, SIGTERM takes effect only when this node has handed its part to the others. So does
+/// the first SIGINT, if the run has checkpoints.
 class training {
 public:
   /// Returns when every member has arrived and this trainer has the first weights.

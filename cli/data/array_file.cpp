@@ -4,8 +4,6 @@
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/typestr.hpp>
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <charconv>
 #include <cstring>
@@ -16,7 +14,6 @@ namespace {
 
 constexpr std::int64_t chunk_elements = std::int64_t{1} << 16;
 constexpr std::uint32_t max_npy_header = 1U << 16U;
-constexpr std::int64_t max_deflate_ratio = 1032;
 
 /// What follows `'key':` in the Python literal that heads an NPY file.
 std::string_view npy_value(std::string_view header, std::string_view key) {
@@ -77,10 +74,7 @@ private:
 
 }  // namespace
 
-array_file::array_file(const std::filesystem::path& path) : file_{gzopen(path.c_str(), "rbe"), gzclose} {
-  if (!file_) {
-    throw system_failure("cannot open it");
-  }
+array_file::array_file(const array_location& where) : source_{array_source::open(where)} {
   std::array<std::byte, 4> magic{};
   read_header_bytes(magic);
   if (std::memcmp(magic.data(), "\x93NUM", magic.size()) == 0) {
@@ -88,9 +82,7 @@ array_file::array_file(const std::filesystem::path& path) : file_{gzopen(path.c_
   } else {
     read_idx_header(magic);
   }
-  std::error_code unknown;  // A pipe has no size, and then this is -1.
-  const auto on_disk = static_cast<std::int64_t>(std::filesystem::file_size(path, unknown));
-  if (!unknown && spec_.size_bytes() / (gzdirect(file_.get()) == 1 ? 1 : max_deflate_ratio) > on_disk) {
+  if (source_->is_too_small_for(spec_.size_bytes())) {
     refuse_truncated();
   }
 }
@@ -100,21 +92,8 @@ void array_file::refuse_truncated() const {
          spec_.size_bytes());
 }
 
-std::size_t array_file::read_some(std::span<std::byte> target) {
-  const std::size_t count = gzfread(target.data(), 1, target.size(), file_.get());
-  int status = Z_OK;
-  gzerror(file_.get(), &status);
-  if (status == Z_ERRNO) {
-    throw system_failure("cannot read it");
-  }
-  if (status != Z_OK) {
-    refuse("its gzip data is {}", status == Z_BUF_ERROR ? "truncated" : "corrupt");
-  }
-  return count;
-}
-
 void array_file::read_header_bytes(std::span<std::byte> target) {
-  if (read_some(target) < target.size()) {
+  if (source_->read(target) < target.size()) {
     refuse("it is truncated: it ends inside its header");
   }
 }
@@ -169,7 +148,8 @@ void array_file::read_into(const array_view& target) {
 
   for (std::int64_t done = 0; done < target.size(); done += chunk_elements) {
     const std::int64_t count = std::min(chunk_elements, target.size() - done);
-    if (std::cmp_less(read_some({raw, static_cast<std::size_t>(count * stored_size)}), count * stored_size)) {
+    if (std::cmp_less(source_->read({raw, static_cast<std::size_t>(count * stored_size)}),
+                      count * stored_size)) {
       refuse_truncated();
     }
     for (std::int64_t i = 0; big_endian_ && stored_size > 1 && i < count; ++i) {
@@ -182,7 +162,7 @@ void array_file::read_into(const array_view& target) {
       std::memcpy(target.writable_data() + walk.next(), output + (i * target_size), target_size);
     }
   }
-  if (read_some({raw, 1}) > 0) {  // This also makes zlib check its checksum.
+  if (source_->read({raw, 1}) > 0) {  // This also has its checksum checked.
     refuse("it holds more than the {} that its header claims", to_string(spec_));
   }
 }

@@ -1,19 +1,18 @@
 #pragma once
 
+#include <troupe/cli/data/array_source.hpp>
 #include <troupe/messages/array_view.hpp>
 
-#include <filesystem>
 #include <memory>
-
-struct gzFile_s;
 
 namespace troupe::cli {
 
-/// An IDX or NPY file, gzipped or not. Errors give the cause, and leave the file's name to the caller.
+/// An IDX or NPY file, plain, gzipped or in an archive. Errors give the cause, and leave the file's name to
+/// the caller.
 class array_file {
 public:
   /// Reads the header. Throws if it claims more than the file can hold.
-  explicit array_file(const std::filesystem::path& path);
+  explicit array_file(const array_location& where);
 
   /// Booleans count as int8.
   [[nodiscard]] const array_spec& spec() const noexcept { return spec_; }
@@ -23,13 +22,12 @@ public:
   void read_into(const array_view& target);
 
 private:
-  std::size_t read_some(std::span<std::byte> target);
   void read_header_bytes(std::span<std::byte> target);
   void read_idx_header(std::span<const std::byte, 4> magic);
   void read_npy_header();
   [[noreturn]] void refuse_truncated() const;
 
-  std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;
+  std::unique_ptr<array_source> source_;
   array_spec spec_;
   bool big_endian_ = true;
   bool fortran_order_ = false;

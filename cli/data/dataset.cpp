@@ -1,5 +1,7 @@
 #include <troupe/cli/data/array_file.hpp>
+#include <troupe/cli/data/data_files.hpp>
 #include <troupe/cli/data/dataset.hpp>
+#include <troupe/cli/output.hpp>
 #include <troupe/runtime/os/shared_memory.hpp>
 
 #include <algorithm>
@@ -12,50 +14,8 @@ namespace fs = std::filesystem;
 
 constexpr std::int64_t max_classes = std::int64_t{1} << 20;
 
-/// Training features and labels, then test features and labels.
-using file_set = std::array<fs::path, 4>;
-
-bool is_present(const fs::path& file) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(file, ignored));
-}
-
-/// The first of `names` that is there, plain or gzipped; failing that, the first.
-fs::path pick(const fs::path& folder, std::initializer_list<std::string> names) {
-  for (const std::string& name : names) {
-    for (const char* suffix : {"", ".gz"}) {
-      std::error_code ignored;  // Some archives unpack to a folder with the file's name.
-      if (fs::path file = folder / (name + suffix); is_present(file) && !fs::is_directory(file, ignored)) {
-        return file;
-      }
-    }
-  }
-  return folder / *names.begin();
-}
-
-file_set find_files(const fs::path& folder) {
-  if (std::error_code failure; !fs::is_directory(folder, failure)) {
-    refuse("{}: {}", folder.string(), failure ? failure.message() : "it is not a folder");
-  }
-  const auto idx = [&](std::string_view part, std::string_view contents, int rank) {
-    return pick(folder, {fmt::format("{}-{}-idx{}-ubyte", part, contents, rank),
-                         fmt::format("{}-{}.idx{}-ubyte", part, contents, rank)});
-  };
-  const file_set npy{pick(folder, {"train_x.npy"}), pick(folder, {"train_y.npy"}),
-                     pick(folder, {"test_x.npy"}), pick(folder, {"test_y.npy"})};
-  const file_set mnist{idx("train", "images", 3), idx("train", "labels", 1), idx("t10k", "images", 3),
-                       idx("t10k", "labels", 1)};
-  const auto npy_count = std::ranges::count_if(npy, is_present);
-  const auto mnist_count = std::ranges::count_if(mnist, is_present);
-  if (npy_count + mnist_count == 0) {
-    refuse("{}: it holds neither {} nor {}", folder.string(), mnist[0].filename().string(),
-           npy[0].filename().string());
-  }
-  const file_set& files = npy_count >= mnist_count ? npy : mnist;
-  if (const auto* missing = std::ranges::find_if_not(files, is_present); missing != files.end()) {
-    refuse("{}: the file is missing", missing->string());
-  }
-  return files;
+std::string short_name(const array_location& where) {
+  return array_location{where.file.filename(), where.member}.text();
 }
 
 table make_table(const array_spec& spec) {
@@ -70,8 +30,10 @@ extents as_matrix(const array_spec& spec) {
   return {spec.shape[0], spec.size() / spec.shape[0]};
 }
 
-table read_features(const fs::path& path) {
-  array_file file{path};
+/// Also gives their type and shape as stored.
+table read_features(const array_location& where, array_spec& stored) {
+  array_file file{where};
+  stored = file.spec();
   const bool pixels = file.spec().type == element_type::uint8;
   table features = make_table({pixels ? element_type::uint8 : element_type::float32, as_matrix(file.spec())});
   file.read_into(features.values.writable().reshaped(file.spec().shape));
@@ -101,8 +63,8 @@ std::int64_t class_of(std::span<const double> row, std::size_t sample) {
 }
 
 /// Also raises `classes` to what the labels need.
-table read_labels(const fs::path& path, std::int64_t sample_count, std::int64_t& classes) {
-  array_file file{path};
+table read_labels(const array_location& where, std::int64_t sample_count, std::int64_t& classes) {
+  array_file file{where};
   extents shape = as_matrix(file.spec());
   if (sample_count > 1 && shape[0] == 1 &&
       file.spec().shape.size() == 2) {  // A row vector, as MATLAB saves labels.
@@ -121,17 +83,59 @@ table read_labels(const fs::path& path, std::int64_t sample_count, std::int64_t&
   return labels;
 }
 
-samples read_samples(const fs::path& features, const fs::path& labels, std::int64_t& classes) {
-  samples part{.features = explain_failure([&] { return features.string(); },
-                                           [&] { return read_features(features); })};
+samples read_samples(const array_location& features, const array_location& labels, array_spec& stored,
+                     std::int64_t& classes) {
+  samples part{.features = explain_failure([&] { return features.text(); },
+                                           [&] { return read_features(features, stored); })};
   const std::int64_t count = part.features.values.shape()[0];
   part.labels =
-      explain_failure([&] { return labels.string(); }, [&] { return read_labels(labels, count, classes); });
+      explain_failure([&] { return labels.text(); }, [&] { return read_labels(labels, count, classes); });
   if (count != part.count()) {
-    refuse("{}: it has {} labels, but {} has {} samples", labels.string(), part.count(),
-           features.filename().string(), count);
+    refuse("{}: it has {} labels, but {} has {} samples", labels.text(), part.count(), short_name(features),
+           count);
   }
   return part;
+}
+
+/// Without the dimensions of length 1.
+extents sample_shape(const array_spec& stored) {
+  extents shape;
+  std::copy_if(stored.shape.begin() + 1, stored.shape.end(), std::back_inserter(shape),
+               [](std::int64_t length) { return length != 1; });
+  return shape;
+}
+
+void check_features_alike(const data_files& files, const array_spec& train, const array_spec& test) {
+  const extents train_shape = sample_shape(train);
+  const extents test_shape = sample_shape(test);
+  if (train_shape != test_shape) {
+    const std::string difference =
+        fmt::format("{}: its samples have the shape [{}], but those of {} have [{}]", files[2].text(),
+                    fmt::join(test_shape, ", "), short_name(files[0]), fmt::join(train_shape, ", "));
+    if (train_shape.size() > 1 && test_shape.size() > 1) {
+      refuse("{}; transpose or reshape one", difference);
+    }
+    warn(difference + "; they are taken to be flattened in C order");
+  }
+  if ((train.type == element_type::uint8) != (test.type == element_type::uint8)) {
+    warn(fmt::format("{} is {}, and {} is {}; only uint8 is divided by 255", files[2].text(),
+                     to_string(test.type), short_name(files[0]), to_string(train.type)));
+  }
+}
+
+/// A small training set may lack a rare class. More likely one file counts from 1.
+void check_labels_alike(const data_files& files, const dataset& data) {
+  std::vector<bool> trained(data.classes);
+  for (const std::int64_t label : data.train.labels.values.values<std::int64_t>()) {
+    trained[label] = true;
+  }
+  const std::span labels = data.test.labels.values.values<std::int64_t>();
+  const auto is_new = [&](std::int64_t label) { return !trained[label]; };
+  if (const auto first = std::ranges::find_if(labels, is_new); first != labels.end()) {
+    warn(fmt::format(
+        "{}: {} of its {} samples have a label, such as {}, that {} lacks; do both count from 0?",
+        files[3].text(), std::ranges::count_if(labels, is_new), labels.size(), *first, short_name(files[1])));
+  }
 }
 
 }  // namespace
@@ -142,15 +146,19 @@ table table::open(descriptor file, array_spec spec, bool writable) {
           array::adopt({memory->bytes().data(), std::move(spec), {.read_only = !writable}}, memory)};
 }
 
-dataset load_dataset(const fs::path& folder) {
-  const file_set files = find_files(folder);
+dataset load_dataset(const fs::path& place) {
+  const data_files files = find_data_files(place);
   dataset data;
-  data.train = read_samples(files[0], files[1], data.classes);
-  data.test = read_samples(files[2], files[3], data.classes);
+  array_spec train;
+  array_spec test;
+  data.train = read_samples(files[0], files[1], train, data.classes);
+  data.test = read_samples(files[2], files[3], test, data.classes);
   if (data.test.width() != data.train.width()) {
-    refuse("{}: its samples have {} values each, but those of {} have {}", files[2].string(),
-           data.test.width(), files[0].filename().string(), data.train.width());
+    refuse("{}: its samples have {} values each, but those of {} have {}", files[2].text(), data.test.width(),
+           short_name(files[0]), data.train.width());
   }
+  check_features_alike(files, train, test);
+  check_labels_alike(files, data);
   return data;
 }
 

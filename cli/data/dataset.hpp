@@ -31,7 +31,8 @@ struct dataset {
   std::int64_t classes = 0;
 };
 
-/// Reads the four IDX or NPY files of a folder. Errors name the file and the cause.
-[[nodiscard]] dataset load_dataset(const std::filesystem::path& folder);
+/// Reads the four arrays of a folder or an NPZ file. Errors name the file and the cause. It warns of a test
+/// set that may not fit the training set.
+[[nodiscard]] dataset load_dataset(const std::filesystem::path& place);
 
 }  // namespace troupe::cli

@@ -2,6 +2,8 @@
 #include <troupe/messages/fail.hpp>
 #include <troupe/runtime/os/os_disk.hpp>
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <fstream>
@@ -13,9 +15,32 @@ namespace fs = std::filesystem;
 
 /// Where a link leads, so that the file is replaced and not the link.
 fs::path destination(const fs::path& file) {
+  constexpr int max_links = 40;
   std::error_code failure;
-  const fs::path resolved = fs::weakly_canonical(fs::absolute(file), failure);
-  return failure ? fs::absolute(file) : resolved;
+  fs::path place = fs::absolute(file);
+  for (int links = 0; links < max_links && fs::is_symlink(place, failure);
+       ++links) {  // Its end may not exist yet.
+    place = place.parent_path() / fs::read_symlink(place);
+  }
+  const fs::path resolved = fs::weakly_canonical(place, failure);
+  return failure ? place : resolved;
+}
+
+/// Writes a draft that has the mode of the file which it will replace, and its owner and group where that is
+/// allowed. It is never more open than that file.
+void write_draft(disk& files, const fs::path& draft, const fs::path& target,
+                 std::vector<tensor_source> tensors) {
+  struct stat old{};
+  if (stat(target.c_str(), &old) < 0) {
+    save_tensors(files, draft, std::move(tensors));
+    return;
+  }
+  const descriptor opened{
+      checked(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), draft.string())};
+  save_tensors(files, draft, std::move(tensors));
+  const bool has_group =
+      fchown(opened.get(), old.st_uid, old.st_gid) == 0 || fchown(opened.get(), -1, old.st_gid) == 0;
+  checked(fchmod(opened.get(), old.st_mode & (has_group ? 0777U : 0707U)), draft.string());
 }
 
 }  // namespace
@@ -46,8 +71,10 @@ void save_weights(const fs::path& file, std::vector<tensor_source> tensors) {
   const fs::path target = destination(file);
   const fs::path draft = target.parent_path() / fmt::format(".troupe-{}.tmp", getpid());
   try {
-    save_tensors(files, draft, std::move(tensors));
+    files.remove(draft);
+    write_draft(files, draft, target, std::move(tensors));
     files.rename(draft, target);
+    files.sync(target.parent_path() / ".");
   } catch (const error& failure) {
     files.remove(draft);
     throw failure.during("saving to " + file.string());

@@ -1,4 +1,6 @@
 #include <troupe/cli/launch/child_processes.hpp>
+#include <troupe/cli/launch/orphans.hpp>
+#include <troupe/runtime/os/termination.hpp>
 
 #include <fcntl.h>
 #include <poll.h>
@@ -16,9 +18,6 @@
 
 namespace troupe::cli {
 namespace {
-
-/// A longer line is passed on in pieces.
-constexpr std::size_t max_line = std::size_t{1} << 20;
 
 struct pipe_ends {
   pipe_ends() {
@@ -86,7 +85,13 @@ std::string child_exit::how() const {
 }
 
 child_processes::child_processes()
-    : waker_{checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd")} {}
+    : waker_{checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd")} {
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+  if (siginfo_t any{}; waitid(P_ALL, 0, &any, WEXITED | WNOHANG | WNOWAIT) == 0) {  // Else there is no child.
+    std::ranges::transform(list_children(SIGKILL), std::inserter(inherited_, inherited_.end()),
+                           &living_child::pid);
+  }
+}
 
 void child_processes::take_signals() {
   if (signals_) {
@@ -108,6 +113,10 @@ void child_processes::take_signals() {
 
 child_processes::~child_processes() {
   kill_all();
+  release_signals();
+}
+
+void child_processes::release_signals() {
   if (signals_) {
     pthread_sigmask(SIG_SETMASK, &saved_mask_, nullptr);
   }
@@ -160,29 +169,55 @@ bool child_processes::read_output(output& source) {
   if (count == 0) {
     close_output(source);
   }
-  for (const char byte : std::span{bytes}.first(std::max<ssize_t>(count, 0))) {
-    if (byte != '\n') {
-      source.unfinished += byte;
-    }
-    if (byte == '\n' || source.unfinished.size() == max_line) {
-      events_.emplace_back(child_line{source.rank, source.is_error, std::exchange(source.unfinished, {})});
-    }
+  if (count > 0) {
+    source.lines.add({bytes.data(), static_cast<std::size_t>(count)},
+                     std::bind_front(&child_processes::add_line, this, std::cref(source)));
   }
   return count > 0;
 }
 
 void child_processes::close_output(output& source) {
-  if (!source.unfinished.empty()) {
-    events_.emplace_back(child_line{source.rank, source.is_error, std::exchange(source.unfinished, {})});
-  }
+  source.lines.finish(std::bind_front(&child_processes::add_line, this, std::cref(source)));
   source.pipe = {};
+}
+
+void child_processes::add_line(const output& source, std::string text, bool is_redrawn) {
+  events_.emplace_back(child_line{source.rank, source.is_error, std::move(text), is_redrawn});
+}
+
+/// Of the children that have ended. Their orphans may write on.
+void child_processes::drain_outputs() {
+  for (output& source : outputs_) {
+    if (!running_.contains(source.pid)) {
+      // A grandchild may hold the pipe open and write for ever, so read no more than a pipe can hold.
+      for (int reads = 0; reads < 16 && read_output(source); ++reads) {
+      }
+      orphans_.empty() ? close_output(source) : void();
+    }
+  }
+}
+
+void child_processes::adopt_orphans() {
+  for (const auto [pid, ignores_signal] :
+       stop_ ? list_children(stop_->number) : std::vector<living_child>{}) {
+    if (!running_.contains(pid) && !inherited_.contains(pid) && !ignores_signal &&
+        orphans_.insert(pid).second && !stop_->from_terminal) {
+      kill(pid, stop_->number);
+    }
+  }
 }
 
 void child_processes::read_signals() {
   for (signalfd_siginfo info{}; read(signals_.get(), &info, sizeof info) > 0;) {
-    if (info.ssi_signo != SIGCHLD) {
-      events_.emplace_back(own_signal{static_cast<int>(info.ssi_signo),
-                                      info.ssi_code == SI_KERNEL && info.ssi_signo != SIGHUP});
+    const time_point now = std::chrono::steady_clock::now();
+    const bool is_echo =
+        info.ssi_signo == SIGINT && now - interrupted_at_.value_or(now - same_interrupt) < same_interrupt;
+    interrupted_at_ = info.ssi_signo == SIGINT ? interrupted_at_.value_or(now) : interrupted_at_;
+    if (info.ssi_signo != SIGCHLD && !is_echo) {
+      const own_signal got{static_cast<int>(info.ssi_signo),
+                           info.ssi_code == SI_KERNEL && info.ssi_signo != SIGHUP};
+      stop_ = got.from_terminal ? got : stop_;  // Now, since the children's exits may be read next.
+      events_.emplace_back(got);
     }
   }
   int status = 0;
@@ -192,15 +227,12 @@ void child_processes::read_signals() {
       continue;
     }
     const auto child = running_.extract(pid);
-    for (output& source : outputs_) {
-      if (source.pid == pid) {
-        // A grandchild may hold the pipe open and write for ever, so read no more than a pipe can hold.
-        for (int reads = 0; reads < 16 && read_output(source); ++reads) {
-        }
-        close_output(source);
-      }
-    }
+    orphans_.erase(pid);
+    inherited_.erase(pid);
+    adopt_orphans();
+    drain_outputs();
     if (child) {
+      has_failure_ = has_failure_ || status != 0;
       events_.emplace_back(child_exit{child.mapped(), pid, status});
     }
   }
@@ -266,13 +298,32 @@ void child_processes::signal_all(int number) {
   for (const auto& [pid, rank] : running_) {
     kill(pid, number);
   }
+  for (const pid_t pid : orphans_) {
+    kill(pid, number);
+  }
+}
+
+void child_processes::stop_all(own_signal signal) {
+  stop_ = signal;
+  signal.from_terminal ? void() : signal_all(signal.number);
+  adopt_orphans();
 }
 
 void child_processes::kill_all() {
+  const bool is_clean_end = running_.empty() && !stop_ && !has_failure_;
   signal_all(SIGSTOP);  // So that none lives to report the death of another.
   signal_all(SIGKILL);
   for (const auto& [pid, rank] : std::exchange(running_, {})) {
     waitpid(pid, nullptr, 0);
+  }
+  orphans_.clear();
+  for (bool more = !is_clean_end; more;) {  // An orphan leaves orphans in turn.
+    more = false;
+    for (const living_child& orphan : list_children(SIGKILL)) {
+      more = (!inherited_.contains(orphan.pid) && kill(orphan.pid, SIGKILL) == 0 &&
+              waitpid(orphan.pid, nullptr, 0) > 0) ||
+             more;
+    }
   }
 }
 

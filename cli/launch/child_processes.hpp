@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/cli/launch/line_cutter.hpp>
 #include <troupe/runtime/os/descriptor.hpp>
 #include <troupe/runtime/time.hpp>
 
@@ -10,6 +11,7 @@
 #include <list>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <variant>
 #include <vector>
@@ -38,8 +40,9 @@ struct child_exit {
 
 struct child_line {
   int rank;
-  bool is_error;     ///< Whether it was written to standard error.
-  std::string text;  ///< Without the newline.
+  bool is_error;            ///< Whether it was written to standard error.
+  std::string text;         ///< Without the newline.
+  bool is_redrawn = false;  ///< It has no newline yet, and is to be written over, as a progress bar is.
 };
 
 /// A child has been stopped by a signal, or goes on.
@@ -61,6 +64,11 @@ using child_event = std::variant<std::monostate, child_exit, child_line, child_p
 void check_can_run(const std::string& program);
 
 /// The processes of one host. None outlives this object, nor this process, even if that is killed outright.
+///
+/// A child may be a script around the real program. So once the job is being stopped, the *orphans* that
+/// children leave behind count as children too, unless they have started a session of their own, as a daemon
+/// does.
+///
 /// Make it on the main thread.
 class child_processes {
 public:
@@ -73,11 +81,18 @@ public:
   /// From now on this thread's signals come as events. `start` and `next_event` call it.
   void take_signals();
 
+  /// They have their usual effect again.
+  void release_signals();
+
   /// Only rank 0 gets standard input. Throws `errc::not_found` if the program cannot be run.
   pid_t start(int rank, const child_command& command);
 
   /// Whether no child runs, and every event has been taken.
-  [[nodiscard]] bool finished() const noexcept { return running_.empty() && events_.empty(); }
+  [[nodiscard]] bool finished() const noexcept {
+    return running_.empty() && orphans_.empty() && events_.empty();
+  }
+
+  [[nodiscard]] bool has_only_orphans() const noexcept { return running_.empty() && !orphans_.empty(); }
 
   [[nodiscard]] bool has_events() const noexcept { return !events_.empty(); }
   /// A child's last lines come before its exit.
@@ -94,6 +109,9 @@ public:
 
   void signal_all(int number);
 
+  /// Passes on a signal that stops the job, unless the terminal has. Orphans get it too, when they come.
+  void stop_all(own_signal signal);
+
   /// Returns when they are gone. Their exits give no events.
   void kill_all();
 
@@ -106,17 +124,25 @@ private:
     pid_t pid;
     bool is_error;
     descriptor pipe;
-    std::string unfinished;
+    line_cutter lines;
   };
 
   bool read_output(output& source);
   void close_output(output& source);
+  void add_line(const output& source, std::string text, bool is_redrawn);
+  void drain_outputs();
   void read_signals();
+  void adopt_orphans();
 
   sigset_t saved_mask_{};
   descriptor signals_;
   descriptor waker_;
   std::map<pid_t, int> running_;
+  std::set<pid_t> orphans_;
+  std::set<pid_t> inherited_;  // From the shell that has become this process, such as a `tee` for its output.
+  std::optional<time_point> interrupted_at_;
+  std::optional<own_signal> stop_;
+  bool has_failure_ = false;
   std::list<output> outputs_;
   std::deque<child_event> events_;
 };

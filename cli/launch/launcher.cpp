@@ -126,7 +126,7 @@ void launcher::stop_replacing() {
 void launcher::terminate() {
   stop_replacing();
   suspend_runs(home_);
-  children_.signal_all(SIGTERM);
+  children_.stop_all({SIGTERM, false});
 }
 
 void launcher::die_of(int number) {
@@ -200,7 +200,8 @@ void launcher::check_deadlines() {
       write_off(own);
     }
   }
-  if (std::ranges::all_of(running_, [](const auto& entry) { return entry.second.written_off; })) {
+  if (!running_.empty() &&
+      std::ranges::all_of(running_, [](const auto& entry) { return entry.second.written_off; })) {
     children_.signal_all(SIGKILL);
   }
 }

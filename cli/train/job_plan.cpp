@@ -197,8 +197,8 @@ proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const op
   job.set_consistency(to_string(explain_failure([] { return "--consistency"; },
                                                 [&] { return consistency::parse(flags.consistency); })));
   if (!flags.checkpoint.empty()) {
+    job.set_checkpoint(settled({flags.checkpoint}, files).folder);  // A host that joins may work elsewhere.
     check_checkpoint_folder(flags.checkpoint);
-    job.set_checkpoint(std::filesystem::absolute(flags.checkpoint));  // A host that joins may work elsewhere.
     job.set_checkpoint_every(flags.checkpoint_every);
     const auto settings = settings_of(flags, data.train, job.model());
     job.mutable_settings()->insert(settings.begin(), settings.end());

@@ -1,5 +1,6 @@
 // `troupe train --join`: it adds this host's processes to a job that another launcher has planned.
 
+#include <troupe/cli/output.hpp>
 #include <troupe/cli/train/job_plan.hpp>
 #include <troupe/cli/train/monitor.hpp>
 #include <troupe/cli/train/progress_display.hpp>
@@ -45,22 +46,27 @@ int join_training(const train_flags& given) {
   job.take_ranks(flags.trainers);
   start_workers(job, flags, data);
 
-  bool terminated = false;
+  int ending_signal = 0;
   std::optional<child_exit> failed;
   bool any_finished = false;
-  while (!outcome.ready() && (!job.children().finished() || (any_finished && !terminated))) {
+  while (!outcome.ready() && (!job.children().finished() || (any_finished && ending_signal == 0))) {
     const child_event event = job.next_event();
     std::ignore = job.take_notices();
     if (const auto* signal = std::get_if<own_signal>(&event)) {
-      signal->number == SIGTERM ? job.terminate() : job.die_of(signal->number);
-      terminated = true;
+      // Its processes hand their part over, which leaves a checkpoint if they are the last.
+      const bool is_first_interrupt = signal->number == SIGINT && ending_signal != SIGINT;
+      signal->number == SIGTERM || is_first_interrupt ? job.terminate() : job.die_of(signal->number);
+      ending_signal = signal->number;
     } else if (const auto* ended = std::get_if<child_exit>(&event)) {
       any_finished = any_finished || ended->succeeded();
       failed = ended->succeeded() ? failed : *ended;
     }
   }
-  if (terminated) {
-    job.die_of(SIGTERM);
+  if (ending_signal != 0) {
+    if (flags.json) {
+      progress_display::make(true, emit)->failed("this host was told to stop");
+    }
+    job.die_of(ending_signal);
   }
   // Its workers may have been a few heartbeats quicker to miss the head.
   const duration lead = node_access(job.home())->links().failure_timeout() / 5;
@@ -73,7 +79,7 @@ int join_training(const train_flags& given) {
   if (last.has_failure()) {
     throw from_proto(last.failure());
   }
-  progress_display::make(flags.json)->done(last);
+  progress_display::make(flags.json, emit)->done(last);
   return status_done;
 }
 

@@ -26,6 +26,8 @@ std::string joining(const proto::RunEvent::Seat& seat) {
 
 class json_display final : public progress_display {
 public:
+  explicit json_display(writer write) : write_{std::move(write)} {}
+
   void start(const job_outline& job, const proto::RunEvent& event) override {
     json nodes = json::array();
     for (const proto::RunEvent::Seat& seat : event.seats()) {
@@ -87,24 +89,22 @@ public:
            {"weights_sha256", report.weights_sha256()}});
   }
 
+  void failed(const std::string& reason) override { print({{"event", "failed"}, {"reason", reason}}); }
+
 private:
-  static void print(const json& event) {
-    emit(event.dump(-1, ' ', false, json::error_handler_t::replace) + "\n");
+  void print(const json& event) const {
+    write_(event.dump(-1, ' ', false, json::error_handler_t::replace) + "\n");
   }
 
+  writer write_;
   bool is_sync_ = true;
 };
 
 class text_display final : public progress_display {
 public:
-  explicit text_display(bool with_bar) : with_bar_{with_bar} {}
+  text_display(writer write, bool with_bar) : write_{std::move(write)}, with_bar_{with_bar} {}
 
-  ~text_display() override {
-    if (bar_shown_) {
-      std::ignore = std::fputs(erase_line, stdout);
-      std::ignore = std::fflush(stdout);
-    }
-  }
+  void pause() override { write_(std::exchange(bar_shown_, false) ? erase_line : ""); }
 
   void start(const job_outline& job, const proto::RunEvent& event) override {
     epochs_ = job.epochs;
@@ -158,7 +158,7 @@ public:
         (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80) - 1;
     const int cells = std::clamp(columns - static_cast<int>(before.size() + after.size()) - 2, 0, 40);
     const std::string filled(static_cast<std::size_t>(share * cells), '#');
-    emit(erase_line + fmt::format("{}[{:-<{}}]{}", before, filled, cells, after).substr(0, columns));
+    write_(erase_line + fmt::format("{}[{:-<{}}]{}", before, filled, cells, after).substr(0, columns));
     bar_shown_ = true;
   }
 
@@ -177,9 +177,10 @@ private:
   static constexpr const char* erase_line = "\r\x1b[K";
 
   void line(const std::string& text) {
-    emit((std::exchange(bar_shown_, false) ? erase_line : "") + text + "\n");
+    write_((std::exchange(bar_shown_, false) ? erase_line : "") + printable(text) + "\n");
   }
 
+  writer write_;
   bool with_bar_;
   bool is_sync_ = true;
   bool bar_shown_ = false;
@@ -190,11 +191,11 @@ private:
 
 }  // namespace
 
-std::unique_ptr<progress_display> progress_display::make(bool json) {
+std::unique_ptr<progress_display> progress_display::make(bool json, writer write) {
   if (json) {
-    return std::make_unique<json_display>();
+    return std::make_unique<json_display>(std::move(write));
   }
-  return std::make_unique<text_display>(isatty(STDOUT_FILENO) == 1);
+  return std::make_unique<text_display>(std::move(write), isatty(STDOUT_FILENO) == 1);
 }
 
 }  // namespace troupe::cli

@@ -4,6 +4,7 @@
 #include <troupe/messages/training.pb.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -23,8 +24,10 @@ struct job_outline {
 /// What `troupe train` shows on standard output. Every line is flushed at once.
 class progress_display {
 public:
+  using writer = std::function<void(const std::string&)>;
+
   /// JSON lines; or else plain lines, with a progress bar under them on a terminal.
-  [[nodiscard]] static std::unique_ptr<progress_display> make(bool json);
+  [[nodiscard]] static std::unique_ptr<progress_display> make(bool json, writer write);
 
   virtual ~progress_display() = default;
 
@@ -37,6 +40,12 @@ public:
   virtual void joined(const proto::RunEvent::Seat& seat) = 0;
   virtual void waiting(const job_outline& job, int trainers) = 0;
   virtual void done(const proto::TrainReport& report) = 0;
+
+  /// Takes the progress bar away, for a message on standard error.
+  virtual void pause() {}
+
+  /// The job is over, and not done. Standard error says so to people.
+  virtual void failed(const std::string& /*reason*/) {}
 };
 
 }  // namespace troupe::cli

@@ -4,10 +4,12 @@
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/data/weights_file.hpp>
 #include <troupe/cli/launch/launcher.hpp>
+#include <troupe/cli/output.hpp>
 #include <troupe/cli/train/job_plan.hpp>
 #include <troupe/cli/train/job_progress.hpp>
 #include <troupe/cli/train/monitor.hpp>
 #include <troupe/cli/train/progress_display.hpp>
+#include <troupe/cli/train/stop_requests.hpp>
 #include <troupe/cli/train/workers.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/failure.hpp>
@@ -101,6 +103,7 @@ job_outline outline_of(const launcher& job, const train_flags& flags, const prot
       outline.access_flags += fmt::format(" {} {}", flag, value);
     }
   }
+  outline.access_flags += flags.launch.settings.contains("--plain-text") ? " --plain-text" : "";
   for (const proto::Model::Parameter& entry : plan.model().parameters()) {
     outline.weights += array_spec{element_type::float32, {entry.shape().begin(), entry.shape().end()}}.size();
   }
@@ -119,7 +122,7 @@ std::optional<duration> wait_limit(launcher& job, const job_progress& progress,
 /// Shows what happens until a worker has the result, and returns that. Throws the first cause if the job
 /// fails.
 report follow(launcher& job, report_queue& reports, job_progress& progress, bool others_may_join,
-              int& ending_signal) {
+              stop_requests& stop) {
   std::optional<time_point> give_up_at;
   while (!progress.done() && (!give_up_at || std::chrono::steady_clock::now() < *give_up_at)) {
     // Taken first and shown last, so that none is shown before the director's word that led to it.
@@ -129,11 +132,7 @@ report follow(launcher& job, report_queue& reports, job_progress& progress, bool
     std::ranges::for_each(job.take_notices(), [&](const job_notice& notice) { progress.take(notice); });
     std::ranges::for_each(news, [&](const report& next) { progress.take(next); });
     if (const auto* signal = std::get_if<own_signal>(&event)) {
-      ending_signal = signal->number;
-      if (ending_signal != SIGTERM) {
-        fail(errc::cancelled, "the job was interrupted");
-      }
-      job.terminate();
+      stop.take(*signal);
     }
     if (const auto* ended = std::get_if<child_exit>(&event);
         ended != nullptr && WIFEXITED(ended->status) && WEXITSTATUS(ended->status) == status_head_silent) {
@@ -144,7 +143,7 @@ report follow(launcher& job, report_queue& reports, job_progress& progress, bool
     const bool deserted =
         job.children().finished() &&
         (progress.ended() ||
-         (!progress.started() && (ending_signal != 0 || (!others_may_join && !job.has_other_hosts()))));
+         (!progress.started() && (stop.signal() != 0 || (!others_may_join && !job.has_other_hosts()))));
     if (!give_up_at && (progress.failure() || deserted)) {
       const bool others_report = progress.ended() && !progress.failure() && job.has_other_hosts();
       give_up_at = std::chrono::steady_clock::now() + (others_report ? result_limit : blame_limit);
@@ -153,7 +152,7 @@ report follow(launcher& job, report_queue& reports, job_progress& progress, bool
   if (progress.done()) {
     return *progress.done();
   }
-  if (ending_signal != 0 && !progress.started() && !progress.failure()) {
+  if (stop.signal() != 0 && !progress.started() && !progress.failure()) {
     fail(errc::cancelled, "the run was stopped before it started");
   }
   const error cause = progress.failure().value_or(
@@ -188,9 +187,7 @@ void tell_outcome(launcher& job, const monitor_actor& monitor, proto::TrainRepor
   call(job.home(), monitor, std::move(last));
 }
 
-}  // namespace
-
-int train(const train_flags& flags) {
+int launch_training(const train_flags& flags) {
   const operator_registry operators = all_operators();
   checking_input([&] { check_flags(flags, operators); });
   if (!flags.launch.join.empty()) {
@@ -216,32 +213,33 @@ int train(const train_flags& flags) {
   call(job.home(), monitor, message<proto::TrainJob>{plan});
   start_workers(job, flags, data);
 
-  std::unique_ptr<progress_display> display = progress_display::make(flags.json);
+  stop_requests stop{job, !flags.checkpoint.empty()};
+  const std::unique_ptr<progress_display> display =
+      progress_display::make(flags.json, std::bind_front(&stop_requests::show, &stop));
   const job_outline outline = outline_of(job, flags, plan);
   job.children().take_signals();  // Whoever reads the first line may send one at once.
   if (ranks.trainers() == 0) {    // The run's director says so only once a trainer has come.
     display->waiting(outline, 0);
   }
   job_progress progress{outline, *display};
-  int ending_signal = 0;
   report last;
   try {
-    last = follow(job, reports, progress, others_may_join, ending_signal);
+    last = follow(job, reports, progress, others_may_join, stop);
   } catch (const error& cause) {
     *last.body.mutable_failure() = to_proto(cause);
     tell_outcome(job, monitor, last.body);
-    if (ending_signal == 0) {
-      throw;
+    if (stop.signal() != 0) {
+      stop.die(*display, cause);
     }
-    display.reset();
-    if (ending_signal == SIGTERM) {
-      fmt::print(stderr, "troupe: {}\n", cause.what());
-    }
-    job.die_of(ending_signal);
+    std::ignore = detail::attempt([&] { display->pause(); });
+    throw;
   }
   const array& weights = last.arrays.at(0);
   last.body.set_weights_sha256(sha256(weights.bytes()));
   tell_outcome(job, monitor, last.body);
+  if (std::error_code ignored; std::filesystem::is_other(flags.save, ignored)) {  // A pipe may never be read.
+    job.children().release_signals();
+  }
   if (!flags.save.empty()) {
     save_weights(flags.save, tensors_of(plan.model(), weights));
   }
@@ -250,6 +248,19 @@ int train(const train_flags& flags) {
     fail(errc::system, "training has finished, but its last checkpoint was not saved");
   }
   return status_done;
+}
+
+}  // namespace
+
+int train(const train_flags& flags) {
+  try {
+    return launch_training(flags);
+  } catch (const std::exception& cause) {
+    if (flags.json) {  // The first failure counts, and may be that of this output.
+      std::ignore = detail::attempt([&] { progress_display::make(true, emit)->failed(cause.what()); });
+    }
+    throw;
+  }
 }
 
 }  // namespace troupe::cli

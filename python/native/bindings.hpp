@@ -25,5 +25,6 @@ void bind_group(nb::module_& module);
 void bind_parameters(nb::module_& module);
 void bind_training(nb::module_& module);
 void bind_devices(nb::module_& module);
+void bind_loader_worker(nb::module_& module);
 
 }  // namespace troupe::python

@@ -45,7 +45,7 @@ void run_operators(const held_device& self, const std::vector<const operator_des
   std::vector<loan> loans;
   std::vector<binding> bindings;
   for (const auto& [name, values] : arrays) {
-    bindings.push_back({nb::str(name).c_str(), loans.emplace_back(borrow(values)).view});
+    bindings.push_back({name_in(name), loans.emplace_back(borrow(values)).view});
   }
   // The device works in the caller's memory, so the call must not end before it has.
   self.use([&](open_device& own) {

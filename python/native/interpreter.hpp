@@ -53,6 +53,9 @@ auto without_gil(const Work& work) {
     }
   }();
   drop_kept_objects();
+  if (!outcome && !raised && PyErr_CheckSignals() != 0) {  // A run that Ctrl-C has stopped raises it again.
+    raised.emplace();
+  }
   if (raised) {
     throw nb::python_error{*raised};
   }

@@ -28,4 +28,5 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_parameters(module);
   bind_training(module);
   bind_devices(module);
+  bind_loader_worker(module);
 }

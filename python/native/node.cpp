@@ -1,6 +1,8 @@
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/python/native/bindings.hpp>
 
+#include <cstdlib>
+
 namespace troupe::python {
 namespace {
 
@@ -15,7 +17,8 @@ node_options read_node_options(nb::handle given) {
       .connect_timeout = seconds_field(given, "connect_timeout"),
       .failure_timeout = seconds_field(given, "failure_timeout"),
       .metrics = field<std::string>(given, "metrics"),
-      .trace = field<std::string>(given, "trace")};
+      .trace = field<std::string>(given, "trace"),
+      .plain_text = field<bool>(given, "plain_text")};
   options.timeout = seconds_field(given, "timeout").value_or(options.timeout);
   if (const auto lane = field<std::optional<std::string>>(given, "lane")) {
     options.lane = choice<lane_choice>("lane", *lane, {"auto", "shm", "tcp", "caf"});
@@ -36,12 +39,33 @@ held_node join(nb::handle given) {
   })};
 }
 
-/// After a failure, rank 0 does not hold the job's head for the others.
-void leave(const held_node& self, bool failed) {
-  self.use([failed](node& home) {
+/// Python's exit functions are not told the exit status, and the C library's are.
+void hold_head_until_exit(node head) {
+  struct held_head {
+    node head;
+    pid_t process = getpid();
+  };
+  const auto release = [](int status, void* given) {
+    std::unique_ptr<held_head> held{static_cast<held_head*>(given)};
+    if (held->process != getpid()) {
+      std::ignore = held.release();
+      return;
+    }
+    const interruption hurry{[status] { return status != 0; }};
+    held.reset();
+  };
+  on_exit(release, new held_head{std::move(head)});
+}
+
+/// After a failure, rank 0 does not hold the job's head for the others. While Python is `exiting`, its exit
+/// status will tell.
+void leave(const held_node& self, bool failed, bool exiting) {
+  self.use([=](node& home) {
     std::optional<interruption> hurry;
     if (failed) {
       hurry.emplace([] { return true; });
+    } else if (std::optional<node> head = exiting ? node_core::of(home).take_held_head() : std::nullopt) {
+      hold_head_until_exit(std::move(*head));
     }
     node_core::of(home).leave();
   });

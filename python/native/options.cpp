@@ -42,10 +42,18 @@ std::optional<duration> seconds_field(nb::handle options, const char* name) {
              : std::nullopt;
 }
 
+std::string name_in(nb::handle given) {
+  std::string name;
+  if (!nb::try_cast(nb::str(given), name)) {
+    refuse("{} cannot be a name: a name is UTF-8", nb::repr(given).c_str());
+  }
+  return name;
+}
+
 std::vector<argument> read_arguments(nb::handle mapping) {
   std::vector<argument> arguments;
   for (const nb::handle key : mapping) {
-    const std::string name = nb::str(key).c_str();
+    const std::string name = name_in(key);
     nb::object value = mapping[key];
     if (nb::hasattr(value, "tolist")) {
       value = value.attr("tolist")();

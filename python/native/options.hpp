@@ -37,6 +37,9 @@ template <class Choice>
   return static_cast<Choice>(found - names.begin());
 }
 
+/// All of `str(given)`, with any NUL. Throws if it has a lone surrogate.
+[[nodiscard]] std::string name_in(nb::handle given);
+
 [[nodiscard]] duration to_duration(double seconds);
 [[nodiscard]] std::optional<duration> seconds_field(nb::handle options, const char* name);
 

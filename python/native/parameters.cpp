@@ -67,15 +67,14 @@ nb::tuple push_pull(const client_binding& self, const nb::list& gradients,
   std::vector<loan> loans;
   std::vector<gradient> given;
   for (const nb::handle entry : gradients) {
-    gradient& added =
-        given.emplace_back(nb::str(entry[0]).c_str(), loans.emplace_back(borrow(entry[1])).view);
+    gradient& added = given.emplace_back(name_in(entry[0]), loans.emplace_back(borrow(entry[1])).view);
     if (!entry[2].is_none()) {
       added.keys = loans.emplace_back(borrow(entry[2])).view.values<const std::uint64_t>();
     }
   }
   push_options options{.weight = weight, .id = id};
   for (const auto& [group, changes] : settings) {
-    options.settings.push_back({nb::str(group).c_str(), read_arguments(changes)});
+    options.settings.push_back({name_in(group), read_arguments(changes)});
   }
   const auto [outcome, values] = self.use([&](parameter_client& client, node& home) {
     const round_trip made = client.push_pull(given, names, options);

@@ -103,7 +103,7 @@ held_run start_run(const held_node& home, const nb::list& given, nb::handle sett
   std::vector<parameter> parameters;
   for (const nb::handle entry : given) {
     parameters.push_back(
-        {nb::str(entry[0]).c_str(), loans.emplace_back(borrow(entry[1])).view, read_optimizer(entry[2])});
+        {name_in(entry[0]), loans.emplace_back(borrow(entry[1])).view, read_optimizer(entry[2])});
   }
   const training_options options = read_training_options(settings);
   return held_run{home.use([&](node& own) {

@@ -51,22 +51,24 @@ class Node:
     def _adopt(self, dependant: Closable) -> None:
         self._dependants[dependant] = None
 
-    def _leave(self, *, failed: bool) -> None:
+    def _leave(self, *, failed: bool, exiting: bool = False) -> None:
         if self._process != os.getpid() or self not in open_nodes:
             return
         open_nodes.remove(self)
         try:
             for dependant in reversed(list(self._dependants)):
                 dependant.close()
-            self._native.leave(failed)
+            self._native.leave(failed, exiting)
         finally:
             self._native.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._leave(failed=kind is not None and kind is not SystemExit)
+    def __exit__(self, _kind: object, raised: BaseException | None, _traceback: object) -> None:
+        self._leave(
+            failed=raised.code not in (None, 0) if isinstance(raised, SystemExit) else raised is not None
+        )
 
 
 open_nodes: list[Node] = []
@@ -75,7 +77,7 @@ open_nodes: list[Node] = []
 @atexit.register
 def _leave_all() -> None:
     for node in reversed(open_nodes.copy()):
-        node._leave(failed=hasattr(sys, "last_value"))
+        node._leave(failed=hasattr(sys, "last_value"), exiting=True)
 
 
 def join(
@@ -86,6 +88,7 @@ def join(
     token: str = "",
     token_file: str | os.PathLike[str] = "",
     tls: str | os.PathLike[str] = "",
+    plain_text: bool = False,
     ports: str = "",
     lane: Literal["auto", "shm", "tcp", "caf"] | None = None,
     connect_timeout: float | None = None,
@@ -107,6 +110,7 @@ def join(
         token=token,
         token_file=os.fspath(token_file),
         tls=os.fspath(tls),
+        plain_text=plain_text,
         ports=ports,
         lane=lane,
         connect_timeout=connect_timeout,

@@ -17,20 +17,22 @@ constexpr std::uint32_t parcel_mark = std::uint32_t{1} << 31U;
 constexpr std::size_t large_parcel = std::size_t{32} << 10;
 
 /// If the peer can use the array in place, says where in the frame's last array header.
-void lend_in_place(lane& pipe, const segment_table& segments, const array& memory, proto::Frame& header) {
+void lend_in_place(segment_exchange& peer, const segment_table& segments, const array& memory,
+                   proto::Frame& header, std::vector<segment_loan>& loans) {
   const auto home = memory.size() > 0 ? segments.find(memory.bytes()) : nullptr;
   std::vector<std::uint64_t> freed;
-  if (home && pipe.share(home, freed)) {
+  if (home && peer.share(home, freed)) {
     proto::ArrayHeader& place = *header.mutable_arrays()->rbegin();
-    place.set_segment(home->id);
-    place.set_offset(memory.bytes().data() - home->memory.bytes().data());
+    place.set_segment(home->id());
+    place.set_offset(memory.bytes().data() - home->bytes().data());
     place.set_writable(array_sharing::is_writable(memory));
+    loans.emplace_back(home, memory.bytes());
   }
   header.mutable_freed_segments()->Add(freed.begin(), freed.end());
 }
 
 array borrow_in_place(lane& pipe, const proto::ArrayHeader& place, array_spec spec) {
-  const auto mapped = pipe.peer_segment(place.segment());
+  const auto mapped = pipe.segments() != nullptr ? pipe.segments()->peer_segment(place.segment()) : nullptr;
   const std::span bytes = mapped ? mapped->bytes() : std::span<std::byte>{};
   if (place.offset() > bytes.size() || std::cmp_greater(spec.size_bytes(), bytes.size() - place.offset())) {
     refuse("a lent {} lies outside the shared memory", to_string(spec));
@@ -42,11 +44,12 @@ array borrow_in_place(lane& pipe, const proto::ArrayHeader& place, array_spec sp
 }  // namespace
 
 std::size_t frame_writer::add(lane& pipe, const segment_table& segments, proto::Frame header,
-                              const google::protobuf::MessageLite* body, std::span<const array> arrays) {
+                              const google::protobuf::MessageLite* body, std::span<const array> arrays,
+                              std::vector<segment_loan>& loans) {
   for (const array& memory : arrays) {
     write_spec(memory.spec(), *header.add_arrays());
-    if (array_sharing::is_lent(memory)) {
-      lend_in_place(pipe, segments, memory, header);
+    if (array_sharing::is_lent(memory) && pipe.segments() != nullptr) {
+      lend_in_place(*pipe.segments(), segments, memory, header, loans);
     }
   }
   const std::size_t header_size = header.ByteSizeLong();
@@ -208,7 +211,7 @@ void frame_reader::read_head(lane& pipe) {
   frame_.body = {head + sizes_[0], sizes_[1]};
   next_array_ = 0;
   for (const std::uint64_t segment : frame_.header.freed_segments()) {
-    pipe.forget(segment);
+    pipe.segments() != nullptr ? pipe.segments()->forget(segment) : void();
   }
   for (const proto::ArrayHeader& entry : frame_.header.arrays()) {
     array_spec spec = read_spec(entry);

@@ -25,9 +25,11 @@ struct frame {
 
 class frame_writer {
 public:
-  /// Queues a frame, which keeps `arrays` alive until they are written. Throws if the body is too large.
+  /// Queues a frame, which keeps `arrays` alive until they are written. Those that the peer will use in place
+  /// are added to `loans`. Throws if the body is too large.
   std::size_t add(lane& pipe, const segment_table& segments, proto::Frame header,
-                  const google::protobuf::MessageLite* body, std::span<const array> arrays);
+                  const google::protobuf::MessageLite* body, std::span<const array> arrays,
+                  std::vector<segment_loan>& loans);
 
   /// Writes a parcel of `head` and `payload`, and queues a copy of what the lane does not take. Both return
   /// how many bytes the lane will carry.

@@ -3,12 +3,11 @@
 #include <troupe/messages/array.hpp>
 #include <troupe/messages/fail.hpp>
 #include <troupe/messages/wire.pb.h>
-#include <troupe/runtime/os/shared_memory.hpp>
+#include <troupe/runtime/lanes/segment_exchange.hpp>
 
 #include <cstddef>
 #include <span>
 #include <string_view>
-#include <vector>
 
 namespace troupe {
 
@@ -47,20 +46,8 @@ public:
   /// No events follow.
   virtual void close() {}
 
-  /// Whether the peer can use arrays from `segment_table::allocate` in place.
-  [[nodiscard]] virtual bool shares_memory() const { return false; }
-
-  /// Lets the peer map a segment, and returns whether it can. Adds to `freed` those that it should forget.
-  virtual bool share(const std::shared_ptr<const segment>& /*memory*/,
-                     std::vector<std::uint64_t>& /*freed*/) {
-    return false;
-  }
-
-  /// Null unless the peer has shared it.
-  [[nodiscard]] virtual std::shared_ptr<const mapping> peer_segment(std::uint64_t /*id*/) { return nullptr; }
-
-  /// The peer has freed one of its segments.
-  virtual void forget(std::uint64_t /*segment*/) {}
+  /// Null unless the peer can use arrays from `segment_table::allocate` in place.
+  [[nodiscard]] virtual segment_exchange* segments() { return nullptr; }
 };
 
 }  // namespace troupe

@@ -10,7 +10,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <map>
 
 namespace troupe {
 namespace {
@@ -33,7 +32,7 @@ struct ring {
   alignas(128) std::array<std::byte, ring_size> bytes;
 };
 
-class shm_lane final : public lane, private polled_source {
+class shm_lane final : public lane, private segment_exchange, private polled_source {
 public:
   shm_lane(const shm_context& context, descriptor socket, const descriptor& file, int side)
       : context_{context},
@@ -41,14 +40,14 @@ public:
         memory_{file},
         out_{ring_at(side)},
         in_{ring_at(1 - side)},
-        subscription_{context.home.descriptors()->watch(socket_.get(), [this] { read_socket(); }, false)} {
+        subscription_{context.home.descriptors()->watch(socket_.get(), [this] { receive_files(); }, false)} {
     context_.home.loop().add_source(*this);
   }
 
   ~shm_lane() override { context_.home.loop().remove_source(*this); }
 
   [[nodiscard]] std::string_view name() const override { return "shm"; }
-  [[nodiscard]] bool shares_memory() const override { return true; }
+  [[nodiscard]] segment_exchange* segments() override { return this; }
 
   std::size_t write(std::span<const std::byte> bytes) override {
     std::size_t taken = 0;
@@ -82,56 +81,7 @@ public:
 
   void drain() override { consume(); }
 
-  bool share(const std::shared_ptr<const segment>& memory, std::vector<std::uint64_t>& freed) override {
-    if (announced_.contains(memory->id)) {
-      return true;
-    }
-    std::erase_if(announced_, [&](const auto& entry) {
-      const auto alive = entry.second.lock();
-      const bool expired = !alive || alive->id != entry.first;
-      if (expired) {
-        freed.push_back(entry.first);
-      }
-      return expired;
-    });
-    const bool sent =
-        send_local(socket_, {reinterpret_cast<const char*>(&memory->id), sizeof memory->id}, memory->file);
-    if (sent) {
-      announced_.emplace(memory->id, memory);
-    }
-    return sent;
-  }
-
-  std::shared_ptr<const mapping> peer_segment(std::uint64_t id) override {
-    if (!borrowed_.contains(id)) {
-      read_socket();  // The descriptor was sent before anything that refers to it.
-    }
-    const auto found = borrowed_.find(id);
-    if (found == borrowed_.end()) {
-      return nullptr;
-    }
-    auto& [file, mapped] = found->second;
-    if (!mapped) {
-      if (!file) {
-        throw system_failure("taking a peer's shared memory",
-                             EMFILE);  // The kernel has dropped the descriptor.
-      }
-      mapped = std::make_shared<mapping>(std::exchange(file, {}));
-    }
-    return mapped;
-  }
-
-  void forget(std::uint64_t id) override {
-    read_socket();  // Its descriptor may not have been needed yet.
-    borrowed_.erase(id);
-  }
-
 private:
-  struct borrowed_segment {
-    descriptor file;  // Until it is mapped.
-    std::shared_ptr<mapping> mapped;
-  };
-
   ring& ring_at(int index) {
     if (memory_.bytes().size() != 2 * sizeof(ring)) {
       refuse("the shared memory of a lane has the wrong size");
@@ -154,11 +104,16 @@ private:
     }
   }
 
-  void read_socket() {
+  bool send_file(std::uint64_t id, const descriptor& file) override {
+    return send_local(socket_, {reinterpret_cast<const char*>(&id), sizeof id}, file);
+  }
+
+  /// The other packets are the bell.
+  void receive_files() override {
     while (auto packet = receive_local(socket_)) {
       if (std::uint64_t id = 0; packet->bytes.size() == sizeof id) {
         std::memcpy(&id, packet->bytes.data(), sizeof id);
-        borrowed_[id].file = std::move(packet->file);
+        accept_file(id, std::move(packet->file));
       }
     }
   }
@@ -209,8 +164,6 @@ private:
   std::uint64_t room_until_ = ring_size;
   std::uint64_t consumed_ = 0;
   bool blocked_ = false;
-  std::map<std::uint64_t, std::weak_ptr<const segment>> announced_;
-  std::map<std::uint64_t, borrowed_segment> borrowed_;
   poller::subscription subscription_;
 };
 

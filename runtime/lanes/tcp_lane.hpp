@@ -10,11 +10,13 @@ namespace troupe {
 
 /// The lane between hosts: a stream of its own, whose flow control is the kernel's. Large pieces go straight
 /// from the sender's memory and into the receiver's, and small ones are gathered to save system calls.
+/// Over a simulated stream that has segments, it stands in for the shm lane.
 class tcp_lane final : public lane {
 public:
   tcp_lane(std::unique_ptr<stream> connection, lane_events& events);
 
-  [[nodiscard]] std::string_view name() const override { return "tcp"; }
+  [[nodiscard]] std::string_view name() const override { return segments_ ? "shm" : "tcp"; }
+  [[nodiscard]] segment_exchange* segments() override { return segments_.get(); }
   std::size_t write(std::span<const std::byte> bytes) override;
   void flush() override;
   void drain() override;
@@ -25,6 +27,7 @@ private:
   std::size_t push(std::span<const std::byte> bytes);
 
   std::unique_ptr<stream> connection_;
+  std::shared_ptr<segment_exchange> segments_ = connection_->segments();
   lane_events& events_;
   std::vector<std::byte> gathered_;
   bool full_ = false;  // The stream has refused bytes, and has not called back since.

@@ -7,16 +7,24 @@
 
 namespace troupe {
 
-handshake::handshake(environment& home, link_role role, std::string secret, const tls_context* tls,
-                     std::uint64_t ticket)
-    : role_{role},
-      secret_{std::move(secret)},
-      tls_{tls},
-      mine_{.encrypts = static_cast<std::uint8_t>(tls != nullptr), .ticket = ticket} {
-  home.random_bytes(mine_.nonce);
-  if (role_ == link_role::acceptor) {
-    queue(std::as_bytes(std::span{&mine_, 1}));
+const tls_context& link_security::tls() {
+  if (certificates_) {
+    return *certificates_;
   }
+  return keyed_ ? *keyed_ : keyed_.emplace(tls_context::keyed_by(secret()));
+}
+
+handshake::handshake(environment& home, link_role role, link_security& security, std::uint64_t ticket)
+    : role_{role}, security_{security}, mine_{.ticket = ticket} {
+  home.random_bytes(mine_.nonce);
+}
+
+void handshake::greet(const stream& connection) {
+  mine_.terms = (security_.certificates() != nullptr ? has_certificates : 0) |
+                (connection.stays_on_host() ? 0 : leaves_host) |
+                (security_.allows_plain_text() ? allows_plain_text : 0);
+  queue(std::as_bytes(std::span{&mine_, 1}));
+  has_greeted_ = true;
 }
 
 handshake::proof handshake::proof_of(link_role prover) const {
@@ -27,7 +35,7 @@ handshake::proof handshake::proof_of(link_role prover) const {
   }
   text.append(reinterpret_cast<const char*>(mark_.data()), mark_.size());
   proof digest{};
-  if (HMAC(EVP_sha256(), secret_.data(), static_cast<int>(secret_.size()),
+  if (HMAC(EVP_sha256(), security_.secret().data(), static_cast<int>(security_.secret().size()),
            reinterpret_cast<const unsigned char*>(text.data()), text.size(),
            reinterpret_cast<unsigned char*>(digest.data()), nullptr) == nullptr) {
     fail(errc::system, "OpenSSL cannot compute HMAC-SHA256");
@@ -35,7 +43,7 @@ handshake::proof handshake::proof_of(link_role prover) const {
   return digest;
 }
 
-void handshake::check_greeting() {
+void handshake::check_greeting(const stream& connection) {
   stage_ = stage::securing;
   if (theirs_.magic != mine_.magic) {
     refuse("the other end is not a Troupe node");
@@ -43,19 +51,29 @@ void handshake::check_greeting() {
   if (theirs_.version != mine_.version) {
     refuse("the other end speaks protocol version {}, and this one {}", theirs_.version, mine_.version);
   }
-  if (theirs_.encrypts != mine_.encrypts) {
-    refuse("{} uses TLS, and {} does not; give --tls or TROUPE_TLS to all or to none",
-           tls_ != nullptr ? "this end" : "the other end", tls_ != nullptr ? "the other" : "this one");
-  }
   if (role_ == link_role::dialler) {
-    queue(std::as_bytes(std::span{&mine_, 1}));
+    greet(connection);
   }
+  const unsigned either = mine_.terms | theirs_.terms;
+  const unsigned both = mine_.terms & theirs_.terms;
+  const auto check_agreed = [&](unsigned term, const char* what, const char* how) {
+    if (const bool mine = (mine_.terms & term) != 0; (either & ~both & term) != 0) {
+      refuse("{} {}, and {} does not; give {} to all or to none", mine ? "this end" : "the other end", what,
+             mine ? "the other" : "this one", how);
+    }
+  };
+  check_agreed(has_certificates, "uses TLS certificates", "--tls or TROUPE_TLS");
+  if ((either & leaves_host) != 0) {
+    check_agreed(allows_plain_text, "asks for plain text", "--plain-text or TROUPE_PLAIN_TEXT");
+  }
+  encrypts_ =
+      (both & has_certificates) != 0 || ((either & leaves_host) != 0 && (both & allows_plain_text) == 0);
 }
 
 bool handshake::secure(std::unique_ptr<stream>& connection) {
-  if (tls_ != nullptr) {
+  if (encrypts_) {
     if (session_ == nullptr) {
-      std::unique_ptr<tls_stream> wrapped = tls_->wrap(std::move(connection), role_);
+      std::unique_ptr<tls_stream> wrapped = security_.tls().wrap(std::move(connection), role_);
       session_ = wrapped.get();
       connection = std::move(wrapped);
     }
@@ -83,6 +101,9 @@ void handshake::check_proof() {
 }
 
 bool handshake::exchange(std::unique_ptr<stream>& connection) {
+  if (role_ == link_role::acceptor && !has_greeted_) {
+    greet(*connection);
+  }
   while (!output_.empty() || stage_ != stage::done) {
     if (!output_.empty()) {
       // If the stream has ended, reading finds that out, and may find a TLS alert that says why.
@@ -106,7 +127,7 @@ bool handshake::exchange(std::unique_ptr<stream>& connection) {
       }
       received_ = (received_ + count) % part.size();
       if (received_ == 0) {
-        stage_ == stage::greeting ? check_greeting() : check_proof();
+        stage_ == stage::greeting ? check_greeting(*connection) : check_proof();
       }
     }
   }
@@ -116,7 +137,7 @@ bool handshake::exchange(std::unique_ptr<stream>& connection) {
 result<bool> handshake::advance(std::unique_ptr<stream>& connection) {
   result<bool> outcome = detail::attempt([&] { return exchange(connection); });
   if (!outcome && outcome.failure().code() == errc::lost_peer && role_ == link_role::dialler &&
-      stage_ == stage::proof) {
+      (stage_ == stage::proof || (stage_ == stage::securing && security_.certificates() == nullptr))) {
     return error{errc::lost_peer,
                  "it hung up during authentication; unless it has died, check that both ends have the same "
                  "secret, in TROUPE_TOKEN, --token-file or troupe/token in the config folder"};

@@ -8,7 +8,7 @@ link::link(link_context& context, std::unique_ptr<stream> connection, link_role 
     : context_{context},
       role_{role},
       connection_{std::move(connection)},
-      handshake_{context.home, role, context.job.secret, context.tls ? &*context.tls : nullptr, ticket} {}
+      handshake_{context.home, role, context.security, ticket} {}
 
 link::~link() {
   if (opening_timer_) {
@@ -254,16 +254,18 @@ void link::on_room() {
   }
 }
 
-void link::send(proto::Frame header, const google::protobuf::MessageLite* body,
-                std::span<const array> arrays) {
+std::vector<segment_loan> link::send(proto::Frame header, const google::protobuf::MessageLite* body,
+                                     std::span<const array> arrays) {
+  std::vector<segment_loan> loans;
   if (!closed_) {
     const bool was_congested = is_congested();
-    traffic_->sent_bytes += writer_.add(*lane_, context_.segments, std::move(header), body, arrays);
+    traffic_->sent_bytes += writer_.add(*lane_, context_.segments, std::move(header), body, arrays, loans);
     ++traffic_->sent_messages;
     if (!was_congested) {  // Else the lane calls when it has room.
       writer_.pump(*lane_);
     }
   }
+  return loans;
 }
 
 void link::send_parcel(parcel_office::box_id box, std::span<const std::byte> head,
@@ -281,9 +283,9 @@ void link::dismiss(const error& reason) {
   send(std::move(goodbye));
 }
 
-bool link::share(const std::shared_ptr<const segment>& memory) {
+bool link::share(const std::shared_ptr<segment>& memory) {
   std::vector<std::uint64_t> freed;
-  const bool shared = lane_->share(memory, freed);
+  const bool shared = shares_memory() && lane_->segments()->share(memory, freed);
   if (!freed.empty()) {
     proto::Frame notice;
     notice.set_kind(proto::Frame::NOTICE);

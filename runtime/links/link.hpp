@@ -13,6 +13,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 namespace troupe {
 
@@ -59,7 +60,7 @@ struct link_context {
   link_events& events;
   const proto::Member& self;
   job_settings& job;  ///< Links fill in its `id`.
-  std::optional<tls_context> tls;
+  link_security security;
   duration failure_timeout;                          ///< The head's, once there is a link to it.
   std::map<std::string_view, lane_traffic> traffic;  ///< By the name of the lane.
   std::set<int> ranks_that_left;
@@ -116,9 +117,10 @@ public:
   [[nodiscard]] const lane& pipe() const noexcept { return *lane_; }
   [[nodiscard]] const std::string& local_host() const noexcept { return local_host_; }
 
-  /// Does nothing once the link is closed. Throws if the message is too large.
-  void send(proto::Frame header, const google::protobuf::MessageLite* body = nullptr,
-            std::span<const array> arrays = {});
+  /// Does nothing once the link is closed. Throws if the message is too large. Gives the lent arrays that
+  /// the peer will use in place.
+  std::vector<segment_loan> send(proto::Frame header, const google::protobuf::MessageLite* body = nullptr,
+                                 std::span<const array> arrays = {});
 
   /// Never keeps a reference to the bytes. It copies those that have to wait, so hold back while congested.
   void send_parcel(parcel_office::box_id box, std::span<const std::byte> head,
@@ -128,11 +130,15 @@ public:
   /// Copies the lent arrays that still wait to be written, so that their memory may go.
   void copy_backlog() { writer_.copy_lent(); }
 
+  [[nodiscard]] bool shares_memory() const { return lane_->segments() != nullptr; }
+
   /// Lets the peer map a segment, and returns whether it can.
-  bool share(const std::shared_ptr<const segment>& memory);
+  bool share(const std::shared_ptr<segment>& memory);
 
   /// Null unless the peer has shared it. Valid until the next frame.
-  [[nodiscard]] const mapping* peer_segment(std::uint64_t id) { return lane_->peer_segment(id).get(); }
+  [[nodiscard]] const mapping* peer_segment(std::uint64_t id) {
+    return shares_memory() ? lane_->segments()->peer_segment(id).get() : nullptr;
+  }
 
   void close(const error& reason);
 

@@ -6,15 +6,8 @@ namespace troupe {
 
 link_table::link_table(environment& home, channel_factory& channels, const proto::Member& self,
                        job_settings& job, handlers events)
-    : context_{home,
-               channels,
-               segments_,
-               parcels_,
-               *this,
-               self,
-               job,
-               job.tls.empty() ? std::nullopt : std::optional<tls_context>{job.tls},
-               job.failure_timeout},
+    : context_{home, channels, segments_,          parcels_,           *this,
+               self, job,      link_security{job}, job.failure_timeout},
       handlers_{std::move(events)} {}
 
 std::string link_table::listen(const std::string& address) {

@@ -60,7 +60,7 @@ public:
   }
 
   [[nodiscard]] duration failure_timeout() const noexcept { return context_.failure_timeout; }
-  [[nodiscard]] const tls_context* tls() const noexcept { return context_.tls ? &*context_.tls : nullptr; }
+  [[nodiscard]] const tls_context* certificates() const { return context_.security.certificates(); }
   [[nodiscard]] const auto& traffic() const noexcept { return context_.traffic; }
   [[nodiscard]] std::uint64_t refused_connections() const noexcept { return refused_; }
   [[nodiscard]] segment_table& segments() noexcept { return segments_; }

@@ -5,6 +5,7 @@
 #include <troupe/runtime/links/tls.hpp>
 
 #include <openssl/err.h>
+#include <openssl/hmac.h>
 #include <openssl/ssl.h>
 #include <openssl/x509v3.h>
 
@@ -32,9 +33,12 @@ std::string take_openssl_error() {
 
 class openssl_stream final : public tls_stream {
 public:
-  openssl_stream(SSL_CTX& context, std::unique_ptr<stream> plain, link_role role,
-                 std::uint64_t records_per_key)
-      : plain_{std::move(plain)}, session_{SSL_new(&context), SSL_free}, records_per_key_{records_per_key} {
+  openssl_stream(SSL_CTX& context, std::shared_ptr<const tls_context::shared_key> key,
+                 std::unique_ptr<stream> plain, link_role role, std::uint64_t records_per_key)
+      : plain_{std::move(plain)},
+        key_{std::move(key)},
+        session_{SSL_new(&context), SSL_free},
+        records_per_key_{records_per_key} {
     BIO* bridge = session_ ? BIO_new(bridge_method()) : nullptr;
     if (bridge == nullptr) {
       fail(errc::system, "starting TLS: {}", take_openssl_error());
@@ -42,6 +46,13 @@ public:
     BIO_set_data(bridge, this);
     BIO_set_init(bridge, 1);
     SSL_set_bio(session_.get(), bridge, bridge);
+    if (key_ && role == link_role::dialler) {
+      SSL_set_psk_client_callback(session_.get(), offer_key);
+    } else if (key_) {
+      SSL_set_psk_server_callback(session_.get(), give_key);
+      SSL_set_verify(session_.get(), SSL_VERIFY_NONE,
+                     nullptr);  // With no certificate, it serves only the key's holders.
+    }
     role == link_role::dialler ? SSL_set_connect_state(session_.get()) : SSL_set_accept_state(session_.get());
   }
 
@@ -107,6 +118,19 @@ private:
       return made;
     }();
     return method;
+  }
+
+  /// Under TLS 1.3 OpenSSL uses a key from these two with SHA-256, and so with AES-128-GCM.
+  static unsigned give_key(SSL* session, const char* /*identity*/, unsigned char* target, unsigned room) {
+    const tls_context::shared_key& key =
+        *static_cast<openssl_stream*>(BIO_get_data(SSL_get_rbio(session)))->key_;
+    return room < key.size() ? 0 : static_cast<unsigned>(std::ranges::copy(key, target).out - target);
+  }
+
+  static unsigned offer_key(SSL* session, const char* /*hint*/, char* identity, unsigned identity_room,
+                            unsigned char* target, unsigned room) {
+    OPENSSL_strlcpy(identity, "troupe", identity_room);
+    return give_key(session, identity, target, room);
   }
 
   static int read_plain(BIO* bridge, char* target, std::size_t size, std::size_t* count) {
@@ -184,13 +208,14 @@ private:
       return make_error(errc::invalid_argument, "its TLS certificate is refused: {}",
                         X509_verify_cert_error_string(verdict));
     }
-    if (is_alert && !accepted_) {
+    if (is_alert && !accepted_ && !key_) {
       return make_error(errc::invalid_argument, "it has refused this node's TLS certificate: {}", reason);
     }
     return {errc::lost_peer, kind == SSL_ERROR_ZERO_RETURN ? "the connection was closed" : "TLS: " + reason};
   }
 
   std::unique_ptr<stream> plain_;
+  std::shared_ptr<const tls_context::shared_key> key_;
   std::unique_ptr<SSL, decltype(&SSL_free)> session_;
   std::uint64_t records_per_key_;
   std::uint64_t records_ = 0;
@@ -225,7 +250,7 @@ void check_own_certificate(SSL_CTX& context, const std::filesystem::path& file) 
 
 }  // namespace
 
-tls_context::tls_context(const std::filesystem::path& folder, std::uint64_t records_per_key)
+tls_context::tls_context(std::uint64_t records_per_key)
     : context_{SSL_CTX_new(TLS_method()), SSL_CTX_free}, records_per_key_{records_per_key} {
   SSL_CTX* context = context_.get();
   if (context == nullptr || SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) != 1 ||
@@ -236,13 +261,33 @@ tls_context::tls_context(const std::filesystem::path& folder, std::uint64_t reco
   // milliseconds.
   SSL_CTX_set1_groups_list(context, "X25519:P-256");
   ERR_clear_error();  // An OpenSSL that lacks them keeps its own.
+  // With a shared key no authority is known, so a peer that shows a certificate in its place is refused.
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, nullptr);
-  // A site's intermediate authority is trusted without its root, which would let in far more.
-  X509_VERIFY_PARAM_set_flags(SSL_CTX_get0_param(context), X509_V_FLAG_PARTIAL_CHAIN);
+  SSL_CTX_clear_options(context, SSL_OP_ALLOW_NO_DHE_KEX);
   SSL_CTX_set_num_tickets(context, 0);
-  SSL_CTX_set_mode(context, SSL_MODE_NO_AUTO_CHAIN);
   SSL_CTX_set_read_ahead(context, 1);
   SSL_CTX_set_default_read_buffer_len(context, read_buffer_size);
+}
+
+tls_context tls_context::keyed_by(std::string_view secret) {
+  constexpr std::string_view purpose = "troupe tls 1.3 pre-shared key";
+  const auto key = std::make_shared<shared_key>();
+  if (HMAC(EVP_sha256(), secret.data(), static_cast<int>(secret.size()),
+           reinterpret_cast<const unsigned char*>(purpose.data()), purpose.size(), key->data(),
+           nullptr) == nullptr) {
+    fail(errc::system, "starting TLS: {}", take_openssl_error());
+  }
+  tls_context made{default_records_per_key};
+  made.key_ = key;
+  return made;
+}
+
+tls_context::tls_context(const std::filesystem::path& folder, std::uint64_t records_per_key)
+    : tls_context{records_per_key} {
+  SSL_CTX* context = context_.get();
+  // A site's intermediate authority is trusted without its root, which would let in far more.
+  X509_VERIFY_PARAM_set_flags(SSL_CTX_get0_param(context), X509_V_FLAG_PARTIAL_CHAIN);
+  SSL_CTX_set_mode(context, SSL_MODE_NO_AUTO_CHAIN);
   SSL_CTX_set_default_passwd_cb(context, [](char*, int, int, void*) { return 0; });  // It would prompt.
 
   const auto load = [&](const char* name, const char* what, const auto& read) {
@@ -262,7 +307,7 @@ tls_context::tls_context(const std::filesystem::path& folder, std::uint64_t reco
 }
 
 std::unique_ptr<tls_stream> tls_context::wrap(std::unique_ptr<stream> plain, link_role role) const {
-  return std::make_unique<openssl_stream>(*context_, std::move(plain), role, records_per_key_);
+  return std::make_unique<openssl_stream>(*context_, key_, std::move(plain), role, records_per_key_);
 }
 
 }  // namespace troupe

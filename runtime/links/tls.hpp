@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <string_view>
 
 struct ssl_ctx_st;
 
@@ -25,9 +26,11 @@ public:
   [[nodiscard]] virtual session_mark mark() const = 0;
 };
 
-/// A node's certificate and key, and the authorities by which it checks its peers'.
+/// What a node shows in a TLS handshake and demands of its peers: certificates, or a key that both know.
 class tls_context {
 public:
+  using shared_key = std::array<unsigned char, 32>;
+
   static constexpr const char* authority_file = "ca.crt";
   static constexpr const char* certificate_file = "tls.crt";
   static constexpr const char* key_file = "tls.key";
@@ -39,10 +42,17 @@ public:
   explicit tls_context(const std::filesystem::path& folder,
                        std::uint64_t records_per_key = default_records_per_key);
 
+  /// With a pre-shared key that is derived from `secret`. Each session also exchanges keys of its own, so
+  /// traffic that was recorded stays closed to someone who learns the secret later.
+  [[nodiscard]] static tls_context keyed_by(std::string_view secret);
+
   [[nodiscard]] std::unique_ptr<tls_stream> wrap(std::unique_ptr<stream> plain, link_role role) const;
 
 private:
+  explicit tls_context(std::uint64_t records_per_key);
+
   std::shared_ptr<ssl_ctx_st> context_;
+  std::shared_ptr<const shared_key> key_;  // Null with certificates.
   std::uint64_t records_per_key_;
 };
 

@@ -70,7 +70,9 @@ private:
   void learn_size(int size) {
     roster_.resize(size);
     core().learn_size(size);
-    allow_links(size);
+    if (const std::string warning = allow_links(size); !warning.empty()) {
+      core().log(log_level::warning, warning, "membership");
+    }
   }
 
   void join(const proto::Join& request) {

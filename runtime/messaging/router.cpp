@@ -140,6 +140,11 @@ void router::answer(std::uint64_t call, result<caf::message> outcome, int from_r
     return;
   }
   const pending_call& pending = entry.mapped();
+  for (const segment_loan& lent : pending.loans) {
+    if (const result<void> recalled = detail::attempt([&] { lent.recall(); }); !recalled) {
+      outcome = recalled.failure();
+    }
+  }
   observe({}, from_rank, outcome);
   endpoint::backlog& load = pending.called->load;
   --load.calls;

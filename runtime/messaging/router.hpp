@@ -68,7 +68,7 @@ public:
   /// Hands a call to `target`, and fails it if that cannot be done.
   void route(endpoint& target, std::uint64_t call, caf::message content);
 
-  /// Does nothing if the call has had its answer.
+  /// Does nothing if the call has had its answer. Recalls its loans, unless the callee has replied.
   void answer(std::uint64_t call, result<caf::message> outcome, int from_rank);
 
   /// Records that an actor has ended, fails the calls to it, and tells its watchers.
@@ -110,7 +110,8 @@ private:
     const detail::message_codec* codec;
     std::size_t bytes;
     detail::patience limit;
-    actor_address routed_to;  // Zero while it waits behind a name.
+    actor_address routed_to;          // Zero while it waits behind a name.
+    std::vector<segment_loan> loans;  // Until the callee replies.
   };
 
   struct peer {

@@ -17,8 +17,8 @@ proto::Frame make_frame(proto::Frame::Kind kind, std::uint64_t actor, std::uint6
   return header;
 }
 
-void send_message(link& connection, const codec_table& codecs, proto::Frame header,
-                  const caf::message& content) {
+std::vector<segment_loan> send_message(link& connection, const codec_table& codecs, proto::Frame header,
+                                       const caf::message& content) {
   const detail::message_codec* codec = codecs.find(content);
   if (codec == nullptr) {
     refuse("only a troupe::message can travel between nodes");
@@ -26,7 +26,7 @@ void send_message(link& connection, const codec_table& codecs, proto::Frame head
   header.set_type(codec->name);
   const detail::open_message opened = codec->open(content);
   std::ranges::for_each(opened.arrays, array_sharing::freeze);
-  connection.send(std::move(header), opened.body, opened.arrays);
+  return connection.send(std::move(header), opened.body, opened.arrays);
 }
 
 }  // namespace
@@ -40,8 +40,12 @@ public:
     if (home == owner().peers_.end()) {  // Its node is being removed, and its own end is next.
       throw error{owner().lost_peers_.at(address().node)};
     }
-    send_message(*home->second.connection, owner().codecs_,
-                 make_frame(proto::Frame::CALL, address().actor, call), content);
+    std::vector<segment_loan> loans =
+        send_message(*home->second.connection, owner().codecs_,
+                     make_frame(proto::Frame::CALL, address().actor, call), content);
+    if (!loans.empty()) {
+      owner().calls_.at(call).loans = std::move(loans);
+    }
   }
 };
 
@@ -137,6 +141,9 @@ void router::on_frame(link& source, frame& received) {
   };
 
   if (header.kind() == proto::Frame::REPLY) {
+    if (const auto answered = calls_.find(header.call()); answered != calls_.end()) {
+      answered->second.loans.clear();
+    }
     answer(header.call(), content(), source.peer().rank());
   } else if (header.kind() == proto::Frame::WATCH) {
     watch_for(sender, header.actor());

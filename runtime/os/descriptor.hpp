@@ -30,6 +30,13 @@ public:
   [[nodiscard]] int get() const noexcept { return number_; }
   explicit operator bool() const noexcept { return number_ >= 0; }
 
+  /// For a file that was written: NFS may report a full disk only here.
+  void close(std::string_view activity) {
+    if (::close(std::exchange(number_, -1)) < 0) {
+      throw system_failure(activity);
+    }
+  }
+
 private:
   int number_ = -1;
 };

@@ -27,12 +27,21 @@ void make_folder_of(const path& file) {
   std::filesystem::create_directories(folder_of(file), ignored);
 }
 
-void write_all(const path& file, int flags, std::span<const std::byte> contents) {
-  const descriptor opened = open_file(file, O_WRONLY | flags);
+void write_to(const descriptor& opened, const path& file, std::span<const std::byte> contents) {
   while (!contents.empty()) {
     contents =
         contents.subspan(checked(::write(opened.get(), contents.data(), contents.size()), file.string()));
   }
+}
+
+void write_all(const path& file, int flags, std::span<const std::byte> contents) {
+  descriptor opened = open_file(file, O_WRONLY | flags);
+  write_to(opened, file, contents);
+  opened.close(file.string());
+}
+
+void sync_entry(const path& entry) {
+  checked(fsync(open_file(entry, O_RDONLY).get()), entry.string());
 }
 
 /// A POSIX lock works over NFS and is not inherited by a forked child, which might outlive its job. But it
@@ -43,6 +52,15 @@ struct process_locks {
 };
 
 }  // namespace
+
+path os_disk::resolve(const path& file) {
+  std::error_code failure;
+  path whole = std::filesystem::absolute(file, failure);
+  if (failure) {
+    throw system_failure(file.string(), failure.value());
+  }
+  return whole;
+}
 
 bool os_disk::exists(const path& file) {
   return access(file.c_str(), F_OK) == 0;
@@ -80,9 +98,17 @@ void os_disk::append(const path& file, std::span<const std::byte> contents) {
 }
 
 void os_disk::sync(const path& file) {
-  for (const path& entry : {file, folder_of(file)}) {
-    checked(fsync(open_file(entry, O_RDONLY).get()), entry.string());
-  }
+  sync_entry(file);
+  sync_entry(folder_of(file));
+}
+
+void os_disk::write_synced(const path& file, const std::function<void(const sink&)>& produce) {
+  make_folder_of(file);
+  descriptor opened = open_file(file, O_WRONLY | O_CREAT | O_TRUNC);
+  produce([&](std::span<const std::byte> piece) { write_to(opened, file, piece); });
+  checked(fsync(opened.get()), file.string());
+  opened.close(file.string());
+  sync_entry(folder_of(file));
 }
 
 void os_disk::rename(const path& from, const path& to) {

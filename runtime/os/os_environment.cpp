@@ -6,6 +6,7 @@
 // for a whole tick. A training loop that comes back every few hundred microseconds therefore never changes
 // threads, and its peers never need the kernel to wake it.
 
+#include <troupe/messages/spelling.hpp>
 #include <troupe/runtime/future_state.hpp>
 #include <troupe/runtime/os/offload_pool.hpp>
 #include <troupe/runtime/os/os_disk.hpp>
@@ -41,8 +42,8 @@ public:
 
   [[nodiscard]] process_info process() const override {
     std::array<char, HOST_NAME_MAX + 1> host{};
-    gethostname(host.data(), host.size() - 1);
-    return {.pid = getpid(), .host = host.data(), .processors = usable_processors()};
+    gethostname(host.data(), host.size());
+    return {.pid = getpid(), .host = printable(host.data()), .processors = own_processors()};
   }
 
   [[nodiscard]] troupe::disk& disk() override { return disk_; }
@@ -75,7 +76,11 @@ public:
   }
 
   std::shared_ptr<void> defer_termination(std::function<void()> on_request) override {
-    return defer_sigterm(poller_, std::move(on_request));
+    return defer_signal(poller_, SIGTERM, [tell = std::move(on_request)](bool /*again*/) { tell(); });
+  }
+
+  std::shared_ptr<void> defer_interrupt(const std::function<void(bool)>& on_request) override {
+    return defer_signal(poller_, SIGINT, on_request);
   }
 
   void start() override {

@@ -51,12 +51,18 @@ std::optional<int> cgroup_processors(const std::filesystem::path& root) {
   return tightest;
 }
 
-int usable_processors() {
+int processor_set::share(int alike, int processes) const {
+  const int bound = count / std::max(alike, 1);
+  return std::max(1, quota ? std::min(bound, *quota / std::max(processes, 1)) : bound);
+}
+
+processor_set own_processors() {
   cpu_set_t mask;
-  const int allowed = sched_getaffinity(0, sizeof mask, &mask) == 0
-                          ? CPU_COUNT(&mask)
-                          : static_cast<int>(std::thread::hardware_concurrency());
-  return std::max(1, std::min(allowed, cgroup_processors().value_or(allowed)));
+  if (sched_getaffinity(0, sizeof mask, &mask) != 0) {
+    return {static_cast<int>(std::thread::hardware_concurrency()), 0, cgroup_processors()};
+  }
+  const std::string_view bits{reinterpret_cast<const char*>(&mask), sizeof mask};
+  return {CPU_COUNT(&mask), std::hash<std::string_view>{}(bits), cgroup_processors()};
 }
 
 }  // namespace troupe

@@ -44,12 +44,19 @@ std::string to_address(const sockaddr* address, socklen_t size) {
   return make_address(host.data(), port.data());
 }
 
-std::string local_address(const descriptor& socket) {
+/// `read` is getsockname or getpeername.
+std::string address_of_end(const descriptor& socket, decltype(getsockname)* read) {
   sockaddr_storage storage{};
   auto* address = reinterpret_cast<sockaddr*>(&storage);
   socklen_t size = sizeof storage;
-  checked(getsockname(socket.get(), address, &size), "reading a socket's address");
+  if (read(socket.get(), address, &size) < 0) {
+    fail(errc::lost_peer, "reading a socket's address: {}", std::generic_category().message(errno));
+  }
   return to_address(address, size);
+}
+
+std::string local_address(const descriptor& socket) {
+  return address_of_end(socket, getsockname);
 }
 
 class tcp_stream final : public stream {
@@ -90,6 +97,12 @@ public:
   void on_ready(std::function<void()> callback) override { callback_ = std::move(callback); }
 
   [[nodiscard]] std::string local_host() const override { return host_of(local_address(socket_)); }
+
+  /// The kernel sends packets for the host's own addresses through loopback too.
+  [[nodiscard]] bool stays_on_host() const override {
+    const std::string peer = host_of(address_of_end(socket_, getpeername));
+    return is_loopback(peer) || peer.starts_with("[::ffff:127.") || peer == local_host();
+  }
 
 private:
   void adopt(descriptor opened) {

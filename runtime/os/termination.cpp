@@ -14,75 +14,107 @@ namespace troupe {
 namespace {
 
 /// A signal's handler belongs to the whole process, so all its nodes share this.
-struct sigterm_state {
+struct deferred_signal {
   std::mutex mutex;
   int holders = 0;
   struct sigaction earlier{};
   std::atomic<pid_t> owner = 0;
   std::atomic<int> bell = -1;  // An eventfd. It is never closed, since a handler may be about to ring it.
-  std::atomic<bool> requested = false;
+  std::atomic<int> arrivals = 0;
+  std::atomic<pid_t> first_sender = 0;
+  std::atomic<time_point> first_time{};
 };
 
-constinit sigterm_state sigterm;  // NOLINT(*-avoid-non-const-global-variables)
+deferred_signal& state_of(int number) {
+  static constinit deferred_signal termination;
+  static constinit deferred_signal interrupt;
+  return number == SIGINT ? interrupt : termination;
+}
 
-void note_sigterm(int number) {
+bool is_passed_on(int number, int arrivals) {
+  return number == SIGINT && arrivals > 1;
+}
+
+/// A signal for a process group comes once more from the launcher, which passes it on.
+int count_arrival(deferred_signal& state, pid_t sender) {
+  const time_point now = std::chrono::steady_clock::now();
+  if (state.arrivals == 0) {
+    state.first_sender = sender;
+    state.first_time = now;
+  } else if (sender != state.first_sender || now - state.first_time.load() < same_interrupt) {
+    return state.arrivals;
+  }
+  return ++state.arrivals;
+}
+
+void note_signal(int number, siginfo_t* details, void* /*context*/) {
   const int saved = errno;
-  if (getpid() == sigterm.owner) {
-    sigterm.requested = true;
-    eventfd_write(sigterm.bell, 1);
-  } else {  // A forked child has nothing to hand over.
-    sigaction(number, &sigterm.earlier, nullptr);
+  deferred_signal& state = state_of(number);
+  const bool is_owner = getpid() == state.owner;  // A forked child has nothing to hand over.
+  if (!is_owner || is_passed_on(number, count_arrival(state, details->si_pid))) {
+    sigaction(number, &state.earlier, nullptr);
     std::ignore = raise(number);
+  }
+  if (is_owner) {
+    eventfd_write(state.bell, 1);
   }
   errno = saved;
 }
 
-class sigterm_hold {
+class signal_hold {
 public:
-  sigterm_hold(poller& events, std::function<void()> on_request) {
-    const std::lock_guard lock{sigterm.mutex};
-    if (sigterm.bell < 0) {
-      sigterm.bell = checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd");
+  signal_hold(poller& events, int number, std::function<void(bool)> on_request) : number_{number} {
+    const std::lock_guard lock{state_.mutex};
+    if (state_.bell < 0) {
+      state_.bell = checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "making an eventfd");
     }
-    bell_ = descriptor{checked(fcntl(sigterm.bell, F_DUPFD_CLOEXEC, 0), "copying a descriptor")};
-    subscription_ = events.watch(
-        bell_.get(), [tell = std::move(on_request)] { sigterm.requested ? tell() : void(); }, false);
-    if (sigterm.holders++ == 0) {
-      sigterm.owner = getpid();
-      sigaction(SIGTERM, nullptr, &sigterm.earlier);
+    bell_ = descriptor{checked(fcntl(state_.bell, F_DUPFD_CLOEXEC, 0), "copying a descriptor")};
+    const auto on_bell = [number, tell = std::move(on_request)] {
+      if (const int arrivals = state_of(number).arrivals; arrivals > 0) {
+        tell(is_passed_on(number, arrivals));
+      }
+    };
+    subscription_ = events.watch(bell_.get(), on_bell, false);
+    if (state_.holders++ == 0) {
+      state_.owner = getpid();
+      sigaction(number, nullptr, &state_.earlier);
       struct sigaction own{};
-      own.sa_handler = sigterm.earlier.sa_handler == SIG_IGN ? SIG_IGN : note_sigterm;
-      own.sa_flags = SA_RESTART;
-      sigaction(SIGTERM, &own, nullptr);
+      own.sa_sigaction = note_signal;
+      own.sa_flags = SA_RESTART | SA_SIGINFO;
+      if (state_.earlier.sa_handler != SIG_IGN) {
+        sigaction(number, &own, nullptr);
+      }
     }
   }
 
-  ~sigterm_hold() {
-    const std::lock_guard lock{sigterm.mutex};
-    if (--sigterm.holders > 0) {
+  ~signal_hold() {
+    const std::lock_guard lock{state_.mutex};
+    if (--state_.holders > 0) {
       return;
     }
     // The program may have put in a handler of its own since.
-    if (struct sigaction now{}; sigaction(SIGTERM, nullptr, &now) == 0 && now.sa_handler == note_sigterm) {
-      sigaction(SIGTERM, &sigterm.earlier, nullptr);
+    if (struct sigaction now{}; sigaction(number_, nullptr, &now) == 0 && now.sa_sigaction == note_signal) {
+      sigaction(number_, &state_.earlier, nullptr);
     }
-    if (sigterm.requested.exchange(false)) {
-      kill(getpid(), SIGTERM);
+    if (const int arrivals = state_.arrivals.exchange(0); arrivals > 0 && !is_passed_on(number_, arrivals)) {
+      kill(getpid(), number_);
     }
   }
 
-  sigterm_hold(const sigterm_hold&) = delete;
-  sigterm_hold& operator=(const sigterm_hold&) = delete;
+  signal_hold(const signal_hold&) = delete;
+  signal_hold& operator=(const signal_hold&) = delete;
 
 private:
+  int number_;
+  deferred_signal& state_ = state_of(number_);
   descriptor bell_;
   poller::subscription subscription_;
 };
 
 }  // namespace
 
-std::shared_ptr<void> defer_sigterm(poller& events, std::function<void()> on_request) {
-  return std::make_shared<sigterm_hold>(events, std::move(on_request));
+std::shared_ptr<void> defer_signal(poller& events, int number, std::function<void(bool)> on_request) {
+  return std::make_shared<signal_hold>(events, number, std::move(on_request));
 }
 
 }  // namespace troupe

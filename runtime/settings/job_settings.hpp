@@ -40,6 +40,7 @@ struct job_settings {
 
   std::filesystem::path secret_file;  ///< Where the secret is from, unless it was given as such.
   std::filesystem::path tls;
+  bool plain_text = false;
   port_range ports;
   std::string metrics;
   std::filesystem::path trace;

@@ -17,6 +17,7 @@ namespace troupe {
 namespace {
 
 constexpr std::array<std::string_view, 4> lane_names{"auto", "shm", "tcp", "caf"};
+constexpr std::array<std::string_view, 2> switch_values{"0", "1"};
 
 /// The variables that are no settings. All but the first and the last are read by `place_in_job`.
 constexpr std::array other_variables{"TROUPE_TOKEN", "TROUPE_ADDRESS", "TROUPE_JOIN",       "TROUPE_JOB",
@@ -62,8 +63,12 @@ port_range parse_ports(std::string_view text) {
 constexpr std::array table{
     setting{"--token-file", "FILE", "Holds the job's secret [default: troupe/token in the config folder]",
             [](job_settings& job, const std::string& value) { job.secret_file = value; }},
-    setting{"--tls", "DIR", "Encrypt all links, with the ca.crt, tls.crt and tls.key there",
+    setting{"--tls", "DIR", "Demand certificates on all links: the ca.crt, tls.crt and tls.key there",
             [](job_settings& job, const std::string& value) { job.tls = std::filesystem::absolute(value); }},
+    setting{"--plain-text", "", "Do not encrypt links between hosts; every host must say so",
+            [](job_settings& job, const std::string& value) {
+              job.plain_text = parse_choice<bool>("value", switch_values, value);
+            }},
     setting{"--ports", "FIRST-LAST", "Where this host's processes listen, one each [default: any free ones]",
             [](job_settings& job, const std::string& value) { job.ports = parse_ports(value); }},
     setting{"--lane", "LANE", "How arrays travel: auto, shm, tcp or caf [default: auto]",
@@ -132,6 +137,9 @@ job_settings read_both(const named_values& variables, const named_values& given,
   job_settings job;
   apply_all(job, variables, &setting::variable, value_of(variables, "TROUPE_TOKEN"));
   apply_all(job, given, name_of, secret);
+  if (job.plain_text && !job.tls.empty()) {
+    refuse("--plain-text and --tls exclude each other, as do their variables and options");
+  }
   if (!job.secret_file.empty()) {
     job.secret = read_secret(job.secret_file);
   }
@@ -180,6 +188,7 @@ job_settings read_settings(const named_values& variables, const node_options& op
   // A node reads `lane` and `log` from its options itself, since they also hold in a simulation.
   const named_values given{{"token_file", options.token_file},
                            {"tls", options.tls},
+                           {"plain_text", options.plain_text ? "1" : ""},
                            {"ports", options.ports},
                            {"connect_timeout", seconds(options.connect_timeout)},
                            {"failure_timeout", seconds(options.failure_timeout)},

@@ -22,7 +22,7 @@ using named_values = std::map<std::string, std::string, std::less<>>;
 
 struct setting {
   std::string_view flag;  ///< With its dashes.
-  std::string_view kind;  ///< Such as SECONDS.
+  std::string_view kind;  ///< Such as SECONDS. Empty for a flag with no value, whose variable is 0 or 1.
   std::string_view help;
   void (*apply)(job_settings& job, const std::string& value);
 

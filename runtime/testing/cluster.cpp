@@ -29,7 +29,9 @@ struct cluster::state {
                                              .secret = "simulated",
                                              .rank = launcher_rank,
                                              .size = options.nodes,
-                                             .failure_timeout = options.failure_timeout})} {}
+                                             .failure_timeout = options.failure_timeout})} {
+    sim->network.shares_memory = options.shared_memory;
+  }
 
   ~state() {
     sim->shut_down();

@@ -49,6 +49,10 @@ struct cluster_options {
   duration failure_timeout = std::chrono::seconds{10};
   /// A run that takes more tasks and events than this fails.
   std::int64_t max_events = 100'000'000;
+
+  /// The nodes use each other's arrays in place, as over the shm lane. Then a frozen node's stores come late,
+  /// and a node that ends frees memory which others have mapped.
+  bool shared_memory = false;
 };
 
 /// Nodes that run the production actors over a virtual clock, network and disk. The seed decides every order,

@@ -68,7 +68,7 @@ public:
 
   [[nodiscard]] time_point now() const override { return home_->world.now(); }
   [[nodiscard]] process_info process() const override {
-    return {pid_, virtual_network::host_name(rank_), 1, true};
+    return {pid_, virtual_network::host_name(rank_), {}, true};
   }
   [[nodiscard]] virtual_disk& disk() override { return disk_; }
   [[nodiscard]] bool halted() const override { return state_.halted; }

@@ -1,5 +1,8 @@
 #include <troupe/messages/fail.hpp>
+#include <troupe/runtime/lanes/segment_exchange.hpp>
 #include <troupe/runtime/testing/virtual_network.hpp>
+
+#include <fcntl.h>
 
 #include <algorithm>
 #include <deque>
@@ -14,6 +17,23 @@ constexpr duration least_latency = 10us;
 constexpr duration usual_jitter = 100us;
 constexpr duration rare_jitter = 2ms;
 constexpr std::size_t rarity = 32;
+
+/// One end's segments. They are real ones, so a store through a stale mapping lands where it would on a host.
+class virtual_segments final : public segment_exchange {
+public:
+  std::weak_ptr<virtual_segments> peer;
+
+private:
+  bool send_file(std::uint64_t id, const descriptor& file) override {
+    if (const auto other = peer.lock()) {
+      other->accept_file(id,
+                         descriptor{checked(fcntl(file.get(), F_DUPFD_CLOEXEC, 0), "copying a descriptor")});
+    }
+    return true;
+  }
+
+  void receive_files() override {}
+};
 
 }  // namespace
 
@@ -44,6 +64,7 @@ struct virtual_network::stream_end : std::enable_shared_from_this<stream_end> {
   std::shared_ptr<stream_end> peer;  // Null once this end is closed.
   std::deque<std::function<void(stream_end&)>> on_the_way;
   std::deque<std::byte> received;
+  std::shared_ptr<virtual_segments> segments;
   std::optional<error> ended;
   std::function<void()> on_ready;
   bool open = true;
@@ -58,6 +79,7 @@ public:
   ~stream_handle() override {
     network_.close(*end_);
     end_->on_ready = nullptr;
+    end_->segments.reset();
   }
 
   result<std::size_t> read(std::span<std::byte> target) override {
@@ -93,6 +115,8 @@ public:
 
   void on_ready(std::function<void()> callback) override { end_->on_ready = std::move(callback); }
   [[nodiscard]] std::string local_host() const override { return host_name(end_->where.host); }
+  [[nodiscard]] bool stays_on_host() const override { return true; }  // And TLS could not be replayed.
+  [[nodiscard]] std::shared_ptr<segment_exchange> segments() override { return end_->segments; }
 
 private:
   virtual_network& network_;
@@ -136,6 +160,12 @@ std::unique_ptr<stream> virtual_network::connect(place from, const std::string& 
   const auto far = std::make_shared<stream_end>(to, from.host, buffer);
   near->peer = far;
   far->peer = near;
+  if (shares_memory) {
+    near->segments = std::make_shared<virtual_segments>();
+    far->segments = std::make_shared<virtual_segments>();
+    near->segments->peer = far->segments;
+    far->segments->peer = near->segments;
+  }
   ends_.insert(ends_.end(), {near, far});
   send(far, [this, address](stream_end& arrived) {
     arrived.where.process->home.loop().post([this, address, end = arrived.shared_from_this()] {

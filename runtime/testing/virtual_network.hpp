@@ -39,6 +39,9 @@ public:
   /// Adds to the time that bytes take between two hosts, until `until`.
   void delay(int first, int second, duration extra, time_point until);
 
+  /// Whether the ends of new streams can map each other's segments.
+  bool shares_memory = false;
+
 private:
   struct stream_end;
   class stream_handle;

@@ -1,3 +1,4 @@
+#include <troupe/messages/spelling.hpp>
 #include <troupe/runtime/watch/log.hpp>
 
 #include <fmt/chrono.h>
@@ -18,7 +19,7 @@ void write_log(log_level level, int rank, std::string_view actor, std::string_vi
       log_level_names.at(static_cast<std::size_t>(level)),
       rank < 0 ? "launcher" : fmt::format("rank {}", rank), actor.empty() ? "" : ", ", actor, text);
   std::ranges::replace(line, '\n', ' ');
-  line += '\n';
+  line = printable(line) + '\n';
   std::ignore = std::fwrite(line.data(), 1, line.size(), stderr);  // A full or closed log stops no job.
 }
 

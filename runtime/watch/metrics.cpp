@@ -109,7 +109,7 @@ void serve_metrics(node_core& head) {
         });
   };
   const http_endpoint& endpoint = head.service<std::optional<http_endpoint>>().emplace(
-      *head.home(), head.job().metrics, head.links().tls(),
+      *head.home(), head.job().metrics, head.links().certificates(),
       http_endpoint::page{"/metrics", "text/plain; version=0.0.4; charset=utf-8", render});
   head.log(log_level::info, "metrics are served on " + endpoint.address(), "observer");
 }

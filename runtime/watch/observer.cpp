@@ -1,3 +1,4 @@
+#include <troupe/runtime/address.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/messaging/addresses.hpp>
@@ -88,7 +89,8 @@ private:
     job.body.mutable_missing()->Add(core_.missing.ranks.begin(), core_.missing.ranks.end());
     job.body.set_missing_hosts(core_.missing.hosts);
     job.body.set_lost(core_.members_lost());
-    job.body.set_encrypted(!core_.job().tls.empty());
+    job.body.set_encrypted(!core_.job().tls.empty() ||
+                           !(core_.job().plain_text || is_loopback(host_of(core_.job().address))));
     job.body.set_refused_connections(core_.self().rank() < 0 ? core_.links().refused_connections() : 0);
     diagnose(job.body);
     for (const auto& call : std::exchange(askers_, {})) {

@@ -102,7 +102,8 @@ def test_a_disk_that_takes_no_more_is_reported_and_training_goes_on(finished):
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 
     done = run(TROUPE, "train", "--json", "--lane", "tcp", *flags, preexec_fn=limit_files)
-    assert json.loads(done.stdout.splitlines()[-1])["weights_sha256"] == expected
+    finished, failed = map(json.loads, done.stdout.splitlines()[-2:])
+    assert (finished["weights_sha256"], failed["event"]) == (expected, "failed")
     assert "saving the checkpoint of step 9" in done.stderr
     assert "its last checkpoint was not saved" in done.stderr
     assert done.returncode == 1
@@ -155,11 +156,11 @@ def test_a_node_that_sees_another_folder_is_found_at_the_start(tmp_path):
         "--",
         "sh",
         "-c",
-        f"cd $TROUPE_RANK; exec {program('test_saver')} saved",
+        f"cd $TROUPE_RANK; exec {program('test_saver')} /proc/self/cwd/saved",
         cwd=tmp_path,
     )
     assert done.returncode == 1
-    assert "the shard on rank 1 does not see the same folder saved" in done.stderr
+    assert "the shard on rank 1 does not see the same folder /proc/self/cwd/saved" in done.stderr
 
 
 def test_export_gives_the_weights_that_were_hashed(finished, tmp_path):
@@ -195,3 +196,27 @@ def test_export_merges_the_rows_of_all_shards_by_key(tmp_path):
     np.testing.assert_array_equal(tensors["table.keys"], np.arange(300_000))
     np.testing.assert_array_equal(tensors["table"], -np.arange(300_000 * 5).reshape(-1, 5))
     np.testing.assert_array_equal(tensors["half"], np.full(5000, 1.5, "f2"), strict=True)
+
+
+def test_saved_weights_keep_the_mode_and_the_link_of_the_file_that_they_replace(blobs, tmp_path):
+    for mode in (0o600, 0o664, 0o444):
+        (file := tmp_path / f"{mode:o}").touch()
+        file.chmod(mode)
+        train("--data", blobs, "--epochs", 0, "--save", file)
+        assert (file.stat().st_mode & 0o777, file.stat().st_size > 0) == (mode, True)
+    (link := tmp_path / "link").symlink_to("to come")
+    train("--data", blobs, "--epochs", 0, "--save", link)
+    assert link.is_symlink()
+    assert (tmp_path / "to come").read_bytes() == file.read_bytes()
+
+
+def test_a_checkpoint_that_cannot_be_read_is_not_called_damaged(finished):
+    flags, folder, digest = finished
+    file = folder / "step-000000000012/shard-00000.safetensors"
+    aside = file.rename(folder / "aside")
+    file.symlink_to(file.name)  # It cannot be opened, even by root.
+    done = run(TROUPE, "train", *flags)
+    assert (done.returncode, "reading the checkpoint" in done.stderr) == (1, True)
+    aside.replace(file)
+    events = train(*flags)
+    assert (events[0]["step"], events[-1]["weights_sha256"]) == (12, digest)

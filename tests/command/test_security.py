@@ -6,17 +6,19 @@ import random
 import socket
 import ssl
 import stat
+import sys
 import threading
 from pathlib import Path
 
 import pytest
 from commands import TROUPE, finish, line_with, program, refusal, run, status, variables, weights_hash
+from namespaces import hosts
 
 MEMBER = program("test_member")
 JOB = ("--epochs", 1, "--batch", 512)
 
 
-def greeting(encrypts, version=1):
+def greeting(encrypts, version=2):
     return b"TROUPE" + version.to_bytes(2, "little") + bytes([encrypts]) + bytes(39)
 
 
@@ -67,7 +69,7 @@ def test_strangers_are_dropped_and_the_job_goes_on(start, certs, encrypted):
         b"\xff" * 64,
         greeting(encrypted) + b"\xff" * 64,
         greeting(encrypted) + b"\x16\x03\x03\xff\xff" + bytes(64),
-        greeting(encrypted, version=2),
+        greeting(encrypted, version=1),
         greeting(not encrypted),
     ]
     with contextlib.ExitStack() as stack:
@@ -145,7 +147,7 @@ def test_certs_keeps_its_authority_and_replaces_nothing(certs):
     assert not (certs / "b").exists()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [2, 1])
 def test_the_secret_does_not_cross_the_wire_and_another_version_is_named(version):
     heard = []
 
@@ -160,9 +162,9 @@ def test_the_secret_does_not_cross_the_wire_and_another_version_is_named(version
         address = f"127.0.0.1:{server.getsockname()[1]}"
         done = run(TROUPE, "run", "--join", address, "--", MEMBER, env=variables(TROUPE_TOKEN="swordfish"))
         thread.join()
-    assert len(heard[0]) == (80 if version == 1 else 0)
+    assert len(heard[0]) == (80 if version == 2 else 0)
     assert b"swordfish" not in heard[0]
-    assert ("same secret" if version == 1 else "speaks protocol version 2, and this one 1") in done.stderr
+    assert ("same secret" if version == 2 else "speaks protocol version 1, and this one 2") in done.stderr
 
 
 def test_the_users_secret_is_made_once_kept_private_and_shown_nowhere(start, config):
@@ -200,3 +202,44 @@ def test_a_job_on_one_host_needs_no_home():
     assert (
         "needs a secret" in run(TROUPE, "run", "--listen", "127.0.0.1:0", "--", MEMBER, env=homeless).stderr
     )
+
+
+# Says whether a packet on its host's link has had the job's name in it, once its input has ended.
+SNIFFER = """
+import select, socket, sys
+tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))
+tap.bind(("eth0", 0))
+print("ready", flush=True)
+packets = []
+while tap in select.select([tap, sys.stdin], [], [])[0]:
+    packets.append(tap.recv(1 << 16))
+print(len(packets) > 10, any(b"a-telling-name" in packet for packet in packets))
+"""
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_the_wire_between_hosts_is_unreadable_unless_both_ask_for_plain_text(start, plain):
+    with hosts(2) as (first, second):
+        sniffer = start(*first.enter, sys.executable, "-c", SNIFFER, stdin=-1)
+        sniffer.stdout.readline()
+        address, own, other = (
+            f"{first.address}:7000",
+            ["--plain-text"] * plain,
+            ["--plain-text"] * (not plain),
+        )
+        named = variables(TROUPE_JOB="a-telling-name")
+        head = start(
+            *first.enter, TROUPE, "run", "--hosts", 2, "--listen", address, *own, "--", MEMBER, env=named
+        )
+        line_with(head.stderr, "waiting at")
+        assert status(address, *own, enter=second.enter)["tls"] is not plain
+        assert "asks for plain text" in run(*second.enter, TROUPE, "status", address, *other).stderr
+        guess = run(*second.enter, TROUPE, "status", address, *own, env=variables(TROUPE_TOKEN="a guess"))
+        assert "same secret" in guess.stderr
+        assert run(*second.enter, TROUPE, "run", "--join", address, *own, "--", MEMBER).returncode == 0
+        finish(head)
+        assert finish(sniffer) == f"True {plain}\n"
+
+
+def test_plain_text_and_certificates_exclude_each_other(certs):
+    assert "exclude each other" in refusal("run", "--plain-text", "--tls", certs, "--", "true")

@@ -210,4 +210,4 @@ def test_the_manual_lists_every_setting():
     header = (ROOT / "runtime/node.hpp").read_text()
     for flag, variable, option in rows:
         assert (variable, option) == ("TROUPE_" + option.upper(), flag[2:].replace("-", "_"))
-        assert f" {option};" in header
+        assert re.search(rf" {option}( = false)?;", header)

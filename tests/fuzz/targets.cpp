@@ -41,6 +41,7 @@ public:
   result<std::size_t> write(std::span<const std::byte> source) override { return source.size(); }
   void on_ready(std::function<void()> /*callback*/) override {}
   [[nodiscard]] std::string local_host() const override { return {}; }
+  [[nodiscard]] bool stays_on_host() const override { return true; }
 
 private:
   std::string_view rest_;
@@ -48,10 +49,12 @@ private:
 
 void fuzz_handshake(std::string_view input) {
   static const auto home = make_os_environment();
+  const job_settings job{.secret = "a secret"};
+  link_security security{job};
   result<bool> outcome = false;
   for (const link_role role : {link_role::dialler, link_role::acceptor}) {
     std::unique_ptr<stream> connection = std::make_unique<recorded_stream>(input);
-    handshake own{*home, role, "a secret", nullptr};
+    handshake own{*home, role, security};
     outcome = own.advance(connection);
     demand(!own.succeeded(), "a stranger has passed the handshake");
   }
@@ -59,15 +62,18 @@ void fuzz_handshake(std::string_view input) {
 }
 
 /// Its peer has shared one page, as segment 1.
-class silent_lane final : public lane {
+class silent_lane final : public lane, private segment_exchange {
 public:
+  silent_lane() { accept_file(1, make_memory_file(4096)); }
+
   [[nodiscard]] std::string_view name() const override { return "silent"; }
   std::size_t write(std::span<const std::byte> bytes) override { return bytes.size(); }
   void flush() override {}
-  [[nodiscard]] std::shared_ptr<const mapping> peer_segment(std::uint64_t id) override {
-    static const auto page = std::make_shared<const mapping>(make_memory_file(4096));
-    return id == 1 ? page : nullptr;
-  }
+  [[nodiscard]] segment_exchange* segments() override { return this; }
+
+private:
+  bool send_file(std::uint64_t /*id*/, const descriptor& /*file*/) override { return false; }
+  void receive_files() override {}
 };
 
 /// All that the frames hold, and then the refusal, if there is one.
@@ -97,7 +103,7 @@ void fuzz_frames(std::string_view input) {
 }
 
 void fuzz_array_file(std::string_view input) {
-  cli::array_file file{file_with(input)};
+  cli::array_file file{{.file = file_with(input)}};
   file.read_into(array::allocate({element_type::float32, file.spec().shape}).writable());
 }
 

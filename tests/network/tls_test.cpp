@@ -33,7 +33,7 @@ using byte_queue = std::deque<std::byte>;
 /// It holds less than a TLS record, so that most writes have to be tried again.
 class narrow_stream final : public stream {
 public:
-  narrow_stream(byte_queue& in, byte_queue& out) : in_{in}, out_{out} {}
+  narrow_stream(byte_queue& in, byte_queue& out, bool is_local) : in_{in}, out_{out}, is_local_{is_local} {}
 
   result<std::size_t> read(std::span<std::byte> target) override {
     const auto count = std::min(std::ssize(target), std::ssize(in_));
@@ -50,17 +50,21 @@ public:
 
   void on_ready(std::function<void()> /*callback*/) override {}
   [[nodiscard]] std::string local_host() const override { return {}; }
+  [[nodiscard]] bool stays_on_host() const override { return is_local_; }
 
 private:
   byte_queue& in_;
   byte_queue& out_;
+  bool is_local_;
 };
 
 struct narrow_wire {
+  bool near_sees_loopback = false;
+  bool far_sees_loopback = false;
   byte_queue there;
   byte_queue back;
-  std::unique_ptr<stream> near = std::make_unique<narrow_stream>(back, there);
-  std::unique_ptr<stream> far = std::make_unique<narrow_stream>(there, back);
+  std::unique_ptr<stream> near = std::make_unique<narrow_stream>(back, there, near_sees_loopback);
+  std::unique_ptr<stream> far = std::make_unique<narrow_stream>(there, back, far_sees_loopback);
 };
 
 void pass_on(stream& from, stream& to, std::size_t most = 256) {
@@ -71,11 +75,14 @@ void pass_on(stream& from, stream& to, std::size_t most = 256) {
 }
 
 /// Returns whether both ends have succeeded.
-bool shake_hands(const tls_context& tls, std::unique_ptr<stream>& near, std::unique_ptr<stream>& far,
-                 const std::function<void(int)>& between) {
+bool shake_hands(
+    const job_settings& near_job, const job_settings& far_job, std::unique_ptr<stream>& near,
+    std::unique_ptr<stream>& far, const std::function<void(int)>& between = [](int) {}) {
   const auto home = make_os_environment();
-  handshake dialler{*home, link_role::dialler, "a secret", &tls};
-  handshake acceptor{*home, link_role::acceptor, "a secret", &tls};
+  link_security near_security{near_job};
+  link_security far_security{far_job};
+  handshake dialler{*home, link_role::dialler, near_security};
+  handshake acceptor{*home, link_role::acceptor, far_security};
   for (int round = 0; round < 20; ++round) {
     acceptor.advance(far).value();
     dialler.advance(near).value();
@@ -84,12 +91,23 @@ bool shake_hands(const tls_context& tls, std::unique_ptr<stream>& near, std::uni
   return dialler.succeeded() && acceptor.succeeded();
 }
 
+bool is_readable(narrow_wire& wire) {
+  const std::span secret = std::as_bytes(std::span{"the weights"});
+  BOOST_TEST(wire.near->write(secret).value() == secret.size());
+  return !std::ranges::search(wire.there, secret).empty();
+}
+
 BOOST_FIXTURE_TEST_SUITE(tls_test, certificates)
 
 BOOST_AUTO_TEST_CASE(bytes_cross_whole_and_unreadable_while_keys_change) {
   const tls_context tls{folder, 3};
   narrow_wire wire;
-  BOOST_TEST_REQUIRE(shake_hands(tls, wire.near, wire.far, [](int) {}));
+  wire.near = tls.wrap(std::move(wire.near), link_role::dialler);
+  wire.far = tls.wrap(std::move(wire.far), link_role::acceptor);
+  for (bool is_up = false; !is_up;) {
+    is_up = static_cast<tls_stream&>(*wire.near).establish().value();
+    is_up = static_cast<tls_stream&>(*wire.far).establish().value() && is_up;
+  }
   std::vector<std::byte> sent(300'000);
   std::ranges::generate(sent, [next = 0]() mutable { return static_cast<std::byte>(next++ % 251); });
   std::vector<std::byte> received(sent.size());
@@ -120,7 +138,8 @@ BOOST_AUTO_TEST_CASE(a_certificate_alone_does_not_let_anyone_stand_between_two_n
       pass_on(*left.far, *right.near);
     }
   };
-  CHECK_THROWS("does not know the job's secret", shake_hands(tls, left.near, right.far, relay));
+  const job_settings job{.secret = "a secret", .tls = folder};
+  CHECK_THROWS("does not know the job's secret", shake_hands(job, job, left.near, right.far, relay));
 }
 
 BOOST_AUTO_TEST_CASE(every_lane_and_the_star_work_and_go_on_when_a_peer_has_left) {
@@ -149,12 +168,60 @@ BOOST_AUTO_TEST_CASE(there_is_no_falling_back_to_plain_text) {
   const real_job encrypted{1, lane_choice::automatic, folder};
   job_settings member = encrypted.settings_for(0);
   member.tls.clear();
-  CHECK_THROWS("the other end uses TLS, and this one does not",
+  CHECK_THROWS("the other end uses TLS certificates, and this one does not",
                node_core::start(make_os_environment(), member));
   const real_job plain{1};
   member = plain.settings_for(0);
   member.tls = folder;
-  CHECK_THROWS("this end uses TLS, and the other does not", node_core::start(make_os_environment(), member));
+  CHECK_THROWS("this end uses TLS certificates, and the other does not",
+               node_core::start(make_os_environment(), member));
+}
+
+BOOST_AUTO_TEST_CASE(a_link_is_encrypted_unless_both_ends_see_loopback_or_both_allow_plain_text) {
+  for (const int sights : {0, 1, 2, 3}) {
+    for (const bool plain_text : {false, true}) {
+      const job_settings job{.secret = "a secret", .plain_text = plain_text};
+      narrow_wire wire{.near_sees_loopback = sights % 2 == 1, .far_sees_loopback = sights >= 2};
+      BOOST_TEST_REQUIRE(shake_hands(job, job, wire.near, wire.far));
+      BOOST_TEST(is_readable(wire) == (plain_text || sights == 3));
+    }
+  }
+  const job_settings usual{.secret = "a secret"};
+  narrow_wire one_sided;
+  CHECK_THROWS("the other end asks for plain text, and this one does not",
+               shake_hands(usual, {.secret = "a secret", .plain_text = true}, one_sided.near, one_sided.far));
+  narrow_wire guessed;
+  CHECK_THROWS("TLS: binder does not verify",
+               shake_hands({.secret = "a guess"}, usual, guessed.near, guessed.far));
+}
+
+BOOST_AUTO_TEST_CASE(a_forged_greeting_cannot_turn_encryption_off) {
+  constexpr std::size_t terms = 8;
+  const job_settings job{.secret = "a secret"};
+  narrow_wire left;
+  narrow_wire right;
+  const auto relay = [&](int round) {
+    if (byte_queue& greeting = round == 0 ? right.back : left.there; round < 2) {
+      greeting.at(terms) = {};
+    }
+    pass_on(*right.near, *left.far, 900);
+    pass_on(*left.far, *right.near, 900);
+  };
+  CHECK_THROWS("does not know the job's secret", shake_hands(job, job, left.near, right.far, relay));
+  BOOST_TEST((dynamic_cast<tls_stream*>(left.near.get()) != nullptr &&
+              dynamic_cast<tls_stream*>(right.far.get()) != nullptr));
+}
+
+BOOST_AUTO_TEST_CASE(a_certificate_cannot_stand_in_for_the_shared_key) {
+  narrow_wire wire;
+  const auto dialler = tls_context::keyed_by("a secret").wrap(std::move(wire.near), link_role::dialler);
+  const auto impostor = tls_context{folder}.wrap(std::move(wire.far), link_role::acceptor);
+  CHECK_THROWS("its TLS certificate is refused", [&] {
+    for (int round = 0; round < 20; ++round) {
+      dialler->establish().value();
+      impostor->establish().value();
+    }
+  }());
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import threading
 import tomllib
@@ -11,6 +12,7 @@ import tomllib
 import numpy as np
 import pytest
 from commands import ROOT, TROUPE, line_with, run
+from namespaces import hosts
 from ranks import environment, on_ranks, words_for
 
 import troupe
@@ -173,3 +175,50 @@ def test_arguments_of_the_wrong_class_are_named(node):
 
 def test_the_package_and_the_library_have_one_version():
     assert tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"] == troupe.__version__
+
+
+def forks_with_results(node):
+    troupe.serve_parameters(node, wait=False)
+    client = troupe.ParameterClient(node)
+    if client.begin_init():
+        client.init("w", np.ones(100_000, "f4"), troupe.Optimizer("sgd", 1.0))
+        client.finish_init()
+    (pulled,) = client.pull("w")
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        os.read(reading, 1)
+        os._exit(0 if (pulled.values == 1).all() else 1)
+    del pulled
+    for _ in range(3):
+        client.push_pull({"w": np.ones(100_000, "f4")}, "w")
+    node.barrier()
+    node.close()
+    os.write(writing, b"!")
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_forked_child_keeps_its_arrays_when_the_parent_goes_on_and_leaves():
+    on_ranks(2, forks_with_results)
+
+
+@pytest.mark.parametrize(
+    "script", ["troupe.join().barrier(); end()", "with troupe.join() as n: n.barrier(); end()"]
+)
+@pytest.mark.parametrize("status", [0, 1])
+def test_rank_0_holds_the_head_for_the_others_unless_it_fails(start, script, status):
+    end = f"def end(): sys.exit({status}) if os.environ['TROUPE_RANK'] == '0' else input('on\\n')"
+    with hosts(1) as (host,):
+        first, second = (
+            start(
+                *(*host.enter, sys.executable, "-c", f"import os, sys, troupe\n{end}\n{script}"),
+                stdin=subprocess.PIPE,
+                env=environment(TROUPE_ADDRESS="127.0.0.1:7000", TROUPE_RANK=rank, TROUPE_SIZE=2),
+            )
+            for rank in range(2)
+        )
+        line_with(second.stdout, "on")
+        if status == 0:
+            with pytest.raises(subprocess.TimeoutExpired):
+                first.wait(1)
+            second.communicate("\n", 60)
+        assert first.wait(60) == status

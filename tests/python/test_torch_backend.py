@@ -35,6 +35,20 @@ def check_calls_that_end_on_another_thread():
     assert twice.wait() == 9
 
 
+def check_uneven_inputs_and_coalescing():
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1), find_unused_parameters=True)
+    with model.join():
+        for _ in range(dist.get_rank() + 1):
+            model.zero_grad()
+            model(torch.ones(1, 2)).sum().backward()
+    assert dist.get_rank() > 0 or model.module.bias.grad == 1
+    gathered = torch.zeros(3)
+    with dist.distributed_c10d._coalescing_manager(async_ops=True) as calls:
+        dist.all_gather_into_tensor(gathered, torch.ones(1) * dist.get_rank())
+    calls.wait()
+    assert gathered.tolist() == [0, 1, 2]
+
+
 def check_what_it_lacks():
     values = torch.ones(2)
     other = (dist.get_rank() + 1) % 3
@@ -43,11 +57,16 @@ def check_what_it_lacks():
         (lambda: dist.send(values, other, tag=3), "tags"),
         (lambda: dist.all_reduce(values.to_sparse()), "sparse"),
         (lambda: dist.all_reduce(values, dist._make_nccl_premul_sum(2.0)), "PREMUL_SUM"),
-        (dist.monitored_barrier, "monitored_barrier"),
+        (lambda: dist.reduce(values * 1j, 0, dist.ReduceOp.PRODUCT), "PRODUCT of torch.complex64"),
         (lambda: dist.all_reduce(torch.ones(dist.get_rank())), "the ranks disagree"),
     ):
         with pytest.raises(troupe.Error, match=named):
             call()
+    # Older ones refuse it themselves.
+    with pytest.raises(
+        troupe.Error if torch.__version__ >= (2, 14) else ValueError, match="monitored_barrier"
+    ):
+        dist.monitored_barrier()
     with pytest.raises(troupe.Error, match="the ranks disagree"):
         dist.all_reduce(torch.ones(dist.get_rank()), async_op=True).get_future().wait()
 
@@ -70,6 +89,7 @@ def main():
     dist.all_reduce(misaligned)
     assert misaligned.tolist() == [3, 3]
     check_calls_that_end_on_another_thread()
+    check_uneven_inputs_and_coalescing()
     check_what_it_lacks()
     dist.destroy_process_group()
     print("all agree")

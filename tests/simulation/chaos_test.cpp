@@ -1,5 +1,5 @@
-// Every fault of the kit, at random, against training and the parameter service.
-// CHAOS_FIRST_SEED moves the range of seeds.
+// Every fault of the kit, at random, against training and the parameter service, with and without
+// shared memory. CHAOS_FIRST_SEED moves the range of seeds.
 
 #include <troupe/actors/checkpoints/folder.hpp>
 #include <troupe/messages/mix.hpp>
@@ -142,7 +142,8 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
              .seed = seed,
              .faults = plan.faults,
              .failure_timeout = 40ms,
-             .max_events = 3'000'000},
+             .max_events = 3'000'000,
+             .shared_memory = seed % 2 == 0},
             1, [&](cluster& job) {
               const std::string ending = endure(job, plan, calm.at(plan.with_table ? 1 : 0));
               ++endings[ending];
@@ -170,37 +171,40 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
 BOOST_AUTO_TEST_CASE(a_service_applies_each_push_once_through_retries_and_a_loss) {
   int rollbacks = 0;
   int retries = 0;
-  explore({.nodes = 5,
-           .seed = seed_in("CHAOS_FIRST_SEED"),
-           .faults = {.delays = 2, .freezes = 2, .from = 20ms, .until = 60ms, .longest = 20ms}},
-          chaos_seeds / 10, [&](cluster& job) {
-            int connected = 0;
-            with_service(job, 2, [&](node& /*home*/, parameter_client& client) {
-              init_plain(client, {.snapshot_interval = 3ms});
-              std::int64_t version = client.origin().version;
-              if (++connected == 2) {  // Only clients that have connected outlast a loss.
-                job.at(job.elapsed() + (job.seed() % 30 * 1ms),
-                       [&job] { job.crash(2 + static_cast<int>(job.seed() % 3)); });
-              }
-              for (std::int64_t id = 1; version < 40;) {
-                const result<round_trip> made =
-                    client.push_pull_async({{"w", spread(1)}}, {"w"}, {.id = id}).within(3ms).get_result();
-                if (made) {
-                  ++id;
-                  BOOST_TEST(made.value().parameters.at(0).version == ++version);
-                  BOOST_TEST(level(made.value().parameters.at(0)) == static_cast<float>(-version));
-                } else if (made.failure().code() == errc::timed_out) {
-                  ++retries;
-                } else if (made.failure().code() != errc::rolled_back) {
-                  throw error{made.failure()};
-                } else {
-                  ++rollbacks;
-                  version = client.origin().version;
-                  CHECK_CONTAINS(made.failure().what(), "gone back to version " + std::to_string(version));
+  for (const bool shared_memory : {false, true}) {
+    explore({.nodes = 5,
+             .seed = seed_in("CHAOS_FIRST_SEED"),
+             .faults = {.delays = 2, .freezes = 2, .from = 20ms, .until = 60ms, .longest = 20ms},
+             .shared_memory = shared_memory},
+            chaos_seeds / 10, [&](cluster& job) {
+              int connected = 0;
+              with_service(job, 2, [&](node& /*home*/, parameter_client& client) {
+                init_plain(client, {.snapshot_interval = 3ms});
+                std::int64_t version = client.origin().version;
+                if (++connected == 2) {  // Only clients that have connected outlast a loss.
+                  job.at(job.elapsed() + (job.seed() % 30 * 1ms),
+                         [&job] { job.crash(2 + static_cast<int>(job.seed() % 3)); });
                 }
-              }
+                for (std::int64_t id = 1; version < 40;) {
+                  const result<round_trip> made =
+                      client.push_pull_async({{"w", spread(1)}}, {"w"}, {.id = id}).within(3ms).get_result();
+                  if (made) {
+                    ++id;
+                    BOOST_TEST(made.value().parameters.at(0).version == ++version);
+                    BOOST_TEST(level(made.value().parameters.at(0)) == static_cast<float>(-version));
+                  } else if (made.failure().code() == errc::timed_out) {
+                    ++retries;
+                  } else if (made.failure().code() != errc::rolled_back) {
+                    throw error{made.failure()};
+                  } else {
+                    ++rollbacks;
+                    version = client.origin().version;
+                    CHECK_CONTAINS(made.failure().what(), "gone back to version " + std::to_string(version));
+                  }
+                }
+              });
             });
-          });
+  }
   BOOST_TEST((seed_in("TROUPE_SEED") || (rollbacks > 0 && retries > 0)));
 }
 

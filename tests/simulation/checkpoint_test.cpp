@@ -3,6 +3,7 @@
 
 #include <tests/support/checks.hpp>
 #include <tests/support/service.hpp>
+#include <tests/support/toy_job.hpp>
 #include <tests/support/toy_tables.hpp>
 
 #include <set>
@@ -317,6 +318,69 @@ BOOST_AUTO_TEST_CASE(a_client_saves_and_another_service_goes_on_from_there) {
   serve(1, {}, 7, whole);
   serve(2, serve(3, {}, 3, resumed), 7, resumed);
   BOOST_TEST(std::ranges::equal(whole, resumed, same_bits));
+}
+
+BOOST_AUTO_TEST_CASE(a_loop_that_stops_early_waits_for_the_save_under_way) {
+  for (const int first_to_stop : {0, 1}) {
+    explore({.nodes = 2}, 20, [&](cluster& job) {
+      job.run([&](node& home) {
+        const std::string ending = thrown_by([&] {
+          training run =
+              start_toy(home, {.samples = 40, .batch = 4, .checkpoints = {"saved"}, .checkpoint_every = 3});
+          for (training_step* step = run.next(); home.rank() != first_to_stop || step->index() < 3;
+               step = run.next()) {
+            take_toy_step(*step);
+          }
+        });
+        CHECK_CONTAINS(ending,
+                       home.rank() == first_to_stop ? "nothing" : "its loop ended after 3 of 10 steps");
+        BOOST_TEST(survey_folder(job.disk(), "saved").newest.value().contents.step == 3);
+      });
+    });
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_folder_that_is_moved_away_is_claimed_again_unless_another_job_has_it) {
+  for (const bool is_taken : {false, true}) {
+    cluster job{{}};
+    std::string last;
+    job.run([&](node& home) {
+      training run = start_toy(home, {.samples = 40, .batch = 4, .checkpoints = {"saved"}});
+      job.disk().rename("saved", "moved");
+      if (is_taken) {
+        job.disk().write("saved/probe", std::as_bytes(std::span{"the token of another job"}));
+      }
+      while (training_step* step = run.next()) {
+        take_toy_step(*step);
+      }
+      last = thrown_by([&] { std::ignore = run.checkpoints().at(0).path.value(); });
+    });
+    CHECK_CONTAINS(last, is_taken ? "another job has taken it" : "nothing was thrown");
+    BOOST_TEST(list_checkpoints(job.disk(), "saved").size() == (is_taken ? 0 : 1));
+    BOOST_TEST(list_drafts(job.disk(), "saved").empty());
+  }
+}
+
+BOOST_AUTO_TEST_CASE(the_drafts_of_broken_saves_go_while_the_run_lasts) {
+  cluster job{{}};
+  job.run([&](node& home) {
+    training run =
+        start_toy(home, {.samples = 40, .batch = 4, .checkpoints = {"saved"}, .checkpoint_every = 2});
+    const path broken = draft_path("saved", 2, 7);
+    job.disk().write(broken / "shard-00000.safetensors", std::as_bytes(std::span{"torn"}));
+    while (training_step* step = run.next()) {
+      BOOST_TEST((step->index() < 6 || !job.disk().exists(broken)));
+      take_toy_step(*step);
+    }
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_url_is_no_folder) {
+  cluster{{}}.run([](node& home) {
+    for (const char* url : {"s3://bucket/run", "gs:/bucket"}) {
+      CHECK_THROWS("is a URL", start_toy(home, {.samples = 4, .batch = 4, .checkpoints = {url}}));
+    }
+  });
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -11,10 +11,12 @@ namespace {
 using namespace std::chrono_literals;
 
 struct any_topology : testing::boost_fixture {
-  /// Runs `program` on each rank in both topologies, with small chunks.
-  void try_out(const testing::cluster_options& options, int seeds,
+  /// Runs `program` on each rank in both topologies and over shared memory, with small chunks.
+  void try_out(testing::cluster_options options, int seeds,
                const std::function<void(testing::cluster&, node&)>& program) {
-    for (const topology shape : {topology::peers, topology::star}) {
+    for (const int way : {0, 1, 2}) {
+      const topology shape = way == 1 ? topology::star : topology::peers;
+      options.shared_memory = way == 2;
       explore(options, seeds, [&](testing::cluster& job) {
         job.run([&] {
           node home = node::join({.topology = shape});
@@ -75,6 +77,8 @@ BOOST_AUTO_TEST_CASE(one_ranks_bad_arguments_fail_all_and_the_group_goes_on) {
     refused("does not divide into 2", [&] { world.allgather(std::vector<float>(3)); });
     refused("overlap", [&] { world.allgather(two, four); });
     refused("overlap", [&] { world.all_to_all(four, four); });
+    const array_view backwards{&four.back(), {element_type::float32, {4}}, {.strides = {-4}}};
+    refused("overlap", [&] { world.all_to_all(backwards, four); });
     refused("do not cut", [&] { std::ignore = world.all_to_allv(four, std::vector<std::int64_t>{5, -1}); });
     refused("stride of 0",
             [&] { world.allreduce({four.data(), {element_type::float32, {4}}, {.strides = {0}}}); });

@@ -1,4 +1,5 @@
 #include <troupe/messages/array.hpp>
+#include <troupe/messages/overlap.hpp>
 
 #include <dlpack/dlpack.h>
 #include <nlohmann/json.hpp>
@@ -6,6 +7,7 @@
 
 #include <array>
 #include <numeric>
+#include <set>
 
 namespace troupe::test {
 namespace {
@@ -166,6 +168,30 @@ BOOST_AUTO_TEST_CASE(a_dlpack_tensor_is_viewed_in_place) {
   BOOST_TEST(array_view::from_dlpack(tensor, 77).stream().value() == 77U);
   tensor.dl_tensor.dtype.lanes = 4;
   CHECK_THROWS("4 lanes", array_view::from_dlpack(tensor));
+}
+
+BOOST_AUTO_TEST_CASE(strided_views_overlap_if_and_only_if_they_share_an_element) {
+  CHECK_PROPERTY([] {
+    std::vector<float> memory(100);
+    const auto any_view = [&](std::set<std::int64_t>& used) {
+      const auto pick = [](std::int64_t least, std::int64_t most) {
+        return *rc::gen::resize(100, rc::gen::inRange(least, most + 1));
+      };
+      const std::int64_t first = pick(45, 55);
+      const extents shape{pick(0, 3), pick(1, 4)};
+      const extents steps{pick(-6, 6), pick(-6, 6)};
+      for (std::int64_t i = 0; i < shape[0] * shape[1]; ++i) {
+        used.insert(first + (i / shape[1] * steps[0]) + (i % shape[1] * steps[1]));
+      }
+      return array_view{
+          &memory[first], {element_type::float32, shape}, {.strides = {4 * steps[0], 4 * steps[1]}}};
+    };
+    std::set<std::int64_t> left;
+    std::set<std::int64_t> right;
+    const bool found = overlap(any_view(left), any_view(right));
+    RC_ASSERT(found ==
+              std::ranges::any_of(left, [&](std::int64_t element) { return right.contains(element); }));
+  });
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -39,6 +39,13 @@ BOOST_AUTO_TEST_CASE(version_1) {
   BOOST_CHECK(cgroup_processors(path) == 1);
 }
 
+BOOST_AUTO_TEST_CASE(processors_that_a_scheduler_has_divided_are_not_divided_again) {
+  BOOST_TEST((processor_set{.count = 32}.share(4, 4) == 8));
+  BOOST_TEST((processor_set{.count = 8}.share(1, 4) == 8));
+  BOOST_TEST((processor_set{.count = 8, .quota = 12}.share(1, 4) == 3));
+  BOOST_TEST((processor_set{.count = 2}.share(4, 4) == 1));
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 }  // namespace

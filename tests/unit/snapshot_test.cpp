@@ -1,6 +1,5 @@
 #include <troupe/actors/parameters/row_store.hpp>
 #include <troupe/actors/recovery/placement.hpp>
-#include <troupe/runtime/os/shared_memory.hpp>
 
 #include <boost/test/unit_test.hpp>
 #include <tests/support/checks.hpp>
@@ -119,22 +118,6 @@ BOOST_AUTO_TEST_CASE(copies_go_to_another_host_where_there_is_one) {
   BOOST_TEST(backups({"a", "a", "b", "b"}, 4) == (std::vector{2, 3, 0, 1}));
   BOOST_TEST(backups({"a", "a", "a", "b"}, 2) == (std::vector{3, 3}));
   BOOST_TEST(backups({"a", "a", "a", "a"}, 2) == (std::vector{1, 0}));
-}
-
-BOOST_AUTO_TEST_CASE(a_late_store_through_an_old_mapping_misses_renewed_memory) {
-  segment_table segments;
-  const array weights = segments.allocate({element_type::float32, {5000}});
-  const auto held = segments.find(weights.bytes());
-  const std::uint64_t old_id = held->id;
-  const mapping frozen_peer{held->file};
-  frozen_peer.bytes()[0] = std::byte{1};
-  BOOST_CHECK(weights.bytes()[0] == std::byte{1});
-
-  segments.renew(weights.bytes());
-  const mapping new_peer{held->file};
-  new_peer.bytes()[0] = std::byte{2};
-  frozen_peer.bytes()[0] = std::byte{3};
-  BOOST_CHECK(weights.bytes()[0] == std::byte{2} && held->id != old_id);
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -38,6 +38,8 @@ def _op(options: Any, tensor: Tensor) -> Op:
         _lacks(f"ReduceOp.{name}")
     if tensor.is_floating_point() and tensor.itemsize == 1:
         _lacks(f"reductions of {tensor.dtype}")
+    if tensor.is_complex() and name not in ("SUM", "AVG"):  # Only these can be done part by part.
+        _lacks(f"ReduceOp.{name} of {tensor.dtype}")
     return "max" if name == "SUM" and tensor.dtype == torch.bool else _OPS[name]
 
 

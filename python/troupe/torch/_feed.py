@@ -1,37 +1,19 @@
 """Reads a Dataset's samples for the slices, ahead of time, and the same whenever a slice comes again."""
 
 import collections
-import contextlib
-import random
+import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, Dataset
 
+from .. import _native
 from .._slices import Slice, Step
 from .._training import Training
+from ._generators import seed_generators
 
 Collate = Callable[[list[Any]], Any]
-
-
-def seed_generators(seed: int) -> None:
-    """The global ones of Python, NumPy and PyTorch on the host."""
-    random.seed(seed)
-    np.random.seed(seed >> 32)
-    torch.default_generator.manual_seed(seed)
-
-
-@contextlib.contextmanager
-def generators_kept() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
 
 
 class Batches(Dataset[Any]):
@@ -68,6 +50,10 @@ def _as_it_is(batch: Any) -> Any:
     return batch
 
 
+def _outlive_stop_signals(trainer: int, _worker: int) -> None:
+    _native.outlive_stop_signals(trainer)
+
+
 class Feed:
     def __init__(self, run: Training, batches: Batches, workers: int) -> None:
         self._batches = batches
@@ -83,6 +69,7 @@ class Feed:
                 num_workers=workers,
                 collate_fn=_as_it_is,
                 persistent_workers=True,
+                worker_init_fn=functools.partial(_outlive_stop_signals, os.getpid()),
             )
         )
 

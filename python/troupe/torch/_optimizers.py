@@ -20,6 +20,7 @@ _TYPES: dict[type[optim.Optimizer], str] = {
     optim.AdamW: "adamw",
 }
 _NAMES = {"weight_decay": "weight_decay", "eps": "epsilon", "rho": "rho", "alpha": "alpha"}
+_MEMBERS = ("params", "param_names")  # A group's other keys are settings.
 _LACKING = (
     "amsgrad",
     "centered",
@@ -101,7 +102,7 @@ class Rules:
 
     def state_dict(self) -> dict[str, Any]:
         groups = [
-            {key: value for key, value in group.items() if key != "params"}
+            {key: value for key, value in group.items() if key not in _MEMBERS}
             for group in self._optimizer.param_groups
         ]
         return {"groups": groups, "scheduler": self._scheduler and self._scheduler.state_dict()}
@@ -113,4 +114,4 @@ class Rules:
             self._scheduler.load_state_dict(state["scheduler"])
             self._position = self._scheduler_position()
         for group, stored in zip(self._optimizer.param_groups, state["groups"], strict=True):
-            group.update(stored)
+            group.update((key, value) for key, value in stored.items() if key not in _MEMBERS)

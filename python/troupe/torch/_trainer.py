@@ -18,9 +18,11 @@ from .._training import Progress, SavedCheckpoint, Training
 from ._buffers import Buffers
 from ._cards import finish_kernels
 from ._determinism import Determinism
-from ._feed import Batches, Collate, Feed, generators_kept, seed_generators
+from ._feed import Batches, Collate, Feed
+from ._generators import evaluation_seed, generators_kept, seed_generators
 from ._gradients import differentiate
 from ._optimizers import Rules
+from ._outside import OutsideParameters
 from ._state import pack, unpack
 from ._tensors import usable
 from ._weights import Weights
@@ -88,13 +90,17 @@ class Trainer:
             raise Error("'num_workers' cannot be negative")
         self._model = model
         self._loss = loss
+        self._seed = seed
         self._collate = collate_fn or default_collate
         self._schedule_every = schedule_every
         self._rules = Rules(optimizer, scheduler)
-        self._weights = Weights(model, self._rules.parameters())
+        kept = checkpoints or Checkpoints("")
+        outside = OutsideParameters(model, optimizer, kept.folder)
+        self._weights = Weights(model, outside.names, self._rules.parameters())
         self._groups = {rule.group for rule in self._weights.rules.values()}
         self._buffers = Buffers(model)
-        self._stateful: dict[str, Rules | Buffers | Weights] = {
+        self._stateful: dict[str, OutsideParameters | Rules | Buffers | Weights] = {
+            "outside": outside,
             "rules": self._rules,
             "buffers": self._buffers,
             "switches": self._weights,
@@ -103,7 +109,6 @@ class Trainer:
         self._determinism = Determinism(deterministic)
 
         device = self._weights.device
-        kept = checkpoints or Checkpoints("")
         settings = {**kept.settings, "frozen parameters and buffers (seed the model)": self._weights.digest()}
         self._run = Training(
             node,
@@ -163,10 +168,11 @@ class Trainer:
             )
         self._rules.apply_to(step, self._groups)
         changes = b""
-        for part in step.slices:
-            self._report(step, part, feed)
-            left = self._buffers.take_changes()
-            changes = left if part.index == 0 else changes
+        with generators_kept(self._weights.device):
+            for part in step.slices:
+                self._report(step, part, feed)
+                left = self._buffers.take_changes()
+                changes = left if part.index == 0 else changes
         self._weights.check_untouched()
         # A snapshot is of the state after the step, and is taken before `next` returns.
         self._buffers.adopt(changes)
@@ -186,9 +192,7 @@ class Trainer:
 
     def _compute(self, part: Slice, batch: Any) -> tuple[float, float]:
         """Writes the slice's gradients, and gives the sum of its losses and its weight."""
-        seed_generators(part.seed)
-        if (device := self._weights.device).type == "cuda":
-            torch.cuda.default_generators[device.index].manual_seed(part.seed)
+        seed_generators(part.seed, self._weights.device)
         self._weights.forget_gradients()
         with torch.enable_grad():
             given = self._loss(batch)
@@ -211,12 +215,15 @@ class Trainer:
         batches = Batches(dataset, self._collate)
 
         def measure(part: range) -> list[float]:
-            return as_sums(metrics(batches[part.start, list(part)]))
+            seed = evaluation_seed(self._seed, part.start)
+            collated = batches[seed, list(part)]
+            seed_generators(seed, self._weights.device)
+            return as_sums(metrics(collated))
 
         modes = {module: module.training for module in self._model.modules()}
         self._model.eval()
         try:
-            with torch.no_grad(), generators_kept():
+            with torch.no_grad(), generators_kept(self._weights.device):
                 if not self._has_left:
                     return self._run.evaluate(len(dataset), measure, batch=batch)
                 samples = range(len(dataset))
@@ -249,4 +256,4 @@ class Trainer:
     def _load_state(self, data: bytes) -> None:
         state = unpack(data)
         for name, part in self._stateful.items():
-            part.load_state_dict(state[name])
+            part.load_state_dict(state.get(name, {}))

@@ -17,7 +17,9 @@ def _mark(parameter: Tensor) -> tuple[int, int]:
 
 
 class Weights:
-    def __init__(self, model: nn.Module, given: Iterable[tuple[Tensor, Optimizer]]) -> None:
+    def __init__(
+        self, model: nn.Module, outside: Mapping[Tensor, str], given: Iterable[tuple[Tensor, Optimizer]]
+    ) -> None:
         if isinstance(model, nn.parallel.DistributedDataParallel):
             raise Error("the model is a DistributedDataParallel; give the Trainer its `module`")
         self._model = model
@@ -25,8 +27,9 @@ class Weights:
         self.trained: dict[str, Tensor] = {}
         self.rules: dict[str, Optimizer] = {}
         self._frozen: dict[str, Tensor] = {}  # In the optimizer.
-        for number, (parameter, rule) in enumerate(given):
-            name = names.setdefault(parameter, f"optimizer.{number}")
+        names |= outside
+        for parameter, rule in given:
+            name = names[parameter]
             (self.trained if parameter.requires_grad else self._frozen)[name] = parameter
             if parameter.requires_grad:
                 self.rules[name] = rule
