@@ -27,7 +27,7 @@ SITE = HERE / "site"
 TROUPE = SITE / "bin" / "troupe"
 STARTED = time.monotonic()
 # In seconds from the start. The timings come first, with the card to themselves.
-TIMINGS_END, CHECKS_END = 120, 465
+LISTING_END, TIMINGS_END, CHECKS_END = 60, 120, 465
 
 OF_COPY_RATE = 0.9
 BESIDE_PYTORCH = {"adam": 1.0, "adam on 1000 tensors": 1.0, "sum of 8 and adam": 1.1}
@@ -268,7 +268,11 @@ def main() -> int:
     )
     if subprocess.run([*pip, SITE, *HERE.glob("*.whl")]).returncode != 0:
         sys.exit("the wheel needs pip, Python 3.12 or later, and a glibc as new as its name says")
-    listing = subprocess.check_output([TROUPE, "devices"], env=environment(target, for_bin=False), text=True)
+    try:
+        listing = Check(target, logs / "devices.log", LISTING_END).run(TROUPE, "devices")
+    except Failed as cause:
+        print(f"Listing the devices FAILED: {cause}; see {logs / 'devices.log'}")
+        return 1
     print(listing)
     if not flags.rehearse and "device:GPU" not in listing:
         print("There is no GPU to check. --rehearse runs the same on the fake GPU and the CPU.")

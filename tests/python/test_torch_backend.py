@@ -49,6 +49,16 @@ def check_uneven_inputs_and_coalescing():
     assert gathered.tolist() == [0, 1, 2]
 
 
+def check_the_groups_own_methods():
+    world, own = dist.group.WORLD, torch.ones(1) * dist.get_rank()
+    largest, second, parts = own.clone(), own.clone(), [torch.zeros(1) for _ in range(3)]
+    world.allreduce(largest, dist.ReduceOp.MAX).wait()
+    world.broadcast(second, 1).wait()
+    world.allgather([parts], [own]).wait()
+    world.barrier().wait()
+    assert torch.cat([largest, second, *parts]).tolist() == [2, 1, 0, 1, 2]
+
+
 def check_what_it_lacks():
     values = torch.ones(2)
     other = (dist.get_rank() + 1) % 3
@@ -90,6 +100,7 @@ def main():
     assert misaligned.tolist() == [3, 3]
     check_calls_that_end_on_another_thread()
     check_uneven_inputs_and_coalescing()
+    check_the_groups_own_methods()
     check_what_it_lacks()
     dist.destroy_process_group()
     print("all agree")

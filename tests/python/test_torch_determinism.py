@@ -90,3 +90,10 @@ def test_a_user_who_has_asked_for_errors_gets_them(node):
         assert settings() == (True, False, False, True)
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_the_compilers_setting_comes_back(node):
+    compiler = pytest.importorskip("torch._inductor.config")
+    with compiler.patch(deterministic=True):
+        list(trainer_of(node, lambda: None)[1])
+        assert compiler.deterministic

@@ -112,9 +112,9 @@ class Backend(_Base):
     def getBackendName(self) -> str:
         return "troupe"
 
-    def barrier(self, opts: Any) -> Operation:  # PyTorch 2.11 gives it by name.
+    def barrier(self, options: Any) -> Operation:
         self._waiters[None].catch_up()  # As on Gloo, earlier calls have written their outputs.
-        return self._operation([]).add(self._group.barrier(async_op=opts.asyncOp))
+        return self._operation([]).add(self._group.barrier(async_op=options.asyncOp))
 
     def monitored_barrier(self, options: Any, wait_all_ranks: bool) -> NoReturn:
         _lacks("monitored_barrier; at the group's timeout, any call names the ranks that have not made it")

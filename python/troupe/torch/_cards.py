@@ -33,11 +33,13 @@ def ordered(write: Callable[[Given], object], cards: list[torch.device]) -> Call
     They have ended when the call returns, so their sources may be freed, and any stream may use their
     results. They have a stream of their own, so that they do not wait for what the caller queues next.
     """
-    queued = {_own_stream(card): torch.cuda.current_stream(card).record_event() for card in cards}
+    queued = {card: (_own_stream(card), torch.cuda.current_stream(card).record_event()) for card in cards}
 
     def write_in_order(given: Given) -> None:
         with contextlib.ExitStack() as streams:
-            for stream, point in queued.items():
+            for card, (stream, point) in queued.items():
+                # Else leaving the stream would select this thread's card, 0, and make a context there.
+                streams.enter_context(torch.cuda.device(card))
                 streams.enter_context(torch.cuda.stream(stream))
                 streams.callback(stream.synchronize)
                 stream.wait_event(point)

@@ -1,6 +1,7 @@
 """PyTorch's deterministic algorithms, for as long as a trainer runs."""
 
 import contextlib
+import importlib
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -28,11 +29,13 @@ def _setting(owner: Any, name: str, value: bool) -> Iterator[None]:
 def _algorithms(*, warn_only: bool) -> Iterator[None]:
     were_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=warn_only)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(were_on, warn_only=only_warned)
+    compiler = importlib.import_module("torch._inductor.config")  # It takes a second, so not at the top.
+    with _setting(compiler, "deterministic", True):  # PyTorch overwrites it in both calls.
+        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(were_on, warn_only=only_warned)
 
 
 # The settings are the process's. The first trainer to start makes them, and the last to end undoes them.
