@@ -248,11 +248,12 @@ int run(const run_flags& flags) {
     job.await_trainers();
   }
   job.take_ranks();
+  const std::vector<std::string> variables = default_variables(flags.processes);
   for (int rank = 0; rank < flags.processes; ++rank) {
     try {
       job.start({.program = flags.command.front(),
                  .arguments = flags.command,
-                 .variables = default_variables(flags.processes),
+                 .variables = variables,
                  .capture_output = true});
     } catch (const error& failure) {
       if (failure.code() == errc::not_found) {

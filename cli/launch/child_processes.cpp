@@ -221,6 +221,8 @@ void child_processes::read_signals() {
     }
   }
   int status = 0;
+  bool has_reaped = false;
+  std::vector<child_exit> exits;
   for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
     if (WIFSTOPPED(status) || WIFCONTINUED(status)) {
       events_.emplace_back(child_pause{pid, WIFSTOPPED(status)});
@@ -229,13 +231,17 @@ void child_processes::read_signals() {
     const auto child = running_.extract(pid);
     orphans_.erase(pid);
     inherited_.erase(pid);
-    adopt_orphans();
-    drain_outputs();
+    has_reaped = true;
     if (child) {
       has_failure_ = has_failure_ || status != 0;
-      events_.emplace_back(child_exit{child.mapped(), pid, status});
+      exits.push_back({child.mapped(), pid, status});
     }
   }
+  if (has_reaped) {  // Once for all, since it may read all of /proc.
+    adopt_orphans();
+    drain_outputs();
+  }
+  events_.insert(events_.end(), exits.begin(), exits.end());
 }
 
 child_event child_processes::next_event(std::optional<duration> limit) {
