@@ -18,6 +18,9 @@ struct array_location {
   [[nodiscard]] std::string text() const {
     return member.empty() ? file.string() : file.string() + "/" + member;
   }
+
+  /// Without the folder.
+  [[nodiscard]] std::string name() const { return array_location{file.filename(), member}.text(); }
 };
 
 /// The bytes at a location, unpacked. Errors give the cause, and leave the name to the caller.

@@ -56,7 +56,7 @@ public:
         explain_failure([&] { return file.string(); }, [&] { return list_members(file); });
     const std::string stem = lower_case(file.stem().string());
     for (const std::string& member : members) {
-      members_.push_back(array_location{file.filename(), member}.text());
+      members_.push_back(array_location{file, member}.name());
       const std::string own = lower_case(member);
       for (const std::string& name :
            std::set{own, fmt::format("{}_{}", stem, own), members.size() == 1 ? stem + ".npy" : own}) {

@@ -14,10 +14,6 @@ namespace fs = std::filesystem;
 
 constexpr std::int64_t max_classes = std::int64_t{1} << 20;
 
-std::string short_name(const array_location& where) {
-  return array_location{where.file.filename(), where.member}.text();
-}
-
 table make_table(const array_spec& spec) {
   return table::open(make_memory_file(spec.size_bytes()), spec, true);
 }
@@ -91,7 +87,7 @@ samples read_samples(const array_location& features, const array_location& label
   part.labels =
       explain_failure([&] { return labels.text(); }, [&] { return read_labels(labels, count, classes); });
   if (count != part.count()) {
-    refuse("{}: it has {} labels, but {} has {} samples", labels.text(), part.count(), short_name(features),
+    refuse("{}: it has {} labels, but {} has {} samples", labels.text(), part.count(), features.name(),
            count);
   }
   return part;
@@ -111,7 +107,7 @@ void check_features_alike(const data_files& files, const array_spec& train, cons
   if (train_shape != test_shape) {
     const std::string difference =
         fmt::format("{}: its samples have the shape [{}], but those of {} have [{}]", files[2].text(),
-                    fmt::join(test_shape, ", "), short_name(files[0]), fmt::join(train_shape, ", "));
+                    fmt::join(test_shape, ", "), files[0].name(), fmt::join(train_shape, ", "));
     if (train_shape.size() > 1 && test_shape.size() > 1) {
       refuse("{}; transpose or reshape one", difference);
     }
@@ -119,7 +115,7 @@ void check_features_alike(const data_files& files, const array_spec& train, cons
   }
   if ((train.type == element_type::uint8) != (test.type == element_type::uint8)) {
     warn(fmt::format("{} is {}, and {} is {}; only uint8 is divided by 255", files[2].text(),
-                     to_string(test.type), short_name(files[0]), to_string(train.type)));
+                     to_string(test.type), files[0].name(), to_string(train.type)));
   }
 }
 
@@ -134,7 +130,7 @@ void check_labels_alike(const data_files& files, const dataset& data) {
   if (const auto first = std::ranges::find_if(labels, is_new); first != labels.end()) {
     warn(fmt::format(
         "{}: {} of its {} samples have a label, such as {}, that {} lacks; do both count from 0?",
-        files[3].text(), std::ranges::count_if(labels, is_new), labels.size(), *first, short_name(files[1])));
+        files[3].text(), std::ranges::count_if(labels, is_new), labels.size(), *first, files[1].name()));
   }
 }
 
@@ -155,7 +151,7 @@ dataset load_dataset(const fs::path& place) {
   data.test = read_samples(files[2], files[3], test, data.classes);
   if (data.test.width() != data.train.width()) {
     refuse("{}: its samples have {} values each, but those of {} have {}", files[2].text(), data.test.width(),
-           short_name(files[0]), data.train.width());
+           files[0].name(), data.train.width());
   }
   check_features_alike(files, train, test);
   check_labels_alike(files, data);
