@@ -14,7 +14,12 @@ from wheels import ROOT, WHEELS, only_entry, original_name
 DATA = Path("/usr/share/datasets/fashion-mnist")
 PROGRAMS = ("gpu_tests", "bench_gpu")
 SCRIPTS = {
-    "peers": ("benchmarks/peers/timing.py", "benchmarks/peers/torch_gpu.py"),
+    "peers": (
+        "benchmarks/peers/timing.py",
+        "benchmarks/peers/torch_collectives.py",
+        "benchmarks/peers/torch_gpu.py",
+        "benchmarks/peers/torch_job.py",
+    ),
     "tests/python": (
         "tests/command/commands.py",
         "tests/python/fake_cards.py",

@@ -9,7 +9,9 @@ import argparse
 import contextlib
 import importlib.util
 import json
+import math
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -27,7 +29,7 @@ SITE = HERE / "site"
 TROUPE = SITE / "bin" / "troupe"
 STARTED = time.monotonic()
 # In seconds from the start. The timings come first, with the card to themselves.
-LISTING_END, TIMINGS_END, CHECKS_END = 60, 120, 465
+LISTING_END, TIMINGS_END, CHECKS_END = 60, 180, 465
 
 OF_COPY_RATE = 0.9
 BESIDE_PYTORCH = {"adam": 1.0, "adam on 1000 tensors": 1.0, "sum of 8 and adam": 1.1}
@@ -116,9 +118,8 @@ class Check:
 
 
 def conformance(check: Check, *wrapper: str) -> None:
-    check.run(
-        *wrapper, "bin/gpu_tests", "--run_test=arithmetic_test,clients_test", "--", check.target.kernels
-    )
+    options = ("--run_test=arithmetic_test,clients_test", "--log_level=test_suite")
+    check.run(*wrapper, "bin/gpu_tests", *options, "--", check.target.kernels)
 
 
 def sanitized_conformance(check: Check) -> None:
@@ -229,6 +230,42 @@ class Timings:
             print(f"| {' | '.join(self._row(name))} |")
 
 
+class JobTimings:
+    """PyTorch programs of two processes that share the card, on Troupe and on Gloo."""
+
+    def __init__(self, *, small: bool) -> None:
+        self._sizes = [4 << 10] if small else [4 << 10, 1 << 20, 128 << 20]
+        self._width = 16 if small else 2048
+        self._rows: dict[str, tuple[float, float]] = {}
+
+    def _records(self, check: Check, *words: object) -> list[dict[str, float]]:
+        settings = (f"BENCH_DEVICE={check.target.torch}", f"BENCH_WIDTH={self._width}", "GLOO_SOCKET_IFNAME=lo")
+        program = ("env", *settings, sys.executable, "peers/torch_job.py", *words)
+        output = check.run(TROUPE, "run", "-n", 2, "--", *program)
+        return [json.loads(record) for record in re.findall("{.*}", output)]
+
+    def time_allreduce(self, check: Check) -> None:
+        require_packages("torch")
+        runs = [self._records(check, "allreduce", name, *self._sizes) for name in ("troupe", "gloo")]
+        for size in self._sizes:
+            ours, gloo = (max(one["microseconds"] for one in run if one["bytes"] == size) for run in runs)
+            self._rows[f"all_reduce of {size >> 10} KiB"] = (ours / 1000, gloo / 1000)
+
+    def time_steps(self, check: Check) -> None:
+        require_packages("torch")
+        gloo = self._records(check, "ddp", "gloo")
+        for name, words in {"DDP": ("ddp", "troupe"), "Trainer": ("trainer",)}.items():
+            ours = self._records(check, *words)
+            if not math.isclose(ours[0]["loss"], gloo[0]["loss"], rel_tol=1e-4):
+                raise Failed(f"{name} has learnt something else than DDP on Gloo")
+            self._rows[f"A step of {name}"] = (max(one["ms"] for one in ours), max(one["ms"] for one in gloo))
+
+    def print(self) -> None:
+        print("\n| 2 processes on the card, ms | Troupe | Gloo | Gloo / Troupe |\n|---|---|---|---|")
+        for name, (ours, gloo) in self._rows.items():
+            print(f"| {name} | {ours:.3f} | {gloo:.3f} | {gloo / ours:.2f} |")
+
+
 def report(title: str, work: Callable[[Check], None], target: Target, logs: Path, end: float) -> bool:
     """Prints its row, and returns whether it has not failed."""
     log = logs / f"{'-'.join(''.join(filter(str.isalnum, word)) for word in title.lower().split())}.log"
@@ -285,10 +322,17 @@ def main() -> int:
 
     print("| Check | Seconds | Outcome |\n|---|---|---|", flush=True)
     timings = Timings(flags.elements or (4096 if flags.rehearse else 256 << 20))
-    timed = {"Timings of Troupe": timings.time_troupe, "Timings of PyTorch": timings.time_pytorch}
+    jobs = JobTimings(small=flags.rehearse)
+    timed = {
+        "Timings of Troupe's kernels": timings.time_troupe,
+        "Timings of PyTorch's kernels": timings.time_pytorch,
+        "Timings of all_reduce": jobs.time_allreduce,
+        "Timings of a step": jobs.time_steps,
+    }
     outcomes = run_rows(timed, 1, TIMINGS_END)
     outcomes += run_rows(CHECKS, max(2, len(os.sched_getaffinity(0)) // 4), CHECKS_END)
     timings.print()
+    jobs.print()
     if flags.rehearse:
         print("\nThis was a rehearsal: nothing has run on a GPU, and the times mean nothing.")
     return 0 if outcomes and all(outcomes) else 1

@@ -11,18 +11,25 @@ import torch
 from torch import distributed
 
 
-def median_microseconds(rank: int, size: int) -> float:
-    values = torch.empty(size // 4)
+def now(device: str) -> float:
+    """The time at which the device has done what is queued."""
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def median_microseconds(rank: int, size: int, device: str = "cpu") -> float:
+    values = torch.empty(size // 4, device=device)
     in_a_row = 16 if size <= 4096 else 1
     repeats = min(max((1 << 27) // size, 9), 100 // in_a_row + 9)
     times = []
     for _ in range(repeats + 3):
         values.fill_(rank + 1)
         distributed.barrier()
-        start = time.perf_counter()
+        start = now(device)
         for _ in range(in_a_row):
             distributed.all_reduce(values)
-        times.append((time.perf_counter() - start) / in_a_row)
+        times.append((now(device) - start) / in_a_row)
         distributed.barrier()
         if not bool((values == 1.5 * 2**in_a_row).all()):
             raise RuntimeError("allreduce gave a wrong result")

@@ -1,27 +1,32 @@
-"""One process of a PyTorch job under `troupe run`: torch_job.py allreduce|ddp|trainer BACKEND [BYTES...]"""
+"""One process of a PyTorch job under `troupe run`: torch_job.py allreduce|ddp|trainer BACKEND [BYTES...]
+
+BENCH_DEVICE=cuda puts the tensors on a card, and BENCH_WIDTH sets the size of the network.
+"""
 
 import itertools
 import json
+import os
 import statistics
 import sys
-import time
 from typing import Any
 
 import torch
 from torch import distributed, nn
-from torch_collectives import median_microseconds
+from torch_collectives import median_microseconds, now
 
 import troupe.torch
 
-BATCH, WIDTH, WARM_UP, STEPS = 32, 2048, 30, 45
+BATCH, WARM_UP, STEPS = 32, 30, 45
+DEVICE = os.environ.get("BENCH_DEVICE", "cpu")
+WIDTH = int(os.environ.get("BENCH_WIDTH", 2048))
 
 
 def network() -> tuple[Any, Any, Any]:
     """16 Mi parameters, their optimizer, and the samples of both processes."""
     torch.manual_seed(0)
     layers = [layer for _ in range(4) for layer in (nn.Linear(WIDTH, WIDTH, bias=False), nn.Tanh())]
-    model = nn.Sequential(*layers)
-    samples = torch.randn((WARM_UP + STEPS) * 2 * BATCH, WIDTH)
+    model = nn.Sequential(*layers).to(DEVICE)
+    samples = torch.randn((WARM_UP + STEPS) * 2 * BATCH, WIDTH).to(DEVICE)
     return model, torch.optim.Adam(model.parameters(), 1e-4, fused=True), samples
 
 
@@ -43,7 +48,7 @@ def ddp() -> None:
         optimizer.zero_grad()
         loss_of(wrapped, own).backward()
         optimizer.step()
-        moments.append(time.perf_counter())
+        moments.append(now(DEVICE))
     report(moments, model, samples)
 
 
@@ -53,12 +58,13 @@ def trainer() -> None:
         run = troupe.torch.Trainer(
             node, model, optimizer, samples, lambda own: loss_of(model, own), batch=2 * BATCH, shuffle=False
         )
-        report([time.perf_counter() for _ in run], model, samples)
+        report([now(DEVICE) for _ in run], model, samples)
 
 
 def allreduce() -> None:
     for size in map(int, sys.argv[3:]):
-        print(json.dumps({"bytes": size, "microseconds": median_microseconds(distributed.get_rank(), size)}))
+        microseconds = median_microseconds(distributed.get_rank(), size, DEVICE)
+        print(json.dumps({"bytes": size, "microseconds": microseconds}))
 
 
 if __name__ == "__main__":

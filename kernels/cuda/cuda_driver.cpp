@@ -100,6 +100,10 @@ public:
     cudaError_t status = cudaSuccess;
     call("cudaEventQuery", [&] {
       status = cudaEventQuery(native(point));
+      if (status == cudaSuccess) {
+        // Returns at once. compute-sanitizer takes this for a wait, and the query for none.
+        return cudaEventSynchronize(native(point));
+      }
       return status == cudaErrorNotReady ? cudaSuccess : status;
     });
     return status == cudaSuccess;

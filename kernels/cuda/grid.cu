@@ -8,8 +8,9 @@
 namespace troupe::gpu {
 namespace {
 
+// With __launch_bounds__, the assembler would spill registers to fit in more blocks.
 template <class Body>
-__global__ void __launch_bounds__(block_threads) kernel(const __grid_constant__ Body body) {
+__global__ void kernel(const __grid_constant__ Body body) {
   body(blockIdx.x, static_cast<int>(threadIdx.x));
 }
 
@@ -20,7 +21,7 @@ struct launcher {
   template <class Body>
   void operator()(Body body) const {
     void* argument = &body;
-    // That many blocks would cover at least 2 TiB.
+    // That many blocks would cover at least 1 TiB.
     *status = body.blocks() > std::numeric_limits<int>::max()
                   ? cudaErrorInvalidConfiguration
                   : cudaLaunchKernel(kernel<Body>, static_cast<unsigned>(body.blocks()), block_threads,

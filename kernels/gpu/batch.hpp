@@ -39,7 +39,7 @@ public:
   void clear() noexcept;
 
 private:
-  static constexpr std::int64_t enough_tiles = 8192;
+  static constexpr std::int64_t enough_tiles = 32768;
 
   struct claimed_range {
     const std::byte* start;

@@ -15,13 +15,14 @@
 
 namespace troupe::gpu {
 
-inline constexpr int block_threads = 256;
+/// Small blocks with little work each keep more loads under way than large ones, which SGD needs.
+inline constexpr int block_threads = 128;
 
 /// A thread reads and writes this much at once wherever the addresses allow.
 inline constexpr int pack_bytes = 16;
 
 /// A block of threads works through one *tile*, in which each thread has this many packs.
-inline constexpr int packs_per_thread = 4;
+inline constexpr int packs_per_thread = 2;
 
 /// How the elements of some equally long arrays are cut up: `head` single ones, then whole packs, then the
 /// rest singly. If no pack would be aligned in all the arrays, all elements are in the head.

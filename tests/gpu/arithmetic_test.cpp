@@ -199,7 +199,7 @@ BOOST_AUTO_TEST_CASE(adding_scaling_filling_and_the_finite_check) {
 }
 
 BOOST_AUTO_TEST_CASE(a_lone_nan_is_found_anywhere) {
-  for (const std::size_t position : {0, 2, 3, 4095, 4096, 8199, 8201}) {
+  for (const std::size_t position : {0, 2, 3, 1023, 1024, 4095, 4096, 8199, 8201}) {
     std::vector<float> values(8202);
     values[position] = NAN;
     add("find_non_finite", {{"X", give(std::move(values))}, {"Out", "first"}});
@@ -336,7 +336,7 @@ BOOST_AUTO_TEST_CASE(sums_of_squares) {
   for (const std::string type : {"float32", "float64"}) {
     for (const auto& [block, offset] :
          {std::pair{1024, 0}, {1024, 3000}, {64, 4}, {5, 2}, {1, 0}, {1 << 30, 7}}) {
-      for (const std::int64_t length : {0, 1, 19, 2500}) {
+      for (const std::int64_t length : {0, 1, 19, 115, 116, 127, 2500}) {
         add("cast", {{"X", give_tame({length})}, {"Out", "a"}, {"to", type}});
         add("scale", {{"X", "a"}, {"Out", "b"}, {"factor", 0.37}});
         add("square_sums", {{"Gradients", {"a", "b"}},
@@ -344,6 +344,7 @@ BOOST_AUTO_TEST_CASE(sums_of_squares) {
                             {"block", block},
                             {"offset", offset},
                             {"divisor", 3}});
+        add("square_sums", {{"Gradients", "a"}, {"Out", "of_one"}, {"block", block}, {"offset", offset}});
         check();
       }
     }

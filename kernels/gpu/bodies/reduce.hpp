@@ -50,7 +50,7 @@ struct reduce_body {
   [[nodiscard]] std::int64_t blocks() const { return given.tiles; }
 
   TROUPE_HOST_DEVICE void operator()(std::int64_t tile, int thread) const {
-    const reduce_job job = job_of_tile(given.jobs, given.job_count, tile);
+    const reduce_job& job = job_of_tile(given.jobs, given.job_count, tile);
     sweep_tile<pack_size<T>>(*this, job.elements, tile - job.first_tile, thread, job);
   }
 

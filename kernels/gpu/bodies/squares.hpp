@@ -12,6 +12,9 @@ struct square_lanes_body {
   static constexpr int own_lanes = 4;
   static constexpr int sharers = square_lanes / own_lanes;
 
+  /// With one gradient a thread loads this many packs at once, or the memory would wait for it.
+  static constexpr int packs_ahead = 128 / sizeof(pack<T, own_lanes>);
+
   square_lanes_launch given;
 
   [[nodiscard]] std::int64_t blocks() const { return (((given.blocks * sharers) - 1) / block_threads) + 1; }
@@ -30,12 +33,21 @@ struct square_lanes_body {
     pack<double, own_lanes> sums{};
     std::int64_t position = start + (worker % sharers * own_lanes);
     if (given.aligned_alike && address % pack_bytes == 0) {
-      for (; position + own_lanes <= end; position += square_lanes) {
-        const auto values = gradient_at<own_lanes>(position);
+      constexpr std::int64_t stride = std::int64_t{packs_ahead} * square_lanes;
+      const bool one_gradient = given.gradients[tree_slots / 2] == nullptr;
+      for (; one_gradient && position + stride - square_lanes + own_lanes <= end; position += stride) {
+        std::array<pack<T, own_lanes>, packs_ahead> loaded;
         TROUPE_UNROLL
-        for (int lane = 0; lane < own_lanes; ++lane) {
-          sums.at[lane] += values.at[lane] * values.at[lane];
+        for (std::int64_t i = 0; i < packs_ahead; ++i) {
+          loaded[i] = load<T, own_lanes>(given.gradients[0], position + (i * square_lanes));
         }
+        TROUPE_UNROLL
+        for (int i = 0; i < packs_ahead; ++i) {
+          add_squares(sums, convert_pack<double>(loaded[i]));
+        }
+      }
+      for (; position + own_lanes <= end; position += square_lanes) {
+        add_squares(sums, gradient_at<own_lanes>(position));
       }
     }
     for (; position < end; position += square_lanes) {
@@ -48,6 +60,14 @@ struct square_lanes_body {
       }
     }
     store(sums, reinterpret_cast<std::byte*>(given.lanes), worker * own_lanes);
+  }
+
+  TROUPE_HOST_DEVICE static void add_squares(pack<double, own_lanes>& sums,
+                                             const pack<double, own_lanes>& values) {
+    TROUPE_UNROLL
+    for (int lane = 0; lane < own_lanes; ++lane) {
+      sums.at[lane] += values.at[lane] * values.at[lane];
+    }
   }
 
   template <int Size>

@@ -22,7 +22,8 @@ struct update_body {
   [[nodiscard]] std::int64_t blocks() const { return given.tiles; }
 
   TROUPE_HOST_DEVICE void operator()(std::int64_t tile, int thread) const {
-    const update_job job = job_of_tile(given.jobs, given.job_count, tile);
+    // A copy would take so many registers that too few threads were left to keep the memory busy.
+    const update_job& job = job_of_tile(given.jobs, given.job_count, tile);
     if constexpr (std::same_as<T, float>) {
       sweep_tile<pack_size<T>>(*this, job.elements, tile - job.first_tile, thread, job, job.narrow);
     } else {
