@@ -17,18 +17,7 @@ troupe_import(libzip::zip zip zip.h)  # Its CMake package demands its tools.
 find_path(TROUPE_DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
 include(cmake/targets.cmake)
 
-add_library(troupe STATIC)
-add_library(troupe::troupe ALIAS troupe)
-troupe_compile_options(troupe)
-target_compile_features(troupe PUBLIC cxx_std_20)
-target_link_libraries(troupe
-  PUBLIC protobuf::libprotobuf CAF::core Threads::Threads
-  PRIVATE absl::flat_hash_map CAF::io hwy::hwy OpenSSL::SSL $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
-    prometheus::core xxHash::xxhash)
-
-foreach(layer IN ITEMS messages kernels runtime actors)
-  troupe_add_layer(${layer})
-endforeach()
+include(cmake/libraries.cmake)
 include(cmake/cuda.cmake)
 add_subdirectory(cli)
 if(TROUPE_PYTHON)

@@ -46,26 +46,30 @@ def training() -> None:
         "PyTorch DDP, 2 processes": epoch_seconds(*torch, 2, 1, 4),
         "PyTorch, 1 process with 2 threads": epoch_seconds(*torch, 1, 2, 4),
         "Troupe, 1 process": epoch_seconds(*troupe),
-        "Troupe, 2 processes, `caf` lane": epoch_seconds(*troupe, "-n", 2, "--lane", "caf"),
+        "Troupe, 2 processes, `tcp` lane": epoch_seconds(*troupe, "-n", 2, "--lane", "tcp"),
     }
     compare("Seconds an epoch", take_turns(contenders, ROUNDS))
 
 
 def calls() -> None:
-    """a call to an actor in another process, beside Ray"""
+    """a call to an actor in another process, beside Ray and plain CAF"""
 
     def microseconds(*command: object) -> Callable[[], list[float]]:
         return lambda: [records_of(*on_loopback_only(*command))[-1]["microseconds"]]
 
-    def troupe(lane: str) -> Callable[[], list[float]]:
-        return microseconds(TROUPE, "run", "-n", 2, "--lane", lane, "--", BIN / "bench_calls", 2, 1)
+    def contenders(in_flight: int) -> dict[str, Callable[[], list[float]]]:
+        troupe = (BIN / "bench_calls", 2, 1, *([in_flight] if in_flight > 1 else []))
+        return {
+            f"Troupe, `{lane}` lane": microseconds(TROUPE, "run", "-n", 2, "--lane", lane, "--", *troupe)
+            for lane in ("shm", "tcp")
+        } | {
+            f"CAF (TCP), work {policy}": microseconds(BIN / "bench_caf", in_flight, 1, policy)
+            for policy in ("sharing", "stealing")
+        }
 
-    contenders = {
-        "Troupe, `shm` lane": troupe("shm"),
-        "Troupe, `caf` lane (TCP)": troupe("caf"),
-        "Ray (TCP)": microseconds(*peer("ray_calls.py"), 2),
-    }
-    compare("Microseconds a call", take_turns(contenders, ROUNDS))
+    ray = {"Ray (TCP)": microseconds(*peer("ray_calls.py"), 2)}
+    compare("Microseconds a call", take_turns(contenders(1) | ray, ROUNDS))
+    compare("Microseconds a call, 256 in flight", take_turns(contenders(256), ROUNDS))
 
 
 def simulation() -> None:

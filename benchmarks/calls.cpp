@@ -1,7 +1,7 @@
 // Calls an actor in another process, one call at a time: troupe run -n 2 -- bench_calls WINDOWS SECONDS
 //
 // For each window it prints the median round trip, and the resident memory of both processes, as a line of
-// JSON.
+// JSON. With a third word, an actor keeps that many calls in flight, and it prints the time for each.
 
 #include <troupe/runtime/supervision.hpp>
 
@@ -34,6 +34,53 @@ struct counter {
 
   message<Count> total;
 };
+
+/// Keeps a number of calls in flight until it is time to end. Then it answers with how many there were.
+struct caller {
+  using interface = troupe::actor<troupe::takes<Count, Count>>;
+
+  caller(troupe::actor_context& context, counter::interface callee, troupe::time_point until)
+      : self{context}, remote{std::move(callee)}, end{until} {
+    one.body.set_value(1);
+  }
+
+  interface::behavior_type make_behavior() {
+    return {[this](const message<Count>& in_flight) {
+      done = troupe::deferred<Count>{self};
+      for (; chains < in_flight.body.value(); ++chains) {
+        keep_calling();
+      }
+      return troupe::later<Count>;
+    }};
+  }
+
+  void keep_calling() {
+    troupe::call_async(self, remote, one).then(self, [this](const message<Count>& total) {
+      if (self.node().now() < end) {
+        keep_calling();
+      } else if (--chains == 0) {
+        done.reply(total);
+      }
+    });
+  }
+
+  troupe::actor_context& self;
+  counter::interface remote;
+  troupe::time_point end;
+  message<Count> one;
+  troupe::deferred<Count> done;
+  std::int64_t chains = 0;
+};
+
+void measure_many(troupe::node& node, std::chrono::seconds length, int in_flight) {
+  message<Count> chains;
+  chains.body.set_value(in_flight);
+  const auto remote = troupe::spawn_on<counter>(node, 1, {});
+  const troupe::time_point start = node.now();
+  const std::int64_t calls = troupe::call(node, troupe::spawn<caller>(node, remote, start + length), chains).body.value();
+  const std::chrono::duration<double, std::micro> taken = node.now() - start;
+  std::cout << fmt::format(R"({{"microseconds": {}}})", taken.count() / static_cast<double>(calls)) << '\n';
+}
 
 void measure(troupe::node& node, int windows, std::chrono::duration<double> length) {
   const std::string callee = std::to_string(
@@ -71,7 +118,9 @@ int main(int argc, char** argv) {
   const std::vector<std::string> words{argv + 1, argv + argc};
   auto node = troupe::node::join();
   troupe::offer<bench::counter>(node);
-  if (node.rank() == 0) {
+  if (node.rank() == 0 && words.size() > 2) {
+    bench::measure_many(node, std::chrono::seconds{std::stoi(words[1])}, std::stoi(words[2]));
+  } else if (node.rank() == 0) {
     bench::measure(node, std::stoi(words.at(0)), std::chrono::duration<double>{std::stod(words.at(1))});
   } else {
     troupe::message<bench::Count> pid;

@@ -136,7 +136,6 @@ def tcp() -> None:
             "Gloo": gloo(folder),
             "Gloo in PyTorch": peer("torch_collectives.py"),
             "Troupe, star": troupe("tcp", "star"),
-            "Troupe, `caf` lane": troupe("caf"),
         }
         add_ratio = table("Allreduce, TCP", contenders, list(SIZES))
     add_ratio("Open MPI / Troupe", ["Open MPI"], "Troupe")
@@ -169,7 +168,7 @@ def stalls() -> None:
     """what a waiting rank costs, and how soon the others know of a death"""
     print("\n| Lane | Share of a core while waiting | Death known, ms | Smaller group has summed, ms |")
     print("|---|---|---|---|")
-    for lane in ("shm", "tcp", "caf"):
+    for lane in ("shm", "tcp"):
         command = TROUPE, "run", "-n", 3, "--lane", lane, "--", BIN / "bench_stalls"
         records = [record for _ in range(3) for record in records_of(*command)]
         share, heard, resumed = (

@@ -5,7 +5,7 @@
 
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/actors/devices/fake_gpu.hpp>
-#include <troupe/actors/parameters/optimizer.hpp>
+#include <troupe/actors/parameters/shard/optimizer.hpp>
 
 #include "timing.hpp"
 

@@ -1,6 +1,6 @@
 // What a training step pays for its counters while nobody watches. It is too little to show in an epoch.
 
-#include <troupe/actors/training/step_meter.hpp>
+#include <troupe/actors/training/loop/step_meter.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
 
 #include <chrono>

@@ -3,7 +3,7 @@
 // Ranks 0 and 1 train, and any others host shards. With snapshots, rank 1 kills itself after the timing.
 
 #include <troupe/actors/training/training.hpp>
-#include <troupe/messages/mix.hpp>
+#include <troupe/messages/hashing/mix.hpp>
 
 #include "timing.hpp"
 

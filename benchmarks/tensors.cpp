@@ -5,9 +5,9 @@
 // The GPU is a fake whose updates run only in the last step, which is checked and not timed. So its figure is
 // all that happens before and after the kernel, from the call to its return.
 
+#include <troupe/actors/devices/client/array_copier.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
-#include <troupe/actors/devices/porter.hpp>
-#include <troupe/kernels/gpu/fake_driver.hpp>
+#include <troupe/kernels/testing/fake_driver.hpp>
 
 #include "timing.hpp"
 
@@ -40,7 +40,7 @@ int main(int argc, char** argv) {
   auto node = troupe::node::join();
   const troupe::device_manager devices{node, {.devices = with_gated_gpu(runs_kernels)}};
   const troupe::device device = devices.open(words.at(0));
-  const troupe::porter carrier{node};
+  const troupe::array_copier carrier{node};
 
   std::vector<troupe::operator_descriptor> step;
   std::vector<troupe::array> memory;

@@ -3,10 +3,10 @@
 //     troupe run -n 2 -- bench_updates step ignore|error|clip   averaging and Adam on 16 Mi parameters
 //     bench_updates kernels ELEMENTS                             each operator on one thread
 
-#include <troupe/actors/parameters/optimizer.hpp>
+#include <troupe/actors/parameters/shard/optimizer.hpp>
 #include <troupe/actors/training/training.hpp>
 #include <troupe/kernels/cpu/cpu_backend.hpp>
-#include <troupe/kernels/workspace.hpp>
+#include <troupe/kernels/programs/workspace.hpp>
 
 #include "timing.hpp"
 

@@ -1,15 +1,15 @@
 // `troupe checkpoint inspect` and `export`.
 
-#include <troupe/actors/checkpoints/folder.hpp>
-#include <troupe/actors/checkpoints/stored_tensors.hpp>
-#include <troupe/actors/parameters/catalog.hpp>
+#include <troupe/actors/checkpoints/format/stored_tensors.hpp>
+#include <troupe/actors/checkpoints/saving/folder.hpp>
+#include <troupe/actors/parameters/placement/catalog.hpp>
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/data/holding_disk.hpp>
 #include <troupe/cli/data/weights_file.hpp>
 #include <troupe/cli/output.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
-#include <troupe/messages/fail.hpp>
-#include <troupe/runtime/future_state.hpp>
+#include <troupe/messages/text/fail.hpp>
+#include <troupe/runtime/loop/future_state.hpp>
 
 #include <nlohmann/json.hpp>
 

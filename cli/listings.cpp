@@ -1,10 +1,10 @@
 // `troupe devices` and `troupe ops`.
 
 #include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/assembly/start_node.hpp>
 #include <troupe/cli/commands.hpp>
-#include <troupe/kernels/attribute.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/kernels/programs/attribute.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
 
 #include <fmt/format.h>
@@ -103,7 +103,7 @@ int list_operators(const std::string& name, bool markdown) {
 }
 
 int list_devices(bool json) {
-  node alone = node_core::start(make_os_environment(), {});
+  node alone = start_node(make_os_environment(), {});
   const device_manager manager{alone};
   auto list = nlohmann::ordered_json::array();
   if (!json) {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <troupe/messages/fail.hpp>
-#include <troupe/messages/spelling.hpp>
+#include <troupe/messages/text/fail.hpp>
+#include <troupe/messages/text/spelling.hpp>
 
 #include <cstdio>
 #include <string>

@@ -1,10 +1,10 @@
 // `troupe run`.
 
-#include <troupe/actors/training/director.hpp>
+#include <troupe/actors/training/director/director.hpp>
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/launch/job_output.hpp>
 #include <troupe/cli/launch/launcher.hpp>
-#include <troupe/messages/failure.hpp>
+#include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/membership/roster.hpp>
 #include <troupe/runtime/os/processors.hpp>
 

@@ -1,11 +1,14 @@
 // `troupe status`.
 
+#include <troupe/assembly/start_node.hpp>
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/output.hpp>
-#include <troupe/messages/spelling.hpp>
-#include <troupe/runtime/address.hpp>
+#include <troupe/messages/text/spelling.hpp>
+#include <troupe/runtime/links/address.hpp>
 #include <troupe/runtime/links/link_table.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/membership/services.hpp>
+#include <troupe/runtime/node/loss_tracker.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
 #include <troupe/runtime/watch/observer.hpp>
 
@@ -147,10 +150,10 @@ node start_visitor(const status_flags& flags) {
   own.connect_timeout = status_connect_limit;
   own.rank = launcher_rank;
   own.label = "troupe status";
-  own.lane = lane_choice::caf;
+  own.lane = lane_choice::tcp;
   own.metrics.clear();
   own.trace.clear();
-  return node_core::start(make_os_environment(), std::move(own));
+  return start_node(make_os_environment(), std::move(own));
 }
 
 }  // namespace
@@ -158,8 +161,8 @@ node start_visitor(const status_flags& flags) {
 int show_status(const status_flags& flags) {
   bool said_goodbye = false;
   node home = checking_input([&] { return start_visitor(flags); });
-  node_access(home)->on_guest_gone = [&](bool in_order) { said_goodbye = in_order; };
-  future<std::uint64_t> reached = node_access(home)->reach(flags.address);
+  node_access(home)->losses().listen_for_guests([&](bool in_order) { said_goodbye = in_order; });
+  future<std::uint64_t> reached = reach(home, flags.address);
   const std::uint64_t head = blaming_flags([&] { return reached.get(); });
   const observer_actor observer = observer_on(home, head);
   const bool redraws = flags.watch && !flags.json && isatty(STDOUT_FILENO) == 1;

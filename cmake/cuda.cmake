@@ -8,7 +8,7 @@ if(TROUPE_CUDA)
 endif()
 if(NOT TROUPE_CUDA OR NOT CUDAToolkit_FOUND)
   message(STATUS "Troupe: building without CUDA")
-  target_sources(troupe PRIVATE kernels/cuda/no_cuda.cpp)
+  target_sources(troupe_kernels PRIVATE kernels/cuda/no_cuda.cpp)
   return()
 endif()
 
@@ -39,7 +39,7 @@ add_custom_command(OUTPUT ${folder}/grid.o
   COMMENT "Compiling the CUDA kernels"
   VERBATIM COMMAND_EXPAND_LISTS)
 
-target_sources(troupe PRIVATE ${folder}/grid.o kernels/cuda/cublas.cpp kernels/cuda/cuda_driver.cpp)
+target_sources(troupe_kernels PRIVATE ${folder}/grid.o kernels/cuda/cublas.cpp kernels/cuda/cuda_driver.cpp)
 set_source_files_properties(kernels/cuda/cublas.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_DEFINITIONS
   "TROUPE_CUBLAS_FILE=\"libcublas.so.${CUDAToolkit_VERSION_MAJOR}\";TROUPE_CUDA_LIBRARY_DIR=\"${CUDAToolkit_LIBRARY_DIR}\"")
-target_link_libraries(troupe PRIVATE $<BUILD_INTERFACE:CUDA::cudart_static> ${CMAKE_DL_LIBS})
+target_link_libraries(troupe_kernels PRIVATE $<BUILD_INTERFACE:CUDA::cudart_static> ${CMAKE_DL_LIBS})

@@ -4,12 +4,16 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/troupe)
 
-set_target_properties(troupe_layers PROPERTIES EXPORT_NAME layers)
-set_target_properties(troupe_testing PROPERTIES EXPORT_NAME testing)
-install(TARGETS troupe troupe_layers troupe_testing EXPORT troupe FILE_SET HEADERS)
+install(TARGETS troupe EXPORT troupe)
+foreach(name IN ITEMS messages kernels runtime actors layers testing)
+  set_target_properties(troupe_${name} PROPERTIES EXPORT_NAME ${name})
+  install(TARGETS troupe_${name} EXPORT troupe FILE_SET HEADERS)
+endforeach()
 install(TARGETS troupe_command)
-install(FILES messages/operator.proto ${TROUPE_GENERATED_DIR}/troupe/messages/operator.pb.h
-  DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/troupe/messages)
+foreach(name IN ITEMS actor_address operator)
+  install(FILES messages/${name}.proto ${TROUPE_GENERATED_DIR}/troupe/messages/${name}.pb.h
+    DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/troupe/messages)
+endforeach()
 install(FILES README.md CHANGELOG.md CONTRIBUTING.md LICENSE TYPE DOC)
 # The examples' own CMakeLists.txt works only in the source tree.
 install(DIRECTORY docs examples TYPE DOC PATTERN __pycache__ EXCLUDE REGEX "/examples/CMakeLists.txt$" EXCLUDE)
@@ -21,7 +25,7 @@ if(TROUPE_CUDA_PTX)
   get_target_property(cudart CUDA::cudart_static IMPORTED_LOCATION)
   file(REAL_PATH ${cudart} cudart)
   install(FILES ${cudart} DESTINATION ${CMAKE_INSTALL_LIBDIR} RENAME libtroupe_cudart.a)
-  target_link_libraries(troupe
+  target_link_libraries(troupe_kernels
     INTERFACE $<INSTALL_INTERFACE:$<INSTALL_PREFIX>/${CMAKE_INSTALL_LIBDIR}/libtroupe_cudart.a>)
 endif()
 

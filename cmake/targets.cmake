@@ -45,20 +45,24 @@ function(troupe_vectorise)
   set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
 endfunction()
 
-# Headers sit beside their sources. A link in the build tree lets them be included as <troupe/LAYER/...>.
-function(troupe_add_layer layer)
-  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${layer} ${TROUPE_INCLUDE_DIR}/troupe/${layer} SYMBOLIC)
-  include(${layer}/sources.cmake)
-endfunction()
-
-# troupe_sources(TARGET FOLDER [PUBLIC headers...] [PRIVATE sources...]). The PUBLIC headers are the API.
-function(troupe_sources target folder)
+# troupe_library(TARGET FOLDER [PUBLIC patterns...] [PRIVATE patterns...]) makes a static library if there is none of that
+# name, and adds the files that match in FOLDER. The PUBLIC headers are installed.
+function(troupe_library target folder)
   cmake_parse_arguments(PARSE_ARGV 2 ARG "" "" "PUBLIC;PRIVATE")
-  list(TRANSFORM ARG_PUBLIC PREPEND ${TROUPE_INCLUDE_DIR}/troupe/${folder}/)
+  if(NOT TARGET ${target})
+    add_library(${target} STATIC)
+    troupe_compile_options(${target})
+    target_compile_features(${target} PUBLIC cxx_std_20)
+  endif()
+  # Headers sit beside their sources. A link in the build tree lets them be included as <troupe/FOLDER/...>.
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${TROUPE_INCLUDE_DIR}/troupe/${folder} SYMBOLIC)
   list(TRANSFORM ARG_PRIVATE PREPEND ${PROJECT_SOURCE_DIR}/${folder}/)
-  target_sources(${target} PRIVATE ${ARG_PRIVATE})
+  file(GLOB sources CONFIGURE_DEPENDS ${ARG_PRIVATE})
+  target_sources(${target} PRIVATE ${sources})
   if(ARG_PUBLIC)
-    target_sources(${target} PUBLIC FILE_SET HEADERS BASE_DIRS ${TROUPE_INCLUDE_DIR} FILES ${ARG_PUBLIC})
+    list(TRANSFORM ARG_PUBLIC PREPEND ${TROUPE_INCLUDE_DIR}/troupe/${folder}/)
+    file(GLOB headers CONFIGURE_DEPENDS ${ARG_PUBLIC})
+    target_sources(${target} PUBLIC FILE_SET HEADERS BASE_DIRS ${TROUPE_INCLUDE_DIR} FILES ${headers})
   endif()
 endfunction()
 

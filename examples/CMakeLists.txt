@@ -4,6 +4,7 @@ troupe_program(federated_averaging federated_averaging.cpp LINK ZLIB::ZLIB)
 troupe_program(custom_operator custom_operator.cpp)
 troupe_program(logistic_regression logistic_regression.cpp)
 troupe_program(push_pull push_pull.cpp)
+troupe_program(caf_program caf_program.cpp)
 troupe_program(next_word next_word.cpp)
 troupe_vectorise(next_word.cpp)
 
@@ -13,6 +14,11 @@ troupe_protos(cart_pole ${CMAKE_CURRENT_SOURCE_DIR} cart_pole/messages.proto)
 find_package(Boost REQUIRED COMPONENTS unit_test_framework)
 troupe_program(ordering_bug ordering_bug/test.cpp LINK troupe::testing Boost::unit_test_framework)
 troupe_protos(ordering_bug ${CMAKE_CURRENT_SOURCE_DIR} ordering_bug/messages.proto)
+
+troupe_program(pipeline pipeline/main.cpp LINK troupe::layers)
+troupe_protos(pipeline ${CMAKE_CURRENT_SOURCE_DIR} pipeline/messages.proto)
+troupe_program(pipeline_test pipeline/test.cpp LINK troupe::layers troupe::testing Boost::unit_test_framework)
+troupe_protos(pipeline_test ${CMAKE_CURRENT_SOURCE_DIR} pipeline/messages.proto)
 
 # libtorch is looked for in CMAKE_PREFIX_PATH, and in PyTorch's package for the python3 on the PATH. Its own CMake
 # package is not used, since that of a build for CUDA demands the toolkit, and this example needs only the CPU.

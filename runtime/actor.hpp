@@ -2,6 +2,7 @@
 
 // Spawning actors, and calling them. docs/actors.md is the guide.
 
+#include <troupe/messages/actor_address.pb.h>
 #include <troupe/runtime/actor_context.hpp>
 #include <troupe/runtime/future.hpp>
 #include <troupe/runtime/interface.hpp>
@@ -15,6 +16,14 @@
 #include <utility>
 
 namespace troupe {
+
+/// How long a call may go unanswered, unless `future::within` says otherwise.
+enum class time_limit : std::uint8_t {
+  usual,  ///< `node_options::timeout`.
+  none,   ///< For a call that waits for an event. It still fails when its actor ends.
+};
+inline constexpr time_limit no_time_limit = time_limit::none;
+
 namespace detail {
 
 using any_actor = caf::strong_actor_ptr;
@@ -28,6 +37,8 @@ struct actor_recipe {
   std::string name;
   codec_list codecs;
   std::function<actor_parts(actor_context&)> make;
+  bool own_thread = false;
+  std::optional<actor_place> place;
 };
 
 /// A call that its actor has yet to answer. Dropping the last copy unanswered fails the call.
@@ -43,12 +54,13 @@ private:
   std::shared_ptr<state> state_;
 };
 
-enum class patience : std::uint8_t { node_timeout, unlimited };
-
 [[nodiscard]] std::string readable_name(const std::type_info& type);
 [[nodiscard]] any_actor spawn(node& home, const actor_recipe& recipe);
 [[nodiscard]] future<caf::message> call(node& home, const any_actor& receiver, caf::message content,
-                                        patience limit);
+                                        const call_type& type, time_limit limit);
+[[nodiscard]] any_actor own_handle(actor_context& self, const codec_list& codecs);
+[[nodiscard]] proto::ActorAddress address_of(node& home, const any_actor& handle, const codec_list& codecs);
+[[nodiscard]] any_actor handle_at(node& home, const proto::ActorAddress& address, const codec_list& codecs);
 [[nodiscard]] future<void> await_end(node& home, const any_actor& watched);
 [[nodiscard]] future<void> stop(node& home, const any_actor& stopped);
 
@@ -76,14 +88,16 @@ actor_parts make_parts(actor_context& self, Arguments&&... arguments) {
 /// The recipe refers to `arguments`, so use it at once.
 template <class State, class... Arguments>
 actor_recipe recipe_for(Arguments&&... arguments) {
-  return {name_of<State>(), interface_parts<typename State::interface>::codecs(), [&](actor_context& self) {
-            return make_parts<State>(self, std::forward<Arguments>(arguments)...);
-          }};
+  return {name_of<State>(), interface_parts<typename State::interface>::codecs(),
+          [&](actor_context& self) { return make_parts<State>(self, std::forward<Arguments>(arguments)...); },
+          requires {requires State::own_thread;
 }
+, std::nullopt
+};  // namespace detail
+}  // namespace troupe
 
 template <class Reply>
-Reply unpack(result<caf::message> outcome) {
-  caf::message& content = outcome.value();
+Reply unpack(caf::message content) {
   if constexpr (!std::is_void_v<Reply>) {
     if (!content.match_elements<Reply>()) {
       throw error{errc::invalid_argument,
@@ -94,10 +108,14 @@ Reply unpack(result<caf::message> outcome) {
 }
 
 template <class Interface, class Request>
-future<reply_of<Interface, Request>> typed_call(node& home, const Interface& receiver,
-                                                message<Request> request, patience limit) {
-  return future_access::transform(call(home, erase(receiver), caf::make_message(std::move(request)), limit),
-                                  unpack<reply_of<Interface, Request>>);
+future<caf::message> start_call(node& home, const Interface& receiver, message<Request> request,
+                                time_limit limit) {
+  using reply = typename interface_parts<Interface>::template reply_body<Request>;
+  call_type type{&codec_of<Request>(), nullptr};
+  if constexpr (!std::is_void_v<reply>) {
+    type.reply = &codec_of<reply>();
+  }
+  return call(home, erase(receiver), caf::make_message(std::move(request)), type, limit);
 }
 
 }  // namespace detail
@@ -110,6 +128,8 @@ future<reply_of<Interface, Request>> typed_call(node& home, const Interface& rec
 ///
 /// The constructor runs before `spawn` returns, and its exception is `spawn`'s. The actor lives until it
 /// quits, fails or is stopped, or its node leaves the job.
+///
+/// With `static constexpr bool own_thread = true`, its handlers run on a thread of its own, and may block.
 template <class State, class... Arguments>
 typename State::interface spawn(node& home, Arguments&&... arguments) {
   return caf::actor_cast<typename State::interface>(
@@ -119,13 +139,17 @@ typename State::interface spawn(node& home, Arguments&&... arguments) {
 /// Sends `request`, whose arrays are frozen from now on. Calls from one node to one actor arrive in order,
 /// and at most once. If the actor has ended or its node is lost, the future fails at once.
 ///
-/// A sender with 1,024 calls or 64 MiB unanswered on one handle is slowed down: a thread blocks here, and an
-/// actor gets no further message until there is room.
+/// A sender with too much unanswered on one handle (see `node_options::backlog_calls`) is slowed down: a
+/// thread blocks here, and an actor gets no further message until there is room.
 template <class Interface, class Request>
   requires accepts<Interface, Request>
 [[nodiscard]] future<reply_of<Interface, Request>> call_async(node& home, const Interface& receiver,
-                                                              message<Request> request) {
-  return detail::typed_call(home, receiver, std::move(request), detail::patience::node_timeout);
+                                                              message<Request> request,
+                                                              time_limit limit = time_limit::usual) {
+  return future_from([&] {
+    return detail::start_call(home, receiver, std::move(request), limit)
+        .then(detail::unpack<reply_of<Interface, Request>>);
+  });
 }
 
 template <class Interface, class Request>
@@ -138,8 +162,27 @@ reply_of<Interface, Request> call(node& home, const Interface& receiver, message
 template <class Interface, class Request>
   requires accepts<Interface, Request>
 void send(node& home, const Interface& receiver, message<Request> request) {
-  std::ignore = detail::call(home, detail::erase(receiver), caf::make_message(std::move(request)),
-                             detail::patience::unlimited);
+  std::ignore = detail::start_call(home, receiver, std::move(request), no_time_limit);
+}
+
+/// The handle of the actor itself, also in its constructor.
+template <class Interface>
+[[nodiscard]] Interface own_handle(actor_context& self) {
+  return caf::actor_cast<Interface>(detail::own_handle(self, detail::interface_parts<Interface>::codecs()));
+}
+
+/// A handle as a Protobuf message, for a field of your own messages. That of a name stays a name.
+template <class... Signatures>
+[[nodiscard]] proto::ActorAddress address_of(node& home, const actor<Signatures...>& handle) {
+  return detail::address_of(home, detail::erase(handle),
+                            detail::interface_parts<actor<Signatures...>>::codecs());
+}
+
+/// The handle again, on any node that has a link to the actor's. Calls that the actor does not take fail.
+template <class Interface>
+[[nodiscard]] Interface handle_at(node& home, const proto::ActorAddress& address) {
+  return caf::actor_cast<Interface>(
+      detail::handle_at(home, address, detail::interface_parts<Interface>::codecs()));
 }
 
 /// Ready when the actor has ended; it fails with the actor's first cause if that failed. It has no time
@@ -190,5 +233,24 @@ public:
 private:
   detail::open_call call_;
 };
+
+/// What becomes of an actor's messages until it has answered a call.
+enum class other_messages : std::uint8_t { go_on, wait };
+
+/// What a handler returns to answer its call with the outcome of `reply`. An error fails only the call.
+template <class Reply>
+[[nodiscard]] auto reply_with(actor_context& self, future<Reply> reply, other_messages meanwhile = other_messages::go_on) {
+  using body = typename detail::body_of<Reply>::type;
+  static_assert(std::is_same_v<Reply, detail::message_or_void<body>>,
+                "a reply is a troupe::message, or void");
+  const deferred<body> call{self};
+  future<void> answered = reply.then(
+      self, [call](auto... value) { call.reply(std::move(value)...); },
+      [call](const error& failure) { call.fail(failure); });
+  if (meanwhile == other_messages::wait) {
+    self.hold_until(std::move(answered));
+  }
+  return later<body>;
+}
 
 }  // namespace troupe

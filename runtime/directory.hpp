@@ -17,7 +17,8 @@ enum class name_scope : std::uint8_t {
 namespace detail {
 
 [[nodiscard]] std::string node_scoped(const std::string& name, int rank);
-[[nodiscard]] future<void> give_name(node& home, const any_actor& named, const std::string& name);
+[[nodiscard]] future<void> give_name(node& home, const any_actor& named, const std::string& name,
+                                     const codec_list& codecs);
 [[nodiscard]] any_actor find(node& home, const std::string& name, std::optional<int> rank,
                              const codec_list& codecs);
 
@@ -27,8 +28,11 @@ namespace detail {
 template <class... Signatures>
 [[nodiscard]] future<void> give_name_async(node& home, const actor<Signatures...>& named,
                                            const std::string& name, name_scope scope = name_scope::job) {
-  return detail::give_name(home, detail::erase(named),
-                           scope == name_scope::job ? name : detail::node_scoped(name, home.rank()));
+  return future_from([&] {
+    return detail::give_name(home, detail::erase(named),
+                             scope == name_scope::job ? name : detail::node_scoped(name, home.rank()),
+                             detail::interface_parts<actor<Signatures...>>::codecs());
+  });
 }
 
 template <class... Signatures>
@@ -57,11 +61,13 @@ template <class Interface, class Request>
   requires accepts<Interface, Request>
 [[nodiscard]] auto call_everywhere_async(node& home, const std::string& name,
                                          const message<Request>& request) {
-  std::vector<future<reply_of<Interface, Request>>> calls;
-  for (const int rank : home.members()) {
-    calls.push_back(call_async(home, find<Interface>(home, name, rank), request));
-  }
-  return when_all(std::move(calls));
+  return future_from([&] {
+    std::vector<future<reply_of<Interface, Request>>> calls;
+    for (const int rank : home.members()) {
+      calls.push_back(call_async(home, find<Interface>(home, name, rank), request));
+    }
+    return when_all(std::move(calls));
+  });
 }
 
 template <class Interface, class Request>

@@ -20,7 +20,7 @@
 #include <typeinfo>
 #include <vector>
 
-/// Messages never pass through CAF's serializer: a link frames them itself.
+/// CAF's serializer never sees a message itself, but an envelope with its bytes.
 template <class Body>
 struct caf::allowed_unsafe_message_type<troupe::message<Body>> : std::true_type {};
 
@@ -48,6 +48,7 @@ using takes = typename detail::signature<Request, Reply>::type;
 
 /// An interface, and a handle to any actor that has it: `actor<takes<Add, Total>, takes<Reset>>`. A handle
 /// works the same whether its actor is in this process or another, and belongs to the node that made it.
+/// `address_of` gives the form in which it travels.
 template <class... Signatures>
 using actor = caf::typed_actor<Signatures...>;
 
@@ -62,6 +63,9 @@ inline constexpr caf::delegated<detail::message_or_void<Reply>> later{};
 /// Answers a call with an error, and lets the actor go on. Throwing would fail the actor as well.
 [[nodiscard]] caf::error reject(const error& failure);
 
+/// For a plain CAF actor: the error of a request, or the reason in a down or exit message, with its text.
+[[nodiscard]] error from_caf(const caf::error& failure);
+
 namespace detail {
 
 /// A message seen without its type.
@@ -74,14 +78,15 @@ struct open_message {
 struct message_codec {
   std::string name;
   const std::type_info* type;
-  open_message (*open)(const caf::message&);
+  open_message (*open)(const caf::type_erased_tuple&);
   caf::message (*decode)(std::string_view body, std::vector<array> arrays);  ///< Empty if it does not parse.
+  bool is_built_in = name.starts_with("troupe.proto.");
 };
 
 template <class Body>
 const message_codec& codec_of() {
   static const message_codec codec{Body::default_instance().GetTypeName(), &typeid(message<Body>),
-                                   [](const caf::message& content) {
+                                   [](const caf::type_erased_tuple& content) {
                                      const auto& held = content.get_as<message<Body>>(0);
                                      return open_message{&held.body, held.arrays};
                                    },
@@ -95,6 +100,11 @@ const message_codec& codec_of() {
 }
 
 using codec_list = std::vector<const message_codec*>;
+
+struct call_type {
+  const message_codec* request;
+  const message_codec* reply;  ///< Null for void.
+};
 
 template <class Message>
 struct body_of : std::type_identity<void> {};

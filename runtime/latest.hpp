@@ -51,12 +51,11 @@ public:
   /// fails when the publisher is gone. What comes for a future that timed out or was cancelled goes to the
   /// next.
   [[nodiscard]] future<message<Body>> next_async() {
-    return detail::future_access::transform(read_(), [](result<detail::published_value> outcome) {
-      message<Body> value{{}, std::move(outcome.value().arrays)};
-      if (outcome.value().type != value.body.GetTypeName() ||
-          !value.body.ParseFromString(outcome.value().body)) {
-        throw error{errc::invalid_argument, "the published value is a " + outcome.value().type + ", not a " +
-                                                value.body.GetTypeName()};
+    return future_from(read_).then([](detail::published_value published) {
+      message<Body> value{{}, std::move(published.arrays)};
+      if (published.type != value.body.GetTypeName() || !value.body.ParseFromString(published.body)) {
+        throw error{errc::invalid_argument,
+                    "the published value is a " + published.type + ", not a " + value.body.GetTypeName()};
       }
       return value;
     });

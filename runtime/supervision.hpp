@@ -26,7 +26,8 @@ struct supervision_options {
 
 namespace detail {
 
-using spawn_function = std::function<any_actor(node&, std::string_view arguments, std::vector<array> arrays)>;
+using spawn_function = std::function<any_actor(node&, std::string_view arguments, std::vector<array> arrays,
+                                               std::optional<actor_place> place)>;
 
 struct spawn_request {
   std::string type;
@@ -34,6 +35,7 @@ struct spawn_request {
   std::string arguments;
   std::vector<array> arrays;
   bool supervised = false;
+  std::optional<actor_place> place;
 };
 
 void offer(node& home, const std::string& type, const std::type_info& state, spawn_function start);
@@ -45,8 +47,12 @@ void supervise(node& home, actor_context* parent, const std::string& name, spawn
 
 template <class State>
 spawn_request request_for(message<typename State::arguments> given) {
-  return {name_of<State>(), interface_parts<typename State::interface>::codecs(), to_bytes(given.body),
-          std::move(given.arrays)};
+  return {name_of<State>(),
+          interface_parts<typename State::interface>::codecs(),
+          to_bytes(given.body),
+          std::move(given.arrays),
+          false,
+          std::nullopt};
 }
 
 }  // namespace detail
@@ -54,27 +60,30 @@ spawn_request request_for(message<typename State::arguments> given) {
 /// Lets other nodes spawn `State` on this one. A request that comes before this call waits for it.
 template <class State>
 void offer(node& home) {
-  detail::offer(home, detail::name_of<State>(), typeid(State),
-                [](node& host, std::string_view bytes, std::vector<array> arrays) {
-                  message<typename State::arguments> given{{}, std::move(arrays)};
-                  if (!given.body.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
-                    throw error{errc::invalid_argument,
-                                "the arguments are not a " + given.body.GetTypeName()};
-                  }
-                  return detail::erase(spawn<State>(host, std::move(given)));
-                });
+  detail::offer(
+      home, detail::name_of<State>(), typeid(State),
+      [](node& host, std::string_view bytes, std::vector<array> arrays, std::optional<actor_place> place) {
+        message<typename State::arguments> given{{}, std::move(arrays)};
+        if (!given.body.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()))) {
+          throw error{errc::invalid_argument, "the arguments are not a " + given.body.GetTypeName()};
+        }
+        detail::actor_recipe recipe = detail::recipe_for<State>(std::move(given));
+        recipe.place = std::move(place);
+        return detail::spawn(host, recipe);
+      });
 }
 
 /// Starts an actor on `rank`, which must `offer` it.
 template <class State>
 [[nodiscard]] future<typename State::interface> spawn_on_async(node& home, int rank,
                                                                message<typename State::arguments> given) {
-  offer<State>(home);
-  return detail::future_access::transform(
-      detail::spawn_on(home, rank, detail::request_for<State>(std::move(given))),
-      [](result<detail::any_actor> started) {
-        return caf::actor_cast<typename State::interface>(started.value());
-      });
+  return future_from([&] {
+    offer<State>(home);
+    return detail::spawn_on(home, rank, detail::request_for<State>(std::move(given)))
+        .then([](const detail::any_actor& started) {
+          return caf::actor_cast<typename State::interface>(started);
+        });
+  });
 }
 
 template <class State>

@@ -25,8 +25,16 @@ foreach(folder IN ITEMS reference unit simulation network)
   endforeach()
 endforeach()
 
+add_subdirectory(coroutines)
 add_subdirectory(fuzz)
 add_subdirectory(gpu)
+
+# Each layer links whole with only those below it.
+file(CONFIGURE OUTPUT empty_program.cpp CONTENT "int main() {}\n")
+foreach(layer IN ITEMS messages kernels runtime actors)
+  add_executable(test_${layer}_alone ${CMAKE_CURRENT_BINARY_DIR}/empty_program.cpp)
+  target_link_libraries(test_${layer}_alone PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,troupe_${layer}>)
+endforeach()
 
 # The command and the examples, as real processes.
 troupe_program(test_member command/member.cpp)

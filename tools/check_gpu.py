@@ -239,7 +239,11 @@ class JobTimings:
         self._rows: dict[str, tuple[float, float]] = {}
 
     def _records(self, check: Check, *words: object) -> list[dict[str, float]]:
-        settings = (f"BENCH_DEVICE={check.target.torch}", f"BENCH_WIDTH={self._width}", "GLOO_SOCKET_IFNAME=lo")
+        settings = (
+            f"BENCH_DEVICE={check.target.torch}",
+            f"BENCH_WIDTH={self._width}",
+            "GLOO_SOCKET_IFNAME=lo",
+        )
         program = ("env", *settings, sys.executable, "peers/torch_job.py", *words)
         output = check.run(TROUPE, "run", "-n", 2, "--", *program)
         return [json.loads(record) for record in re.findall("{.*}", output)]

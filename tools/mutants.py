@@ -15,12 +15,12 @@ PROGRAM = "bin/simulation_tests"
 # By rule: a file, a text that it holds once, and what replaces that.
 MUTANTS = {
     "the generation check": (
-        "actors/parameters/shard.cpp",
+        "actors/parameters/shard/shard.cpp",
         "const bool is_served = engine_ && engine_->service().id() == service;",
         "const bool is_served = engine_ && service != 0;",
     ),
     "the de-duplication of pushes": (
-        "actors/parameters/round_table.cpp",
+        "actors/parameters/shard/round_table.cpp",
         "if (id > own.last_push) {",
         "if (id > 0 && id >= own.last_push) {",
     ),

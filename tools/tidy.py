@@ -41,13 +41,19 @@ def flags_of(command: str) -> tuple[str, ...]:
     )
 
 
+def component_of(source: Path) -> Path:
+    """The folder of a kind of actor, with its subfolders. Otherwise the source's own."""
+    parts = source.relative_to(ROOT).parts
+    return ROOT.joinpath(*parts[:2]) if parts[0] == "actors" else source.parent
+
+
 def find_batches(build: Path) -> list[Batch]:
     groups: dict[tuple[tuple[str, ...], Path], list[Path]] = defaultdict(list)
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"]).resolve()
         if source.is_relative_to(ROOT) and not source.is_relative_to(build):
             alone = STANDS_ALONE.search(source.read_text())
-            groups[flags_of(entry["command"]), source if alone else source.parent].append(source)
+            groups[flags_of(entry["command"]), source if alone else component_of(source)].append(source)
     return [Batch(flags, tuple(sorted(sources))) for (flags, _), sources in groups.items()]
 
 

@@ -18,7 +18,8 @@ namespace troupe {
 class group_client;
 
 struct group_options {
-  /// The members' ranks in the job, in the order that gives their ranks in the group. The default is all.
+  /// The members' ranks in the job, in the order that gives their ranks in the group. The default is all. A
+  /// rank is listed twice if two of its actors or threads are members.
   std::vector<int> ranks;
 
   /// Tells apart groups of the same ranks that form at the same time.
@@ -26,7 +27,13 @@ struct group_options {
 
   /// How long forming, or a call, may go without progress. The default is the node's timeout.
   std::optional<duration> timeout;
+
+  /// Which entry of `ranks` this member is. It is needed only if this node's rank is listed more than once.
+  std::optional<int> position;
 };
+
+/// The options for a group of the actors that `spawn_group` has started together, in their order.
+[[nodiscard]] group_options siblings(const actor_context& self);
 
 /// One part from each rank, in a row.
 struct unequal_parts {
@@ -38,7 +45,7 @@ struct unequal_parts {
   }
 };
 
-/// This node's handle to a set of nodes that exchange arrays.
+/// One member's handle to a set of nodes, or of actors, that exchange arrays.
 ///
 ///     troupe::group world{node};
 ///     std::vector<float> x(1000, 1.0F);

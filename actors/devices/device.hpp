@@ -25,7 +25,8 @@ struct binding {
 /// one. Copies share the variables, which are freed when the last copy goes or its node is lost.
 ///
 /// Calls take effect in the order they are made. One that fails leaves the device usable. The `_async` forms
-/// have copied what they need when they return.
+/// have copied what they need when they return. If one has failed and nobody has waited for its future, the
+/// next `read` or `sync` fails with its error.
 class device {
 public:
   [[nodiscard]] const device_info& info() const noexcept { return info_; }
@@ -42,6 +43,7 @@ public:
   }
   [[nodiscard]] future<void> write_async(const std::string& name, const array_view& value) const;
 
+  /// A copy, which is the caller's to change.
   [[nodiscard]] array read(const std::string& name) const {
     return detail::block_on([&] { return read_async(name); });
   }

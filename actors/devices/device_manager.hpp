@@ -49,7 +49,7 @@ public:
                                           const std::vector<std::string>& operator_types = {}) const;
 
 private:
-  friend class porter;
+  friend class array_copier;
 
   /// The device of this node that `open` would take.
   [[nodiscard]] device_info choose(std::string_view name,
@@ -58,7 +58,7 @@ private:
   struct shared;
   static std::shared_ptr<const shared> start(node& home, device_options options);
 
-  std::shared_ptr<node_core> core_;
+  std::shared_ptr<node> home_;
   std::shared_ptr<const shared> shared_;
 };
 

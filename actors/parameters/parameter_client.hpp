@@ -121,9 +121,7 @@ public:
 
   /// True for one client, which then calls `init` and `finish_init`. The others wait until it has, and get
   /// false; if it is lost, one of them gets true. One whose selector says no gets false at once.
-  [[nodiscard]] bool begin_init() {
-    return detail::block_on([&] { return begin_init_async(); });
-  }
+  [[nodiscard]] bool begin_init();
   [[nodiscard]] future<bool> begin_init_async();
 
   /// Copies the values. The default optimizer is SGD at 0.01. Integers take none: pushes are added to them.
@@ -189,6 +187,7 @@ public:
 
 private:
   class session;
+  [[nodiscard]] future<bool> stand();
   explicit parameter_client(std::shared_ptr<session> opened) : session_{std::move(opened)} {}
 
   [[nodiscard]] session& own() const;

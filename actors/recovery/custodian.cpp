@@ -1,8 +1,8 @@
 #include <troupe/actors/recovery/custodian.hpp>
 #include <troupe/actors/recovery/placement.hpp>
-#include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/links/data_plane.hpp>
 #include <troupe/runtime/membership/member.hpp>
-#include <troupe/runtime/messaging/addresses.hpp>
+#include <troupe/runtime/node/job_view.hpp>
 
 #include <algorithm>
 #include <string>
@@ -10,7 +10,7 @@
 namespace troupe {
 
 shard_actor custodian::handle(const proto::ActorAddress& shard) const {
-  return handle_at<shard_actor>(self_, from_proto(shard), "shard");
+  return handle_at<shard_actor>(self_, shard);
 }
 
 const proto::ActorAddress* custodian::holder(const proto::Service::Place& place) const {
@@ -30,7 +30,7 @@ std::optional<std::int64_t> custodian::restorable_step() const {
 
 void custodian::then_all(std::vector<std::pair<std::uint64_t, future<void>>> parts,
                          std::function<void()> go_on) {
-  parts.emplace_back(0, node_core::of(self_).ready<void>({}));  // There may be no other.
+  parts.emplace_back(0, ready_future());  // There may be no other.
   const auto count_down = [missing = std::make_shared<std::size_t>(parts.size()),
                            go_on = std::make_shared<std::function<void()>>(std::move(go_on))] {
     if (--*missing == 0) {
@@ -43,7 +43,7 @@ void custodian::then_all(std::vector<std::pair<std::uint64_t, future<void>>> par
 }
 
 void custodian::expect_loss(const error& cause) {
-  const duration timeout = std::min(node_core::of(self_).links().failure_timeout(), duration::max() / 4);
+  const duration timeout = std::min(job_view::of(self_).failure_timeout(), duration::max() / 4);
   self_.heartbeat(3 * timeout, [this, cause, generation = generation_] {
     if (generation == generation_) {
       on_failure_(0, cause);
@@ -63,8 +63,7 @@ void custodian::halt(std::function<void()> go_on) {
   std::vector<std::pair<std::uint64_t, future<void>>> halted;
   halted.reserve(members_.size());
   for (const auto& [node, other] : members_) {
-    halted.emplace_back(node,
-                        detail::typed_call(self_, handle(other.shard), order, detail::patience::unlimited));
+    halted.emplace_back(node, call_async(self_, handle(other.shard), order, no_time_limit));
   }
   then_all(std::move(halted), std::move(go_on));
 }
@@ -110,8 +109,8 @@ void custodian::rebuild(proto::Rebuild order, std::span<const std::uint64_t> nod
   built.reserve(shards);
   for (const shard_set::member& shard : shards_->members()) {
     order.set_shard(static_cast<int>(built.size()));
-    built.emplace_back(shard.node, detail::typed_call(self_, shard.actor, message<proto::Rebuild>{order},
-                                                      detail::patience::unlimited));
+    built.emplace_back(shard.node,
+                       call_async(self_, shard.actor, message<proto::Rebuild>{order}, no_time_limit));
   }
   then_all(std::move(built), std::move(go_on));
 }

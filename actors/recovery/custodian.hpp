@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/actors/parameters/shard_set.hpp>
+#include <troupe/actors/parameters/client/shard_set.hpp>
 #include <troupe/actors/recovery/vault.hpp>
 
 #include <cstdint>

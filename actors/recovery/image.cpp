@@ -1,5 +1,5 @@
 #include <troupe/actors/recovery/image.hpp>
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 #include <algorithm>
 #include <iterator>

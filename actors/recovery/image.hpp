@@ -1,8 +1,8 @@
 #pragma once
 
-#include <troupe/actors/parameters/shard_layout.hpp>
+#include <troupe/actors/parameters/placement/shard_layout.hpp>
 #include <troupe/messages/message.hpp>
-#include <troupe/messages/recovery.pb.h>
+#include <troupe/messages/schemas/recovery.pb.h>
 
 #include <cstdint>
 #include <span>

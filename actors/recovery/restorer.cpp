@@ -1,7 +1,6 @@
-#include <troupe/actors/checkpoints/shard_file.hpp>
-#include <troupe/actors/parameters/shard.hpp>
+#include <troupe/actors/checkpoints/format/shard_file.hpp>
+#include <troupe/actors/parameters/shard/shard.hpp>
 #include <troupe/actors/recovery/restorer.hpp>
-#include <troupe/runtime/messaging/addresses.hpp>
 
 #include <algorithm>
 #include <utility>
@@ -53,8 +52,7 @@ void restorer::capture(shard_engine& engine, const proto::Capture& order,
       return;
     }
     future<void> copied =
-        detail::typed_call(self_, handle_at<shard_actor>(self_, from_proto(backup), "shard"), std::move(copy),
-                           detail::patience::unlimited);
+        call_async(self_, handle_at<shard_actor>(self_, backup), std::move(copy), no_time_limit);
     copied.then(self_, answer, [call](const error& failure) { call.fail(failure); });
   };
   engine.observe({.after_push = order.after_push(), .after_updates = order.after_updates()}, take);
@@ -89,12 +87,14 @@ void restorer::fetch(const proto::Fetch& request, const deferred<proto::Image>& 
     return;
   }
   self_.node()
-      .offload([request, wanted = std::move(wanted), rows = std::move(held.rows)]() mutable {
-        for (const row_pages& table : rows) {
-          wanted.tables.push_back(rows_for(table, request.shard(), request.shards()));
-        }
-        return std::exchange(wanted, {}).pack();
-      })
+      .offload(
+          [request, wanted = std::move(wanted), rows = std::move(held.rows)]() mutable {
+            for (const row_pages& table : rows) {
+              wanted.tables.push_back(rows_for(table, request.shard(), request.shards()));
+            }
+            return std::exchange(wanted, {}).pack();
+          },
+          offload_start::at_once)
       .then(
           self_, [call](message<proto::Image> packed) { call.reply(std::move(packed)); },
           [call](const error& failure) { call.fail(failure); });
@@ -129,27 +129,18 @@ future<std::shared_ptr<shard_engine>> restorer::rebuild(const proto::Rebuild& or
                                                             !layout->contents.wire().tables().empty())) {
     request.body.set_old_shard(old);
     const auto holder =
-        handle_at<image_source>(self_, from_proto(order.has_trainer() ? order.trainer() : order.holders(old)),
-                                order.has_trainer() ? "trainer" : "shard");
-    fetched.push_back(detail::typed_call(self_, holder, request, detail::patience::unlimited));
+        handle_at<image_source>(self_, order.has_trainer() ? order.trainer() : order.holders(old));
+    fetched.push_back(call_async(self_, holder, request, no_time_limit));
   }
-  // The actor may have ended when the images come.
-  const auto done =
-      std::make_shared<detail::future_state<std::shared_ptr<shard_engine>>>(node_core::of(self_).home());
-  when_all(std::move(fetched))
-      .then(
-          self_,
-          [this, from, done](const std::vector<message<proto::Image>>& packed) mutable {
-            const auto parts = std::make_shared<std::vector<image>>();
-            for (const message<proto::Image>& one : packed) {
-              parts->push_back(image::from(one.body, one.arrays));
-            }
-            from.load = [layout = from.layout, parts] { return assemble(*layout, std::move(*parts)); };
-            detail::future_access::when_ready(shard_engine::start(self_, from),
-                                              [done](auto started) { done->complete(std::move(started)); });
-          },
-          [done](const error& failure) { done->fail(failure); });
-  return future{done};
+  return when_all(std::move(fetched))
+      .then(self_, [this, from](const std::vector<message<proto::Image>>& packed) mutable {
+        const auto parts = std::make_shared<std::vector<image>>();
+        for (const message<proto::Image>& one : packed) {
+          parts->push_back(image::from(one.body, one.arrays));
+        }
+        from.load = [layout = from.layout, parts] { return assemble(*layout, std::move(*parts)); };
+        return shard_engine::start(self_, from);
+      });
 }
 
 }  // namespace troupe

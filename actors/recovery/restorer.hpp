@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/actors/parameters/shard_engine.hpp>
+#include <troupe/actors/parameters/shard/shard_engine.hpp>
 #include <troupe/actors/recovery/vault.hpp>
 
 #include <cstdint>

@@ -2,8 +2,8 @@
 #include <troupe/actors/recovery/head_actors.hpp>
 #include <troupe/actors/recovery/launcher_hooks.hpp>
 #include <troupe/actors/recovery/service_guard.hpp>
-#include <troupe/runtime/links/link_table.hpp>
-#include <troupe/runtime/supervision.hpp>
+#include <troupe/runtime/links/data_plane.hpp>
+#include <troupe/runtime/node/job_view.hpp>
 
 #include <algorithm>
 #include <map>
@@ -26,20 +26,20 @@ public:
       : self_{self},
         service_{std::move(service)},
         custodian_{self, [&self](std::uint64_t, const error& cause) { self.quit(cause); }} {
-    node_core& core = node_core::of(self_);
+    const job_view& job = job_view::of(self_);
     for (const proto::Service::Place& place : service_.places()) {
-      const link* route = core.links().link_to(place.shard().node());
-      if (route == nullptr && place.shard().node() != core.self().node()) {
+      const link* route = data_plane::of(self_).link_to(place.shard().node());
+      if (route == nullptr && place.shard().node() != job.self().node()) {
         self_.quit(error{errc::lost_peer, "a shard was lost before the first snapshot"});
         return;
       }
-      const proto::Member& who = route != nullptr ? route->peer() : core.self();
+      const proto::Member& who = route != nullptr ? route->peer() : job.self();
       custodian_.add({who, place.shard()});
       nodes_.push_back(who.node());
       proto::RunEvent event;
       event.set_kind(proto::RunEvent::IRREPLACEABLE);
       *event.add_seats()->mutable_member() = who;
-      core.service<launcher_hooks>().on_event(event);
+      launcher_hooks::of(self_).on_event(event);
       watch_node(self_, who.node(), [this, who](const error& cause) { go_back(who, cause); });
     }
     custodian_.adopt(service_, nodes_);
@@ -94,7 +94,7 @@ private:
     order.body.set_release(!held);
     std::vector<future<message<proto::Held>>> counts;
     for (const shard_set::member& shard : custodian_.shards().members()) {
-      counts.push_back(detail::typed_call(self_, shard.actor, order, detail::patience::unlimited));
+      counts.push_back(call_async(self_, shard.actor, order, no_time_limit));
     }
     return when_all(std::move(counts));
   }
@@ -125,34 +125,30 @@ private:
   std::function<void()> cancel_rest_ = [] {};
 };
 
-struct guard_list {
-  std::map<std::uint64_t, guard_actor> by_service;
-};
+const node_local<std::map<std::uint64_t, guard_actor>> guards_by_service;
 
 future<guard_actor> find_guard(node& home, const proto::Service& service) {
-  return find_on_head<guard_actor>(home, guard_offer, service.SerializeAsString(), guard_state::name);
+  return find_on_head<guard_actor>(home, guard_offer, service.SerializeAsString());
 }
 
 }  // namespace
 
 void offer_guards(node& head) {
-  detail::offer(head, guard_offer, typeid(guard_state),
-                [](node& home, std::string_view arguments, const std::vector<array>&) {
-                  proto::Service service;
-                  service.ParseFromString(std::string{arguments});
-                  guard_actor& guard = node_core::of(home).service<guard_list>().by_service[service.id()];
-                  if (!guard) {
-                    guard = spawn<guard_state>(home, service);
-                  }
-                  return detail::erase(guard);
-                });
+  offer_actor(head, guard_offer, [](node& home, const std::string& arguments) {
+    proto::Service service;
+    service.ParseFromString(arguments);
+    guard_actor& guard = guards_by_service.on(home)[service.id()];
+    if (!guard) {
+      guard = spawn<guard_state>(home, service);
+    }
+    return address_of(home, guard);
+  });
 }
 
 void check_can_guard(node& home, const proto::Service& service) {
-  const node_core& core = node_core::of(home);
   for (const proto::Service::Place& place : service.places()) {
-    if (place.shard().node() != core.self().node() &&
-        !core.links().open_links().contains(place.shard().node())) {
+    if (place.shard().node() != home.id() &&
+        !data_plane::of(home).member_links().contains(place.shard().node())) {
       refuse(
           "the option 'snapshot_interval' needs shards that are all members of one job, and linked to each "
           "other");
@@ -161,17 +157,15 @@ void check_can_guard(node& home, const proto::Service& service) {
 }
 
 future<void> await_first_snapshot(node& home, const proto::Service& service) {
-  return detail::future_access::chain(find_guard(home, service),
-                                      [&own = node_core::of(home).handle()](const guard_actor& guard) {
-                                        return call_async(own, guard, message<proto::AwaitFirstSnapshot>{});
-                                      });
+  return find_guard(home, service).then([&own = *home.share()](const guard_actor& guard) {
+    return call_async(own, guard, message<proto::AwaitFirstSnapshot>{});
+  });
 }
 
 future<void> guard_ended(node& home, const proto::Service& service) {
-  return detail::future_access::chain(find_guard(home, service),
-                                      [&own = node_core::of(home).handle()](const guard_actor& guard) {
-                                        return await_end_async(own, guard);
-                                      });
+  return find_guard(home, service).then([&own = *home.share()](const guard_actor& guard) {
+    return await_end_async(own, guard);
+  });
 }
 
 }  // namespace troupe

@@ -3,7 +3,7 @@
 // A *guard* has the snapshots of a parameter service taken, and takes the service back when a shard is lost.
 // It is to a service of plain clients what the director is to a training run.
 
-#include <troupe/messages/parameters.pb.h>
+#include <troupe/messages/schemas/parameters.pb.h>
 #include <troupe/runtime/node.hpp>
 
 namespace troupe {

@@ -1,6 +1,6 @@
 #include <troupe/actors/recovery/vault.hpp>
-#include <troupe/messages/array_sharing.hpp>
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/arrays/array_sharing.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 #include <algorithm>
 #include <iterator>

@@ -182,6 +182,11 @@ public:
 private:
   friend struct training_access;
   struct client;
+
+  /// `evaluate_async`, but an exception from `metrics` passes as it is.
+  [[nodiscard]] future<std::vector<double>> start_evaluation(std::int64_t samples, std::int64_t batch,
+                                                             const metrics_function& metrics);
+
   explicit training(std::shared_ptr<client> started) : client_{std::move(started)} {}
 
   std::shared_ptr<client> client_;

@@ -1,7 +1,7 @@
 // MPI's allreduce of 16 Mi gradients, and then Troupe's Adam kernel: mpirun -n 2 bench_mpi_step
 
 #include <troupe/kernels/cpu/cpu_backend.hpp>
-#include <troupe/kernels/workspace.hpp>
+#include <troupe/kernels/programs/workspace.hpp>
 
 #include "../timing.hpp"
 

@@ -1,8 +1,8 @@
 #include <troupe/cli/data/array_file.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/array.hpp>
-#include <troupe/messages/fail.hpp>
-#include <troupe/messages/typestr.hpp>
+#include <troupe/messages/arrays/typestr.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 #include <algorithm>
 #include <charconv>

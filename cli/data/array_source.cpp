@@ -1,5 +1,5 @@
 #include <troupe/cli/data/array_source.hpp>
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 #include <zip.h>
 #include <zlib.h>

@@ -1,6 +1,6 @@
 #include <troupe/cli/data/data_files.hpp>
 #include <troupe/cli/output.hpp>
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/os/os_disk.hpp>
 
 #include <algorithm>

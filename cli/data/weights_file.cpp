@@ -1,5 +1,5 @@
 #include <troupe/cli/data/weights_file.hpp>
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/os/os_disk.hpp>
 
 #include <fcntl.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/actors/checkpoints/safetensors.hpp>
+#include <troupe/actors/checkpoints/format/safetensors.hpp>
 
 #include <filesystem>
 

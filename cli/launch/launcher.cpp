@@ -1,11 +1,13 @@
 #include <troupe/actors/recovery/launcher_hooks.hpp>
-#include <troupe/actors/training/director.hpp>
+#include <troupe/actors/training/director/director.hpp>
 #include <troupe/cli/launch/launcher.hpp>
 #include <troupe/cli/launch/launcher_node.hpp>
-#include <troupe/messages/failure.hpp>
+#include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/membership.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/node/launcher_calls.hpp>
+#include <troupe/runtime/node/loss_tracker.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 
 #include <sys/wait.h>
 
@@ -54,28 +56,27 @@ void launcher::listen_to_node() {
     children_.wake();
   };
   const node_access core{home_};
-  core->on_drop = forward;
-  auto& hooks = core->service<launcher_hooks>();
+  core->losses().listen_for_drops(forward);
+  auto& hooks = launcher_hooks::of(home_);
   hooks.on_event = forward;
   hooks.may_replace = [this](duration since_loss) {
     return (restarts_left_ > 0 && since_loss < 3 * exit_limit) ||
            steady_clock::now() < replacement_due_.load();
   };
-  if (!core->job().head) {
-    detail::future_access::when_ready(
-        await_end_async(home_, membership_of(home_)), [forward](const result<void>& outcome) {
-          forward(outcome ? error{errc::lost_peer, "the job has ended"} : outcome.failure());
-        });
+  if (!core->job().settings().head) {
+    await_end_async(home_, membership_of(home_)).on_ready([forward](const result<void>& outcome) {
+      forward(outcome ? error{errc::lost_peer, "the job has ended"} : outcome.failure());
+    });
   }
 }
 
 const std::string& launcher::address() const {
-  return node_core::of(home_).job().address;
+  return node_core::of(home_).job().settings().address;
 }
 
 pid_t launcher::start(child_command command) {
   const int local_rank = started_++;
-  job_settings job = node_access(home_)->job();
+  job_settings job = node_access(home_)->job().settings();
   job.rank = ranks_.first() + local_rank;
   job.size = ranks_.size();
   job.local_rank = ranks_.first_on_host() + local_rank;
@@ -93,29 +94,31 @@ pid_t launcher::spawn(int rank, child_command command) {
 
 bool launcher::has_other_hosts() {
   const node_access core{home_};
-  return core->job().head && std::ranges::any_of(core->links().open_links(), [this](const auto& entry) {
+  return core->job().settings().head &&
+         std::ranges::any_of(core->links().member_links(), [this](const auto& entry) {
            const int rank = entry.second->peer().rank();
            return rank == launcher_rank || rank >= processes_;
          });
 }
 
 bool launcher::awaits_ranks() {
-  return !node_access(home_)->missing.ranks.empty();
+  return !node_access(home_)->job().awaited().ranks.empty();
 }
 
 bool launcher::has_had_members() {
-  return node_access(home_)->has_had_members();
+  return node_access(home_)->job().has_had_members();
 }
 
 void launcher::await_timelines() {
   const node_access core{home_};
-  if (!core->job().trace.empty()) {
-    core->home()->wait_at_most(timeline_limit, [&] { return core->members().empty(); });
+  if (!core->job().settings().trace.empty()) {
+    core->loop()->wait_at_most(timeline_limit, [&] { return core->job().members().empty(); });
   }
 }
 
 void launcher::await_trainers() {
-  node_access(home_)->service<launcher_hooks>().awaits_trainers = true;
+  const node_lock lock{home_};
+  launcher_hooks::of(home_).awaits_trainers = true;
 }
 
 void launcher::stop_replacing() {
@@ -131,7 +134,7 @@ void launcher::terminate() {
 
 void launcher::die_of(int number) {
   children_.kill_all();
-  node_core::of(home_).leave();
+  home_.leave();
   children_.die_of(number);
 }
 
@@ -172,7 +175,7 @@ void launcher::take(child_event& event) {
                         : std::nullopt;
   }
   if (auto* ended = std::get_if<child_exit>(&event)) {
-    node_core::of(home_).report_exit(ended->rank, ended->pid, "it " + ended->how());
+    report_exit(home_, ended->rank, ended->pid, "it " + ended->how());
     if (ended->pid == newest_replacement_) {
       replacement_due_ = time_point{};
     }
@@ -193,7 +196,7 @@ void launcher::check_deadlines() {
   };
   for (auto& [pid, own] : running_) {
     if (passed(own.silent_at)) {  // Heartbeats miss one that has not joined yet.
-      node_core::of(home_).report_exit(own.rank, pid, "it was stopped, and has not gone on");
+      report_exit(home_, own.rank, pid, "it was stopped, and has not gone on");
       own.stuck_at = steady_clock::now() + exit_limit;
     }
     if (passed(own.stuck_at)) {
@@ -227,7 +230,7 @@ child_event launcher::next_event(std::optional<duration> limit) {
 }
 
 proto::Departures launcher::departures() {
-  return node_core::of(home_).departures();
+  return list_departures(home_);
 }
 
 }  // namespace troupe::cli

@@ -2,8 +2,8 @@
 
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/launch/child_processes.hpp>
-#include <troupe/messages/membership.pb.h>
-#include <troupe/messages/training.pb.h>
+#include <troupe/messages/schemas/membership.pb.h>
+#include <troupe/messages/schemas/training.pb.h>
 #include <troupe/runtime/node.hpp>
 
 #include <atomic>

@@ -1,8 +1,10 @@
+#include <troupe/assembly/start_node.hpp>
 #include <troupe/cli/launch/launcher_node.hpp>
 #include <troupe/cli/output.hpp>
-#include <troupe/runtime/address.hpp>
+#include <troupe/runtime/links/address.hpp>
 #include <troupe/runtime/links/link_table.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/node/launcher_calls.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
 #include <troupe/runtime/settings/schedulers.hpp>
 #include <troupe/runtime/settings/secret.hpp>
@@ -56,9 +58,9 @@ void check_against_head(node& home, const launch_flags& flags) {
   const node_access core{home};
   const auto seconds = [](duration length) { return std::chrono::duration<double>{length}.count(); };
   if (flags.settings.contains("--failure-timeout") &&
-      core->job().failure_timeout != core->links().failure_timeout()) {
+      core->job().settings().failure_timeout != core->links().failure_timeout()) {
     refuse("--failure-timeout is '{}' here, and '{}' in the job; a host that joins can leave it out",
-           seconds(core->job().failure_timeout), seconds(core->links().failure_timeout()));
+           seconds(core->job().settings().failure_timeout), seconds(core->links().failure_timeout()));
   }
   for (const char* flag : {"--metrics", "--trace"}) {
     if (flags.settings.contains(flag)) {
@@ -70,13 +72,13 @@ void check_against_head(node& home, const launch_flags& flags) {
 /// Where rank 0 can put PyTorch's store, if it is on this host. A wildcard stands for the head's host.
 std::string propose_meeting_point(node& home) {
   const node_access core{home};
-  const link* to_head = core->links().link_to(core->head());
-  const std::string host = to_head == nullptr                   ? host_of(core->job().address)
-                           : is_loopback(to_head->local_host()) ? std::string{any_host}
-                                                                : to_head->local_host();
+  const link* to_head = core->links().link_to(core->job().head());
+  const std::string host = to_head == nullptr ? host_of(core->job().settings().address)
+                           : is_loopback(to_head->terms().local_host) ? std::string{any_host}
+                                                                      : to_head->terms().local_host;
   const std::string port = value_of(process_variables(), "MASTER_PORT");
   return make_address(
-      host, !port.empty() ? port : port_of(core->home()->listen("127.0.0.1:0", [](auto) {})->address()));
+      host, !port.empty() ? port : port_of(core->loop()->listen("127.0.0.1:0", [](auto) {})->address()));
 }
 
 }  // namespace
@@ -86,7 +88,7 @@ node start_launcher_node(const launch_flags& flags, const std::string& command, 
   job_settings job = checking_input([&] { return settings_from(flags, *home, processes); });
   job.command = command;
   return blaming_flags([&] {
-    node started = node_core::start(home, job);
+    node started = start_node(home, job);
     if (!job.head) {
       check_against_head(started, flags);
     } else if (flags.listen.empty()) {
@@ -106,18 +108,18 @@ proto::Reserved fetch_ranks(node& home, const launch_flags& flags, int processes
   proto::Reserved ranks;
   ranks.set_size(processes);
   ranks.set_trainers(trainers);
-  if (core.job().head && flags.hosts > 1) {
-    fmt::print(stderr, "troupe: waiting at {} for {}\n", core.job().address,
+  if (core.job().settings().head && flags.hosts > 1) {
+    fmt::print(stderr, "troupe: waiting at {} for {}\n", core.job().settings().address,
                counted(flags.hosts - 1, "more host"));
   }
-  if (!core.job().head || flags.hosts > 1) {
+  if (!core.job().settings().head || flags.hosts > 1) {
     ranks = blaming_flags([&] {
       return explain_failure([] { return "meeting the job's other hosts"; },
-                             [&] { return core.reserve_ranks(request); });
+                             [&] { return reserve_ranks(home, request); });
     });
   }
   const std::string point = ranks.meeting_point().empty() ? request.meeting_point() : ranks.meeting_point();
-  const std::string host = host_of(is_wildcard(host_of(point)) ? core.job().address : point);
+  const std::string host = host_of(is_wildcard(host_of(point)) ? core.job().settings().address : point);
   ranks.set_meeting_point(make_address(is_wildcard(host) ? "127.0.0.1" : host, port_of(point)));
   return ranks;
 }

@@ -3,7 +3,7 @@
 // A launcher's own node, and what it tells its processes.
 
 #include <troupe/cli/commands.hpp>
-#include <troupe/messages/membership.pb.h>
+#include <troupe/messages/schemas/membership.pb.h>
 #include <troupe/runtime/node.hpp>
 
 #include <string>

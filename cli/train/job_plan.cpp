@@ -1,13 +1,13 @@
-#include <troupe/actors/checkpoints/folder.hpp>
+#include <troupe/actors/checkpoints/saving/folder.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
-#include <troupe/actors/parameters/optimizer.hpp>
-#include <troupe/actors/training/plan.hpp>
+#include <troupe/actors/parameters/shard/optimizer.hpp>
+#include <troupe/actors/training/loop/plan.hpp>
+#include <troupe/assembly/start_node.hpp>
 #include <troupe/cli/data/weights_file.hpp>
 #include <troupe/cli/train/job_plan.hpp>
 #include <troupe/cli/train/model_file.hpp>
-#include <troupe/messages/array_header.hpp>
-#include <troupe/messages/mix.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/messages/arrays/array_header.hpp>
+#include <troupe/messages/hashing/mix.hpp>
 #include <troupe/runtime/os/os_disk.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
 
@@ -34,7 +34,7 @@ void check_optimizer(const train_flags& flags, const operator_registry& operator
 }
 
 void check_devices(const train_flags& flags, const operator_registry& operators, const proto::Model& model) {
-  node alone = node_core::start(make_os_environment(), {});
+  node alone = start_node(make_os_environment(), {});
   const device_manager devices{alone, {.operators = operators}};
   const auto check = [&](const char* flag, const std::string& name, const std::vector<std::string>& needed) {
     explain_failure([flag] { return flag; },

@@ -1,5 +1,5 @@
 #include <troupe/cli/train/job_progress.hpp>
-#include <troupe/messages/failure.hpp>
+#include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/membership/member.hpp>
 #include <troupe/runtime/membership/roster.hpp>
 #include <troupe/runtime/watch/log.hpp>

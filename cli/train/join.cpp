@@ -5,9 +5,9 @@
 #include <troupe/cli/train/monitor.hpp>
 #include <troupe/cli/train/progress_display.hpp>
 #include <troupe/cli/train/workers.hpp>
-#include <troupe/messages/failure.hpp>
+#include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/links/link_table.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 
 #include <chrono>
 #include <csignal>
@@ -37,12 +37,12 @@ int join_training(const train_flags& given) {
   const train_flags flags = checking_input([&] { return adopt_flags(given, plan); });
   const dataset data =
       flags.trainers == 0 ? dataset{} : checking_input([&] { return load_same_data(flags, plan); });
-  future<message<proto::TrainReport>> outcome = detail::future_access::transform(
-      detail::typed_call(job.home(), monitor, message<proto::AwaitOutcome>{}, detail::patience::unlimited),
-      [&job](result<message<proto::TrainReport>> last) {
-        job.children().wake();
-        return std::move(last).value();
-      });
+  future<message<proto::TrainReport>> outcome =
+      call_async(job.home(), monitor, message<proto::AwaitOutcome>{}, no_time_limit)
+          .then_result([&job](result<message<proto::TrainReport>> last) {
+            job.children().wake();
+            return std::move(last).value();
+          });
   job.take_ranks(flags.trainers);
   start_workers(job, flags, data);
 

@@ -1,6 +1,6 @@
 #include <troupe/cli/train/model_file.hpp>
 #include <troupe/kernels/backward.hpp>
-#include <troupe/kernels/trace_shapes.hpp>
+#include <troupe/kernels/programs/trace_shapes.hpp>
 #include <troupe/runtime/os/descriptor.hpp>
 
 #include <fcntl.h>

@@ -2,9 +2,9 @@
 // each argument. So Protobuf's own parser checks names and types, and knows the line of each mistake.
 
 #include <troupe/cli/train/model_syntax.hpp>
-#include <troupe/kernels/attribute.hpp>
-#include <troupe/messages/fail.hpp>
-#include <troupe/messages/spelling.hpp>
+#include <troupe/kernels/programs/attribute.hpp>
+#include <troupe/messages/text/fail.hpp>
+#include <troupe/messages/text/spelling.hpp>
 
 #include <google/protobuf/descriptor.pb.h>
 #include <google/protobuf/dynamic_message.h>

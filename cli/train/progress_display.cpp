@@ -1,6 +1,6 @@
 #include <troupe/cli/output.hpp>
 #include <troupe/cli/train/progress_display.hpp>
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/membership/member.hpp>
 
 #include <nlohmann/json.hpp>

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <troupe/cli/train/train.pb.h>
-#include <troupe/messages/training.pb.h>
+#include <troupe/messages/schemas/training.pb.h>
 
 #include <cstdint>
 #include <functional>

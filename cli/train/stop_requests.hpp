@@ -1,10 +1,10 @@
 #pragma once
 
-#include <troupe/actors/training/director.hpp>
+#include <troupe/actors/training/director/director.hpp>
 #include <troupe/cli/launch/job_output.hpp>
 #include <troupe/cli/launch/launcher.hpp>
 #include <troupe/cli/train/progress_display.hpp>
-#include <troupe/messages/spelling.hpp>
+#include <troupe/messages/text/spelling.hpp>
 
 #include <string>
 #include <string_view>

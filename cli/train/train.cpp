@@ -11,8 +11,8 @@
 #include <troupe/cli/train/progress_display.hpp>
 #include <troupe/cli/train/stop_requests.hpp>
 #include <troupe/cli/train/workers.hpp>
-#include <troupe/messages/fail.hpp>
-#include <troupe/messages/failure.hpp>
+#include <troupe/messages/schemas/failure.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 #include <openssl/sha.h>
 #include <sys/wait.h>

@@ -1,17 +1,18 @@
 // A process of `troupe train`. It is an ordinary user of troupe::training and troupe::device.
 
+#include <troupe/actors/devices/client/array_copier.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
-#include <troupe/actors/devices/porter.hpp>
 #include <troupe/actors/training/training.hpp>
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/data/dataset.hpp>
 #include <troupe/cli/train/model_file.hpp>
 #include <troupe/cli/train/monitor.hpp>
 #include <troupe/kernels/backward.hpp>
-#include <troupe/messages/array_header.hpp>
-#include <troupe/messages/copy_bytes.hpp>
-#include <troupe/messages/failure.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/messages/arrays/array_header.hpp>
+#include <troupe/messages/arrays/copy_bytes.hpp>
+#include <troupe/messages/schemas/failure.hpp>
+#include <troupe/runtime/node/loss_tracker.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 
 #include <algorithm>
 #include <csignal>
@@ -109,7 +110,7 @@ public:
   }
 
   /// All of them in a row, on the host.
-  [[nodiscard]] array copy_weights(const porter& carrier) const {
+  [[nodiscard]] array copy_weights(const array_copier& carrier) const {
     std::vector<float> all;
     for (const auto& [name, memory] : weights_) {
       const array values = carrier.copy_of(memory);
@@ -225,7 +226,7 @@ void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob
   if (job.epochs() == 0) {
     test();
   }
-  const array weights = model.copy_weights(porter{home});
+  const array weights = model.copy_weights(array_copier{home});
   if (!std::ranges::all_of(weights.values<float>(), [](float weight) { return std::isfinite(weight); })) {
     fail(errc::not_finite, "step {}: the weights are not finite; try a lower learning rate",
          status.step() - 1);
@@ -256,7 +257,7 @@ int work(std::span<const std::string> arguments) {
     return status_done;
   } catch (const std::exception&) {
     const error cause = error::from();
-    if (node_access(home)->head_fell_silent()) {
+    if (node_access(home)->losses().head_fell_silent()) {
       return status_head_silent;
     }
     if (cause.code() == errc::cancelled || cause.code() == errc::lost_peer) {  // The launcher knows.

@@ -1,7 +1,7 @@
 // Casts. Those from and to float32 are compiled for each instruction set; the rest are rare, and compiled
 // once.
 
-#include <troupe/kernels/convert.hpp>
+#include <troupe/kernels/arithmetic/convert.hpp>
 #include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 

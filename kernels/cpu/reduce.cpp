@@ -1,11 +1,11 @@
 // Reductions, block by block, so that partial results stay in the first-level cache.
 
-#include <troupe/kernels/convert.hpp>
+#include <troupe/kernels/arithmetic/convert.hpp>
+#include <troupe/kernels/arithmetic/reduce_rules.hpp>
 #include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
-#include <troupe/kernels/reduce_rules.hpp>
-#include <troupe/messages/copy_bytes.hpp>
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/arrays/copy_bytes.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 #include <algorithm>
 #include <cmath>

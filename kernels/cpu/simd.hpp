@@ -4,9 +4,9 @@
 // bits on all of them (NaN payloads aside), whatever floating-point mode its thread is in. Memory needs only
 // the alignment of its elements.
 
+#include <troupe/kernels/arithmetic/sum_tree.hpp>
+#include <troupe/kernels/arithmetic/update_rule.hpp>
 #include <troupe/kernels/reduce_op.hpp>
-#include <troupe/kernels/sum_tree.hpp>
-#include <troupe/kernels/update_rule.hpp>
 #include <troupe/messages/element_type.hpp>
 
 #include <array>

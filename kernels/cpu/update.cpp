@@ -1,10 +1,10 @@
 // The fused optimizer step. It works in blocks small enough for the first-level cache, so that each gradient,
 // weight and state is read from memory once, however many gradients and copies there are.
 
-#include <troupe/kernels/convert.hpp>
+#include <troupe/kernels/arithmetic/convert.hpp>
 #include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
-#include <troupe/messages/copy_bytes.hpp>
+#include <troupe/messages/arrays/copy_bytes.hpp>
 
 #include <hwy/cache_control.h>
 
@@ -34,7 +34,7 @@ HWY_INLINE V root(V value) {
   return hn::Sqrt(value);
 }
 
-#include <troupe/kernels/update_rules.inc>
+#include <troupe/kernels/arithmetic/update_rules.inc>
 
 /// Calls `step(tag, i)` for whole vectors, and then for single elements.
 template <class T, class Step>

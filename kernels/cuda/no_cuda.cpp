@@ -1,5 +1,5 @@
 #include <troupe/kernels/gpu/driver.hpp>
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 namespace troupe::gpu {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 #include <dlfcn.h>
 

@@ -1,8 +1,8 @@
+#include <troupe/kernels/arithmetic/sum_tree.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/kernels/gpu/arithmetic.hpp>
 
 #include <algorithm>
-#include <bit>
 
 namespace troupe::gpu {
 namespace {
@@ -32,7 +32,7 @@ extent extent_of(const array_view& first, const Views&... others) {
 }
 
 /// The top of a tree, as one kernel takes it.
-struct crown {
+struct tree_top {
   element_type type;
   tree_leaves leaves{};
   std::vector<std::shared_ptr<void>> partials;  // The memory of those leaves that are whole subtrees.
@@ -41,7 +41,7 @@ struct crown {
 /// The arrays of one job: the leaves that it reads, and at most the weights, their state and two copies.
 class job_arrays {
 public:
-  job_arrays(const crown& top, std::int64_t count) : count_{count} {
+  job_arrays(const tree_top& top, std::int64_t count) : count_{count} {
     for (const std::byte* leaf : top.leaves) {
       if (leaf != nullptr) {
         add({leaf, top.type}, count * size_of(top.type), false);
@@ -75,9 +75,9 @@ public:
   tree_planner(backend& device, reduce_op op, terms all) : device_{device}, op_{op}, all_{all} {}
 
   /// Its type is float32 if 16-bit floats had to be combined in stages.
-  [[nodiscard]] crown plan() { return plan({0, all_.arrays.size()}); }
+  [[nodiscard]] tree_top plan() { return plan({0, all_.arrays.size()}); }
 
-  void combine(const crown& top, std::byte* output, element_type type, std::int64_t divisor) {
+  void combine(const tree_top& top, std::byte* output, element_type type, std::int64_t divisor) {
     job_arrays arrays{top, count()};
     arrays.write(output, type, count() * size_of(type));
     device_.run(
@@ -96,13 +96,10 @@ private:
 
   [[nodiscard]] std::int64_t count() const { return all_.arrays.front()->size(); }
 
-  /// The sides part at the highest bit in which the positions differ.
   [[nodiscard]] std::pair<subtree, subtree> split(subtree whole) const {
     const std::span positions = all_.positions.subspan(whole.first, whole.end - whole.first);
-    const std::uint64_t bit =
-        std::bit_floor(static_cast<std::uint64_t>(positions.front() ^ positions.back()));
-    const std::size_t middle =
-        whole.first + std::ranges::count_if(positions, [bit](std::int64_t at) { return (at & bit) == 0; });
+    const auto right = std::ranges::lower_bound(positions, sum_tree::split(positions.front(), positions.back()));
+    const std::size_t middle = whole.first + static_cast<std::size_t>(right - positions.begin());
     return {{whole.first, middle}, {middle, whole.end}};
   }
 
@@ -114,19 +111,19 @@ private:
     return fits(left, slots / 2) && fits(right, slots / 2);
   }
 
-  [[nodiscard]] crown plan(subtree whole) {
+  [[nodiscard]] tree_top plan(subtree whole) {
     const element_type type = all_.arrays.front()->type();
-    crown top{.type = fits(whole, tree_slots) ? type : cpu::partial_type(type)};
+    tree_top top{.type = fits(whole, tree_slots) ? type : cpu::partial_type(type)};
     place(whole, 0, tree_slots, top);
     return top;
   }
 
-  void place(subtree part, int slot, int slots, crown& top) {
+  void place(subtree part, int slot, int slots, tree_top& top) {
     const array_view& first = *all_.arrays[part.first];
     if (part.is_leaf() && first.type() == top.type) {
       top.leaves[slot] = first.data();
     } else if (part.is_leaf() || slots == 1) {
-      const crown below = plan(part);
+      const tree_top below = plan(part);
       void* memory =
           top.partials.emplace_back(device_.allocate((count() * size_of(top.type)) + pack_bytes)).get();
       // Aligned like the inputs, so that packs stay possible.
@@ -154,7 +151,7 @@ void reduce(backend& device, reduce_op op, terms inputs, std::int64_t divisor, c
     return;
   }
   tree_planner planner{device, op, inputs};
-  const crown top = planner.plan();
+  const tree_top top = planner.plan();
   if (top.type == output.type()) {
     planner.combine(top, output.writable_data(), top.type, divisor);
     return;
@@ -169,7 +166,7 @@ void update(backend& device, const weight_update& work) {
   if (gradient.size() == 0) {
     return;
   }
-  const crown top = tree_planner{device, reduce_op::sum, work.gradients}.plan();
+  const tree_top top = tree_planner{device, reduce_op::sum, work.gradients}.plan();
   job_arrays arrays{top, gradient.size()};
   const auto written = [&](view_list views, std::size_t index) -> std::byte* {
     return index < views.size()
@@ -236,7 +233,7 @@ void square_sums(backend& device, terms gradients, std::int64_t block, std::int6
   if (sums.size() == 0) {
     return;
   }
-  const crown top = tree_planner{device, reduce_op::sum, gradients}.plan();
+  const tree_top top = tree_planner{device, reduce_op::sum, gradients}.plan();
   const bool aligned_alike = std::ranges::all_of(top.leaves, [&](const std::byte* leaf) {
     return leaf == nullptr ||
            (reinterpret_cast<std::uintptr_t>(leaf) - reinterpret_cast<std::uintptr_t>(top.leaves[0])) %

@@ -1,5 +1,5 @@
 #include <troupe/kernels/gpu/backend.hpp>
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 #include <algorithm>
 
@@ -9,7 +9,7 @@ backend::resources::resources(const std::shared_ptr<driver>& card)
     : memory{std::make_shared<device_pool>(card)},
       pinned{std::make_shared<pinned_pool>(card)},
       uploads{card, pinned},
-      downloads{std::make_shared<ferry>(card, pinned)} {}
+      downloads{std::make_shared<pinned_copy_ring>(card, pinned)} {}
 
 backend::~backend() {
   if (resources_) {

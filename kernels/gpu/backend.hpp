@@ -2,7 +2,7 @@
 
 #include <troupe/kernels/device_backend.hpp>
 #include <troupe/kernels/gpu/batch.hpp>
-#include <troupe/kernels/gpu/ferry.hpp>
+#include <troupe/kernels/gpu/pinned_copy_ring.hpp>
 #include <troupe/messages/array_view.hpp>
 
 #include <exception>
@@ -91,8 +91,8 @@ private:
 
     std::shared_ptr<device_pool> memory;
     std::shared_ptr<pinned_pool> pinned;
-    ferry uploads;
-    std::shared_ptr<ferry> downloads;
+    pinned_copy_ring uploads;
+    std::shared_ptr<pinned_copy_ring> downloads;
   };
 
   resources& own();

@@ -1,13 +1,13 @@
-#include <troupe/kernels/convert.hpp>
+#include <troupe/kernels/arithmetic/convert.hpp>
 #include <troupe/kernels/cpu/cpu_backend.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/kernels/gpu/backend.hpp>
 #include <troupe/kernels/gpu/bodies/layers.hpp>
 #include <troupe/kernels/gpu/known_answers.hpp>
-#include <troupe/kernels/workspace.hpp>
-#include <troupe/messages/fail.hpp>
-#include <troupe/messages/mix.hpp>
-#include <troupe/messages/writable_bytes.hpp>
+#include <troupe/kernels/programs/workspace.hpp>
+#include <troupe/messages/arrays/writable_bytes.hpp>
+#include <troupe/messages/hashing/mix.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 #include <cmath>
 #include <limits>

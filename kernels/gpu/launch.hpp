@@ -3,9 +3,9 @@
 // What can be launched on a GPU: the arguments of each kernel. All addresses are the GPU's, and no launch is
 // empty. The kernels themselves are in bodies/.
 
+#include <troupe/kernels/arithmetic/update_rule.hpp>
 #include <troupe/kernels/layers/layer_rules.hpp>
 #include <troupe/kernels/reduce_op.hpp>
-#include <troupe/kernels/update_rule.hpp>
 #include <troupe/messages/element_type.hpp>
 
 #include <array>

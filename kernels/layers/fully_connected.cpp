@@ -3,7 +3,7 @@
 #include <troupe/kernels/gpu/arithmetic.hpp>
 #include <troupe/kernels/layers.hpp>
 #include <troupe/kernels/operators/built_in.hpp>
-#include <troupe/messages/blocked_signals.hpp>
+#include <troupe/messages/threads/blocked_signals.hpp>
 
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>

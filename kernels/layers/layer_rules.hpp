@@ -3,7 +3,7 @@
 // The layers' arithmetic on one element or one sample. Unlike the optimizers' it may differ in the last bits
 // between devices, whose exp, log and tanh do.
 
-#include <troupe/kernels/host_device.hpp>
+#include <troupe/kernels/arithmetic/host_device.hpp>
 
 #include <cmath>
 #include <cstdint>

@@ -1,7 +1,7 @@
 // Element-wise operators for every element type.
 
+#include <troupe/kernels/arithmetic/convert.hpp>
 #include <troupe/kernels/backward.hpp>
-#include <troupe/kernels/convert.hpp>
 #include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/kernels/device_backend.hpp>

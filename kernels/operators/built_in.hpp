@@ -2,9 +2,9 @@
 
 // The families of built-in operators, and the checks that their inference functions share.
 
+#include <troupe/kernels/arithmetic/sum_tree.hpp>
 #include <troupe/kernels/operator_registry.hpp>
-#include <troupe/kernels/sum_tree.hpp>
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 #include <numeric>
 #include <string_view>

@@ -6,7 +6,7 @@
 #include <troupe/kernels/gpu/arithmetic.hpp>
 #include <troupe/kernels/operators/built_in.hpp>
 #include <troupe/kernels/operators/optimizer_kernels.hpp>
-#include <troupe/messages/copy_bytes.hpp>
+#include <troupe/messages/arrays/copy_bytes.hpp>
 
 #include <absl/container/inlined_vector.h>
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <troupe/kernels/arithmetic/update_rule.hpp>
 #include <troupe/kernels/operation.hpp>
-#include <troupe/kernels/update_rule.hpp>
 
 namespace troupe {
 

@@ -1,5 +1,5 @@
-#include <troupe/actors/devices/porter.hpp>
-#include <troupe/messages/array_sharing.hpp>
+#include <troupe/actors/devices/client/array_copier.hpp>
+#include <troupe/messages/arrays/array_sharing.hpp>
 #include <troupe/python/native/arrays.hpp>
 
 #include <dlpack/dlpack.h>
@@ -132,7 +132,7 @@ loan lend(node& home, array_view view, std::shared_ptr<const void> owner) {
   if (!view.on_gpu() || view.size() == 0) {
     return {std::move(view), std::move(owner)};
   }
-  const porter carrier{home};
+  const array_copier carrier{home};
   const int gpu = carrier.place_of(view).value();
   return {std::move(view), carrier.outlasting_kernels(gpu, std::move(owner)), gpu};
 }

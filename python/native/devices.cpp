@@ -1,8 +1,8 @@
 // Devices, and the descriptors of their operators.
 
 #include <troupe/actors/devices/device_manager.hpp>
-#include <troupe/kernels/attribute.hpp>
 #include <troupe/kernels/layers.hpp>
+#include <troupe/kernels/programs/attribute.hpp>
 #include <troupe/python/native/bindings.hpp>
 
 #include <nanobind/stl/variant.h>
@@ -74,7 +74,7 @@ void bind_devices(nb::module_& module) {
   module.def("list_devices", list_devices);
   module.def("open_device", [](const held_node& home, const std::string& name) {
     return held_device{home.use([&](node& own) {
-      return std::make_shared<open_device>(handle_of(own), device_manager{own}.open(name));
+      return std::make_shared<open_device>(own.share(), device_manager{own}.open(name));
     })};
   });
   nb::class_<held_device>(module, "Device")

@@ -1,8 +1,9 @@
 // Groups. Their calls are made beneath `troupe::group`, so that one under way can hold a strided view, and so
 // that an argument which is no array fails the call on all ranks.
 
-#include <troupe/actors/collectives/calls.hpp>
+#include <troupe/actors/collectives/client/calls.hpp>
 #include <troupe/python/native/bindings.hpp>
+#include <troupe/runtime/loop/environment.hpp>
 
 #include <nanobind/stl/string_view.h>
 
@@ -85,7 +86,7 @@ nb::object parts_to_python(const parts& received) {
 /// A call that has been started. Unlike a future, any number of threads may wait for it, and often.
 struct started_call {
   std::shared_ptr<node> home;
-  std::optional<result<parts>> outcome;  ///< Under the baton.
+  std::optional<result<parts>> outcome;  ///< Under the loop lock.
 };
 using held_call = held<started_call>;
 
@@ -94,13 +95,13 @@ std::shared_ptr<started_call> start(group_client& client, const group_call& call
     const array_view& in = own.keep(call.input.view, call.input.owner);
     return call.make_or_refuse(client.make(), in, own.keep(call.output.view, call.output.owner));
   };
-  auto started = std::make_shared<started_call>(handle_of(client.home().handle()));
+  auto started = std::make_shared<started_call>(client.home().share());
   if (call.has_parts()) {
-    detail::future_access::when_ready(launch<unequal_parts>(client, make), [started](const auto& ended) {
+    launch<unequal_parts>(client, make).on_ready([started](const auto& ended) {
       started->outcome = detail::attempt([&] { return lend_parts(*started->home, ended.value()); });
     });
   } else {
-    detail::future_access::when_ready(launch(client, make), [started](const result<void>& ended) {
+    launch(client, make).on_ready([started](const result<void>& ended) {
       started->outcome = ended ? result<parts>{std::nullopt} : ended.failure();
     });
   }
@@ -110,7 +111,7 @@ std::shared_ptr<started_call> start(group_client& client, const group_call& call
 parts carry_out(group_client& client, const group_call& call) {
   request made = call.make_or_refuse(client.make(), call.input.view, call.output.view);
   if (call.has_parts()) {
-    return lend_parts(client.home().handle(), finish<unequal_parts>(client, std::move(made)));
+    return lend_parts(client.home(), finish<unequal_parts>(client, std::move(made)));
   }
   finish(client, std::move(made));
   return std::nullopt;
@@ -147,11 +148,11 @@ nb::object call_group(const held_group& self, std::string_view name, nb::handle 
 
 bool wait_for_call(const held_call& self, std::optional<double> seconds) {
   return self.use([seconds](started_call& call) {
-    const node_access core{*call.home};
+    const node_lock lock{*call.home};
     if (call.outcome || seconds == 0) {
       return call.outcome.has_value();
     }
-    environment& home = *core->home();
+    environment& home = environment_of(*call.home);
     const time_point limit = seconds ? home.now() + to_duration(*seconds) : time_point::max();
     // The wait looks at the clock whenever it looks for a signal.
     std::ignore = interruption::wait_until(home, [&] { return call.outcome || home.now() >= limit; });
@@ -191,8 +192,7 @@ void bind_group(nb::module_& module) {
       .def("allocate",
            [](const held_group& self, const std::string& type, const extents& shape) {
              return to_python(self.use([&](group& own) {
-               return lend(group_client::of(own).home().handle(),
-                           own.allocate({parse_element_type(type), shape}));
+               return lend(group_client::of(own).home(), own.allocate({parse_element_type(type), shape}));
              }));
            })
       .def("close", &held_group::close);

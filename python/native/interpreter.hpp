@@ -1,12 +1,12 @@
 #pragma once
 
-// The rules between Python's lock (the GIL) and a node's baton: no thread waits for one while it holds the
-// other. So every call into Troupe goes through `without_gil`, and Troupe holds Python objects through
+// The rules between Python's lock (the GIL) and a node's loop lock: no thread waits for one while it holds
+// the other. So every call into Troupe goes through `without_gil`, and Troupe holds Python objects through
 // `keep`.
 
-#include <troupe/messages/fail.hpp>
-#include <troupe/runtime/future_state.hpp>
-#include <troupe/runtime/interruption.hpp>
+#include <troupe/messages/text/fail.hpp>
+#include <troupe/runtime/loop/future_state.hpp>
+#include <troupe/runtime/loop/interruption.hpp>
 
 #include <nanobind/nanobind.h>
 #include <unistd.h>

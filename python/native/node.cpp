@@ -1,5 +1,6 @@
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/python/native/bindings.hpp>
+#include <troupe/runtime/node/launcher_calls.hpp>
 
 #include <cstdlib>
 
@@ -21,7 +22,8 @@ node_options read_node_options(nb::handle given) {
       .plain_text = field<bool>(given, "plain_text")};
   options.timeout = seconds_field(given, "timeout").value_or(options.timeout);
   if (const auto lane = field<std::optional<std::string>>(given, "lane")) {
-    options.lane = choice<lane_choice>("lane", *lane, {"auto", "shm", "tcp", "caf"});
+    options.lane =
+        *lane == "caf" ? lane_choice::caf : choice<lane_choice>("lane", *lane, {"auto", "shm", "tcp"});
   }
   if (const auto level = field<std::optional<std::string>>(given, "log")) {
     options.log = choice<log_level>("level", *level, {"debug", "info", "warning", "error"});
@@ -64,10 +66,10 @@ void leave(const held_node& self, bool failed, bool exiting) {
     std::optional<interruption> hurry;
     if (failed) {
       hurry.emplace([] { return true; });
-    } else if (std::optional<node> head = exiting ? node_core::of(home).take_held_head() : std::nullopt) {
+    } else if (std::optional<node> head = exiting ? take_held_head(home) : std::nullopt) {
       hold_head_until_exit(std::move(*head));
     }
-    node_core::of(home).leave();
+    home.leave();
   });
 }
 

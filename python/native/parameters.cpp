@@ -23,7 +23,7 @@ public:
 
 private:
   struct state {
-    state(node& own, const client_options& options) : home{handle_of(own)}, client{own, options} {}
+    state(node& own, const client_options& options) : home{own.share()}, client{own, options} {}
 
     std::shared_ptr<node> home;
     parameter_client client;

@@ -13,10 +13,10 @@ namespace {
 
 struct run_state {
   run_state(node& own, const std::vector<parameter>& parameters, training_options options, bool has_state)
-      : home{handle_of(own)}, run{own, parameters, with_callbacks(std::move(options), has_state)} {}
+      : home{own.share()}, run{own, parameters, with_callbacks(std::move(options), has_state)} {}
 
   training_options with_callbacks(training_options options, bool has_state) {
-    if (has_state) {  // A blocking `next` calls them on its own thread, without the baton.
+    if (has_state) {  // A blocking `next` calls them on its own thread, without the loop lock.
       options.save_state = [this] {
         const nb::gil_scoped_acquire gil;
         const auto bytes = nb::cast<nb::bytes>(save());

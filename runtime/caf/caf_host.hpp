@@ -1,7 +1,6 @@
 #pragma once
 
-#include <troupe/runtime/caf/channel.hpp>
-#include <troupe/runtime/environment.hpp>
+#include <troupe/runtime/loop/environment.hpp>
 
 #include <cstdint>
 #include <memory>
@@ -9,33 +8,39 @@
 namespace caf {
 class actor_system;
 class actor_system_config;
+class error;
 class execution_unit;
+class node_id;
 }  // namespace caf
 
 namespace troupe {
 
 /// A node's CAF actor system. It has no thread, socket or clock of its own: its actors run as tasks of the
-/// environment's loop. Make and destroy it with the baton.
-class caf_host final : public channel_factory {
+/// environment's loop. Make and destroy it with the loop lock.
+class caf_host {
 public:
   caf_host(environment& home, std::uint64_t node_id);
-  ~caf_host() override;
+  ~caf_host();
 
   [[nodiscard]] caf::actor_system& system() noexcept { return *system_; }
 
   /// The context to enqueue messages with.
   [[nodiscard]] caf::execution_unit& executor();
 
-  [[nodiscard]] std::unique_ptr<channel> open(std::unique_ptr<stream> connection, bool dialled,
-                                              channel_events& events) override;
+  /// For registering types.
+  [[nodiscard]] caf::actor_system_config& config() noexcept { return *config_; }
+
+  /// Ends the actors that users have spawned through CAF's own functions.
+  void end_plain_actors(const caf::error& reason);
 
 private:
   std::unique_ptr<caf::actor_system_config> config_;
   std::unique_ptr<caf::actor_system> system_;
-  std::int64_t channels_opened_ = 0;
 };
 
-/// Registers the one type that crosses CAF's network layer.
-void register_channel_types(caf::actor_system_config& config);
+[[nodiscard]] caf::node_id to_caf_node(std::uint64_t node);
+
+/// 0 if it is the id of no Troupe node.
+[[nodiscard]] std::uint64_t from_caf_node(const caf::node_id& node);
 
 }  // namespace troupe

@@ -1,6 +1,6 @@
-#include <troupe/messages/array_header.hpp>
-#include <troupe/messages/array_sharing.hpp>
-#include <troupe/messages/copy_bytes.hpp>
+#include <troupe/messages/arrays/array_header.hpp>
+#include <troupe/messages/arrays/array_sharing.hpp>
+#include <troupe/messages/arrays/copy_bytes.hpp>
 #include <troupe/runtime/lanes/framing.hpp>
 
 #include <algorithm>
@@ -19,14 +19,14 @@ constexpr std::size_t large_parcel = std::size_t{32} << 10;
 /// If the peer can use the array in place, says where in the frame's last array header.
 void lend_in_place(segment_exchange& peer, const segment_table& segments, const array& memory,
                    proto::Frame& header, std::vector<segment_loan>& loans) {
-  const auto home = memory.size() > 0 ? segments.find(memory.bytes()) : nullptr;
+  const auto owner = memory.size() > 0 ? segments.find(memory.bytes()) : nullptr;
   std::vector<std::uint64_t> freed;
-  if (home && peer.share(home, freed)) {
+  if (owner && peer.share(owner, freed)) {
     proto::ArrayHeader& place = *header.mutable_arrays()->rbegin();
-    place.set_segment(home->id());
-    place.set_offset(memory.bytes().data() - home->bytes().data());
+    place.set_segment(owner->id());
+    place.set_offset(memory.bytes().data() - owner->bytes().data());
     place.set_writable(array_sharing::is_writable(memory));
-    loans.emplace_back(home, memory.bytes());
+    loans.emplace_back(owner, memory.bytes());
   }
   header.mutable_freed_segments()->Add(freed.begin(), freed.end());
 }
@@ -43,8 +43,17 @@ array borrow_in_place(lane& pipe, const proto::ArrayHeader& place, array_spec sp
 
 }  // namespace
 
+void check_message_size(std::size_t size) {
+  if (size > max_frame_head) {
+    refuse(
+        "the message takes {} bytes apart from its arrays' elements, and the limit is {}; put bulk data in a "
+        "few large arrays",
+        size, max_frame_head);
+  }
+}
+
 std::size_t frame_writer::add(lane& pipe, const segment_table& segments, proto::Frame header,
-                              const google::protobuf::MessageLite* body, std::span<const array> arrays,
+                              std::string_view body, std::span<const array> arrays,
                               std::vector<segment_loan>& loans) {
   for (const array& memory : arrays) {
     write_spec(memory.spec(), *header.add_arrays());
@@ -53,22 +62,15 @@ std::size_t frame_writer::add(lane& pipe, const segment_table& segments, proto::
     }
   }
   const std::size_t header_size = header.ByteSizeLong();
-  const std::size_t body_size = body != nullptr ? body->ByteSizeLong() : 0;
-  if (header_size + body_size > max_frame_head) {
-    refuse(
-        "the message takes {} bytes apart from its arrays' elements, and the limit is {}; put bulk data in a "
-        "few large arrays",
-        header_size + body_size, max_frame_head);
-  }
+  const std::size_t body_size = body.size();
+  check_message_size(header_size + body_size);
 
   const std::array sizes{static_cast<std::uint32_t>(header_size), static_cast<std::uint32_t>(body_size)};
   std::string head(sizeof sizes + header_size + body_size, '\0');
   std::memcpy(head.data(), sizes.data(), sizeof sizes);
   std::uint8_t* rest =
       header.SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(&head[sizeof sizes]));
-  if (body != nullptr) {
-    body->SerializeWithCachedSizesToArray(rest);
-  }
+  body.copy(reinterpret_cast<char*>(rest), body_size);
   std::size_t total = head.size();
   queue_.push_back({.head = std::move(head)});
   for (int i = 0; i < header.arrays_size(); ++i) {
@@ -80,7 +82,7 @@ std::size_t frame_writer::add(lane& pipe, const segment_table& segments, proto::
   return total;
 }
 
-std::size_t frame_writer::write_parcel(lane& pipe, parcel_office::box_id box, std::span<const std::byte> head,
+std::size_t frame_writer::write_parcel(lane& pipe, parcel_router::box_id box, std::span<const std::byte> head,
                                        std::span<const std::byte> payload) {
   if (head.size() + payload.size() > max_frame_head) {
     refuse("a parcel takes {} bytes, and the limit is {}", head.size() + payload.size(), max_frame_head);
@@ -117,10 +119,10 @@ void frame_writer::pump(lane& pipe) {
   pipe.flush();
 }
 
-void frame_reader::feed(lane& pipe, std::span<const std::byte> bytes, parcel_office& office,
+void frame_reader::feed(lane& pipe, std::span<const std::byte> bytes, parcel_router& parcels,
                         const std::function<void(frame&)>& deliver) {
   while (true) {
-    const std::size_t count = std::min(bytes.size(), landing(office).size());
+    const std::size_t count = std::min(bytes.size(), landing(parcels).size());
     if (bytes.data() != missing_.data()) {
       copy_bytes(missing_.data(), bytes.data(), count);
     }
@@ -131,12 +133,12 @@ void frame_reader::feed(lane& pipe, std::span<const std::byte> bytes, parcel_off
     }
 
     if (stage_ == stage::sizes) {
-      read_sizes(office);
+      read_sizes(parcels);
     } else if (stage_ == stage::parcel_head) {
-      read_parcel_head(office);
+      read_parcel_head(parcels);
     } else if (stage_ == stage::parcel || stage_ == stage::parcel_in_place) {
       expect_sizes();
-      office.deliver(box(), std::move(parcel_));
+      parcels.deliver(box(), std::move(parcel_));
     } else if (stage_ == stage::head) {
       read_head(pipe);
       stage_ = stage::arrays;
@@ -158,7 +160,7 @@ void frame_reader::expect_sizes() {
   missing_ = std::as_writable_bytes(std::span{sizes_});
 }
 
-void frame_reader::read_sizes(parcel_office& office) {
+void frame_reader::read_sizes(parcel_router& parcels) {
   stage_ = (sizes_[0] & parcel_mark) != 0 ? stage::parcel : stage::head;
   const std::size_t size = std::size_t{sizes_[1]} + (stage_ == stage::head ? sizes_[0] : 0);
   if (size > max_frame_head) {
@@ -166,7 +168,7 @@ void frame_reader::read_sizes(parcel_office& office) {
   }
   if (stage_ == stage::parcel) {
     stage_ = size >= large_parcel ? stage::parcel_head : stage::parcel;
-    parcel_ = office.make_parcel(size >= large_parcel ? parcel::head_size : size);
+    parcel_ = parcels.make_parcel(size >= large_parcel ? parcel::head_size : size);
     missing_ = parcel_.writable();
   } else {
     if (head_.bytes().size() < size) {
@@ -176,28 +178,28 @@ void frame_reader::read_sizes(parcel_office& office) {
   }
 }
 
-parcel_office::box_id frame_reader::box() const {
+parcel_router::box_id frame_reader::box() const {
   return sizes_[0] & ~parcel_mark;
 }
 
-void frame_reader::read_parcel_head(parcel_office& office) {
+void frame_reader::read_parcel_head(parcel_router& parcels) {
   const std::size_t rest = sizes_[1] - parcel::head_size;
-  parcel_box* receiver = office.find(box());
+  parcel_box* receiver = parcels.find(box());
   if (std::byte* place = receiver != nullptr ? receiver->landing_for(parcel_, rest) : nullptr) {
     stage_ = stage::parcel_in_place;
     missing_ = {place, rest};
     return;
   }
-  const parcel head = std::exchange(parcel_, office.make_parcel(sizes_[1]));
+  const parcel head = std::exchange(parcel_, parcels.make_parcel(sizes_[1]));
   std::ranges::copy(head.bytes(), parcel_.writable().begin());
   stage_ = stage::parcel;
   missing_ = parcel_.writable().last(rest);
 }
 
-std::span<std::byte> frame_reader::landing(const parcel_office& office) {
-  if (stage_ == stage::parcel_in_place && office.find(box()) == nullptr) {  // The rest goes nowhere.
+std::span<std::byte> frame_reader::landing(const parcel_router& parcels) {
+  if (stage_ == stage::parcel_in_place && parcels.find(box()) == nullptr) {  // The rest goes nowhere.
     stage_ = stage::parcel;
-    parcel_ = office.make_parcel(missing_.size());
+    parcel_ = parcels.make_parcel(missing_.size());
     missing_ = parcel_.writable();
   }
   return missing_;

@@ -2,7 +2,7 @@
 
 // Whole messages over a lane's bytes. wire.proto gives the layout.
 
-#include <troupe/messages/buffer_pool.hpp>
+#include <troupe/messages/arrays/buffer_pool.hpp>
 #include <troupe/runtime/lanes/lane.hpp>
 #include <troupe/runtime/links/parcel.hpp>
 
@@ -17,6 +17,9 @@ namespace troupe {
 /// The most that a frame's header and body may hold together. Arrays have no limit.
 inline constexpr std::size_t max_frame_head = std::size_t{64} << 20;
 
+/// Throws if a message of that many bytes, apart from its arrays' elements, cannot travel.
+void check_message_size(std::size_t size);
+
 struct frame {
   proto::Frame header;
   std::string_view body;
@@ -27,13 +30,12 @@ class frame_writer {
 public:
   /// Queues a frame, which keeps `arrays` alive until they are written. Those that the peer will use in place
   /// are added to `loans`. Throws if the body is too large.
-  std::size_t add(lane& pipe, const segment_table& segments, proto::Frame header,
-                  const google::protobuf::MessageLite* body, std::span<const array> arrays,
-                  std::vector<segment_loan>& loans);
+  std::size_t add(lane& pipe, const segment_table& segments, proto::Frame header, std::string_view body,
+                  std::span<const array> arrays, std::vector<segment_loan>& loans);
 
   /// Writes a parcel of `head` and `payload`, and queues a copy of what the lane does not take. Both return
   /// how many bytes the lane will carry.
-  std::size_t write_parcel(lane& pipe, parcel_office::box_id box, std::span<const std::byte> head,
+  std::size_t write_parcel(lane& pipe, parcel_router::box_id box, std::span<const std::byte> head,
                            std::span<const std::byte> payload);
 
   /// Writes as much as the lane takes.
@@ -56,21 +58,21 @@ private:
 
 class frame_reader {
 public:
-  /// Calls `deliver` for each frame that `bytes` completes, and hands each parcel to `office`. Throws on a
+  /// Calls `deliver` for each frame that `bytes` completes, and hands each parcel to `parcels`. Throws on a
   /// malformed frame.
-  void feed(lane& pipe, std::span<const std::byte> bytes, parcel_office& office,
+  void feed(lane& pipe, std::span<const std::byte> bytes, parcel_router& parcels,
             const std::function<void(frame&)>& deliver);
 
   /// Where the next bytes go.
-  [[nodiscard]] std::span<std::byte> landing(const parcel_office& office);
+  [[nodiscard]] std::span<std::byte> landing(const parcel_router& parcels);
 
 private:
   enum class stage : std::uint8_t { sizes, head, arrays, parcel_head, parcel, parcel_in_place };
 
-  void read_sizes(parcel_office& office);
-  void read_parcel_head(parcel_office& office);
+  void read_sizes(parcel_router& parcels);
+  void read_parcel_head(parcel_router& parcels);
   void read_head(lane& pipe);
-  [[nodiscard]] parcel_office::box_id box() const;
+  [[nodiscard]] parcel_router::box_id box() const;
   void expect_sizes();
 
   stage stage_ = stage::sizes;

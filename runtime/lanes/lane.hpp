@@ -1,8 +1,8 @@
 #pragma once
 
 #include <troupe/messages/array.hpp>
-#include <troupe/messages/fail.hpp>
-#include <troupe/messages/wire.pb.h>
+#include <troupe/messages/schemas/wire.pb.h>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/lanes/segment_exchange.hpp>
 
 #include <cstddef>

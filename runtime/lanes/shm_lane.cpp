@@ -2,7 +2,7 @@
 // is made. A side that goes to sleep says so in the ring, and the other then rings its bell: a packet on the
 // Unix socket, which also carries the descriptors of lent segments.
 
-#include <troupe/messages/copy_bytes.hpp>
+#include <troupe/messages/arrays/copy_bytes.hpp>
 #include <troupe/runtime/lanes/shm_lane.hpp>
 #include <troupe/runtime/os/local_socket.hpp>
 #include <troupe/runtime/os/poller.hpp>
@@ -169,32 +169,36 @@ private:
 
 }  // namespace
 
-shm_offer::shm_offer(environment& home, proto::LinkPacket::Hello& hello) : nonce_(16, '\0') {
+shm_offer::shm_offer(environment& home, proto::Greeting::Hello& hello) : nonce_(16, '\0') {
   home.random_bytes(std::as_writable_bytes(std::span{nonce_}));
   hello.set_nonce(nonce_);
   hello.set_socket(fmt::format("troupe-{:016x}{:016x}", home.random_number(), home.random_number()));
   listening_ = listen_local(hello.socket());
 }
 
-std::unique_ptr<lane> shm_offer::complete(const shm_context& context) {
+shm_channel shm_offer::complete() {
   while (descriptor socket = accept_local(listening_)) {
-    if (const auto packet = receive_local(socket); packet && packet->bytes == nonce_) {
-      return std::make_unique<shm_lane>(context, std::move(socket), packet->file, 0);
+    if (auto packet = receive_local(socket); packet && packet->bytes == nonce_) {
+      return {std::move(socket), std::move(packet->file), 0};
     }
   }
   fail(errc::system, "the peer's shared memory did not arrive");
 }
 
-std::unique_ptr<lane> take_shm_offer(const proto::LinkPacket::Hello& hello, const shm_context& context) {
+std::optional<shm_channel> take_shm_offer(const proto::Greeting::Hello& hello) {
   descriptor socket = hello.socket().empty() ? descriptor{} : connect_local(hello.socket());
   if (!socket) {
-    return nullptr;
+    return std::nullopt;
   }
-  const descriptor file = make_memory_file(2 * sizeof(ring));
+  descriptor file = make_memory_file(2 * sizeof(ring));
   if (!send_local(socket, hello.nonce(), file)) {
-    return nullptr;
+    return std::nullopt;
   }
-  return std::make_unique<shm_lane>(context, std::move(socket), file, 1);
+  return shm_channel{std::move(socket), std::move(file), 1};
+}
+
+std::unique_ptr<lane> make_shm_lane(shm_channel channel, const shm_context& context) {
+  return std::make_unique<shm_lane>(context, std::move(channel.socket), channel.file, channel.side);
 }
 
 }  // namespace troupe

@@ -5,8 +5,8 @@
 // Whether they share a host is found by trying. The side that dialled the link offers a Unix socket with a
 // random name; the other connects if it can, and passes the lane's memory and the offer's nonce.
 
-#include <troupe/runtime/environment.hpp>
 #include <troupe/runtime/lanes/lane.hpp>
+#include <troupe/runtime/loop/environment.hpp>
 #include <troupe/runtime/os/shared_memory.hpp>
 
 #include <memory>
@@ -19,22 +19,30 @@ struct shm_context {
   lane_events& events;
 };
 
+/// The memory of a lane, and the socket over which it has come.
+struct shm_channel {
+  descriptor socket;
+  descriptor file;
+  int side;  ///< 0 for the dialler, and 1 for the acceptor.
+};
+
 /// The dialling side's half of the set-up.
 class shm_offer {
 public:
   /// Listens, and writes the offer into `hello`.
-  shm_offer(environment& home, proto::LinkPacket::Hello& hello);
+  shm_offer(environment& home, proto::Greeting::Hello& hello);
 
   /// Call when the peer has said that it took the offer.
-  [[nodiscard]] std::unique_ptr<lane> complete(const shm_context& context);
+  [[nodiscard]] shm_channel complete();
 
 private:
   descriptor listening_;
   std::string nonce_;
 };
 
-/// The other half. Null if there is no offer, or the peer is on another host.
-[[nodiscard]] std::unique_ptr<lane> take_shm_offer(const proto::LinkPacket::Hello& hello,
-                                                   const shm_context& context);
+/// The other half. Nothing if there is no offer, or the peer is on another host.
+[[nodiscard]] std::optional<shm_channel> take_shm_offer(const proto::Greeting::Hello& hello);
+
+[[nodiscard]] std::unique_ptr<lane> make_shm_lane(shm_channel channel, const shm_context& context);
 
 }  // namespace troupe

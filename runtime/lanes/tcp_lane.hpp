@@ -1,7 +1,7 @@
 #pragma once
 
 #include <troupe/runtime/lanes/lane.hpp>
-#include <troupe/runtime/stream.hpp>
+#include <troupe/runtime/links/stream.hpp>
 
 #include <memory>
 #include <vector>

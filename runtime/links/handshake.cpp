@@ -1,6 +1,6 @@
-#include <troupe/messages/fail.hpp>
-#include <troupe/runtime/future_state.hpp>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/links/handshake.hpp>
+#include <troupe/runtime/loop/future_state.hpp>
 
 #include <openssl/crypto.h>
 #include <openssl/hmac.h>

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <troupe/runtime/environment.hpp>
 #include <troupe/runtime/links/tls.hpp>
+#include <troupe/runtime/loop/environment.hpp>
 #include <troupe/runtime/settings/job_settings.hpp>
 
 #include <array>
@@ -50,9 +50,9 @@ private:
 /// only a certificate from passing the proofs on between two sessions.
 class handshake {
 public:
-  static constexpr std::uint16_t protocol_version = 2;
+  static constexpr std::uint16_t protocol_version = 3;
 
-  /// A dialler's `ticket` is 0, unless the connection is to be the tcp lane or the pulse of a link.
+  /// A dialler's `ticket` is 0, unless the connection is for the heartbeats of a link.
   handshake(environment& home, link_role role, link_security& security, std::uint64_t ticket = 0);
 
   /// Reads and writes what it can, and returns whether both sides have proved the secret. It may wrap the

@@ -4,168 +4,211 @@
 
 namespace troupe {
 
-link_table::link_table(environment& home, channel_factory& channels, const proto::Member& self,
-                       job_settings& job, handlers events)
-    : context_{home, channels, segments_,          parcels_,           *this,
-               self, job,      link_security{job}, job.failure_timeout},
-      handlers_{std::move(events)} {}
+link_table::link_table(environment& loop, const proto::Member& self, job_settings& job, handlers events)
+    : data_plane{loop.loop()},
+      self_{self},
+      job_{job},
+      security_{job},
+      context_{loop, segments(), parcels(), *this},
+      handlers_{std::move(events)},
+      failure_timeout_{job.failure_timeout} {}
 
 std::string link_table::listen(const std::string& address) {
-  listener_ = context_.home.listen(address, [this](std::unique_ptr<stream> connection) {
-    const auto stranger = [](const entry& other) {
-      return other.connection->role() == link_role::acceptor && other.connection->is_authenticating();
-    };
-    if (std::cmp_greater_equal(std::ranges::count_if(links_, stranger), max_strangers + context_.job.size)) {
-      std::ranges::find_if(links_, stranger)->connection->close({errc::out_of_memory, "too many strangers"});
+  listener_ = context_.loop.listen(address, [this](std::unique_ptr<stream> connection) {
+    const auto is_stranger = [](const pending& other) { return other.setup->is_stranger(); };
+    if (std::cmp_greater_equal(std::ranges::count_if(pending_, is_stranger), max_strangers + job_.size)) {
+      std::ranges::find_if(pending_, is_stranger)->setup->fail({errc::out_of_memory, "too many strangers"});
     }
-    links_.emplace_back(std::make_shared<link>(context_, std::move(connection), link_role::acceptor))
-        .connection->start(link::opening_limit);
+    pending_.push_back({std::make_shared<link_setup>(setup_context(), std::move(connection))});
+    pending_.back().setup->start(link_setup::usual_limit);
   });
   return listener_->address();
 }
 
-void link_table::dial(const std::string& address, bool pulse, std::optional<duration> limit,
+void link_table::dial(const link_setup::dial_options& options, std::optional<duration> limit,
                       dial_callback done) {
-  auto dialled = std::make_shared<link>(context_, context_.home.connect(address), link_role::dialler);
-  if (pulse) {
-    dialled->ask_for_pulse();
-  }
-  links_.emplace_back(std::move(dialled), std::move(done), address).connection->start(limit);
-}
-
-void link_table::visit(const std::string& address, dial_callback done) {
-  const auto under_way = std::ranges::find_if(links_, [&](const entry& other) {
-    return other.connection->is_guest() && other.address == address && other.on_dialled;
+  const auto under_way = std::ranges::find_if(pending_, [&](const pending& other) {
+    return options.guest && other.setup->terms().guest && other.setup->terms().address == options.address;
   });
-  if (under_way != links_.end()) {
-    under_way->on_dialled = [first = std::move(under_way->on_dialled), done = std::move(done)](
-                                link& dialled, const result<void>& outcome) {
-      first(dialled, outcome);
-      done(dialled, outcome);
-    };
+  if (under_way != pending_.end()) {
+    under_way->callbacks.push_back(std::move(done));
     return;
   }
-  auto dialled = std::make_shared<link>(context_, context_.home.connect(address), link_role::dialler);
-  dialled->make_guest();
-  links_.emplace_back(std::move(dialled), std::move(done), address).connection->start();
+  pending_.push_back({std::make_shared<link_setup>(setup_context(), options), {std::move(done)}});
+  pending_.back().setup->start(limit);
 }
 
-link* link_table::link_to(std::uint64_t node) const {
-  for (const auto* open : {&open_, &guests_}) {
-    if (const auto found = open->find(node); found != open->end()) {
-      return found->second;
+link* link_table::link_at(const std::string& address) const {
+  const auto found = std::ranges::find_if(links_, [&](const auto& entry) {
+    return entry.second->terms().address == address || entry.second->peer().address() == address;
+  });
+  return found != links_.end() ? found->second.get() : nullptr;
+}
+
+void link_table::introduce(proto::Greeting::Hello& hello) {
+  *hello.mutable_member() = self_;
+  hello.set_job(job_.id);
+  hello.set_command(job_.command);
+  if (hello.guest()) {
+    for (const auto& [node, open] : links_) {
+      hello.add_linked(node);
     }
   }
-  return nullptr;
 }
 
-link* link_table::link_to(const std::string& address) const {
-  const auto found = std::ranges::find_if(links_, [&](const entry& other) {
-    return other.connection->is_open() &&
-           (other.address == address || other.connection->peer().address() == address);
-  });
-  return found != links_.end() ? found->connection.get() : nullptr;
+void link_table::check_fits_job(const proto::Greeting::Hello& hello) const {
+  const std::string self = to_string(self_);
+  const int rank = hello.member().rank();
+  if (job_.head && job_.rank != launcher_rank) {
+    refuse("{} is a job of one", self);
+  }
+  if (!job_.head && rank == launcher_rank) {
+    refuse("that is {}; its job is at {}", self, job_.address);
+  }
+  if (!hello.command().empty() && !job_.command.empty() && hello.command() != job_.command) {
+    refuse("that job was started by `troupe {}`", job_.command);
+  }
+  if (!job_.id.empty() && hello.job() != job_.id && (rank != launcher_rank || !hello.job().empty())) {
+    // For a member that has dialled another, this means that the other is gone, and its port is in new hands.
+    fail(errc::lost_peer, "{} belongs to the job '{}', and this process to '{}'", self, job_.id, hello.job());
+  }
+  if (job_.head && job_.holds_head && !job_.in_kubernetes && ranks_that_left_.contains(rank)) {
+    // The next program of a script. It dials again, until rank 0 has come to that program too.
+    fail(errc::invalid_state, "rank {} has left the job there, which has not ended yet", rank);
+  }
 }
 
-link* link_table::awaiting(link_role role, std::uint64_t ticket) const {
-  const auto found = std::ranges::find_if(links_, [&](const entry& other) {
-    return other.connection->role() == role && other.connection->awaited_ticket() == ticket;
-  });
-  return found != links_.end() ? found->connection.get() : nullptr;
+// A guest calls only if it has no link here. So one that it has made before is dead, unbeknown to this node.
+result<void> link_table::check_may_link(const proto::Member& peer, bool is_guest_calling) const {
+  const link* earlier = link_to(peer.node());
+  if (banned_.contains(peer.node()) || (earlier != nullptr && !earlier->is_guest())) {
+    return make_error(errc::lost_peer, "{} has had a link to this node before", to_string(peer));
+  }
+  if (earlier != nullptr && !(is_guest_calling && earlier->terms().role == link_role::acceptor)) {
+    return make_error(errc::invalid_state, "{} and {} have dialled each other", to_string(peer),
+                      to_string(self_));
+  }
+  return {};
 }
 
-void link_table::dial_lane(link& dialled, std::uint64_t ticket) {
-  const auto ended = [this, ticket](link&, const result<void>& outcome) {
-    if (link* owner = awaiting(link_role::dialler, ticket)) {
-      owner->close(outcome.failure());
+proto::Greeting::Welcome link_table::admit(const proto::Greeting::Hello& hello) {
+  if (!hello.guest()) {
+    check_fits_job(hello);
+    job_.id = job_.id.empty() ? hello.job() : job_.id;
+  }
+  if (std::ranges::count(hello.linked(), self_.node()) == 0) {
+    check_may_link(hello.member(), hello.guest()).value();
+  }
+  proto::Greeting::Welcome welcome;
+  *welcome.mutable_member() = self_;
+  welcome.set_failure_timeout_nanoseconds(failure_timeout_.count());
+  welcome.set_job(job_.id);
+  welcome.set_traced(!job_.trace.empty());
+  return welcome;
+}
+
+void link_table::on_welcome(const link_terms& terms, const proto::Greeting::Welcome& welcome) {
+  if (!terms.guest && job_.rank == launcher_rank && job_.id.empty()) {
+    job_.id = welcome.job();
+  }
+}
+
+std::unique_ptr<stream> link_table::claim_heartbeats(std::uint64_t ticket) {
+  for (const pending& other : pending_) {
+    if (std::unique_ptr<stream> claimed = other.setup->take_if_parked(ticket)) {
+      return claimed;
     }
+  }
+  fail(errc::lost_peer, "the connection for its heartbeats has gone");
+}
+
+std::vector<link_table::dial_callback> link_table::remove(const link_setup& done) {
+  const auto position =
+      std::ranges::find(pending_, &done, [](const pending& other) { return other.setup.get(); });
+  pending removed = std::move(*position);
+  pending_.erase(position);
+  context_.loop.loop().post([keep = removed.setup] {});  // Its own code is still running.
+  return std::move(removed.callbacks);
+}
+
+void link_table::on_set_up(link_setup& done, link_parts parts) {
+  const std::uint64_t node = parts.terms.peer.node();
+  const std::vector<dial_callback> callbacks = remove(done);
+  const auto tell = [&](const dial_outcome& outcome) {
+    std::ranges::for_each(callbacks, [&](const dial_callback& callback) { callback(outcome); });
   };
-  const std::string address = find(dialled)->address;
-  auto extra = std::make_shared<link>(context_, context_.home.connect(address), link_role::dialler, ticket);
-  links_.emplace_back(std::move(extra), ended, address).connection->start();
-}
-
-std::unique_ptr<stream> link_table::claim_pulse(std::uint64_t ticket) {
-  const auto found =
-      std::ranges::find_if(links_, [&](const entry& other) { return other.connection->is_pulse(ticket); });
-  if (found == links_.end()) {
-    fail(errc::lost_peer, "the connection for its heartbeats has gone");
+  std::shared_ptr<link> opened;
+  try {
+    check_may_link(parts.terms.peer, parts.terms.guest && parts.terms.role == link_role::acceptor).value();
+    opened = std::make_shared<link>(context_, std::move(parts.terms), std::move(parts.connection),
+                                    std::move(parts.shared));
+  } catch (const error& reason) {
+    tell(setup_failure{reason, true, true});
+    return;
   }
-  std::unique_ptr<stream> claimed = found->connection->take_pulse();
-  found->connection->close({errc::cancelled, "the connection has become a pulse"});
-  return claimed;
-}
-
-void link_table::on_lane_stream(link_role role, std::uint64_t ticket, std::unique_ptr<stream> connection) {
-  if (link* owner = awaiting(role, ticket)) {
-    owner->take_lane_stream(std::move(connection));
+  if (link* dead = link_to(node)) {
+    dead->drain_and_close({errc::lost_peer, "it has connected again"});
   }
-}
-
-std::list<link_table::entry>::iterator link_table::find(const link& wanted) {
-  return std::ranges::find(links_, &wanted, [](const entry& other) { return other.connection.get(); });
-}
-
-void link_table::admit(const proto::Member& peer) {
-  if (is_known(peer.node())) {
-    fail(errc::lost_peer, "{} has had a link to this node before", to_string(peer));
-  }
-}
-
-void link_table::on_open(link& opened) {
-  (opened.is_guest() ? guests_ : open_).emplace(opened.peer().node(), &opened);
-  if (std::unique_ptr<stream> pulse = opened.take_pulse()) {
-    const bool is_first = !pulses_;  // A member's first link is to the head.
+  links_.emplace(node, opened);
+  links_like(*opened).emplace(node, opened.get());
+  if (parts.heartbeats) {
+    const bool is_first = !detector_;  // A member's first link is to the head.
     if (is_first) {
-      context_.failure_timeout = opened.failure_timeout();
-      pulses_.emplace(context_.home, context_.failure_timeout, std::bind_front(&link_table::ban, this));
+      failure_timeout_ = opened->terms().failure_timeout;
+      detector_.emplace(context_.loop, failure_timeout_, std::bind_front(&link_table::ban, this));
     }
-    pulses_->watch(opened.peer().node(), std::move(pulse), !is_first && !context_.job.head);
+    detector_->watch(node, std::move(parts.heartbeats), !is_first && !job_.head);
   }
-  handlers_.on_open(opened);
-  if (const dial_callback done = std::exchange(find(opened)->on_dialled, nullptr)) {
-    done(opened, {});
+  handlers_.on_open(*opened);
+  tell(opened.get());
+  opened->start();
+}
+
+void link_table::on_failed(link_setup& done, const setup_failure& failure) {
+  link* existing = link_to(failure.linked_already);
+  for (const dial_callback& callback : remove(done)) {
+    callback(existing != nullptr ? dial_outcome{existing} : failure);
+  }
+  if (done.terms().role == link_role::acceptor && !failure.was_authenticated && listener_) {
+    ++refused_;
+    handlers_.on_refusal(failure.reason);
   }
 }
 
-void link_table::on_close(link& closed, const error& reason) {
-  const auto position = find(closed);
-  const entry removed = std::move(*position);
-  links_.erase(position);
-  context_.home.loop().post([keep = removed.connection] {});  // Its own code is still running.
-  if (closed.was_opened()) {
-    (closed.is_guest() ? guests_ : open_).erase(closed.peer().node());
-    banned_.insert(closed.peer().node());
-    if (closed.peer_left() && !closed.is_guest()) {
-      context_.ranks_that_left.insert(closed.peer().rank());
+void link_table::on_close(link& closed, const link_end& end) {
+  const std::uint64_t node = closed.peer().node();
+  context_.loop.loop().post([keep = links_.extract(node).mapped()] {});  // Its own code is still running.
+  links_like(closed).erase(node);
+  if (!closed.is_guest()) {
+    banned_.insert(node);
+    if (end.how == link_end::kind::peer_left) {
+      ranks_that_left_.insert(closed.peer().rank());
     }
-    if (pulses_) {
-      pulses_->forget(closed.peer().node());
-    }
-    handlers_.on_close(closed, reason);
-  } else if (removed.on_dialled) {
-    removed.on_dialled(closed, reason);
-  } else if (closed.role() == link_role::acceptor && !closed.was_authenticated() && listener_) {
-    ++refused_;
-    handlers_.on_refusal(reason);
   }
+  if (detector_) {
+    detector_->forget(node);
+  }
+  handlers_.on_close(closed, end);
 }
 
 void link_table::ban(std::uint64_t node, const error& reason) {
   banned_.insert(node);
-  if (const auto found = open_.find(node); found != open_.end()) {
+  if (const auto found = member_links().find(node); found != member_links().end()) {
     found->second->drain_and_close(reason);
   }
 }
 
-void link_table::close(const error& reason, const std::function<bool(const link&)>& keep) {
+void link_table::stop_connecting(const error& reason) {
   listener_.reset();
-  std::vector<std::shared_ptr<link>> all;
-  std::ranges::transform(links_, std::back_inserter(all), &entry::connection);
-  for (const auto& connection : all) {
-    if (!keep || !keep(*connection)) {
-      connection->close(reason);
-    }
+  for (const pending& other : std::list{pending_}) {
+    other.setup->fail(reason);
+  }
+}
+
+void link_table::close(const error& reason) {
+  stop_connecting(reason);
+  while (!links_.empty()) {
+    links_.begin()->second->close({reason});
   }
 }
 

@@ -1,4 +1,4 @@
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/links/parcel.hpp>
 
 #include <algorithm>
@@ -49,9 +49,9 @@ parcel::~parcel() {
   }
 }
 
-parcel_office::parcel_office() : pool_{std::make_shared<parcel_pool>()} {}
+parcel_router::parcel_router(event_loop& loop) : loop_{loop}, pool_{std::make_shared<parcel_pool>()} {}
 
-parcel_office::box_id parcel_office::open(std::shared_ptr<parcel_box> box) {
+parcel_router::box_id parcel_router::open(std::shared_ptr<parcel_box> box) {
   if (opened_ == std::numeric_limits<std::int32_t>::max()) {
     fail(errc::out_of_memory, "this node has used up its {} boxes for parcels", opened_);
   }
@@ -59,12 +59,26 @@ parcel_office::box_id parcel_office::open(std::shared_ptr<parcel_box> box) {
   return opened_;
 }
 
-parcel_box* parcel_office::find(box_id id) const {
+parcel_box* parcel_router::find(box_id id) const {
   const auto found = boxes_.find(id);
   return found != boxes_.end() ? found->second.get() : nullptr;
 }
 
-void parcel_office::deliver(box_id id, parcel received) {
+void parcel_router::send_to_self(box_id id, std::span<const std::byte> head,
+                                 std::span<const std::byte> payload) {
+  parcel& copy = to_self_->emplace_back(id, make_parcel(head.size() + payload.size())).second;
+  std::ranges::copy(payload, std::ranges::copy(head, copy.writable().begin()).out);
+  // Tasks may run in any order, so each takes whichever parcel is the oldest.
+  loop_.post([this, waiting = std::weak_ptr{to_self_}] {
+    if (const auto alive = waiting.lock()) {
+      auto [box, oldest] = std::move(alive->front());
+      alive->pop_front();
+      deliver(box, std::move(oldest));
+    }
+  });
+}
+
+void parcel_router::deliver(box_id id, parcel received) {
   if (const auto found = boxes_.find(id); found != boxes_.end()) {
     std::shared_ptr {
       found->second

@@ -5,9 +5,11 @@
 // Their senders bound how many are under way.
 
 #include <troupe/messages/error.hpp>
+#include <troupe/runtime/loop/event_loop.hpp>
 
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <span>
@@ -22,7 +24,7 @@ class NodeStatus;
 
 class parcel_pool;
 
-/// Received bytes, aligned for any element type. Use and destroy it with its node's baton.
+/// Received bytes, aligned for any element type. Use and destroy it with its node's loop lock.
 class parcel {
 public:
   /// Every parcel has at least this many bytes.
@@ -75,12 +77,12 @@ public:
 };
 
 /// A node's boxes.
-class parcel_office {
+class parcel_router {
 public:
   /// From 1 to 2^31 - 1, and never reused.
   using box_id = std::uint32_t;
 
-  parcel_office();
+  explicit parcel_router(event_loop& loop);
 
   [[nodiscard]] box_id open(std::shared_ptr<parcel_box> box);
   void close(box_id id) { boxes_.erase(id); }
@@ -94,6 +96,9 @@ public:
   /// Drops the parcel if the box is closed.
   void deliver(box_id id, parcel received);
 
+  /// What a link does for another node, for a box of this one. Parcels arrive in order, in later tasks.
+  void send_to_self(box_id id, std::span<const std::byte> head, std::span<const std::byte> payload);
+
   /// Calls `visit` on each box, which may open and close boxes.
   template <class Visit>
   void for_each_box(const Visit& visit) const {
@@ -105,6 +110,10 @@ public:
   }
 
 private:
+  using outbox = std::deque<std::pair<box_id, parcel>>;
+
+  event_loop& loop_;
+  std::shared_ptr<outbox> to_self_ = std::make_shared<outbox>();
   std::shared_ptr<parcel_pool> pool_;
   std::map<box_id, std::shared_ptr<parcel_box>> boxes_;
   box_id opened_ = 0;

@@ -1,7 +1,7 @@
 // OpenSSL keeps its errors in a queue for each thread, where one link's would be taken for another's. So the
 // queue is cleared before every call, and after every failure.
 
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/links/tls.hpp>
 
 #include <openssl/err.h>

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/runtime/stream.hpp>
+#include <troupe/runtime/links/stream.hpp>
 
 #include <array>
 #include <cstdint>

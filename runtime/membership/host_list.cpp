@@ -1,4 +1,4 @@
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/membership/host_list.hpp>
 
 #include <algorithm>

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <troupe/messages/wire.pb.h>
-#include <troupe/runtime/address.hpp>
+#include <troupe/messages/schemas/wire.pb.h>
+#include <troupe/runtime/links/address.hpp>
 
 #include <fmt/format.h>
 

@@ -1,10 +1,10 @@
-#include <troupe/messages/spelling.hpp>
+#include <troupe/messages/text/spelling.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/host_list.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/membership/name_book.hpp>
 #include <troupe/runtime/membership/roster.hpp>
-#include <troupe/runtime/messaging/addresses.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 #include <troupe/runtime/os/descriptor_limit.hpp>
 
 namespace troupe {
@@ -20,9 +20,9 @@ public:
 
   explicit membership_state(actor_context& self)
       : self_{self},
-        head_{core().self().node()},
-        roster_{core().job().size, head_},
-        hosts_{core().job().hosts, core().job().size, core().self()} {
+        head_{core().job().self().node()},
+        roster_{core().job().settings().size, head_},
+        hosts_{core().job().settings().hosts, core().job().settings().size, core().job().self()} {
     note_missing();
   }
 
@@ -45,6 +45,9 @@ public:
             },
             [this](const message<proto::Publish>& entry) -> answer<> {
               const result<void> published = names_.publish(entry.body);
+              if (published && entry.body.outlives_owner()) {
+                watch_named_actor(entry.body);
+              }
               return published ? answer<>{} : reject(published.failure());
             },
             [this](const message<proto::Lookup>& request) -> answer<proto::Publish> {
@@ -67,9 +70,15 @@ public:
 private:
   node_core& core() { return node_core::of(self_); }
 
+  void watch_named_actor(const proto::Publish& entry) {
+    detail::await_end(self_, detail::handle_at(self_, entry.address(), {}))
+        .then_result(self_,
+                     [this, entry](const result<void>& outcome) { names_.actor_ended(entry, outcome); });
+  }
+
   void learn_size(int size) {
     roster_.resize(size);
-    core().learn_size(size);
+    core().job().set_size(size);
     if (const std::string warning = allow_links(size); !warning.empty()) {
       core().log(log_level::warning, warning, "membership");
     }
@@ -86,12 +95,13 @@ private:
   }
 
   void note_missing() {
-    core().missing = {roster_.is_formed() ? std::vector<int>{} : roster_.missing(), hosts_.missing()};
+    core().job().set_awaited(
+        {roster_.is_formed() ? std::vector<int>{} : roster_.missing(), hosts_.missing()});
   }
 
   void remind() {
     stop_reminding_();
-    const auto& missing = core().missing;
+    const auto& missing = core().job().awaited();
     if (missing.hosts == 0 && missing.ranks.empty()) {
       return;
     }
@@ -152,7 +162,7 @@ private:
       send(self_, agent_on(self_, node), message<proto::Departure>{*departure});
     };
     tell(head_);
-    for (const auto& [node, route] : core().links().open_links()) {
+    for (const auto& [node, route] : core().links().member_links()) {
       if (route->peer().rank() == launcher_rank) {  // Of a host that has joined.
         tell(node);
       }
@@ -175,12 +185,11 @@ private:
 }  // namespace
 
 membership_actor membership_of(node& home) {
-  return handle_at<membership_actor>(home, {node_core::of(home).head(), router::membership_number},
-                                     membership_state::name);
+  return service_on<membership_actor>(home, job_view::of(home).head(), membership_state::name);
 }
 
 void spawn_membership(node& head) {
-  node_core::of(head).messaging().spawn(detail::recipe_for<membership_state>(), router::membership_number);
+  start_service<membership_state>(head);
 }
 
 }  // namespace troupe

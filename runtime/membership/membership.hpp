@@ -1,9 +1,10 @@
 #pragma once
 
-#include <troupe/messages/membership.pb.h>
-#include <troupe/messages/status.pb.h>
+#include <troupe/messages/schemas/membership.pb.h>
+#include <troupe/messages/schemas/status.pb.h>
 #include <troupe/runtime/actor.hpp>
 #include <troupe/runtime/membership/roster.hpp>
+#include <troupe/runtime/membership/services.hpp>
 
 namespace troupe {
 
@@ -32,38 +33,14 @@ using agent_actor = actor<
     // Answered when the type has been offered here. Each request starts an actor.
     takes<proto::Spawn, proto::ActorAddress>,
     // From the observer.
-    takes<proto::DescribeNode, proto::NodeStatus>>;
+    takes<proto::DescribeNode, proto::NodeStatus>,
+    // From a sender whose calls to an actor here go unanswered. It follows those calls on the link.
+    takes<proto::InspectBacklog, proto::BacklogState>>;
 
-/// These have the numbers that the router reserves for them.
 void spawn_membership(node& head);
 void spawn_agent(node& home);
 
-/// Every head forms the job's groups, whatever program it runs. The collectives define this function.
-void spawn_registrar(node& head);
-
-/// And it directs the job's training runs and guards its parameter services, which define this one.
-void offer_directors(node& head);
-
 [[nodiscard]] membership_actor membership_of(node& home);
 [[nodiscard]] agent_actor agent_on(node& home, std::uint64_t node);
-
-/// Calls `on_gone` inside the actor when that node has left the job, or is lost.
-void watch_node(actor_context& self, std::uint64_t node, const std::function<void(const error&)>& on_gone);
-
-/// Starts or finds what a node has offered as `type`.
-[[nodiscard]] future<proto::ActorAddress> ask_agent(node& home, std::uint64_t node, const std::string& type,
-                                                    const std::string& arguments = {});
-
-/// Takes over the call that is being handled, for logic that knows no actor.
-template <class Reply>
-[[nodiscard]] responder<Reply> respond_later(actor_context& self) {
-  return [call = deferred<Reply>{self}](result<Reply> outcome) {
-    if (outcome) {
-      call.reply({std::move(outcome).value()});
-    } else {
-      call.fail(outcome.failure());
-    }
-  };
-}
 
 }  // namespace troupe

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/messages/failure.hpp>
+#include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/membership/roster.hpp>
 
 #include <map>
@@ -33,8 +33,20 @@ public:
     if (held.entry && (held.entry->has_ended() ||
                        (held.entry->has_address() && !same(held.entry->address(), request.stale())))) {
       respond(*held.entry);
+    } else if (request.at_once()) {
+      respond(proto::Publish{});
     } else {
       held.readers.emplace_back(request, std::move(respond));
+    }
+  }
+
+  /// The actor that `entry` names has ended. Does nothing if the name has moved on since.
+  void actor_ended(proto::Publish entry, const result<void>& outcome) {
+    const std::optional<proto::Publish>& current = pages_[entry.name()].entry;
+    if (current && !current->has_ended() && same(current->address(), entry.address())) {
+      entry = *current;
+      *entry.mutable_ended() = outcome ? proto::Failure{} : to_proto(outcome.failure());
+      publish(entry).value();
     }
   }
 
@@ -48,7 +60,8 @@ public:
         }
         return in_vain;
       });
-      if (held.entry && held.entry->owner() == owner.node() && !held.entry->has_ended()) {
+      if (held.entry && held.entry->owner() == owner.node() && !held.entry->has_ended() &&
+          !held.entry->outlives_owner()) {
         proto::Publish last = *held.entry;
         *last.mutable_ended() = to_proto(reason);
         publish(last).value();

@@ -1,7 +1,8 @@
 #pragma once
 
 #include <troupe/messages/error.hpp>
-#include <troupe/messages/membership.pb.h>
+#include <troupe/messages/schemas/membership.pb.h>
+#include <troupe/runtime/membership/responder.hpp>
 #include <troupe/runtime/time.hpp>
 
 #include <functional>
@@ -13,10 +14,6 @@
 #include <vector>
 
 namespace troupe {
-
-/// Takes the answer to a request that may have to wait.
-template <class T>
-using responder = std::function<void(result<T>)>;
 
 /// Who is in the job, and the gatherings that wait for all of them.
 class roster {

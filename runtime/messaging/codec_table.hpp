@@ -1,11 +1,12 @@
 #pragma once
 
-#include <troupe/messages/fail.hpp>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/interface.hpp>
 
 #include <string>
 #include <typeindex>
 #include <unordered_map>
+#include <unordered_set>
 
 namespace troupe {
 
@@ -14,26 +15,29 @@ class codec_table {
 public:
   void learn(const detail::codec_list& codecs) {
     for (const detail::message_codec* codec : codecs) {
-      by_name_.emplace(codec->name, codec);
-      by_type_.emplace(*codec->type, codec);
+      learn(codec);
     }
   }
 
+  void learn(const detail::call_type& type) {
+    learn(type.request);
+    learn(type.reply);
+  }
+
   /// Null if `content` is not one message of a known type.
-  template <class Content>
-  [[nodiscard]] const detail::message_codec* find(const Content& content) const {
+  [[nodiscard]] const detail::message_codec* find(const caf::type_erased_tuple& content) const {
     const std::type_info* type = content.size() == 1 ? content.type(0).second : nullptr;
     const auto found = type != nullptr ? by_type_.find(*type) : by_type_.end();
     return found == by_type_.end() ? nullptr : found->second;
   }
 
   /// Empty unless `find` finds it.
-  [[nodiscard]] detail::open_message open(const caf::message& content) const {
+  [[nodiscard]] detail::open_message open(const caf::type_erased_tuple& content) const {
     const detail::message_codec* codec = find(content);
     return codec != nullptr ? codec->open(content) : detail::open_message{};
   }
 
-  [[nodiscard]] result<caf::message> decode(const std::string& name, std::string_view body,
+  [[nodiscard]] result<caf::message> decode(std::string_view name, std::string_view body,
                                             std::vector<array> arrays) const {
     const auto found = by_name_.find(name);
     if (found == by_name_.end()) {
@@ -47,7 +51,15 @@ public:
   }
 
 private:
-  std::unordered_map<std::string, const detail::message_codec*> by_name_;
+  void learn(const detail::message_codec* codec) {
+    if (codec != nullptr && known_.insert(codec).second) {
+      by_name_.emplace(codec->name, codec);
+      by_type_.emplace(*codec->type, codec);
+    }
+  }
+
+  std::unordered_set<const detail::message_codec*> known_;
+  std::unordered_map<std::string_view, const detail::message_codec*> by_name_;
   std::unordered_map<std::type_index, const detail::message_codec*> by_type_;
 };
 

@@ -1,67 +1,63 @@
 #pragma once
 
-#include <troupe/messages/wire.pb.h>
 #include <troupe/runtime/actor.hpp>
+#include <troupe/runtime/messaging/actor_address.hpp>
+#include <troupe/runtime/messaging/backlog.hpp>
 
-#include <compare>
-#include <cstdint>
+#include <caf/mailbox_element.hpp>
+
 #include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string>
-#include <vector>
 
 namespace troupe {
 
 class router;
-
-/// An actor's identity in the job. Numbers are never reused.
-struct actor_address {
-  std::uint64_t node = 0;
-  std::uint64_t actor = 0;
-
-  auto operator<=>(const actor_address&) const = default;
-};
-
-[[nodiscard]] inline actor_address from_proto(const proto::ActorAddress& wire) {
-  return {wire.node(), wire.actor()};
-}
-
-[[nodiscard]] inline proto::ActorAddress to_proto(const actor_address& address) {
-  proto::ActorAddress wire;
-  wire.set_node(address.node);
-  wire.set_actor(address.actor);
-  return wire;
-}
 
 /// What stands behind a handle: an actor of this node, one of another, or a name.
 class endpoint : public std::enable_shared_from_this<endpoint> {
 public:
   using watcher = std::function<void(const result<void>&)>;
 
-  /// The calls to this endpoint that are unanswered.
-  struct backlog {
-    std::size_t calls = 0;
-    std::size_t bytes = 0;
-    std::vector<std::function<void()>> on_room;
-  };
-
-  endpoint(router& owner, actor_address address, std::string label)
-      : owner_{owner}, address_{address}, label_{std::move(label)} {}
+  /// `rank` is negative where errors are to leave it out.
+  endpoint(router& owner, actor_address address, std::string name, int rank)
+      : owner_{owner}, address_{address}, name_{std::move(name)}, rank_{rank} {}
   virtual ~endpoint() = default;
 
   [[nodiscard]] router& owner() const noexcept { return owner_; }
+
+  /// Zero for a name.
   [[nodiscard]] actor_address address() const noexcept { return address_; }
 
+  /// Empty for an actor of another node that this one knows only as a sender.
+  [[nodiscard]] const std::string& name() const noexcept { return name_; }
+  void name_if_nameless(std::string_view name) { name_ = name_.empty() ? name : name_; }
+
   /// For error messages, such as "shard on rank 2".
-  [[nodiscard]] const std::string& label() const noexcept { return label_; }
+  [[nodiscard]] std::string label() const {
+    return (name_.empty() ? "an actor" : name_) + (rank_ < 0 ? "" : " on rank " + std::to_string(rank_));
+  }
+
+  /// The value of `address_of`.
+  [[nodiscard]] virtual proto::ActorAddress describe() const {
+    proto::ActorAddress wire = to_proto(address_);
+    wire.set_name(name_);
+    return wire;
+  }
+
+  /// The actor that gets its messages now, if there is one.
+  [[nodiscard]] virtual std::optional<actor_address> receiver() const { return address_; }
+
+  /// False while it finds out what `receiver` is. It then tells the router.
+  [[nodiscard]] virtual bool knows_receiver() { return true; }
 
   /// Null while the actor lives.
   [[nodiscard]] const result<void>* outcome() const noexcept { return outcome_ ? &*outcome_ : nullptr; }
 
-  /// Passes a message on. Unless `call` is 0, the router is told of its answer. May throw.
-  virtual void deliver(std::uint64_t call, caf::message content) = 0;
+  /// Passes a message on. If it throws, it has left `letter` alone.
+  virtual void deliver(caf::mailbox_element_ptr& letter) = 0;
 
   /// Calls `callback` when the actor has ended, at once if it has. Returns what `unwatch` takes.
   virtual std::uint64_t watch(watcher callback) {
@@ -75,7 +71,7 @@ public:
 
   void unwatch(std::uint64_t ticket) { watchers_.erase(ticket); }
 
-  backlog load;
+  [[nodiscard]] backlog& unanswered() noexcept { return unanswered_; }
 
 protected:
   friend class router;
@@ -89,13 +85,15 @@ protected:
 private:
   router& owner_;
   actor_address address_;
-  std::string label_;
+  std::string name_;
+  int rank_;
   std::optional<result<void>> outcome_;
   std::map<std::uint64_t, watcher> watchers_;
   std::uint64_t watches_ = 0;
+  backlog unanswered_;
 };
 
-/// A base of every CAF actor that a handle can refer to.
+/// A base of the CAF actors that Troupe makes for its handles.
 struct endpoint_holder {
   virtual ~endpoint_holder() = default;
 

@@ -1,11 +1,10 @@
 // Readers pull: each has at most one request waiting at the holder, and one reply on its way. So a slow
 // reader costs the publisher nothing but the one value that it is still being sent.
 
-#include <troupe/messages/membership.pb.h>
+#include <troupe/messages/schemas/membership.pb.h>
 #include <troupe/runtime/directory.hpp>
 #include <troupe/runtime/latest.hpp>
-#include <troupe/runtime/messaging/addresses.hpp>
-#include <troupe/runtime/messaging/name_claim.hpp>
+#include <troupe/runtime/messaging/names.hpp>
 
 #include <deque>
 
@@ -25,7 +24,7 @@ public:
     return {[this](message<proto::Latest>& value) {
               // Versions are random, so that a reader tells a restarted publisher's values from the old
               // one's.
-              value.body.set_version(node_core::of(self_).home()->random_number() | 1U);
+              value.body.set_version(self_.node().random_number() | 1U);
               value_ = std::move(value);
               for (const auto& reader : std::exchange(readers_, {})) {
                 reader.reply(value_);
@@ -52,22 +51,20 @@ std::string directory_name(const std::string& name) {
 
 struct publication {
   publication(node& home, const std::string& name)
-      : core{node_core::of(home).shared_from_this()},
-        holder{spawn<holder_state>(home)},
-        claim{home, directory_name(name)} {}
+      : owner{home.share()}, holder{spawn<holder_state>(home)}, claim{home, directory_name(name)} {}
 
   /// The name is given up at once, so that a successor on this node finds it free.
   ~publication() {
-    if (const node_access access{core->handle()}; access->has_messaging()) {
+    if (const node_lock lock{*owner}; !owner->has_left()) {
       claim.end({});
-      std::ignore = stop_async(core->handle(), holder);
+      std::ignore = stop_async(*owner, holder);
     }
   }
 
   publication(const publication&) = delete;
   publication& operator=(const publication&) = delete;
 
-  std::shared_ptr<node_core> core;
+  std::shared_ptr<node> owner;
   holder_actor holder;
   name_claim claim;
 };
@@ -76,13 +73,12 @@ struct publication {
 class reading : public std::enable_shared_from_this<reading> {
 public:
   reading(node& home, const std::string& name)
-      : core_{node_core::of(home).shared_from_this()},
-        holder_{find<holder_actor>(home, directory_name(name))} {}
+      : home_{home.share()}, holder_{find<holder_actor>(home, directory_name(name))} {}
 
   future<detail::published_value> next() {
-    const node_access guard{core_->handle()};
-    const auto waiter =
-        waiters_.emplace_back(std::make_shared<detail::future_state<detail::published_value>>(core_->home()));
+    const node_lock lock{*home_};
+    const auto waiter = waiters_.emplace_back(
+        std::make_shared<detail::future_state<detail::published_value>>(detail::loop_of(*home_)));
     waiter->await(std::nullopt, [] { return "waiting for a published value"; });
     serve();
     return future{waiter};
@@ -97,9 +93,8 @@ private:
       waiter->complete(*std::exchange(answer_, std::nullopt));
     }
     if (!waiters_.empty() && !std::exchange(asking_, true)) {
-      detail::future_access::when_ready(
-          detail::typed_call(core_->handle(), holder_, request_, detail::patience::unlimited),
-          [self = shared_from_this()](result<message<proto::Latest>> outcome) {
+      call_async(*home_, holder_, request_, no_time_limit)
+          .on_ready([self = shared_from_this()](result<message<proto::Latest>> outcome) {
             self->take(std::move(outcome));
           });
     }
@@ -115,7 +110,7 @@ private:
     serve();
   }
 
-  std::shared_ptr<node_core> core_;
+  std::shared_ptr<node> home_;
   holder_actor holder_;
   message<proto::ReadLatest> request_;
   bool asking_ = false;
@@ -126,17 +121,17 @@ private:
 }  // namespace
 
 std::function<void(detail::published_value)> detail::start_publishing(node& home, const std::string& name) {
-  const node_access guard{home};
+  const node_lock lock{home};
   const auto shared = std::make_shared<publication>(home, name);
   const auto refusal = std::make_shared<result<void>>();
-  future_access::when_ready(shared->claim.publish(from_proto(address_of(home, shared->holder))),
-                            [refusal](result<void> outcome) { *refusal = std::move(outcome); });
+  shared->claim.publish(from_proto(address_of(home, shared->holder)))
+      .on_ready([refusal](result<void> outcome) { *refusal = std::move(outcome); });
   return [shared, refusal](published_value value) {
     message<proto::Latest> latest{{}, std::move(value.arrays)};
     latest.body.set_type(std::move(value.type));
     latest.body.set_body(std::move(value.body));
-    troupe::send(shared->core->handle(), shared->holder, std::move(latest));
-    const node_access core{shared->core->handle()};
+    troupe::send(*shared->owner, shared->holder, std::move(latest));
+    const node_lock reading{*shared->owner};
     refusal->value();
   };
 }

@@ -1,10 +1,13 @@
-#include <troupe/messages/membership.pb.h>
+#include <troupe/messages/schemas/membership.pb.h>
 #include <troupe/runtime/caf/logger_guard.hpp>
+#include <troupe/runtime/loop/interruption.hpp>
+#include <troupe/runtime/messaging/envelope.hpp>
 #include <troupe/runtime/messaging/local_actor.hpp>
+#include <troupe/runtime/messaging/relay.hpp>
 #include <troupe/runtime/messaging/router.hpp>
-#include <troupe/runtime/node_core.hpp>
 #include <troupe/runtime/watch/timeline.hpp>
 
+#include <caf/actor_registry.hpp>
 #include <caf/actor_system.hpp>
 #include <caf/event_based_actor.hpp>
 
@@ -19,17 +22,36 @@ struct actor_task {
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(troupe::actor_task)
 
 namespace troupe {
+namespace {
+
+thread_local local_actor* running = nullptr;
+
+/// Marks an actor as the one that this thread is running.
+class actor_turn {
+public:
+  explicit actor_turn(local_actor& actor) : outer_{std::exchange(running, &actor)} {}
+  ~actor_turn() { running = outer_; }
+
+  actor_turn(const actor_turn&) = delete;
+  actor_turn& operator=(const actor_turn&) = delete;
+
+private:
+  local_actor* outer_;
+};
+
+}  // namespace
 
 /// The CAF actor. Its handlers for the unexpected are what keep CAF's defaults, which print messages and end
 /// their senders, from users.
 class local_actor::shell final : public caf::event_based_actor, public endpoint_holder {
 public:
   shell(caf::actor_config& config, const std::shared_ptr<troupe::local_actor>& owner)
-      : event_based_actor{config}, owner_{*owner} {
+      : event_based_actor{config}, owner_{*owner}, loop_{owner->owner().loop()} {
     target = owner;
     set_default_handler(
         [this](caf::scheduled_actor*, caf::message_view& unmatched) { return on_unmatched(unmatched); });
     set_error_handler([](caf::error&) {});
+    set_down_handler([](caf::down_msg&) {});
     set_exception_handler([this](std::exception_ptr& thrown) {
       const error failure = error::from(thrown).during(owner_.label() + " failed");
       owner_.planned_outcome_ = failure;
@@ -39,56 +61,120 @@ public:
   }
 
   caf::behavior make_behavior() override { return std::move(behavior); }
-  void on_exit() override { owner_.on_exit(); }
+
+  void on_exit() override {
+    const detail::loop_guard guard{loop_.get()};
+    if (owner_.handle_) {
+      fail_state_ = to_exit_reason(owner_.on_exit(fail_state_));
+    }
+  }
+
+  using event_based_actor::enqueue;
+
+  void enqueue(caf::mailbox_element_ptr letter, caf::execution_unit* context) override {
+    if (loop_->observer && owner_.outcome() == nullptr) {
+      owner_.owner().observe(&owner_, letter->content(), nullptr);
+    }
+    event_based_actor::enqueue(std::move(letter), context);
+  }
 
   resume_result resume(caf::execution_unit* context, std::size_t max_messages) override {
-    if (owner_.owner().home()->halted()) {
+    if (loop_->halted()) {
       on_exit();
       cleanup(caf::exit_reason::kill, context);
       return done;
     }
-    if (owner_.pause_) {
+    if (owner_.paused_for_) {
       owner_.parked_ = true;
       return awaiting_message;
     }
-    const router::turn turn{owner_.owner(), owner_};
-    return event_based_actor::resume(context, max_messages);
+    if (!owner_.thread_) {
+      return take_turn(context, max_messages);
+    }
+    const auto outcome = std::make_shared<resume_result>(resume_later);
+    owner_.thread_(
+        [=, this] {
+          const interruption at_end{&owner_.finishing_};
+          *outcome = take_turn(context, max_messages);
+        },
+        [this, keep = detail::any_actor{ctrl()}, outcome] {
+          if (*outcome == resume_later) {
+            schedule();
+          }
+        });
+    return awaiting_message;
   }
 
-  caf::invoke_message_result consume(caf::mailbox_element& element) override {
-    environment& home = *owner_.owner().home();
-    if (home.recorder == nullptr) {
-      return event_based_actor::consume(element);
+  caf::invoke_message_result consume(caf::mailbox_element& letter) override {
+    const caf::type_erased_tuple& content = letter.content();
+    if (owner_.holds_ > 0 && !content.match_elements<actor_task>() &&
+        !content.match_elements<caf::exit_msg>()) {
+      return caf::invoke_message_result::skipped;
     }
-    const auto* codec = owner_.owner().codecs().find(element.content());
-    std::string name = codec != nullptr ? fmt::format("{}: {}", owner_.name(), codec->name) : owner_.name();
-    const time_point start = home.now();
-    const caf::invoke_message_result outcome = event_based_actor::consume(element);
-    if (home.recorder != nullptr) {
-      home.recorder->add("actors", std::move(name), start, home.now());
+    if (!is_traced_) {
+      return event_based_actor::consume(letter);
+    }
+    std::string name = describe(content);
+    const time_point start = loop_->now();
+    const caf::invoke_message_result outcome = event_based_actor::consume(letter);
+    const detail::loop_guard guard{loop_.get()};
+    if (loop_->recorder != nullptr) {
+      const std::string row =
+          owner_.has_thread_ ? fmt::format("{} {}", owner_.name(), owner_.address().actor) : "actors";
+      loop_->recorder->add(row, std::move(name), start, loop_->now());
     }
     return outcome;
+  }
+
+  void schedule() {
+    intrusive_ptr_add_ref(ctrl());
+    home_system().scheduler().enqueue(this);
   }
 
   caf::behavior behavior;
 
 private:
-  /// A reply would come before the actor's end, and a caller who then used its name would find it still
-  /// there.
+  resume_result take_turn(caf::execution_unit* context, std::size_t max_messages) {
+    {
+      const detail::loop_guard guard{loop_.get()};
+      is_traced_ = loop_->recorder != nullptr;
+    }
+    const actor_turn turn{owner_};
+    return event_based_actor::resume(context, max_messages);
+  }
+
+  [[nodiscard]] const detail::message_codec* codec_of(const caf::type_erased_tuple& content) const {
+    const detail::loop_guard guard{loop_.get()};
+    return owner_.owner().codecs().find(content);
+  }
+
+  [[nodiscard]] std::string describe(const caf::type_erased_tuple& content) const {
+    const detail::message_codec* codec = codec_of(content);
+    return codec != nullptr ? fmt::format("{}: {}", owner_.name(), codec->name) : owner_.name();
+  }
+
+  /// A call fails when its actor ends. A reply would come before that, and a caller who then used the actor's
+  /// name would find it still there. A plain CAF actor's request needs the reply.
   void answer_by_ending() {
-    if (caf::mailbox_element* call = current_mailbox_element()) {
+    caf::mailbox_element* call = current_mailbox_element();
+    if (call != nullptr && call->sender &&
+        actor_address::from_caf(0, call->sender->id()).actor == actor_address::answers) {
       call->mid = caf::make_message_id();
+      call->sender = nullptr;
     }
   }
 
   caf::result<caf::message> on_unmatched(caf::message_view& unmatched) {
-    if (unmatched.content().match_elements<actor_task>()) {
-      unmatched.content().get_as<actor_task>(0).work();
-    } else if (unmatched.content().match_elements<troupe::message<proto::Stop>>()) {
+    const caf::type_erased_tuple& content = unmatched.content();
+    if (content.match_elements<actor_task>()) {
+      content.get_as<actor_task>(0).work();
+    } else if (content.match_elements<troupe::message<proto::Stop>>()) {
       owner_.quit({});
       answer_by_ending();
+    } else if (content.match_elements<undecodable>()) {
+      return reject(content.get_as<undecodable>(0).reason);
     } else {
-      const auto* codec = owner_.owner().codecs().find(unmatched.move_content_to_message());
+      const detail::message_codec* codec = codec_of(content);
       return reject(make_error(errc::invalid_argument, "{} does not take {}", owner_.label(),
                                codec != nullptr ? codec->name : "that message"));
     }
@@ -96,13 +182,40 @@ private:
   }
 
   troupe::local_actor& owner_;
+  std::shared_ptr<environment> loop_;
+  bool is_traced_ = false;
 };
 
-local_actor::local_actor(router& owner, actor_address address, std::string name, std::uint64_t seed)
-    : endpoint{owner, address,
-               owner.self().rank() < 0 ? name : fmt::format("{} on rank {}", name, owner.self().rank())},
-      name_{std::move(name)},
+local_actor::local_actor(router& owner, actor_address address, const detail::actor_recipe& recipe,
+                         std::uint64_t seed)
+    : endpoint{owner, address, recipe.name, owner.self().rank()},
+      place_{
+          recipe.place
+              ? *recipe.place
+              : actor_place{0, {owner.self().rank()}, fmt::format("{:x}/{}", address.node, address.actor)}},
+      is_built_in_{!recipe.codecs.empty() &&
+                   std::ranges::all_of(recipe.codecs, &detail::message_codec::is_built_in)},
+      has_thread_{recipe.own_thread},
       seed_{seed} {}
+
+local_actor* local_actor::running_on(const router& owner) noexcept {
+  return running != nullptr && &running->owner() == &owner ? running : nullptr;
+}
+
+actor_context* detail::running_actor() noexcept {
+  return running;
+}
+
+template <class Work>
+auto local_actor::from_anywhere(Work work) {
+  return [loop = std::weak_ptr{owner().loop()}, self = weak(), work = std::move(work)](auto... arguments) {
+    const auto alive = loop.lock();
+    const detail::loop_guard guard{alive.get()};
+    if (const auto actor = self.lock()) {
+      work(*actor, std::move(arguments)...);
+    }
+  };
+}
 
 local_actor::shell& local_actor::caf_actor() const {
   return *static_cast<shell*>(handle_->get());
@@ -110,14 +223,20 @@ local_actor::shell& local_actor::caf_actor() const {
 
 detail::any_actor local_actor::start(const detail::actor_recipe& recipe) {
   const logger_guard spawns;
-  handle_ =
-      caf::actor_cast<detail::any_actor>(owner().caf().system().spawn<shell, caf::hidden>(weak().lock()));
+  caf::actor_system& system = owner().caf().system();
+  caf::actor_config config{&owner().caf().executor()};
+  config.flags |= caf::abstract_actor::is_hidden_flag;
+  handle_ = caf::make_actor<shell, detail::any_actor>(address().caf_id(), system.node(), &system, config,
+                                                      weak().lock());
+  system.registry().put(handle_->id(), handle_);
+  caf_actor().launch(config.host, /*lazy=*/false, /*hide=*/true);
   try {
-    const router::turn turn{owner(), *this};
+    const actor_turn turn{*this};
     node().log(log_level::debug, "started");
     detail::actor_parts parts = recipe.make(*this);
     state_ = std::move(parts.state);
     caf_actor().behavior = std::move(parts.behavior);
+    thread_ = has_thread_ ? owner().loop()->dedicate_thread() : nullptr;
   } catch (...) {  // With no behavior, the CAF actor ends when it first runs, and takes no message.
     planned_outcome_ = error::from().during("starting " + label());
     finishing_ = true;
@@ -127,30 +246,20 @@ detail::any_actor local_actor::start(const detail::actor_recipe& recipe) {
   return handle_;
 }
 
-void local_actor::enqueue(detail::any_actor reply_to, std::uint64_t call, caf::message content) {
-  if (handle_) {
-    handle_->enqueue(call != 0 ? std::move(reply_to) : nullptr, caf::make_message_id(call),
-                     std::move(content), &owner().caf().executor());
-  }
-}
-
-void local_actor::deliver(std::uint64_t call, caf::message content) {
-  owner().observe(label(), owner().self().rank(), content);
-  enqueue(owner().reply_relay(), call, std::move(content));
+void local_actor::deliver(caf::mailbox_element_ptr& letter) {
+  handle_->enqueue(std::move(letter), &owner().caf().executor());
 }
 
 void local_actor::post(task work) {
-  enqueue(nullptr, 0, caf::make_message(actor_task{std::move(work)}));
+  if (handle_) {
+    handle_->enqueue(
+        caf::make_mailbox_element(nullptr, caf::make_message_id(), {}, actor_task{std::move(work)}),
+        &owner().caf().executor());
+  }
 }
 
 std::function<void(actor_context::task)> local_actor::mailbox() {
-  return [home = std::weak_ptr{owner().home()}, self = weak()](task work) {
-    const auto alive = home.lock();
-    const detail::baton_guard guard{alive.get()};
-    if (const auto actor = self.lock()) {
-      actor->post(std::move(work));
-    }
-  };
+  return from_anywhere([](local_actor& actor, task work) { actor.post(std::move(work)); });
 }
 
 node& local_actor::node() {
@@ -161,29 +270,39 @@ std::mt19937_64& local_actor::random() {
   return random_ ? *random_ : random_.emplace(seed_);
 }
 
+void local_actor::hold_until(future<void> done) {
+  done.then(*this, [this] { --holds_; });
+  ++holds_;
+}
+
+bool local_actor::is_idle() const {
+  return holds_ == 0 && caf_actor().mailbox().blocked();
+}
+
 std::function<void()> local_actor::start_timer(duration delay, task work, event_loop::timer_kind kind) {
-  const std::uint64_t id = ++timers_started_;
-  auto forget = [self = weak(), id] {
-    const auto actor = self.lock();
-    const auto entry = actor ? actor->timers_.extract(id) : decltype(timers_)::node_type{};
-    if (entry) {
-      actor->owner().home()->loop().cancel(entry.mapped());
-    }
-    return static_cast<bool>(entry);
-  };
+  const detail::loop_guard guard{owner().loop().get()};
+  const std::uint64_t ticket = ++last_ticket_;
   if (handle_) {
-    timers_[id] = owner().home()->after(
-        delay,
-        [this, forget, work = std::move(work)] {
-          post([forget, work] {
-            if (forget()) {  // Otherwise it was cancelled while it waited in the mailbox.
-              work();
-            }
-          });
-        },
-        kind);
+    const auto fire = [this, ticket, work = std::move(work)] {
+      // It may have been cancelled while it waited in the mailbox.
+      if (const detail::loop_guard firing{owner().loop().get()}; timers_.erase(ticket) == 0) {
+        return;
+      }
+      work();
+    };
+    timers_[ticket] = owner().loop()->after(delay, [this, fire] { post(fire); }, kind);
   }
-  return forget;
+  return from_anywhere([ticket](local_actor& actor) {
+    if (const auto entry = actor.timers_.extract(ticket)) {
+      actor.owner().loop()->loop().cancel(entry.mapped());
+    }
+  });
+}
+
+std::function<void()> local_actor::at_end(task work) {
+  const detail::loop_guard guard{owner().loop().get()};
+  last_tasks_.emplace(++last_ticket_, std::move(work));
+  return from_anywhere([ticket = last_ticket_](local_actor& actor) { actor.last_tasks_.erase(ticket); });
 }
 
 void local_actor::quit(result<void> outcome) {
@@ -203,85 +322,88 @@ void local_actor::finish(result<void> outcome) {
   post([this, outcome = std::move(outcome)] { quit(outcome); });
 }
 
-// Two actors that flood each other would both be paused for good. So a pause also ends after a while, which
-// doubles for as long as the congestion lasts: the backlog behind a stuck receiver grows only with the
-// logarithm of time.
-void local_actor::pause_for(endpoint& congested) {
-  if (pause_ || finishing_) {
+void local_actor::pause_for(const std::shared_ptr<endpoint>& congested) {
+  if (paused_for_ || finishing_ || has_thread_) {
     return;
   }
-  next_pause_ = std::clamp<duration>(next_pause_ * 2, std::chrono::milliseconds{10}, std::chrono::hours{1});
-  pause_ = owner().home()->after(next_pause_, [this] { resume(); });
-  congested.load.on_room.emplace_back([self = weak()] {
-    if (const auto actor = self.lock()) {
-      actor->next_pause_ = {};
-      actor->resume();
-    }
-  });
+  paused_for_ = congested;
+  owner().flow().await_room(congested).on_ready(from_anywhere(
+      [](local_actor& actor, const result<void>& room) { room ? actor.resume() : actor.finish(room); }));
 }
 
 void local_actor::resume() {
-  if (const auto timer = std::exchange(pause_, std::nullopt)) {
-    owner().home()->loop().cancel(*timer);
-  }
+  paused_for_.reset();
   if (std::exchange(parked_, false)) {
-    intrusive_ptr_add_ref(handle_.get());
-    owner().caf().executor().exec_later(&caf_actor());
+    caf_actor().schedule();
   }
 }
 
-void local_actor::on_exit() {
-  if (!handle_) {
-    return;
-  }
+result<void> local_actor::on_exit(const caf::error& reason) {
   finishing_ = true;
   resume();
+  release_thread();
   const detail::any_actor keep = std::exchange(handle_, nullptr);
-  for (const auto& [id, timer] : std::exchange(timers_, {})) {
-    owner().home()->loop().cancel(timer);
+  for (const auto& [ticket, timer] : std::exchange(timers_, {})) {
+    owner().loop()->loop().cancel(timer);
   }
-  const result<void> outcome = planned_outcome_.value_or(result<void>{});
-  const bool has_failed = !outcome && outcome.failure().code() != errc::lost_peer;
-  node_core::of(node()).log(has_failed ? log_level::info : log_level::debug,
-                            outcome ? "ended" : outcome.failure().what(), name_);
+  result<void> outcome = planned_outcome_ ? *planned_outcome_
+                         : reason         ? from_caf(reason).during(label() + " failed")
+                                          : result<void>{};
+  planned_outcome_ = outcome;
+
+  // The failures of Troupe's own actors reach their clients, and that of a constructor its caller.
+  const bool has_failed = !outcome && !owner().actors().closing();
+  const bool may_go_unseen = has_failed && !is_built_in_ && state_ != nullptr;
+  const actor_turn turn{*this};
+  node().log(may_go_unseen                                               ? log_level::warning
+             : has_failed && outcome.failure().code() != errc::lost_peer ? log_level::info
+                                                                         : log_level::debug,
+             outcome ? "ended" : outcome.failure().what());
   owner().end(*this, outcome);
+  while (!last_tasks_.empty()) {
+    last_tasks_.extract(std::prev(last_tasks_.end())).mapped()();
+  }
   state_.reset();
+  return outcome;
 }
 
 struct detail::open_call::state {
   ~state() {
     // In a later task: if an exception is unwinding the handler, its text should reach the caller first.
-    if (const auto alive = home.lock(); alive && reply_to) {
-      const baton_guard guard{alive.get()};
-      alive->loop().post([to = std::move(reply_to), reply = id, actor = actor] {
-        const auto sender = actor.lock();
-        const std::string text =
-            (sender ? sender->label() : "the actor") + " dropped the call without an answer";
-        to->enqueue(nullptr, reply, caf::make_message(reject({errc::invalid_state, text})), nullptr);
+    if (const auto alive = loop.lock(); alive && reply_to && id.is_request()) {
+      const loop_guard guard{alive.get()};
+      alive->loop().post([to = std::move(reply_to), request = id, actor = actor] {
+        const result<void>* outcome = actor->outcome();
+        bounce(to, request,
+               outcome != nullptr
+                   ? as_failure(*outcome, actor->label())
+                   : error{errc::invalid_state, actor->label() + " dropped the call without an answer"});
       });
     }
   }
 
-  std::weak_ptr<environment> home;
-  std::weak_ptr<local_actor> actor;
+  std::weak_ptr<environment> loop;
+  std::shared_ptr<const endpoint> actor;
   any_actor reply_to;
   caf::message_id id;
 };
 
 detail::open_call::open_call(actor_context& self) {
   auto& actor = static_cast<local_actor&>(self);
-  caf::mailbox_element* element =
+  caf::mailbox_element* letter =
       actor.state_ && actor.handle_ ? actor.caf_actor().current_mailbox_element() : nullptr;
-  if (element == nullptr || element->content().match_elements<actor_task>()) {
+  if (letter == nullptr || letter->content().match_elements<actor_task>()) {
     fail(errc::invalid_state, "a deferred can be made only in the handler of a message");
   }
-  state_ = std::make_shared<state>(actor.owner().home(), actor.weak(), element->sender,
-                                   element->mid.response_id());
+  state_ =
+      std::make_shared<state>(actor.owner().loop(), actor.shared_from_this(), letter->sender, letter->mid);
 }
 
 void detail::open_call::answer(caf::message content) const {
-  if (const any_actor to = state_ ? std::exchange(state_->reply_to, nullptr) : nullptr) {
-    to->enqueue(nullptr, state_->id, std::move(content), nullptr);
+  const any_actor to = state_ ? std::exchange(state_->reply_to, nullptr) : nullptr;
+  // As in CAF, the result of a message that is no request goes back as a message, unless it is empty.
+  if (to && (state_->id.is_request() || !content.empty())) {
+    to->enqueue(nullptr, state_->id.response_id(), std::move(content), nullptr);
   }
 }
 

@@ -1,42 +1,52 @@
 #pragma once
 
-#include <troupe/runtime/event_loop.hpp>
+#include <troupe/runtime/loop/environment.hpp>
 #include <troupe/runtime/messaging/endpoint.hpp>
 
+#include <atomic>
 #include <map>
 #include <optional>
 
 namespace troupe {
 
 /// An actor of this node: its state, timers and outcome, around the CAF actor that holds its mailbox and
-/// behavior.
+/// behavior. The functions of `actor_context` take the loop lock themselves, for an actor that has a thread.
 class local_actor final : public endpoint, public actor_context {
 public:
-  local_actor(router& owner, actor_address address, std::string name, std::uint64_t seed);
+  local_actor(router& owner, actor_address address, const detail::actor_recipe& recipe, std::uint64_t seed);
 
-  /// Its label without the rank.
-  [[nodiscard]] const std::string& name() const noexcept { return name_; }
+  /// The actor of that node whose code the calling thread is running, or null.
+  [[nodiscard]] static local_actor* running_on(const router& owner) noexcept;
 
   /// Makes the CAF actor, and then the state, whose constructor may throw.
   detail::any_actor start(const detail::actor_recipe& recipe);
 
-  /// Queues a message whose reply goes to `reply_to`.
-  void enqueue(detail::any_actor reply_to, std::uint64_t call, caf::message content);
-  void deliver(std::uint64_t call, caf::message content) override;
+  /// Null once it has ended.
+  [[nodiscard]] const detail::any_actor& handle() const noexcept { return handle_; }
 
-  /// Gives the actor no message until `congested` has room.
-  void pause_for(endpoint& congested);
+  void deliver(caf::mailbox_element_ptr& letter) override;
 
-  /// Ends the actor after the messages that it has now, paused or not.
+  /// Gives the actor no message until `congested` has room. An actor that has a thread waits there instead.
+  void pause_for(const std::shared_ptr<endpoint>& congested);
+  [[nodiscard]] const endpoint* paused_for() const noexcept { return paused_for_.get(); }
+
+  /// Whether it has handled all its messages.
+  [[nodiscard]] bool is_idle() const;
+
+  /// Ends the actor after the messages that it has now, paused or not. Its blocking calls fail from now on.
   void finish(result<void> outcome);
+  void release_thread() { thread_ = nullptr; }
 
   [[nodiscard]] troupe::node& node() override;
+  [[nodiscard]] const actor_place& place() const override { return place_; }
+  void hold_until(future<void> done) override;
   std::function<void()> after(duration delay, task work) override {
     return start_timer(delay, std::move(work), event_loop::timer_kind::ordinary);
   }
   std::function<void()> heartbeat(duration delay, task work) override {
     return start_timer(delay, std::move(work), event_loop::timer_kind::backstop);
   }
+  std::function<void()> at_end(task work) override;
   [[nodiscard]] std::mt19937_64& random() override;
   void quit(result<void> outcome) override;
   [[nodiscard]] std::function<void(task)> mailbox() override;
@@ -48,23 +58,35 @@ private:
   [[nodiscard]] std::weak_ptr<local_actor> weak() {
     return std::static_pointer_cast<local_actor>(shared_from_this());
   }
+
+  /// A function that any thread may call at any time, and that calls `work(actor, ...)` with the loop lock if
+  /// the actor is still there.
+  template <class Work>
+  [[nodiscard]] auto from_anywhere(Work work);
+
   [[nodiscard]] shell& caf_actor() const;
   std::function<void()> start_timer(duration delay, task work, event_loop::timer_kind kind);
   void post(task work);
   void resume();
-  void on_exit();
 
-  std::string name_;
-  detail::any_actor handle_;  // Null once it has ended.
+  /// Gives the actor's outcome. `reason` is CAF's, in case a link or an exit message has ended it.
+  result<void> on_exit(const caf::error& reason);
+
+  detail::any_actor handle_;
   std::shared_ptr<void> state_;
+  actor_place place_;
+  bool is_built_in_;
+  bool has_thread_;
+  environment::offloader thread_;
   std::optional<result<void>> planned_outcome_;
   std::map<std::uint64_t, event_loop::timer> timers_;
-  std::uint64_t timers_started_ = 0;
+  std::map<std::uint64_t, task> last_tasks_;
+  std::uint64_t last_ticket_ = 0;  // Of those two.
   std::uint64_t seed_;
   std::optional<std::mt19937_64> random_;
 
-  std::optional<event_loop::timer> pause_;  // Set while it is paused.
-  duration next_pause_{};
+  std::atomic<int> holds_ = 0;
+  std::shared_ptr<endpoint> paused_for_;
   bool parked_ = false;  // It has messages, and is not in the scheduler's queue.
   bool finishing_ = false;
 };

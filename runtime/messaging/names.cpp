@@ -1,98 +1,134 @@
 // Both sides of a name: keeping its entry at membership up to date, and following that entry.
 
-#include <troupe/messages/failure.hpp>
+#include <troupe/runtime/links/link_table.hpp>
+#include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/directory.hpp>
 #include <troupe/runtime/membership/membership.hpp>
-#include <troupe/runtime/messaging/addresses.hpp>
-#include <troupe/runtime/messaging/name_claim.hpp>
+#include <troupe/runtime/messaging/names.hpp>
+#include <troupe/runtime/messaging/relay.hpp>
+#include <troupe/runtime/messaging/router.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 
 namespace troupe {
 namespace {
 
-struct name_table {
-  std::map<std::string, detail::any_actor> handles;
-  std::uint64_t claims = 0;
-};
-
-/// Passes calls to the actor that has the name, and holds them while it is being looked up.
+/// Passes messages to the actor that has the name, and holds them while there is none.
 class named_endpoint final : public endpoint {
 public:
   named_endpoint(router& owner, const std::string& name, std::optional<int> rank)
-      : endpoint{owner, {}, fmt::format("actor '{}'", name)}, name_{name}, rank_{rank} {}
+      : endpoint{owner, {}, fmt::format("actor '{}'", name), -1}, name_{name}, rank_{rank} {}
 
-  void deliver(std::uint64_t call, caf::message content) override {
-    if (holder_) {
-      owner().route(*owner().endpoint_of(holder_), call, std::move(content));
-    } else {
-      held_.emplace_back(call, std::move(content));
-      look_up();
+  [[nodiscard]] proto::ActorAddress describe() const override {
+    proto::ActorAddress wire;
+    wire.set_name(name_);
+    if (rank_) {
+      wire.set_rank(*rank_);
     }
+    return wire;
+  }
+
+  [[nodiscard]] std::optional<actor_address> receiver() const override {
+    return holder_ ? std::optional{holder_->address()} : std::nullopt;
+  }
+
+  [[nodiscard]] bool knows_receiver() override {
+    if (state_ == state::unknown) {
+      look_up(state::asking);
+    }
+    return state_ != state::asking;
+  }
+
+  void deliver(caf::mailbox_element_ptr& letter) override {
+    if (holder_) {
+      owner().route(*holder_, std::move(letter));
+      return;
+    }
+    if (held_.empty() && !name_.starts_with("troupe/")) {
+      reminder_.emplace(owner().public_node());
+      std::ignore =
+          reminder_->get_future().waiting_for(fmt::format("an actor to be given the name '{}'", name_));
+    }
+    held_.push_back(std::move(letter));
+    std::ignore = knows_receiver();
   }
 
   std::uint64_t watch(watcher callback) override {
     const std::uint64_t ticket = endpoint::watch(std::move(callback));
-    look_up();
+    std::ignore = knows_receiver();
     return ticket;
   }
 
 private:
-  void look_up() {
-    if (holder_ || std::exchange(looking_, true)) {
-      return;
-    }
+  enum class state : std::uint8_t {
+    unknown,
+    asking,   // Membership answers at once.
+    waiting,  // Nobody has the name. Membership answers when that changes.
+    found,
+  };
+
+  void look_up(state next) {
+    state_ = next;
     message<proto::Lookup> request;
     request.body.set_name(name_);
     if (rank_) {
       request.body.set_rank(*rank_);
     }
     *request.body.mutable_stale() = to_proto(stale_);
+    request.body.set_at_once(next == state::asking);
     node& home = owner().public_node();
-    detail::future_access::when_ready(
-        detail::typed_call(home, membership_of(home), std::move(request), detail::patience::unlimited),
-        [this, keep = shared_from_this()](const result<message<proto::Publish>>& found) {
-          looking_ = false;
+    call_async(home, membership_of(home), std::move(request), no_time_limit)
+        .on_ready([this, keep = shared_from_this()](const result<message<proto::Publish>>& found) {
           if (!found) {
             give_up(found.failure());
           } else if (const proto::Publish& entry = found.value().body; entry.has_ended()) {
             give_up(entry.ended().code() == 0 ? result<void>{} : from_proto(entry.ended()));
           } else {
-            follow(from_proto(entry.address()));
+            entry.has_address() ? follow(from_proto(entry.address())) : look_up(state::waiting);
+            owner().on_receiver_known();
           }
         });
   }
 
   void follow(actor_address address) {
+    state_ = state::found;
     stale_ = address;
-    holder_ = owner().resolve(address, label());
-    owner().endpoint_of(holder_)->watch([this, keep = shared_from_this()](const result<void>&) {
+    actor_table& actors = owner().actors();
+    const std::shared_ptr<endpoint> holder = holder_ = actors.endpoint_of(actors.resolve(address, label()));
+    holder->watch([this, keep = shared_from_this()](const result<void>&) {
       holder_ = nullptr;
-      look_up();
+      look_up(state::waiting);
     });
-    for (auto& [call, content] : std::exchange(held_, {})) {
-      deliver(call, std::move(content));
+    reminder_.reset();
+    for (caf::mailbox_element_ptr& letter : std::exchange(held_, {})) {
+      deliver(letter);
     }
   }
 
   /// The name may be given again later, so this endpoint itself never ends.
   void give_up(const result<void>& outcome) {
-    for (const auto& [call, content] : std::exchange(held_, {})) {
-      owner().answer(call, as_failure(outcome, label()), owner().self().rank());
+    state_ = state::waiting;
+    owner().on_receiver_known();  // The calls that have waited for this lookup are held now.
+    state_ = state::unknown;
+    reminder_.reset();
+    for (const caf::mailbox_element_ptr& letter : std::exchange(held_, {})) {
+      bounce(letter->sender, letter->mid, as_failure(outcome, label()));
     }
     tell_watchers(outcome);
   }
 
   std::string name_;
   std::optional<int> rank_;
-  detail::any_actor holder_;
+  state state_ = state::unknown;
+  std::shared_ptr<endpoint> holder_;
   actor_address stale_;
-  bool looking_ = false;
-  std::vector<std::pair<std::uint64_t, caf::message>> held_;
+  std::vector<caf::mailbox_element_ptr> held_;
+  std::optional<promise<>> reminder_;  // While messages are held.
 };
 
 message<proto::Publish> entry_for(node& home, const std::string& name, std::uint64_t claim) {
   message<proto::Publish> entry;
   entry.body.set_name(name);
-  entry.body.set_owner(node_core::of(home).self().node());
+  entry.body.set_owner(home.id());
   entry.body.set_claim(claim);
   return entry;
 }
@@ -102,10 +138,11 @@ message<proto::Publish> entry_for(node& home, const std::string& name, std::uint
 name_claim::name_claim(node& home, std::string name)
     : home_{node_core::of(home).handle()},
       name_{std::move(name)},
-      number_{++node_core::of(home).service<name_table>().claims} {}
+      number_{node_core::of(home).names().next_claim()} {}
 
-future<void> name_claim::publish(std::optional<actor_address> address) const {
+future<void> name_claim::publish(std::optional<actor_address> address, bool outlives_owner) const {
   message<proto::Publish> entry = entry_for(home_, name_, number_);
+  entry.body.set_outlives_owner(outlives_owner);
   if (address) {
     *entry.body.mutable_address() = to_proto(*address);
   }
@@ -122,28 +159,45 @@ std::string detail::node_scoped(const std::string& name, int rank) {
   return fmt::format("{}@{}", name, rank);
 }
 
-future<void> detail::give_name(node& home, const any_actor& named, const std::string& name) {
-  const node_access core{home};
-  endpoint& target = *core->messaging().endpoint_of(named);
-  if (target.address() == actor_address{}) {
-    refuse("{} is a name itself, and cannot be given another", target.label());
+detail::any_actor name_table::find(const std::string& name, std::optional<int> rank) {
+  detail::any_actor& handle = handles_[name];
+  if (!handle) {
+    handle = make_stand_in(std::make_shared<named_endpoint>(owner_, name, rank));
+  } else if (handle->get()->getf(caf::abstract_actor::is_terminated_flag)) {  // For CAF's monitors.
+    handle = make_stand_in(owner_.actors().endpoint_of(handle));
   }
+  return handle;
+}
+
+future<void> detail::give_name(node& home, const any_actor& named, const std::string& name,
+                               const codec_list& codecs) {
+  const node_access core{home};
+  core->messaging().codecs().learn(codecs);
+  const std::shared_ptr<endpoint> target = core->messaging().actors().endpoint_of(named);
+  const actor_address address = target->address();
+  if (address == actor_address{}) {
+    refuse("{} is a name itself, and cannot be given another", target->label());
+  }
+  const auto is_on_peer = [&links = core->links().member_links(), address] {
+    return links.contains(address.node);
+  };
+  const bool outlives_owner = is_on_peer();
   const name_claim claim{home, name};
-  future<void> published = claim.publish(target.address());
-  target.watch([claim](const result<void>& outcome) { claim.end(outcome); });
+  future<void> published = claim.publish(address, outlives_owner);
+  // Membership would see the end by itself, but this node may want the name again before that.
+  target->watch([claim, outlives_owner, is_on_peer](const result<void>& outcome) {
+    if (!outlives_owner || is_on_peer()) {
+      claim.end(outcome);
+    }
+  });
   return published;
 }
 
 detail::any_actor detail::find(node& home, const std::string& name, std::optional<int> rank,
                                const codec_list& codecs) {
   const node_access core{home};
-  router& messaging = core->messaging();
-  messaging.codecs().learn(codecs);
-  any_actor& handle = core->service<name_table>().handles[name];
-  if (!handle) {
-    handle = messaging.make_handle(std::make_shared<named_endpoint>(messaging, name, rank));
-  }
-  return handle;
+  core->messaging().codecs().learn(codecs);
+  return core->names().find(name, rank);
 }
 
 }  // namespace troupe

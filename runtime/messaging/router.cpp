@@ -1,99 +1,48 @@
-// The router's own side: its actors, and the calls that its node makes. router_peers.cpp has the other nodes.
-
-#include <troupe/messages/array_sharing.hpp>
-#include <troupe/messages/membership.pb.h>
+#include <troupe/messages/arrays/array_sharing.hpp>
+#include <troupe/messages/schemas/membership.pb.h>
 #include <troupe/runtime/messaging/local_actor.hpp>
 #include <troupe/runtime/messaging/relay.hpp>
 #include <troupe/runtime/messaging/router.hpp>
 
-#include <random>
+#include <caf/actor_registry.hpp>
+#include <caf/actor_system.hpp>
+#include <caf/system_messages.hpp>
 
 namespace troupe {
 namespace {
 
-constexpr std::size_t remembered_failures = 1024;
-
-bool is_full(const endpoint::backlog& load, std::size_t factor = 1) {
-  return load.calls >= factor * router::max_backlog_calls || load.bytes >= factor * router::max_backlog_bytes;
-}
-
-std::uint64_t actor_seed(std::uint64_t seed, int rank, std::uint64_t number) {
-  std::seed_seq parts{seed, seed >> 32U, static_cast<std::uint64_t>(rank), number, number >> 32U};
-  std::array<std::uint32_t, 2> halves{};
-  parts.generate(halves.begin(), halves.end());
-  return (std::uint64_t{halves[0]} << 32U) | halves[1];
+std::string describe_call(const endpoint& called, const detail::message_codec& codec) {
+  return fmt::format("calling {}{} with {}", called.label(),
+                     called.receiver() ? "" : ", a name that nobody has,", codec.name);
 }
 
 }  // namespace
 
-router::router(std::shared_ptr<environment> home, caf_host& caf, node& public_node, const proto::Member& self,
+router::router(std::shared_ptr<environment> loop, caf_host& caf, node& public_node, const proto::Member& self,
                const node_options& options)
-    : home_{std::move(home)},
+    : loop_{std::move(loop)},
       caf_{caf},
       public_node_{public_node},
       self_{self},
       timeout_{options.timeout},
-      seed_{options.seed.value_or(home_->random_number())},
-      reply_relay_{
-          make_relay(caf_.system(), home_, lifetime_, [this](std::uint64_t call, caf::message content) {
-            std::ranges::for_each(codecs_.open(content).arrays, array_sharing::freeze);
-            answer(call, read_reply(std::move(content)), self_.rank());
-          })} {
-  codecs_.learn({&detail::codec_of<proto::Stop>()});
+      actors_{*this, options.seed.value_or(loop_->random_number())},
+      flow_{*this, options},
+      network_{*this},
+      answer_relay_{make_relay(*this, actor_address{0, actor_address::answers}.caf_id(),
+                               std::bind_front(&router::on_answer, this))},
+      sender_rank_{self.rank()} {
+  codecs_.learn(detail::codec_list{&detail::codec_of<proto::Stop>()});
+  caf_.system().registry().put(answer_relay_->id(), answer_relay_);
 }
 
-detail::any_actor router::spawn(const detail::actor_recipe& recipe, std::uint64_t number) {
-  if (closing_) {
-    fail(errc::lost_peer, "{} is leaving the job", to_string(self_));
-  }
-  codecs_.learn(recipe.codecs);
-  number = number != 0 ? number : ++last_actor_;
-  const auto actor = std::make_shared<local_actor>(*this, actor_address{self_.node(), number}, recipe.name,
-                                                   actor_seed(seed_, self_.rank(), number));
-  actor_entry& entry = actors_[number] = {.actor = actor};
-  return entry.handle = actor->start(recipe);
+router::~router() {
+  lifetime_.reset();
+  caf_.system().registry().erase(answer_relay_->id());
 }
 
-detail::any_actor router::make_handle(std::shared_ptr<endpoint> target) {
-  // The function serves CAF's own ways of sending, which expect no reply. Calls go straight to the endpoint.
-  relay_function forward = [this, to = target.get()](std::uint64_t, caf::message content) {
-    route(*to, 0, std::move(content));
-  };
-  return make_relay(caf_.system(), home_, lifetime_, std::move(forward), std::move(target));
-}
-
-const std::shared_ptr<endpoint>& router::endpoint_of(const detail::any_actor& handle) const {
-  const auto* holder = handle ? dynamic_cast<const endpoint_holder*>(handle->get()) : nullptr;
-  if (holder == nullptr) {
-    refuse("the actor handle is empty");
-  }
-  if (&holder->target->owner() != this) {
-    refuse("the handle of {} belongs to another node; give the actor a name and find it",
-           holder->target->label());
-  }
-  return holder->target;
-}
-
-result<void> router::make_room(endpoint& called, bool may_block) {
-  if (may_block && is_full(called.load)) {
-    if (!home_->wait_at_most(
-            timeout_, [&] { return !is_full(called.load); }, event_loop::timer_kind::backstop)) {
-      return make_error(errc::timed_out, "{} has left {} calls unanswered for too long", called.label(),
-                        called.load.calls);
-    }
-  } else if (is_full(called.load, 64)) {
-    return make_error(errc::out_of_memory,
-                      "{} calls of {} bytes to {} are unanswered; send fewer from one handler",
-                      called.load.calls, called.load.bytes, called.label());
-  }
-  return {};
-}
-
-future<caf::message> router::call(const detail::any_actor& receiver, caf::message content,
-                                  detail::patience limit, bool may_block) {
-  const std::shared_ptr<endpoint>& called = endpoint_of(receiver);
-  const detail::message_codec* codec = codecs_.find(content);
-  const detail::open_message opened = codec->open(content);
+future<caf::message> router::call(const std::shared_ptr<endpoint>& called, caf::message content,
+                                  const detail::message_codec& codec, time_limit limit) {
+  const detail::open_message opened = codec.open(content);
   std::size_t bytes = opened.body->ByteSizeLong();
   for (const array& memory : opened.arrays) {
     if (array_view{memory}.on_gpu() &&
@@ -103,38 +52,96 @@ future<caf::message> router::call(const detail::any_actor& receiver, caf::messag
     array_sharing::freeze(memory);
     bytes += array_sharing::is_lent(memory) ? 0 : memory.bytes().size();
   }
-
-  const auto state = std::make_shared<detail::future_state<caf::message>>(home_);
-  if (const result<void> room = make_room(*called, may_block); !room) {
-    state->fail(room.failure());
-    return future{state};
+  if (const result<void> room = flow_.check_overflow(*called); !room) {
+    return ready_future<caf::message>(room.failure());
   }
-  state->await(limit == detail::patience::unlimited ? std::nullopt : std::optional{timeout_},
-               [called, codec] { return fmt::format("calling {} with {}", called->label(), codec->name); });
+
+  const auto state = std::make_shared<detail::future_state<caf::message>>(loop_);
+  state->await(limit == no_time_limit ? std::nullopt : std::optional{timeout_},
+               [called, &codec] { return describe_call(*called, codec); });
   const std::uint64_t id = ++last_call_;
-  calls_.emplace_hint(calls_.end(), id, pending_call{state, called, codec, bytes, limit, {}});
-  ++called->load.calls;
-  called->load.bytes += bytes;
-  route(*called, id, std::move(content));
-  if (running_ != nullptr && is_full(called->load)) {
-    running_->pause_for(*called);
+  calls_.emplace_hint(calls_.end(), id, pending_call{state, called, &codec, bytes, limit, {}, {}});
+  called->unanswered().add(bytes);
+
+  caf::mailbox_element_ptr letter =
+      caf::make_mailbox_element(answer_relay_, caf::make_message_id(id), {}, std::move(content));
+  // Troupe's own actors are called either by name or directly, and a lookup is itself a call.
+  const bool keeps_order = !codec.is_built_in || *codec.type == typeid(message<proto::Stop>);
+  if (keeps_order && (!called->knows_receiver() || !in_order_.empty())) {
+    in_order_.emplace_back(called, std::move(letter));
+  } else {
+    route(*called, std::move(letter));
+  }
+  if (local_actor* caller = flow_.is_full(*called) ? local_actor::running_on(*this) : nullptr) {
+    caller->pause_for(called);
   }
   return future{state};
 }
 
-void router::route(endpoint& target, std::uint64_t call, caf::message content) {
-  if (const auto pending = calls_.find(call); pending != calls_.end()) {
-    pending->second.routed_to = target.address();
+void router::on_receiver_known() {
+  if (std::exchange(is_releasing_, true)) {
+    return;
   }
-  const result<void> sent = target.outcome() != nullptr
-                                ? as_failure(*target.outcome(), target.label())
-                                : detail::attempt([&] { target.deliver(call, std::move(content)); });
-  if (!sent) {
-    answer(call, sent.failure(), self_.rank());
+  while (!in_order_.empty() && in_order_.front().first->knows_receiver()) {
+    auto [called, letter] = std::move(in_order_.front());
+    in_order_.pop_front();
+    route(*called, std::move(letter));
+  }
+  is_releasing_ = false;
+}
+
+void router::route(endpoint& target, caf::mailbox_element_ptr letter) {
+  const caf::message_id id = letter->mid;
+  if (const auto call = letter->sender == answer_relay_ ? calls_.find(id.request_id().integer_value()) : calls_.end();
+      call != calls_.end()) {
+    call->second.routed_to = target.address();
+  }
+  if (const result<void>* outcome = target.outcome()) {
+    bounce(letter->sender, id, as_failure(*outcome, target.label()));
+    return;
+  }
+  if (target.address().is_plain() && letter->content().match_elements<message<proto::Stop>>()) {
+    letter = caf::make_mailbox_element(nullptr, caf::make_message_id(), {},
+                                       caf::exit_msg{nullptr, caf::exit_reason::user_shutdown});
+  }
+  const result<void> sent = detail::attempt([&] { target.deliver(letter); });
+  if (sent) {
+    return;
+  }
+  if (id.is_request()) {
+    bounce(letter->sender, id, sent.failure());
+  } else if (sent.failure().code() == errc::lost_peer) {
+    return;
+  } else if (id.is_response()) {
+    letter = caf::make_mailbox_element(nullptr, id, {}, reject(sent.failure().during("replying")));
+    std::ignore = detail::attempt([&] { target.deliver(letter); });
+  } else {
+    loop_->warn(sent.failure().during("a message to " + target.label() + " is dropped").what());
   }
 }
 
-void router::answer(std::uint64_t call, result<caf::message> outcome, int from_rank) {
+void router::on_answer(caf::mailbox_element& reply) {
+  const auto call =
+      reply.mid.is_response() ? calls_.find(reply.mid.request_id().integer_value()) : calls_.end();
+  if (call == calls_.end()) {
+    return;
+  }
+  caf::message content = reply.move_content_to_message();
+  const caf::error* failure = content.match_elements<caf::error>() ? &content.get_as<caf::error>(0) : nullptr;
+  if (failure != nullptr && *failure == caf::sec::request_receiver_down &&
+      !call->second.routed_to.is_plain()) {
+    return;  // The news of the actor's end follows, and has the cause.
+  }
+  call->second.loans.clear();
+  if (failure != nullptr) {
+    end_call(call->first, from_caf(*failure));
+    return;
+  }
+  std::ranges::for_each(codecs_.open(content).arrays, array_sharing::freeze);
+  end_call(call->first, std::move(content));
+}
+
+void router::end_call(std::uint64_t call, result<caf::message> outcome) {
   const auto entry = calls_.extract(call);
   if (!entry) {
     return;
@@ -145,25 +152,24 @@ void router::answer(std::uint64_t call, result<caf::message> outcome, int from_r
       outcome = recalled.failure();
     }
   }
-  observe({}, from_rank, outcome);
-  endpoint::backlog& load = pending.called->load;
-  --load.calls;
-  load.bytes -= pending.bytes;
-  if (!is_full(load)) {
-    std::ranges::for_each(std::exchange(load.on_room, {}), [](const auto& resume) { resume(); });
+  if (loop_->observer) {
+    outcome ? observe(nullptr, outcome.value(), nullptr)
+            : observe(nullptr, caf::message{}, &outcome.failure());
   }
+  pending.called->unanswered().remove(pending.bytes);
+  flow_.on_answer(*pending.called);
   pending.state->complete(std::move(outcome));
 }
 
 void router::end(endpoint& ended, const result<void>& outcome) {
   const auto keep = ended.shared_from_this();
   const actor_address address = ended.address();
+  if (ended.outcome_) {
+    return;
+  }
   ended.outcome_ = outcome;
-  if (address.node == self_.node() && actors_.erase(address.actor) > 0 && !outcome) {
-    recent_failures_.emplace(address.actor, outcome.failure());
-    if (recent_failures_.size() > remembered_failures) {
-      recent_failures_.erase(recent_failures_.begin());
-    }
+  if (address.node == self_.node()) {
+    actors_.remove(address.actor, outcome);
   }
   ended.tell_watchers(outcome);  // First, so that a caller who tries again by name waits for the successor.
 
@@ -174,30 +180,26 @@ void router::end(endpoint& ended, const result<void>& outcome) {
     }
   }
   for (const std::uint64_t id : orphans) {
-    answer(id, as_failure(outcome, ended.label()), self_.rank());
+    end_call(id, as_failure(outcome, ended.label()));
   }
 }
 
-result<void> router::outcome_of_ended(std::uint64_t number) const {
-  const auto failed = recent_failures_.find(number);
-  return failed == recent_failures_.end() ? result<void>{} : failed->second;
-}
-
-void router::stop_actors(std::uint64_t first) {
-  closing_ = true;
-  for (auto entry = actors_.lower_bound(first); entry != actors_.end(); ++entry) {
-    entry->second.actor->finish(error{errc::lost_peer, "its node has left the job"});
-  }
+void router::on_frame(link& source, frame& received) {
+  sender_rank_ = source.peer().rank();
+  network_.receive(source, received);
+  sender_rank_ = self_.rank();
 }
 
 void router::fail_all_calls(const error& reason) {
+  in_order_.clear();
   while (!calls_.empty()) {
-    answer(calls_.begin()->first, reason, self_.rank());
+    end_call(calls_.begin()->first, reason);
   }
 }
 
-std::vector<std::string> router::describe_calls() const {
+std::vector<std::string> router::list_waits() const {
   std::vector<std::string> lines;
+  flow_.list_waits(lines);
   for (const auto& [id, pending] : calls_) {
     if (!pending.state->ready()) {
       lines.push_back(fmt::format("{} to answer {}", pending.called->label(), pending.codec->name));
@@ -209,26 +211,21 @@ std::vector<std::string> router::describe_calls() const {
 std::map<int, std::string> router::awaited_ranks() const {
   std::map<int, std::string> oldest;
   for (const auto& [id, pending] : calls_) {
-    const auto home = peers_.find(pending.routed_to.node);
-    if (home != peers_.end() && !home->second.connection->is_guest() &&
-        pending.limit != detail::patience::unlimited && !pending.state->ready() &&
-        !oldest.contains(home->second.connection->peer().rank())) {
-      oldest.emplace(home->second.connection->peer().rank(),
+    const link* way = network_.link_to(pending.routed_to.node);
+    if (way != nullptr && !way->is_guest() && pending.limit != no_time_limit && !pending.state->ready() &&
+        !oldest.contains(way->peer().rank())) {
+      oldest.emplace(way->peer().rank(),
                      fmt::format("a call of {} with {}", pending.called->label(), pending.codec->name));
     }
   }
   return oldest;
 }
 
-std::string_view router::running_name() const {
-  return running_ != nullptr ? std::string_view{running_->name()} : std::string_view{};
-}
-
-void router::observe(std::string_view receiver, int sender_rank, const result<caf::message>& content) const {
-  if (home_->observer) {
-    const detail::open_message opened = content ? codecs_.open(content.value()) : detail::open_message{};
-    home_->observer(
-        {receiver, sender_rank, opened.body, opened.arrays, content ? nullptr : &content.failure()});
+void router::observe(const endpoint* receiver, const caf::type_erased_tuple& content, const error* failure) {
+  const detail::open_message opened = codecs_.open(content);
+  if (receiver == nullptr || opened.body != nullptr) {
+    loop_->observer({receiver != nullptr ? receiver->label() : "", std::exchange(sender_rank_, self_.rank()),
+                     opened.body, opened.arrays, failure});
   }
 }
 

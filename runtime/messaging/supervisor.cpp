@@ -1,15 +1,12 @@
-#include <troupe/runtime/messaging/local_actor.hpp>
-#include <troupe/runtime/messaging/name_claim.hpp>
+#include <troupe/runtime/messaging/names.hpp>
 #include <troupe/runtime/messaging/router.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 #include <troupe/runtime/supervision.hpp>
 
 #include <algorithm>
 
 namespace troupe {
 namespace {
-
-using detail::future_access;
 
 /// Keeps one named actor running. It lives for as long as a callback of its own is pending.
 class supervisor final : public std::enable_shared_from_this<supervisor> {
@@ -25,7 +22,7 @@ public:
     fail_parent_ = [&parent, post = parent.mailbox()](const error& cause) {
       post([&parent, cause] { parent.quit(cause); });
     };
-    static_cast<local_actor&>(parent).watch([self = weak_from_this()](const result<void>&) {
+    parent.at_end([self = weak_from_this()] {
       if (const auto alive = self.lock()) {
         alive->finish({});
       }
@@ -35,35 +32,35 @@ public:
   /// The future says whether the name was free.
   future<void> start() {
     request_.supervised = true;
-    return future_access::transform(claim_.publish(std::nullopt),
-                                    [self = shared_from_this()](const result<void>& claimed) {
-                                      claimed ? self->spawn_child() : self->finish(claimed);
-                                      claimed.value();
-                                    });
+    return claim_.publish(std::nullopt).then_result([self = shared_from_this()](const result<void>& claimed) {
+      claimed ? self->spawn_child() : self->finish(claimed);
+      claimed.value();
+    });
   }
 
 private:
-  [[nodiscard]] bool in_job(int rank) const { return static_cast<bool>(core_.node_of_rank(rank)); }
+  [[nodiscard]] bool in_job(int rank) const { return static_cast<bool>(core_.job().node_of_rank(rank)); }
 
   void spawn_child() {
     if (finished_) {
       return;
     }
     const auto usable = std::ranges::find_if(options_.ranks, [this](int rank) { return in_job(rank); });
-    rank_ = usable != options_.ranks.end() ? *usable : core_.self().rank();
-    future_access::when_ready(detail::spawn_on(core_.handle(), rank_, request_),
-                              [self = shared_from_this()](const result<detail::any_actor>& started) {
-                                if (started) {
-                                  self->on_started(started.value());
-                                } else {
-                                  self->on_refused(started.failure());
-                                }
-                              });
+    rank_ = usable != options_.ranks.end() ? *usable : core_.handle().rank();
+    detail::spawn_on(core_.handle(), rank_, request_)
+        .on_ready([self = shared_from_this()](const result<detail::any_actor>& started) {
+          if (started) {
+            self->on_started(started.value());
+          } else {
+            self->on_refused(started.failure());
+          }
+        });
   }
 
   /// A host that is on its way out has started nothing, so trying the next one is no restart.
   void on_refused(const error& cause) {
-    if (cause.code() != errc::lost_peer || rank_ == core_.self().rank() || core_.messaging().closing()) {
+    if (cause.code() != errc::lost_peer || rank_ == core_.handle().rank() ||
+        core_.messaging().actors().closing()) {
       on_ended(cause);
       return;
     }
@@ -81,14 +78,14 @@ private:
     for (const int rank : std::exchange(abandoned_ranks_, {})) {
       core_.handle().recovered(rank);
     }
-    endpoint& target = *core_.messaging().endpoint_of(child);
+    endpoint& target = *core_.messaging().actors().endpoint_of(child);
     std::ignore = claim_.publish(target.address());
     target.watch([self = shared_from_this()](const result<void>& outcome) { self->on_ended(outcome); });
   }
 
   void on_ended(const result<void>& outcome) {
     child_ = nullptr;
-    if (outcome || core_.messaging().closing()) {
+    if (outcome || core_.messaging().actors().closing()) {
       finish(outcome);
       return;
     }

@@ -14,20 +14,22 @@ namespace troupe {
 /// Threads for work that blocks. They start as they are needed.
 class offload_pool {
 public:
-  static constexpr std::size_t max_threads = 32;
+  /// With no threads of its own, one must call `serve`.
+  explicit offload_pool(std::size_t max_threads) : max_threads_{max_threads} {}
 
   void add(std::function<void()> work) {
     const std::lock_guard lock{mutex_};
     queue_.push_back(std::move(work));
-    if (idle_ < queue_.size() && threads_.size() < max_threads) {
+    if (idle_ < queue_.size() && threads_.size() < max_threads_) {
       threads_.push_back(start_quiet_thread("troupe-offload", [this] { serve(); }));
     }
     changed_.notify_one();
   }
 
-  /// Returns when all work is done.
-  void finish() {
+  /// Returns when all work is done, with whether there were any threads.
+  bool finish() {
     std::unique_lock lock{mutex_};
+    const bool had_threads = !threads_.empty();
     finishing_ = true;
     changed_.notify_all();
     while (!threads_.empty()) {
@@ -37,9 +39,10 @@ public:
       last.join();
       lock.lock();
     }
+    return had_threads;
   }
 
-private:
+  /// Works until `finish`.
   void serve() {
     std::unique_lock lock{mutex_};
     while (true) {
@@ -57,6 +60,8 @@ private:
     }
   }
 
+private:
+  std::size_t max_threads_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> queue_;

@@ -1,13 +1,13 @@
 // Who turns a node's loop.
 //
 // Waking a thread costs about 40 µs, and a hop between actors on one thread about 1. So a thread that waits
-// in the node turns the loop itself: it is a *lender*. It spins briefly when there is nothing to do, and then
-// sleeps in the poller. The node's own thread, the *steward*, turns the loop only when no lender has come by
-// for a whole tick. A training loop that comes back every few hundred microseconds therefore never changes
-// threads, and its peers never need the kernel to wake it.
+// in the node turns the loop itself. It spins briefly when there is nothing to do, and then sleeps in the
+// poller. The node's background thread turns the loop only when no other has waited there for a whole tick. A
+// training loop that comes back every few hundred microseconds therefore never changes threads, and its peers
+// never need the kernel to wake it.
 
-#include <troupe/messages/spelling.hpp>
-#include <troupe/runtime/future_state.hpp>
+#include <troupe/messages/text/spelling.hpp>
+#include <troupe/runtime/loop/future_state.hpp>
 #include <troupe/runtime/os/offload_pool.hpp>
 #include <troupe/runtime/os/os_disk.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
@@ -29,7 +29,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr duration steward_tick = 1ms;
+constexpr duration background_tick = 1ms;
 constexpr duration spin_limit = 400us;  // Longer than trainers that share a host usually wait for each other.
 constexpr duration selfish_spin = 3us;  // After this a spinning thread offers its processor to others.
 constexpr duration socket_interval = 20us;  // How long a busy loop may ignore its sockets.
@@ -64,11 +64,20 @@ public:
   }
 
   void offload(std::function<void()> work, std::function<void()> done) override {
-    pool_.add([this, work = std::move(work), done = std::move(done)]() mutable {
-      std::exchange(work, nullptr)();
-      const detail::baton_guard guard{this};
-      std::exchange(done, nullptr)();
-    });
+    offload_to(unlimited_pool_, std::move(work), std::move(done));
+  }
+
+  void offload_in_turn(std::function<void()> work, std::function<void()> done) override {
+    offload_to(limited_pool_, std::move(work), std::move(done));
+  }
+
+  offloader dedicate_thread() override {
+    const auto pool = std::make_shared<offload_pool>(0);
+    unlimited_pool_.add([pool] { pool->serve(); });
+    const std::shared_ptr<offload_pool> finishing{pool.get(), [pool](offload_pool*) { pool->finish(); }};
+    return [this, finishing](std::function<void()> work, std::function<void()> done) {
+      offload_to(*finishing, std::move(work), std::move(done));
+    };
   }
 
   std::shared_ptr<void> every(duration interval, std::function<void()> work) override {
@@ -84,29 +93,30 @@ public:
   }
 
   void start() override {
-    steward_ = start_quiet_thread("troupe-node", [this] { steward(); });
+    background_ = start_quiet_thread("troupe-node", [this] { run_in_background(); });
   }
 
   void stop() override {
-    pool_.finish();
-    if (steward_.joinable()) {
+    while (limited_pool_.finish() || unlimited_pool_.finish()) {  // Work in either may add to the other.
+    }
+    if (background_.joinable()) {
       stopping_ = true;
-      unpark_steward();
+      unpark_background();
       poller_.interrupt();
-      steward_.join();
+      background_.join();
     }
   }
 
-  void take_baton() override {
-    if (baton_.try_lock()) {
+  void lock_loop() override {
+    if (loop_mutex_.try_lock()) {
       return;
     }
     ++queueing_;
     const time_point start = now();
-    while (
-        !baton_.try_lock()) {  // The holder lets go between two tasks, which is usually sooner than a futex.
+    while (!loop_mutex_
+                .try_lock()) {  // The holder lets go between two tasks, which is usually sooner than a futex.
       if (now() - start > spin_limit) {
-        baton_.lock();
+        loop_mutex_.lock();
         break;
       }
       std::this_thread::yield();
@@ -114,18 +124,18 @@ public:
     --queueing_;
   }
 
-  void release_baton() override {
+  void unlock_loop() override {
     rouse_others();
-    baton_.unlock();
+    loop_mutex_.unlock();
   }
 
   void wait_until(const std::function<bool()>& done) override {
-    ++lenders_;
+    ++waiters_;
     ++visits_;
     turn_until(done, now());
-    --lenders_;
+    --waiters_;
     if (parked_) {
-      unpark_steward();
+      unpark_background();
     }
   }
 
@@ -137,26 +147,34 @@ private:
     bool interrupted = false;
   };
 
-  void steward() {
+  void offload_to(offload_pool& pool, std::function<void()> work, std::function<void()> done) {
+    pool.add([this, work = std::move(work), done = std::move(done)]() mutable {
+      std::exchange(work, nullptr)();
+      const detail::loop_guard guard{this};
+      std::exchange(done, nullptr)();
+    });
+  }
+
+  void run_in_background() {
     std::uint64_t seen = 0;
     while (!stopping_) {
       if (const std::uint64_t visits = visits_; visits != seen) {
         seen = visits;
-        std::this_thread::sleep_for(steward_tick);
-      } else if (lenders_ > 0) {  // One long wait. No need to tick through it.
+        std::this_thread::sleep_for(background_tick);
+      } else if (waiters_ > 0) {  // One long wait. No need to tick through it.
         parked_ = true;
-        if (lenders_ > 0 && !stopping_) {
+        if (waiters_ > 0 && !stopping_) {
           parked_.wait(true);
         }
-        std::this_thread::sleep_for(steward_tick);
+        std::this_thread::sleep_for(background_tick);
       } else {
-        const detail::baton_guard guard{this};
+        const detail::loop_guard guard{this};
         turn_until([&] { return stopping_ || visits_ != seen; }, time_point{});
       }
     }
   }
 
-  void unpark_steward() {
+  void unpark_background() {
     parked_ = false;
     parked_.notify_one();
   }
@@ -200,15 +218,15 @@ private:
   }
 
   void give_way() {
-    baton_.unlock();
+    loop_mutex_.unlock();
     std::this_thread::yield();
-    take_baton();
+    lock_loop();
   }
 
   void sleep(const std::function<bool()>& done) {
     if (sleeper_.done != nullptr) {
       ++followers_;
-      progress_.wait(baton_);
+      progress_.wait(loop_mutex_);
       --followers_;
       return;
     }
@@ -217,9 +235,9 @@ private:
       sleeper_ = {.done = &done, .until = loop().next_timer().value_or(time_point::max())};
       const auto milliseconds =
           std::chrono::ceil<std::chrono::milliseconds>(std::min<duration>(sleeper_.until - now(), 1h));
-      baton_.unlock();
+      loop_mutex_.unlock();
       events = poller_.wait(static_cast<int>(std::max(milliseconds, 0ms).count()));
-      take_baton();
+      lock_loop();
       sleeper_ = {};
     }
     loop().woke_up();
@@ -242,17 +260,18 @@ private:
 
   poller poller_;
   os_disk disk_;
-  offload_pool pool_;
+  offload_pool limited_pool_{32};
+  offload_pool unlimited_pool_{SIZE_MAX};
 
-  std::mutex baton_;
-  std::atomic<int> queueing_ = 0;  // Threads that want the baton.
+  std::mutex loop_mutex_;
+  std::atomic<int> queueing_ = 0;  // Threads that want the loop lock.
   sleeper sleeper_;
   std::condition_variable_any progress_;
   int followers_ = 0;  // Threads that wait for `progress_`, because another has the poller.
   time_point sockets_polled_;
 
-  std::thread steward_;
-  std::atomic<int> lenders_ = 0;
+  std::thread background_;
+  std::atomic<int> waiters_ = 0;
   std::atomic<std::uint64_t> visits_ = 0;
   std::atomic<bool> parked_ = false;
   std::atomic<bool> stopping_ = false;

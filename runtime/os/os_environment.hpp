@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/runtime/environment.hpp>
+#include <troupe/runtime/loop/environment.hpp>
 
 #include <memory>
 

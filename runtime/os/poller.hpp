@@ -21,12 +21,13 @@ public:
 
   [[nodiscard]] subscription watch(int number, std::function<void()> callback, bool for_writing);
 
-  /// Sleeps for up to `milliseconds` (-1 is forever), and returns what to pass to `dispatch`. Needs no baton.
+  /// Sleeps for up to `milliseconds` (-1 is forever), and returns what to pass to `dispatch`. Needs no loop
+  /// lock.
   [[nodiscard]] std::vector<std::uint64_t> wait(int milliseconds);
 
   void dispatch(const std::vector<std::uint64_t>& events);
 
-  /// Ends a `wait`. Needs no baton.
+  /// Ends a `wait`. Needs no loop lock.
   void interrupt();
 
 private:

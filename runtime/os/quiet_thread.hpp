@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/messages/blocked_signals.hpp>
+#include <troupe/messages/threads/blocked_signals.hpp>
 
 #include <pthread.h>
 

@@ -23,7 +23,7 @@
 
 namespace troupe {
 
-/// Memory of this process that peers on its host can map. Only its destructor is safe without the baton.
+/// Memory of this process that peers on its host can map. Only its destructor is safe without the loop lock.
 class segment {
 public:
   /// Whether a forked child gets a copy of its own, as it does of any other memory.

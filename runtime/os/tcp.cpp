@@ -1,4 +1,4 @@
-#include <troupe/runtime/address.hpp>
+#include <troupe/runtime/links/address.hpp>
 #include <troupe/runtime/os/own_sockets.hpp>
 #include <troupe/runtime/os/tcp.hpp>
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <troupe/runtime/links/stream.hpp>
 #include <troupe/runtime/os/poller.hpp>
-#include <troupe/runtime/stream.hpp>
 
 #include <memory>
 #include <string>

@@ -1,5 +1,5 @@
-#include <troupe/messages/mix.hpp>
-#include <troupe/runtime/address.hpp>
+#include <troupe/messages/hashing/mix.hpp>
+#include <troupe/runtime/links/address.hpp>
 #include <troupe/runtime/settings/schedulers.hpp>
 
 #include <algorithm>

@@ -1,5 +1,5 @@
-#include <troupe/messages/spelling.hpp>
-#include <troupe/runtime/address.hpp>
+#include <troupe/messages/text/spelling.hpp>
+#include <troupe/runtime/links/address.hpp>
 #include <troupe/runtime/settings/schedulers.hpp>
 #include <troupe/runtime/settings/secret.hpp>
 #include <troupe/runtime/settings/settings.hpp>
@@ -16,7 +16,7 @@
 namespace troupe {
 namespace {
 
-constexpr std::array<std::string_view, 4> lane_names{"auto", "shm", "tcp", "caf"};
+constexpr std::array<std::string_view, 3> lane_names{"auto", "shm", "tcp"};
 constexpr std::array<std::string_view, 2> switch_values{"0", "1"};
 
 /// The variables that are no settings. All but the first and the last are read by `place_in_job`.
@@ -71,9 +71,10 @@ constexpr std::array table{
             }},
     setting{"--ports", "FIRST-LAST", "Where this host's processes listen, one each [default: any free ones]",
             [](job_settings& job, const std::string& value) { job.ports = parse_ports(value); }},
-    setting{"--lane", "LANE", "How arrays travel: auto, shm, tcp or caf [default: auto]",
+    setting{"--lane", "LANE", "How arrays travel: auto, shm or tcp [default: auto]",
             [](job_settings& job, const std::string& value) {
-              job.lane = parse_choice<lane_choice>("lane", lane_names, value);
+              job.lane =
+                  value == "caf" ? lane_choice::caf : parse_choice<lane_choice>("lane", lane_names, value);
             }},
     setting{"--connect-timeout", "SECONDS", "How long to try an address where nobody listens [default: 60]",
             [](job_settings& job, const std::string& value) { job.connect_timeout = parse_seconds(value); }},

@@ -50,13 +50,12 @@ private:
       respond("404 Not Found", "There is only " + wanted + "\n");
       return true;
     }
-    detail::future_access::when_ready(owner_.page_.render(),
-                                      [self = weak_from_this()](result<std::string> text) {
-                                        if (const auto alive = self.lock()) {
-                                          alive->respond(text ? "200 OK" : "503 Service Unavailable",
-                                                         text ? text.value() : text.failure().what());
-                                        }
-                                      });
+    owner_.page_.render().on_ready([self = weak_from_this()](result<std::string> text) {
+      if (const auto alive = self.lock()) {
+        alive->respond(text ? "200 OK" : "503 Service Unavailable",
+                       text ? text.value() : text.failure().what());
+      }
+    });
     return true;
   }
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <troupe/runtime/environment.hpp>
 #include <troupe/runtime/future.hpp>
 #include <troupe/runtime/links/tls.hpp>
+#include <troupe/runtime/loop/environment.hpp>
 
 #include <functional>
 #include <list>

@@ -1,4 +1,4 @@
-#include <troupe/messages/spelling.hpp>
+#include <troupe/messages/text/spelling.hpp>
 #include <troupe/runtime/watch/log.hpp>
 
 #include <fmt/chrono.h>

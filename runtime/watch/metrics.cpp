@@ -96,22 +96,23 @@ std::string to_metrics(const proto::JobStatus& job) {
 
 }  // namespace
 
-void serve_metrics(node_core& head) {
+std::unique_ptr<http_endpoint> serve_metrics(node_core& head) {
   const auto render = [&head, kept = std::make_shared<kept_page>()] {
-    if (head.home()->now() < kept->stale_at) {
-      return head.ready<std::string>(kept->text);
+    if (head.loop()->now() < kept->stale_at) {
+      return ready_future<std::string>(kept->text);
     }
-    return detail::future_access::transform(
-        call_async(head.handle(), observer_on(head.handle(), head.head()), message<proto::DescribeJob>{}),
-        [&head, kept](const result<message<proto::JobStatus>>& job) {
-          *kept = {to_metrics(job.value().body), head.home()->now() + page_life};
+    return call_async(head.handle(), observer_on(head.handle(), head.job().head()),
+                      message<proto::DescribeJob>{})
+        .then_result([&head, kept](const result<message<proto::JobStatus>>& job) {
+          *kept = {to_metrics(job.value().body), head.loop()->now() + page_life};
           return kept->text;
         });
   };
-  const http_endpoint& endpoint = head.service<std::optional<http_endpoint>>().emplace(
-      *head.home(), head.job().metrics, head.links().certificates(),
+  auto endpoint = std::make_unique<http_endpoint>(
+      *head.loop(), head.job().settings().metrics, head.links().certificates(),
       http_endpoint::page{"/metrics", "text/plain; version=0.0.4; charset=utf-8", render});
-  head.log(log_level::info, "metrics are served on " + endpoint.address(), "observer");
+  head.log(log_level::info, "metrics are served on " + endpoint->address(), "observer");
+  return endpoint;
 }
 
 }  // namespace troupe

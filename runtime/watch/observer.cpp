@@ -1,7 +1,8 @@
-#include <troupe/runtime/address.hpp>
+#include <troupe/runtime/links/address.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/membership.hpp>
-#include <troupe/runtime/messaging/addresses.hpp>
+#include <troupe/runtime/node/loss_tracker.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 #include <troupe/runtime/watch/diagnosis.hpp>
 #include <troupe/runtime/watch/observer.hpp>
 #include <troupe/runtime/watch/timeline_file.hpp>
@@ -45,13 +46,12 @@ public:
 private:
   void ask_nodes() {
     cancel_timer_ = self_.after(answer_limit, [this] { answer(); });
-    for (const auto& [rank, member] : core_.members()) {
+    for (const auto& [rank, member] : core_.job().members()) {
       const std::uint64_t id = member.node();
       if (!asked_.insert(id).second) {  // So that calls to a frozen node do not pile up.
         continue;
       }
-      detail::typed_call(self_, agent_on(self_, id), message<proto::DescribeNode>{},
-                         detail::patience::unlimited)
+      call_async(self_, agent_on(self_, id), message<proto::DescribeNode>{}, no_time_limit)
           .then(
               self_,
               [this, id](message<proto::NodeStatus> said) {
@@ -75,7 +75,7 @@ private:
   void answer() {
     cancel_timer_();
     message<proto::JobStatus> job;
-    for (const auto& [rank, member] : core_.members()) {
+    for (const auto& [rank, member] : core_.job().members()) {
       proto::NodeStatus& entry = *job.body.add_nodes();
       if (const auto said = answers_.extract(member.node())) {
         entry = std::move(said.mapped());
@@ -85,13 +85,14 @@ private:
       }
     }
     answers_.clear();
-    job.body.set_size(core_.job().size);
-    job.body.mutable_missing()->Add(core_.missing.ranks.begin(), core_.missing.ranks.end());
-    job.body.set_missing_hosts(core_.missing.hosts);
-    job.body.set_lost(core_.members_lost());
-    job.body.set_encrypted(!core_.job().tls.empty() ||
-                           !(core_.job().plain_text || is_loopback(host_of(core_.job().address))));
-    job.body.set_refused_connections(core_.self().rank() < 0 ? core_.links().refused_connections() : 0);
+    job.body.set_size(core_.job().settings().size);
+    job.body.mutable_missing()->Add(core_.job().awaited().ranks.begin(), core_.job().awaited().ranks.end());
+    job.body.set_missing_hosts(core_.job().awaited().hosts);
+    job.body.set_lost(core_.losses().members_lost());
+    job.body.set_encrypted(
+        !core_.job().settings().tls.empty() ||
+        !(core_.job().settings().plain_text || is_loopback(host_of(core_.job().settings().address))));
+    job.body.set_refused_connections(self_.node().rank() < 0 ? core_.links().refused_connections() : 0);
     diagnose(job.body);
     for (const auto& call : std::exchange(askers_, {})) {
       call.reply(job);
@@ -104,7 +105,7 @@ private:
       return;
     }
     self_.node()
-        .offload([file = file_, part = std::move(part)] { file->append(part); })
+        .offload([file = file_, part = std::move(part)] { file->append(part); }, offload_start::at_once)
         .then(
             self_, [call] { call.reply(); },
             [this, call](const error& cause) {
@@ -127,14 +128,13 @@ private:
 }  // namespace
 
 void spawn_observer(node& head) {
-  node_core& core = node_core::of(head);
-  const auto file =
-      core.job().trace.empty() ? nullptr : std::make_shared<timeline_file>(core.job().trace, head.now());
-  core.messaging().spawn(detail::recipe_for<observer_state>(file), router::observer_number);
+  const std::filesystem::path& trace = job_view::of(head).settings().trace;
+  start_service<observer_state>(head,
+                                trace.empty() ? nullptr : std::make_shared<timeline_file>(trace, head.now()));
 }
 
 observer_actor observer_on(node& home, std::uint64_t head) {
-  return handle_at<observer_actor>(home, {head, router::observer_number}, observer_state::name);
+  return service_on<observer_actor>(home, head, observer_state::name);
 }
 
 }  // namespace troupe

@@ -1,4 +1,4 @@
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/node/job_view.hpp>
 #include <troupe/runtime/watch/observer.hpp>
 #include <troupe/runtime/watch/timeline.hpp>
 
@@ -21,13 +21,13 @@ void clock_estimate::take(time_point asked, time_point reading, time_point answe
   }
 }
 
-timeline::timeline(node_core& home) : home_{home} {
-  home_.home()->recorder = this;
+timeline::timeline(node& home) : home_{home} {
+  environment_of(home_).recorder = this;
   on_sent({});
 }
 
 timeline::~timeline() {
-  home_.home()->recorder = nullptr;
+  environment_of(home_).recorder = nullptr;
 }
 
 void timeline::add(std::string row, std::string name, time_point start, time_point end,
@@ -48,28 +48,25 @@ void timeline::add(std::string row, std::string name, time_point start, time_poi
 
 void timeline::send() {
   sending_ = true;
-  const observer_actor observer = observer_on(home_.handle(), home_.head());
-  const auto go_on = [this, observer,
-                      asked = home_.home()->now()](const message<proto::ClockReading>& reading) {
-    clock_.take(asked, time_point{duration{reading.body.nanoseconds()}}, home_.home()->now());
+  const observer_actor observer = observer_on(home_, job_view::of(home_).head());
+  const auto go_on = [this, observer, asked = home_.now()](const message<proto::ClockReading>& reading) {
+    clock_.take(asked, time_point{duration{reading.body.nanoseconds()}}, home_.now());
     message<proto::TimelinePart> part{std::exchange(part_, {})};
-    *part.body.mutable_member() = home_.self();
+    *part.body.mutable_member() = job_view::of(home_).self();
     part.body.set_clock_offset(clock_.offset().count());
     if (const auto since = std::exchange(full_since_, std::nullopt)) {
-      add("timeline", "too many spans; those of this time are left out", *since, home_.home()->now());
+      add("timeline", "too many spans; those of this time are left out", *since, home_.now());
     }
-    return detail::typed_call(home_.handle(), observer, std::move(part), detail::patience::unlimited);
+    return call_async(home_, observer, std::move(part), no_time_limit);
   };
-  detail::future_access::when_ready(
-      detail::future_access::chain(detail::typed_call(home_.handle(), observer, message<proto::ReadClock>{},
-                                                      detail::patience::unlimited),
-                                   go_on),
-      std::bind_front(&timeline::on_sent, this));
+  call_async(home_, observer, message<proto::ReadClock>{}, no_time_limit)
+      .then(go_on)
+      .on_ready(std::bind_front(&timeline::on_sent, this));
 }
 
 void timeline::on_sent(const result<void>& outcome) {
   sending_ = false;
-  environment& here = *home_.home();
+  environment& here = environment_of(home_);
   here.recorder = outcome ? here.recorder : nullptr;
   if (here.recorder != nullptr) {
     timer_ = here.after(send_interval, [this] { send(); }, event_loop::timer_kind::backstop);
@@ -77,7 +74,7 @@ void timeline::on_sent(const result<void>& outcome) {
 }
 
 void timeline::finish(duration limit) {
-  environment& here = *home_.home();
+  environment& here = environment_of(home_);
   const auto is_free = [this] { return !sending_; };
   here.loop().cancel(timer_.value());
   if (std::exchange(here.recorder, nullptr) != nullptr && here.wait_at_most(limit, is_free)) {

@@ -1,14 +1,12 @@
 #pragma once
 
-#include <troupe/messages/status.pb.h>
-#include <troupe/runtime/environment.hpp>
+#include <troupe/messages/schemas/status.pb.h>
+#include <troupe/runtime/loop/environment.hpp>
 
 #include <optional>
 #include <string>
 
 namespace troupe {
-
-class node_core;
 
 /// How far the head's clock is ahead of this node's, from readings that took some time to fetch.
 class clock_estimate {
@@ -24,14 +22,14 @@ private:
   std::optional<time_point> taken_;
 };
 
-/// Records what one node does, and sends it to the job's observer now and then. It needs the baton.
+/// Records what one node does, and sends it to the job's observer now and then. It needs the loop lock.
 class timeline {
 public:
   /// Beyond this many that wait to be sent, spans are left out.
   static constexpr int max_spans = 200'000;
 
   /// The environment's `recorder` points to it while it records.
-  explicit timeline(node_core& home);
+  explicit timeline(node& home);
   ~timeline();
 
   timeline(const timeline&) = delete;
@@ -48,7 +46,7 @@ private:
   void send();
   void on_sent(const result<void>& outcome);
 
-  node_core& home_;
+  node& home_;
   proto::TimelinePart part_;
   clock_estimate clock_;
   std::optional<time_point> full_since_;

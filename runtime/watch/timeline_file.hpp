@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/messages/status.pb.h>
+#include <troupe/messages/schemas/status.pb.h>
 #include <troupe/runtime/os/descriptor.hpp>
 #include <troupe/runtime/time.hpp>
 

@@ -1,7 +1,6 @@
 // A training loop of a user's own, which prints a hash of its weights: test_looper [slow|lag|poison|unsaved]
 
 #include <troupe/actors/training/training.hpp>
-#include <troupe/runtime/node_core.hpp>
 
 #include <unistd.h>
 
@@ -27,7 +26,7 @@ void loop(const std::string& mode) {
       std::cout << "under way " << getpid() << '\n' << std::flush;
     }
     if (mode == "slow" && step->index() == 30 && node.rank() == 1) {
-      const troupe::node_access whole_node{node};  // As a long handler holds it.
+      const troupe::node_lock whole_node{node};  // As a long handler holds it.
       std::this_thread::sleep_for(3s);
     }
     if (mode == "lag" && step->index() == 30 && node.rank() == 1) {

@@ -6,7 +6,7 @@ import pytest
 from commands import TROUPE, program, started
 
 
-@pytest.mark.parametrize(("lane", "flags"), [("shm", []), ("shm", ["allocated"]), ("tcp", []), ("caf", [])])
+@pytest.mark.parametrize(("lane", "flags"), [("shm", []), ("shm", ["allocated"]), ("tcp", [])])
 def test_survivors_of_a_kill_in_mid_transfer_go_on(lane, flags):
     with started(TROUPE, "run", "-n", 3, "--lane", lane, "--", program("test_reducer"), *flags) as job:
         pids = dict(job.stdout.readline().split(" pid ") for _ in range(3))

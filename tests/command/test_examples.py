@@ -43,6 +43,16 @@ def test_push_pull_ends_at_the_mean():
     assert run(TROUPE, "run", "-n", 3, "--", program("push_pull")).stdout.count("w[0] = 1.000") == 3
 
 
+def test_the_pipeline_learns_and_survives_a_replica():
+    losses = re.findall(r"loss (.*)", run(TROUPE, "run", "-n", 3, "--", program("pipeline")).stdout)
+    assert float(losses[-1]) < float(losses[0]) / 20
+    assert "No errors detected" in run(program("pipeline_test"), "--no_color_output").stderr
+
+
+def test_a_caf_program_trains_on_shards():
+    assert "[0] w[0] = 2.000" in run(TROUPE, "run", "-n", 3, "--", program("caf_program")).stdout
+
+
 def test_next_word_puts_words_of_a_kind_together_alone_and_as_a_job(tmp_path):
     kinds = ["red green blue white", "cat dog fox owl", "sees hears likes fears", "often never always seldom"]
     random = np.random.default_rng(0)

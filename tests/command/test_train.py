@@ -28,7 +28,7 @@ def test_the_weights_depend_on_the_slices_alone(blobs, slices, batch):
     hashes = {
         weights_hash(*job, "--slices", slices, "-n", trainers, "--lane", lane, "--shards", shards)
         for trainers in (1, 2, 3, 5)
-        for lane in ("shm", "tcp", "caf")
+        for lane in ("shm", "tcp")
         for shards in (0, 2)
     }
     assert len(hashes) == 1

@@ -1,9 +1,9 @@
-#include <troupe/actors/checkpoints/manifest.hpp>
+#include <troupe/actors/checkpoints/format/manifest.hpp>
 #include <troupe/cli/data/array_file.hpp>
 #include <troupe/messages/device_name.hpp>
-#include <troupe/runtime/future_state.hpp>
 #include <troupe/runtime/lanes/framing.hpp>
 #include <troupe/runtime/links/handshake.hpp>
+#include <troupe/runtime/loop/future_state.hpp>
 #include <troupe/runtime/os/os_disk.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
 
@@ -27,6 +27,15 @@ std::string file_with(std::string_view contents) {
   return fmt::format("/proc/self/fd/{}", file);
 }
 
+/// The spec, and the elements of float32 or else the bytes. A checksum stands for many.
+std::string summary_of(const array& values) {
+  const std::string contents = values.size() > 8 ? std::to_string(checksum_of(values.bytes()))
+                               : values.type() == element_type::float32
+                                   ? fmt::format("{}", fmt::join(values.values<float>(), " "))
+                                   : fmt::format("{:02x}", fmt::join(values.bytes(), ""));
+  return fmt::format("{} = {}", to_string(values.spec()), contents);
+}
+
 /// Gives a few bytes at a time, and takes all.
 class recorded_stream final : public stream {
 public:
@@ -47,7 +56,7 @@ private:
   std::string_view rest_;
 };
 
-void fuzz_handshake(std::string_view input) {
+std::string fuzz_handshake(std::string_view input) {
   static const auto home = make_os_environment();
   const job_settings job{.secret = "a secret"};
   link_security security{job};
@@ -58,7 +67,7 @@ void fuzz_handshake(std::string_view input) {
     outcome = own.advance(connection);
     demand(!own.succeeded(), "a stranger has passed the handshake");
   }
-  std::ignore = outcome.value();
+  return outcome.value() ? "over" : "under way";
 }
 
 /// Its peer has shared one page, as segment 1.
@@ -79,13 +88,14 @@ private:
 /// All that the frames hold, and then the refusal, if there is one.
 std::pair<std::string, result<void>> read_frames(std::string_view input, std::size_t piece) {
   silent_lane pipe;
-  parcel_office office;
+  event_loop loop;
+  parcel_router office{loop};
   frame_reader reader;
   std::string seen;
   const auto note = [&](const frame& whole) {
-    seen += whole.header.SerializeAsString() + std::string{whole.body};
+    seen += fmt::format("'{}' freeing [{}]", whole.body, fmt::join(whole.header.freed_segments(), " "));
     for (const array& values : whole.arrays) {
-      seen += fmt::format("{} {}", to_string(values.spec()), checksum_of(values.bytes()));
+      seen += ", " + summary_of(values);
     }
   };
   result<void> outcome = detail::attempt([&] {
@@ -96,54 +106,69 @@ std::pair<std::string, result<void>> read_frames(std::string_view input, std::si
   return {seen, outcome};
 }
 
-void fuzz_frames(std::string_view input) {
+std::string fuzz_frames(std::string_view input) {
   const auto [seen, outcome] = read_frames(input, input.size());
   demand(read_frames(input, 3).first == seen, "the frames depend on how their bytes arrive");
   outcome.value();
+  return seen;
 }
 
-void fuzz_array_file(std::string_view input) {
+std::string fuzz_array_file(std::string_view input) {
   cli::array_file file{{.file = file_with(input)}};
-  file.read_into(array::allocate({element_type::float32, file.spec().shape}).writable());
+  const array values = array::allocate({element_type::float32, file.spec().shape});
+  file.read_into(values.writable());
+  return summary_of(values);
 }
 
-void fuzz_safetensors(std::string_view input) {
+std::string fuzz_safetensors(std::string_view input) {
   os_disk files;
   const tensor_file file{files, file_with(input)};
+  std::string seen;
   for (const std::string& name : file.names()) {
     demand(file.spec(name).size_bytes() < std::ssize(input), "a tensor is larger than its file");
-    demand(bool{detail::attempt([&] { return file.read(name); })}, "a tensor is listed, and cannot be read");
+    const result<array> values = detail::attempt([&] { return file.read(name); });
+    demand(bool{values}, "a tensor is listed, and cannot be read");
+    seen += fmt::format("{}: {}; ", name, summary_of(values.value()));
   }
+  return seen;
 }
 
 /// The input is what follows the first line. No fuzzer would guess the checksum there.
-void fuzz_manifest(std::string_view input) {
+std::string fuzz_manifest(std::string_view input) {
   const std::string rest = "\n" + std::string{input};
   const std::string text =
       fmt::format(R"({{"checksum": "{:016x}",{})", checksum_of(std::as_bytes(std::span{rest})), rest);
-  const std::string written = detail::attempt([&] { return manifest::decode(text); }).value().encode();
+  const manifest read = detail::attempt([&] { return manifest::decode(text); }).value();
+  const std::string written = read.encode();
   demand(manifest::decode(written).encode() == written, "a manifest changes when it is written and read");
+  std::string seen = fmt::format("step {} of {} slices", read.step, read.slices);
+  for (const manifest::entry& parameter : read.parameters) {
+    seen += fmt::format(", {} {} at version {}", parameter.name, to_string(parameter.spec), parameter.version);
+  }
+  return seen + fmt::format(", {} files", read.files.size());
 }
 
-void fuzz_array_json(std::string_view input) {
+std::string fuzz_array_json(std::string_view input) {
   const array_view view = array_view::from_array_interface(input);
   const array_view again = array_view::from_array_interface(view.to_array_interface());
   demand(
       again.data() == view.data() && again.spec() == view.spec() && again.contiguous() == view.contiguous(),
       "a view changes when it is written and read");
   std::ignore = array_view::from_cuda_array_interface(input);
+  return fmt::format("{} at {} by [{}]", to_string(view.spec()), fmt::ptr(view.data()), fmt::join(view.strides(), " "));
 }
 
-void fuzz_device_name(std::string_view input) {
+std::string fuzz_device_name(std::string_view input) {
   const device_name name = device_name::parse(input);
   demand(device_name::parse(to_string(name)) == name, "a name changes when it is written and read");
+  return to_string(name);
 }
 
 }  // namespace
 
-const std::map<std::string, std::function<void(std::string_view)>>& fuzz_targets() {
+const std::map<std::string, std::function<std::string(std::string_view)>>& fuzz_targets() {
   // One reader takes IDX and NPY. They differ in the inputs that they start from.
-  static const std::map<std::string, std::function<void(std::string_view)>> targets{
+  static const std::map<std::string, std::function<std::string(std::string_view)>> targets{
       {"handshake", fuzz_handshake},   {"frames", fuzz_frames},           {"idx", fuzz_array_file},
       {"npy", fuzz_array_file},        {"safetensors", fuzz_safetensors}, {"manifest", fuzz_manifest},
       {"array_json", fuzz_array_json}, {"device_name", fuzz_device_name}};

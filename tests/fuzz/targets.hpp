@@ -10,6 +10,7 @@
 
 namespace troupe::test {
 
-[[nodiscard]] const std::map<std::string, std::function<void(std::string_view)>>& fuzz_targets();
+/// Each says what it has read.
+[[nodiscard]] const std::map<std::string, std::function<std::string(std::string_view)>>& fuzz_targets();
 
 }  // namespace troupe::test

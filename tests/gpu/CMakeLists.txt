@@ -10,7 +10,7 @@ target_link_libraries(gpu_tests PRIVATE gpu_test_cases)
 
 # The same, with the kernels' bodies under the sanitizers in every build. CUDA does not start under them.
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-add_executable(gpu_tests_sanitized ${PROJECT_SOURCE_DIR}/kernels/gpu/host_grid.cpp)
+add_executable(gpu_tests_sanitized ${PROJECT_SOURCE_DIR}/kernels/testing/host_grid.cpp)
 troupe_compile_flags(gpu_tests_sanitized)
 target_compile_options(gpu_tests_sanitized PRIVATE ${sanitizers} -g1)
 target_link_options(gpu_tests_sanitized PRIVATE ${sanitizers})

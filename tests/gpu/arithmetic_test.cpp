@@ -1,10 +1,10 @@
 // Every operator on the target device, against the CPU's code without SIMD, which simd_test holds to the
 // formulas.
 
-#include <troupe/actors/devices/porter.hpp>
-#include <troupe/actors/parameters/optimizer.hpp>
+#include <troupe/actors/devices/client/array_copier.hpp>
+#include <troupe/actors/parameters/shard/optimizer.hpp>
 #include <troupe/kernels/cpu/cpu_backend.hpp>
-#include <troupe/kernels/workspace.hpp>
+#include <troupe/kernels/programs/workspace.hpp>
 
 #include <hwy/targets.h>
 #include <tests/gpu/target.hpp>
@@ -33,7 +33,7 @@ struct trial_bench {
   node home = node::join();
   device_manager devices = start_target(home);
   device target = devices.open(target_name());
-  porter carrier{home};
+  array_copier carrier{home};
   std::mt19937_64 random{7};
 
   std::map<std::string, array> given;

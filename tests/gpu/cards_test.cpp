@@ -2,7 +2,6 @@
 
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/actors/devices/fake_gpu.hpp>
-#include <troupe/runtime/node_core.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
 #include <tests/gpu/loops.hpp>
@@ -84,7 +83,7 @@ BOOST_AUTO_TEST_CASE(a_card_refuses_anothers_stream) {
   testing::cluster{{}}.run([](node& home) {
     const std::vector cards = install_cards(home, 2);
     const array values = cards[0].upload(std::vector<float>{1}, cards[1].make_stream());
-    CHECK_THROWS("there is no stream", porter{home}.copy_of(values));
+    CHECK_THROWS("there is no stream", array_copier{home}.copy_of(values));
   });
 }
 
@@ -96,7 +95,7 @@ BOOST_AUTO_TEST_CASE(the_actor_of_the_arrays_card_reduces_every_type_to_the_cpus
                       .remote_chunk_bytes = 1024,
                       .host = static_cast<std::uint64_t>(1 + (home.rank() / 2))});
     group world{home};
-    const porter::place where = home.rank() < 4 ? porter::place{home.rank() % 3} : std::nullopt;
+    const array_copier::place where = home.rank() < 4 ? array_copier::place{home.rank() % 3} : std::nullopt;
     for (const std::int64_t length : {300, 11'000}) {
       check_every_reduction(home, world, length, where);
     }
@@ -167,7 +166,7 @@ BOOST_AUTO_TEST_CASE(a_loop_that_cannot_block_has_its_slices_added_by_the_actor)
       while (step && step.value() != nullptr) {
         future<training_step*> next;
         {
-          const node_access as_in_an_actor{home};
+          const node_lock as_in_an_actor{home};
           const std::int64_t before = card.counts().kernels_queued;
           report_indices(card, *step.value());
           BOOST_TEST(card.counts().kernels_queued - before == 8 * 3);  // Zeros, and two for the finite check.
@@ -187,7 +186,7 @@ BOOST_AUTO_TEST_CASE(a_loop_that_cannot_block_has_its_slices_added_by_the_actor)
 BOOST_AUTO_TEST_CASE(memory_for_python_outlasts_the_kernels_that_use_it) {
   testing::cluster{{}}.run([](node& home) {
     const testing::fake_gpu card = install_cards(home, 2).back();
-    const porter carrier{home};
+    const array_copier carrier{home};
     auto values = std::make_shared<array>(carrier.copy_of(std::vector<float>{7}, 1));
     float seen = 0;
     card.enqueue(card.make_stream(), [&seen, address = values->bytes().data()] {

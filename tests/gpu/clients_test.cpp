@@ -35,7 +35,7 @@ BOOST_AUTO_TEST_CASE(every_collective) {
     BOOST_CHECK_NO_THROW(on_real_nodes(ranks, lane, [&](node& home) {
       group world{home};
       check_every_call(home, world, lengths, target_name() == "gpu");
-      check_every_reduction(home, world, lengths[2], porter{home}.place_named(target_name()));
+      check_every_reduction(home, world, lengths[2], array_copier{home}.place_named(target_name()));
       return 0;
     }));
   }
@@ -59,7 +59,7 @@ BOOST_AUTO_TEST_CASE(training_has_the_bits_of_one_cpu) {
 
 BOOST_AUTO_TEST_CASE(aligned_parameters_have_those_bits_too_and_zeros_between_them) {
   const auto train = [](node& home, std::int64_t alignment, const std::string& device) {
-    const porter carrier{home};
+    const array_copier carrier{home};
     training_options options = toy_on(device, device);
     options.alignment = alignment;
     const std::vector<float> first(toy_size, 0.5F);

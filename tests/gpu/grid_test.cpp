@@ -1,6 +1,6 @@
 // The last block of grids that have more than 2^32 elements, in memory that is reserved and hardly touched.
 
-#include <troupe/kernels/gpu/host_grid.hpp>
+#include <troupe/kernels/testing/host_grid.hpp>
 
 #include <sys/mman.h>
 #include <tests/support/checks.hpp>

@@ -2,7 +2,7 @@
 
 // A training loop and a client's loop whose arrays may be on any device. Each gives its weights on the host.
 
-#include <troupe/actors/devices/porter.hpp>
+#include <troupe/actors/devices/client/array_copier.hpp>
 #include <troupe/actors/parameters/parameter_client.hpp>
 
 #include <tests/support/toy_job.hpp>
@@ -21,7 +21,7 @@ inline training_options toy_on(const std::string& shards, const std::string& loo
 }
 
 inline array train_toy_anywhere(node& home, const training_options& options) {
-  const porter carrier{home};
+  const array_copier carrier{home};
   training run = start_toy(home, options);
   while (training_step* step = run.next()) {
     const array weights = carrier.copy_of(step->weight("w"));
@@ -39,7 +39,7 @@ inline array train_toy_anywhere(node& home, const training_options& options) {
 /// Every rank has a shard. The gradients are the pulled arrays themselves.
 inline std::vector<array> push_and_pull_anywhere(node& home, const std::string& shards,
                                                  const std::string& loop) {
-  const porter carrier{home};
+  const array_copier carrier{home};
   serve_parameters_async(home);
   parameter_client client{home, {.arrays_on = loop}};
   if (client.begin_init()) {

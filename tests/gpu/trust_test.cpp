@@ -1,10 +1,10 @@
 // Which cards are used: those that are new enough, and give the known answers.
 
 #include <troupe/actors/collectives/group.hpp>
+#include <troupe/actors/devices/client/array_copier.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/actors/devices/fake_gpu.hpp>
-#include <troupe/actors/devices/porter.hpp>
-#include <troupe/kernels/gpu/fake_driver.hpp>
+#include <troupe/kernels/testing/fake_driver.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
 #include <fmt/format.h>
@@ -72,7 +72,7 @@ BOOST_AUTO_TEST_CASE(every_family_of_kernels_is_checked_and_named) {
       const std::string named =
           fmt::format("fails its known-answer check: the kernel '{}'", names.at(family));
       CHECK_THROWS(named, devices.open());
-      CHECK_THROWS(named, porter{home}.allocate(0, {element_type::float32, {1}}));
+      CHECK_THROWS(named, array_copier{home}.allocate(0, {element_type::float32, {1}}));
       BOOST_TEST(devices.open("cpu").sync() == 0);
     });
   }
@@ -121,8 +121,8 @@ BOOST_AUTO_TEST_CASE(an_old_card_keeps_its_number_and_hides_no_other) {
     BOOST_TEST(devices.open().info().name.id.value() == 1 + (home.rank() % 2));
     CHECK_THROWS("no device fits '/device:GPU:0': 'a fake GPU' is too old", devices.open("gpu:0"));
     BOOST_TEST(thrown_by([&] { std::ignore = devices.open("gpu:3"); }).find("too old") == std::string::npos);
-    CHECK_THROWS("is too old", porter{home}.copy_of(old.upload(std::vector<float>{1})));
-    BOOST_TEST(porter{home}.place_of(cards[2].upload(std::vector<float>{1})).value() == 2);
+    CHECK_THROWS("is too old", array_copier{home}.copy_of(old.upload(std::vector<float>{1})));
+    BOOST_TEST(array_copier{home}.place_of(cards[2].upload(std::vector<float>{1})).value() == 2);
   }
 }
 

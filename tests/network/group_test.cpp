@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 void check_conformance(const real_job& job, const std::function<node_options(int rank)>& options_for) {
   const auto failures = job.on_each_rank([&](int rank) {
     return thrown_by([&] {
-      node home = node_core::start(make_os_environment(), job.settings_for(rank), options_for(rank));
+      node home = start_node(make_os_environment(), job.settings_for(rank), options_for(rank));
       group usual{home};
       check_every_call(home, usual, std::array<std::int64_t, 3>{2, 4097, 70'001});
       set_tuning(home, tiny_chunks);
@@ -42,7 +42,7 @@ std::int64_t memory_figure(const std::string& name) {
 BOOST_AUTO_TEST_SUITE(group_test)
 
 BOOST_AUTO_TEST_CASE(every_lane_and_topology_conforms) {
-  for (const char* lane : {"shm", "tcp", "caf"}) {
+  for (const char* lane : {"shm", "tcp"}) {
     for (const topology shape : {topology::peers, topology::star}) {
       BOOST_TEST_CONTEXT("lane " << lane << (shape == topology::star ? " in a star" : "")) {
         check_conformance(real_job{3, parse_lane(lane)},
@@ -109,7 +109,7 @@ BOOST_AUTO_TEST_CASE(a_frozen_reader_does_not_trust_memory_that_its_lender_has_t
   std::promise<future<void>> frozen;
   std::promise<void> thaw;
   std::jthread freezer{[&] {
-    const node_access baton{nodes[1]};
+    const node_lock locked{nodes[1]};
     frozen.set_value(groups[1].receive_async(array::zeros(lent.spec()), 0));
     thaw.get_future().wait();
   }};
@@ -129,7 +129,7 @@ BOOST_AUTO_TEST_CASE(a_frozen_owner_cannot_write_to_memory_that_its_lender_has_t
   std::promise<future<void>> frozen;
   std::promise<void> thaw;
   std::jthread freezer{[&] {
-    const node_access baton{nodes[1]};
+    const node_lock locked{nodes[1]};
     frozen.set_value(groups[1].allreduce_async(std::vector<std::int32_t>(lent.size(), 1)));
     thaw.get_future().wait();
   }};

@@ -1,3 +1,4 @@
+#include <troupe/assembly/start_node.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/os/descriptor.hpp>
 
@@ -10,7 +11,7 @@ namespace troupe::test {
 namespace {
 
 node join(const job_settings& job) {
-  return node_core::start(make_os_environment(), job);
+  return start_node(make_os_environment(), job);
 }
 
 /// Sends `bytes` to the test's own head, and gives all that it answers before it hangs up.
@@ -67,7 +68,7 @@ BOOST_AUTO_TEST_CASE(a_member_of_another_job_is_refused_though_it_has_the_secret
 BOOST_AUTO_TEST_CASE(a_dropped_node_is_told_why) {
   const real_job job{2};
   std::vector<node> nodes = job.join_all();
-  node_access(nodes[0])->links().ban(node_core::of(nodes[1]).self().node(),
+  node_access(nodes[0])->links().ban(nodes[1].id(),
                                      {errc::lost_peer, "a test's whim"});
   // Either may be reported first. The one that stays hears of the loss, and the other has an error.
   const result<loss> first = nodes[0].next_loss_async().get_result();

@@ -1,5 +1,5 @@
 #include <tests/support/checks.hpp>
-#include <tests/support/counter.hpp>
+#include <tests/support/plain_actors.hpp>
 #include <tests/support/real_job.hpp>
 #include <tests/support/toy_job.hpp>
 
@@ -11,7 +11,7 @@ namespace {
 
 /// Runs `test` on rank 0 with a counter on rank 1, once for each lane.
 void on_each_lane(const std::function<void(node&, const counter_actor&)>& test) {
-  for (const std::string_view lane : {"shm", "tcp", "caf"}) {
+  for (const std::string_view lane : {"shm", "tcp"}) {
     BOOST_TEST_CONTEXT("lane " << lane) {
       const real_job job{2, parse_lane(lane)};
       std::vector<node> nodes = job.join_all();
@@ -57,6 +57,21 @@ BOOST_AUTO_TEST_CASE(arrays_of_awkward_sizes_cross_in_both_directions_at_once) {
             return left.spec() == right.spec() && same_bits(left, right);
           }));
     }
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_plain_caf_actor_requests_and_monitors_on_each_lane) {
+  on_each_lane([&](node& home, const counter_actor& remote) {
+    const message<Echo> echo{{}, {array{std::vector<float>(1'000'000, 3)}}};
+    BOOST_TEST(same_bits(request_plainly(home, remote, echo).get().arrays.at(0), echo.arrays[0]));
+    const promise<> down{home};
+    home.actor_system().spawn([=](caf::event_based_actor* self) -> caf::behavior {
+      self->set_down_handler([=](const caf::down_msg& news) { down.complete(from_caf(news.reason)); });
+      self->monitor(remote);
+      self->send(remote, text("boom"));
+      return {[](caf::ok_atom) {}};
+    });
+    CHECK_THROWS("counter on rank 1 failed: boom", down.get_future().get());
   });
 }
 
@@ -122,7 +137,7 @@ BOOST_AUTO_TEST_CASE(training_gives_the_same_bits_on_each_lane) {
       .samples = 50, .batch = 13, .epochs = 3, .slices = 5, .optimizer = {.type = "adam"}};
   node alone = node::join();
   const std::vector<float> expected = train_toy(alone, options);
-  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp, lane_choice::caf}) {
+  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp}) {
     const real_job job{3, lane};
     std::vector<node> nodes = job.join_all();
     for (const auto& weights : job.on_each_rank([&](int rank) { return train_toy(nodes[rank], options); })) {

@@ -1,9 +1,10 @@
+#include <troupe/runtime/links/link_table.hpp>
 #include <troupe/actors/parameters/parameter_client.hpp>
 
 #include <tests/support/checks.hpp>
 #include <tests/support/real_job.hpp>
 #include <tests/support/toy_job.hpp>
-#include <unistd.h>
+#include <tests/support/scratch_folder.hpp>
 
 #include <numeric>
 
@@ -20,17 +21,10 @@ node start_server(lane_choice lane = lane_choice::automatic) {
   return server;
 }
 
-struct scratch_folder {
-  ~scratch_folder() { std::filesystem::remove_all(path); }
-
-  std::filesystem::path path =
-      std::filesystem::temp_directory_path() / ("troupe-test-" + std::to_string(getpid()));
-};
-
 BOOST_AUTO_TEST_SUITE(service_test)
 
 BOOST_AUTO_TEST_CASE(large_and_strided_parameters_cross_every_lane_and_results_can_be_kept) {
-  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp, lane_choice::caf}) {
+  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp}) {
     for (const std::size_t shards : {1, 2}) {
       const std::array servers{start_server(lane), start_server(lane)};
       std::vector addresses{servers[0].address(), servers[1].address()};
@@ -101,7 +95,7 @@ BOOST_AUTO_TEST_CASE(a_push_that_times_out_lets_go_of_the_callers_memory) {
   client.finish_init_async().within(10min).get();
   std::ranges::fill(values, 1.0F);
   {
-    const node_access frozen{server};
+    const node_lock frozen{server};
     CHECK_THROWS("no answer within 3 s",
                  std::async(std::launch::async, [&] { client.push({{"w", values}}); }).get());
     std::ranges::fill(values, 100.0F);
@@ -132,6 +126,24 @@ BOOST_AUTO_TEST_CASE(a_job_serves_outsiders_who_have_its_secret_and_does_not_cou
   CHECK_THROWS("secret", parameter_client(stranger, {.addresses = addresses}));
   inside.push({});
   BOOST_TEST(!lost.ready());
+}
+
+BOOST_AUTO_TEST_CASE(a_node_whose_link_to_a_service_was_reset_can_connect_again) {
+  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp}) {
+    const node server = start_server(lane);
+    node home = node::join({.token = shared_secret});
+    const client_options options{.addresses = {server.address()}};
+    std::optional<parameter_client> client{std::in_place, home, options};
+    BOOST_TEST_REQUIRE(client->begin_init());
+    client->init("w", std::vector<float>{1, 2, 3});
+    client->finish_init({.consistency = consistency::async()});
+    for (const node* end : {&std::as_const(home), &server}) {
+      node_access(*end)->links().guest_links().begin()->second->close({error{errc::lost_peer, "reset"}});
+      BOOST_TEST((client->pull_async({"w"}).get_result().failure().code() == errc::lost_peer));
+      client.emplace(home, options);
+      BOOST_TEST(values_of<float>(client->pull({"w"}).at(0).values) == (std::vector<float>{1, 2, 3}));
+    }
+  }
 }
 
 BOOST_AUTO_TEST_CASE(two_runs_of_one_process_cannot_write_one_folder) {

@@ -1,4 +1,5 @@
 #include <troupe/actors/collectives/group.hpp>
+#include <troupe/assembly/start_node.hpp>
 #include <troupe/cli/commands.hpp>
 #include <troupe/runtime/links/handshake.hpp>
 
@@ -143,11 +144,11 @@ BOOST_AUTO_TEST_CASE(a_certificate_alone_does_not_let_anyone_stand_between_two_n
 }
 
 BOOST_AUTO_TEST_CASE(every_lane_and_the_star_work_and_go_on_when_a_peer_has_left) {
-  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp, lane_choice::caf}) {
+  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp}) {
     for (const topology shape : {topology::peers, topology::star}) {
       const real_job job{3, lane, folder};
       const std::vector<bool> right = job.on_each_rank([&](int rank) {
-        node home = node_core::start(make_os_environment(), job.settings_for(rank), {.topology = shape});
+        node home = start_node(make_os_environment(), job.settings_for(rank), {.topology = shape});
         const auto sums_right = [&](const std::vector<int>& ranks) {
           std::vector<float> ones(1'000'000, 1);
           group{home, {.ranks = ranks}}.allreduce(ones);
@@ -169,12 +170,12 @@ BOOST_AUTO_TEST_CASE(there_is_no_falling_back_to_plain_text) {
   job_settings member = encrypted.settings_for(0);
   member.tls.clear();
   CHECK_THROWS("the other end uses TLS certificates, and this one does not",
-               node_core::start(make_os_environment(), member));
+               start_node(make_os_environment(), member));
   const real_job plain{1};
   member = plain.settings_for(0);
   member.tls = folder;
   CHECK_THROWS("this end uses TLS certificates, and the other does not",
-               node_core::start(make_os_environment(), member));
+               start_node(make_os_environment(), member));
 }
 
 BOOST_AUTO_TEST_CASE(a_link_is_encrypted_unless_both_ends_see_loopback_or_both_allow_plain_text) {

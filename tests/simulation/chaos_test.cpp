@@ -1,8 +1,8 @@
 // Every fault of the kit, at random, against training and the parameter service, with and without
 // shared memory. CHAOS_FIRST_SEED moves the range of seeds.
 
-#include <troupe/actors/checkpoints/folder.hpp>
-#include <troupe/messages/mix.hpp>
+#include <troupe/actors/checkpoints/saving/folder.hpp>
+#include <troupe/messages/hashing/mix.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
 #include <tests/support/service.hpp>

@@ -1,4 +1,4 @@
-#include <troupe/actors/checkpoints/folder.hpp>
+#include <troupe/actors/checkpoints/saving/folder.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
 #include <tests/support/checks.hpp>

@@ -89,7 +89,7 @@ BOOST_AUTO_TEST_CASE(one_ranks_bad_arguments_fail_all_and_the_group_goes_on) {
         "from rank 0 to rank 1: the ranks disagree: rank 0 called transfer of 4 float32; rank 1 called "
         "transfer of 2",
         home.rank() == 0 ? world.send(four, 1) : world.receive(two, 0));
-    CHECK_THROWS("must differ", group(home, {.ranks = {0, 0}}));
+    CHECK_THROWS("must differ", group(home, {.ranks = {home.rank(), home.rank()}}));
     CHECK_THROWS("is not among", group(home, {.ranks = {1 - home.rank()}}));
     check_that_it_works(world);
   });
@@ -192,8 +192,8 @@ BOOST_AUTO_TEST_CASE(one_ranks_shrink_makes_the_others_follow) {
     group next = world.shrink();
     BOOST_TEST(next.size() == 3);
     check_that_it_works(next);
-    CHECK_THROWS("has been shrunk", world.barrier());
-    CHECK_THROWS("has been shrunk", world.shrink());
+    CHECK_THROWS("has called shrink", world.barrier());
+    CHECK_THROWS("has called shrink", world.shrink());
   });
 }
 

@@ -65,11 +65,11 @@ BOOST_AUTO_TEST_CASE(a_star_conforms) {
   }
 }
 
-BOOST_AUTO_TEST_CASE(the_caf_lane_conforms_under_delays) {
+BOOST_AUTO_TEST_CASE(the_tcp_lane_conforms_under_delays) {
   for (const topology shape : {topology::peers, topology::star}) {
     explore(
         {.nodes = 3, .faults = {.delays = 3, .partitions = 1, .freezes = 2}}, 1,
-        [&](testing::cluster& job) { conform(job, {.lane = lane_choice::caf, .topology = shape}, "aab"); });
+        [&](testing::cluster& job) { conform(job, {.lane = lane_choice::tcp, .topology = shape}, "aab"); });
   }
 }
 

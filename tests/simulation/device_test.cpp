@@ -1,3 +1,4 @@
+#include <troupe/actors/collectives/group.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
@@ -131,6 +132,34 @@ BOOST_AUTO_TEST_CASE(the_memory_of_a_closed_or_dead_client_is_freed) {
       }
       home.barrier();
     });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_failure_that_nobody_waited_for_fails_the_next_read_or_sync_once) {
+  cluster{{.nodes = 2}}.run([](node& home) {
+    const device_manager devices{home};
+    const device on = devices.open("/task:0/cpu");
+    on.write("x", floats{1, 2});
+    std::ignore = on.run_async(doubling("missing", "x"));
+    CHECK_THROWS("'missing'", on.read("x"));
+    std::ignore = on.run_async(doubling("absent", "x"));
+    CHECK_THROWS("'absent'", on.sync());
+
+    CHECK_THROWS("'seen'", on.run_async(doubling("seen", "x")).get());
+    BOOST_TEST(values_of<float>(on.read("x")) == (floats{1, 2}));
+    home.barrier();
+  });
+}
+
+BOOST_AUTO_TEST_CASE(what_is_read_can_be_reduced_in_place_and_leaves_the_variable_alone) {
+  cluster{{.nodes = 2}}.run([](node& home) {
+    const device on = device_manager{home}.open("/task:0/cpu");
+    on.write("x", floats{1, 2});
+    const array read = on.read("x");
+    group{home}.allreduce_async(read).get();
+    BOOST_TEST(values_of<float>(read) == (floats{2, 4}));
+    BOOST_TEST(values_of<float>(on.read("x")) == (floats{1, 2}));
+    home.barrier();
   });
 }
 

@@ -123,7 +123,7 @@ BOOST_AUTO_TEST_CASE(names_that_a_checkpoint_could_not_keep_are_refused) {
 BOOST_AUTO_TEST_CASE(clients_that_disagree_about_the_service_are_told) {
   cluster{{.nodes = 3}}.run([](node& home) {
     serve_parameters_async(home);
-    CHECK_THROWS("serves parameters already", serve_parameters_async(home));
+    CHECK_THROWS("serves parameters already", serve_parameters_async(home).get());
     if (home.rank() == 0) {
       parameter_client first{home, {.trainers = 2}};
       init_plain(first);

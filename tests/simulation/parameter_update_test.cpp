@@ -1,5 +1,5 @@
-#include <troupe/kernels/convert.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/kernels/arithmetic/convert.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
 #include <tests/support/checks.hpp>
@@ -214,7 +214,7 @@ BOOST_AUTO_TEST_CASE(a_call_is_one_message_to_each_shard) {
       std::ignore = client->pull({});
     }
     home.barrier();
-    node_access(home)->home()->observer = [&](const delivery& seen) {
+    node_access(home)->loop()->observer = [&](const delivery& seen) {
       messages += seen.receiver.starts_with("shard") ? 1 : 0;
     };
     home.barrier();
@@ -222,7 +222,7 @@ BOOST_AUTO_TEST_CASE(a_call_is_one_message_to_each_shard) {
       BOOST_TEST(client->push_pull(gradients, names).parameters.size() == 100U);
     }
     home.barrier();
-    node_access(home)->home()->observer = nullptr;
+    node_access(home)->loop()->observer = nullptr;
     BOOST_TEST(messages == 1);
     home.barrier();
   });

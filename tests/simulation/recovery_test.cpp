@@ -1,5 +1,5 @@
-#include <troupe/actors/checkpoints/folder.hpp>
-#include <troupe/messages/mix.hpp>
+#include <troupe/actors/checkpoints/saving/folder.hpp>
+#include <troupe/messages/hashing/mix.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
 #include <tests/support/service.hpp>

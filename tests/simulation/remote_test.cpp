@@ -3,6 +3,7 @@
 #include <troupe/runtime/latest.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
+#include <tests/support/captured_log.hpp>
 #include <tests/support/checks.hpp>
 #include <tests/support/counter.hpp>
 
@@ -13,17 +14,6 @@ using namespace std::chrono_literals;
 using testing::cluster;
 
 constexpr int seeds = 25;
-
-/// Rank 0 runs `test`, and the others host counters until it is done.
-void from_rank_0(cluster& job, const std::function<void(node&)>& test) {
-  job.run([&](node& home) {
-    offer<counter>(home);
-    if (home.rank() == 0) {
-      test(home);
-    }
-    home.barrier();
-  });
-}
 
 struct parent {
   using interface = actor<takes<Get>>;
@@ -61,6 +51,69 @@ BOOST_AUTO_TEST_CASE(calls_arrive_in_order_and_exceptions_keep_their_text) {
       CHECK_THROWS("a negative start", spawn_on<counter>(home, 1, number(-1)));
       CHECK_THROWS("rank 7 is not in this job", spawn_on<counter>(home, 7, number(0)));
     });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(calls_by_name_and_by_handle_keep_one_order_that_stop_comes_last_in) {
+  explore({.nodes = 2}, seeds, [](cluster& job) {
+    from_rank_0(job, [&](node& home) {
+      const counter_actor direct = spawn_on<counter>(home, static_cast<int>(job.seed() % 2), number(0));
+      give_name(home, direct, "a");
+      give_name(home, direct, "b");
+      auto by_name = call_async(home, find<counter_actor>(home, "a"), number(1));
+      BOOST_TEST(add(home, direct, 10) == 11);
+      BOOST_TEST(by_name.get().body.value() == 1);
+
+      auto last = call_async(home, find<counter_actor>(home, "b"), number(100));
+      stop(home, direct);
+      BOOST_TEST(last.get().body.value() == 111);
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_name_lasts_as_long_as_its_actor_and_not_as_its_giver) {
+  explore({.nodes = 3}, seeds, [](cluster& job) {
+    job.at(1s, [&] { job.crash(1); });
+    job.run([&](node& home) {
+      offer<counter>(home);
+      if (home.rank() == 1) {
+        give_name(home, spawn_on<counter>(home, 2, number(5)), "worker");
+      } else if (home.rank() == 0) {
+        home.sleep(60s);
+        const auto worker = find<counter_actor>(home, "worker");
+        BOOST_TEST(add(home, worker, 1) == 6);
+        CHECK_THROWS("boom", call(home, worker, text("boom")));
+        CHECK_THROWS("boom", add(home, worker, 1));
+        give_name(home, spawn<counter>(home), "worker");
+      }
+      home.barrier();
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_failure_that_no_caller_sees_is_logged) {
+  const captured_log log;
+  cluster job{{.nodes = 2}};
+  from_rank_0(job, [](node& home) {
+    send(home, spawn_on<counter>(home, 1, number(0)), text("nobody asked"));
+    home.sleep(1s);
+  });
+  CHECK_CONTAINS(log.text(), "warning [rank 1, counter] counter on rank 1 failed: nobody asked");
+}
+
+BOOST_AUTO_TEST_CASE(a_wait_for_an_offer_or_a_name_says_so_in_the_log_and_in_its_error) {
+  const captured_log log;
+  cluster{{.nodes = 2}}.run([&](node& home) {
+    if (home.rank() == 0) {
+      auto spawned = spawn_on_async<counter>(home, 1, number(0)).within(1min);
+      auto called = call_async(home, find<counter_actor>(home, "mistyped"), number(0)).within(1min);
+      home.sleep(6s);
+      CHECK_CONTAINS(log.text(), "offer");
+      CHECK_CONTAINS(log.text(), "still waiting for an actor to be given the name 'mistyped'");
+      CHECK_THROWS("offer", spawned.get());
+      CHECK_THROWS("'mistyped', a name that nobody has", called.get());
+    }
+    home.barrier();
   });
 }
 

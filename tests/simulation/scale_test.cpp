@@ -2,7 +2,7 @@
 
 #include <troupe/actors/training/training.hpp>
 #include <troupe/runtime/links/link_table.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
 #include <chrono>
@@ -72,7 +72,8 @@ BOOST_AUTO_TEST_CASE(joining_a_barrier_the_start_of_a_run_and_a_step_cost_what_t
         counts.growth(&lane_traffic::sent_bytes, 3) - (2 * pairs * shard_weights * 4);
     BOOST_TEST((overhead > 0 && overhead <= 2 * pairs * 128));
     const std::int64_t rosters = counts.growth(&lane_traffic::received_bytes, 0);
-    BOOST_TEST((rosters >= n * n * 30 && rosters <= n * n * 50));
+    BOOST_TEST(rosters >= n * n * 30);
+    BOOST_TEST(rosters <= n * n * 50);
     // Beside the first three steps.
     BOOST_TEST(counts.growth(&lane_traffic::sent_messages, 2) - (pairs * 3 * 2) ==
                (3 * n * n) + (14 * n) - 4);

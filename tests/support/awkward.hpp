@@ -2,7 +2,7 @@
 
 // Inputs that find faults in arithmetic, and a comparison of bits.
 
-#include <troupe/kernels/convert.hpp>
+#include <troupe/kernels/arithmetic/convert.hpp>
 
 #include <tests/support/checks.hpp>
 

@@ -1,6 +1,6 @@
-#include <troupe/actors/devices/porter.hpp>
-#include <troupe/messages/fail.hpp>
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/actors/collectives/client/group_client.hpp>
+#include <troupe/actors/devices/client/array_copier.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 #include <tests/support/conformance.hpp>
 
@@ -90,7 +90,8 @@ enum class memory : std::uint8_t { ordinary, allocated, strided, gpu };
 /// A buffer of floats. A strided one runs backwards, with a gap after each element.
 class buffer {
 public:
-  buffer(group& members, const porter& carrier, memory kind, std::int64_t count, const formula<float>& fill)
+  buffer(group& members, const array_copier& carrier, memory kind, std::int64_t count,
+         const formula<float>& fill)
       : carrier_{carrier}, count_{count}, step_{kind == memory::strided ? 2 : 1} {
     const array_spec spec{element_type::float32, {count * step_}};
     storage_ = kind == memory::allocated ? members.allocate(spec) : array::zeros(spec);
@@ -133,7 +134,7 @@ private:
     return values_[step_ == 1 ? index : 2 * (count_ - 1 - index)];
   }
 
-  const porter& carrier_;
+  const array_copier& carrier_;
   std::int64_t count_;
   std::int64_t step_;
   array storage_;
@@ -147,7 +148,7 @@ formula<float> input_of(int rank, std::int64_t first = 0) {
 
 struct trial {
   group& members;
-  const porter& carrier;
+  const array_copier& carrier;
   memory kind;
   std::int64_t length;
   int root;
@@ -264,8 +265,8 @@ struct trial {
 };
 
 template <class T>
-void check_reduction(group& members, reduce_op op, std::int64_t length, const porter& carrier,
-                     porter::place where) {
+void check_reduction(group& members, reduce_op op, std::int64_t length, const array_copier& carrier,
+                     array_copier::place where) {
   std::vector<T> values(length);
   for (std::int64_t index = 0; index < length; ++index) {
     values[index] = sample<T>(members.rank(), index);
@@ -280,11 +281,12 @@ void check_reduction(group& members, reduce_op op, std::int64_t length, const po
 }  // namespace
 
 void set_tuning(node& home, const collective_tuning& tuning) {
-  node_access(home)->service<collective_tuning>() = tuning;
+  const node_lock lock{home};
+  tuning_of(home) = tuning;
 }
 
 void check_every_call(node& home, group& members, std::span<const std::int64_t> lengths, bool on_gpu) {
-  const porter carrier{home};
+  const array_copier carrier{home};
   int turn = 0;
   for (const std::int64_t length : lengths) {
     for (const memory kind : {memory::ordinary, memory::allocated, memory::strided}) {
@@ -307,7 +309,7 @@ void check_every_reduction(node& home, group& members, std::int64_t length, std:
     for (const reduce_op op : is_float(type)
                                   ? std::vector{sum, average, product, min, max}
                                   : std::vector{sum, product, min, max, bit_and, bit_or, bit_xor}) {
-      visit(type, [&]<class T>(T) { check_reduction<T>(members, op, length, porter{home}, gpu); });
+      visit(type, [&]<class T>(T) { check_reduction<T>(members, op, length, array_copier{home}, gpu); });
     }
   }
 }

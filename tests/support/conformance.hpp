@@ -2,8 +2,8 @@
 
 // One suite for every lane and topology, real or simulated.
 
+#include <troupe/actors/collectives/algorithms/participants.hpp>
 #include <troupe/actors/collectives/group.hpp>
-#include <troupe/actors/collectives/party.hpp>
 
 #include <cstdint>
 #include <span>

@@ -2,6 +2,7 @@
 
 // The actor that most tests talk to.
 
+#include <troupe/runtime/testing/cluster.hpp>
 #include <troupe/runtime/supervision.hpp>
 
 #include <tests/support/test.pb.h>
@@ -69,6 +70,17 @@ inline std::int64_t add(node& home, const counter_actor& target, std::int64_t va
 
 inline std::int64_t rank_of(node& home, const counter_actor& target) {
   return call(home, target, message<Get>{}).body.value();
+}
+
+/// Rank 0 runs `test`, and the others host counters until it is done.
+inline void from_rank_0(testing::cluster& job, const std::function<void(node&)>& test) {
+  job.run([&](node& home) {
+    offer<counter>(home);
+    if (home.rank() == 0) {
+      test(home);
+    }
+    home.barrier();
+  });
 }
 
 }  // namespace troupe::test

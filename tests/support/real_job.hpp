@@ -2,7 +2,8 @@
 
 // Nodes as threads of the test, with real sockets on loopback and real shared memory.
 
-#include <troupe/runtime/node_core.hpp>
+#include <troupe/assembly/start_node.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
 #include <troupe/runtime/settings/settings.hpp>
 
@@ -20,15 +21,15 @@ class real_job {
 public:
   explicit real_job(int size, lane_choice lane = lane_choice::automatic,
                     const std::filesystem::path& tls = {})
-      : head_{node_core::start(make_os_environment(), {.address = "127.0.0.1:0",
-                                                       .secret = "a test's secret",
-                                                       .rank = launcher_rank,
-                                                       .size = size,
-                                                       .lane = lane,
-                                                       .tls = tls})} {}
+      : head_{start_node(make_os_environment(), {.address = "127.0.0.1:0",
+                                                 .secret = "a test's secret",
+                                                 .rank = launcher_rank,
+                                                 .size = size,
+                                                 .lane = lane,
+                                                 .tls = tls})} {}
 
   [[nodiscard]] job_settings settings_for(int rank) const {
-    job_settings job = node_access(head_)->job();
+    job_settings job = node_access(head_)->job().settings();
     job.rank = rank;
     job.head = false;
     return job;
@@ -36,8 +37,7 @@ public:
 
   /// Every member, joined. The test's own thread can then use any of them.
   [[nodiscard]] std::vector<node> join_all() const {
-    return on_each_rank(
-        [this](int rank) { return node_core::start(make_os_environment(), settings_for(rank)); });
+    return on_each_rank([this](int rank) { return start_node(make_os_environment(), settings_for(rank)); });
   }
 
   /// Calls `work(rank)` on a thread for each rank. Boost.Test is not thread-safe, so check the results

@@ -1,5 +1,5 @@
 #include <troupe/messages/array.hpp>
-#include <troupe/messages/overlap.hpp>
+#include <troupe/messages/arrays/overlap.hpp>
 
 #include <dlpack/dlpack.h>
 #include <nlohmann/json.hpp>

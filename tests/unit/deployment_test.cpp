@@ -1,6 +1,6 @@
 // The logic beneath several hosts, the status and the timeline.
 
-#include <troupe/actors/training/step_meter.hpp>
+#include <troupe/actors/training/loop/step_meter.hpp>
 #include <troupe/runtime/membership/host_list.hpp>
 #include <troupe/runtime/watch/diagnosis.hpp>
 #include <troupe/runtime/watch/timeline.hpp>

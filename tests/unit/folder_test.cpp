@@ -1,4 +1,4 @@
-#include <troupe/actors/checkpoints/folder.hpp>
+#include <troupe/actors/checkpoints/saving/folder.hpp>
 #include <troupe/runtime/os/os_disk.hpp>
 
 #include <tests/support/checks.hpp>

@@ -1,7 +1,7 @@
 #include <troupe/kernels/backward.hpp>
 #include <troupe/kernels/cpu/cpu_backend.hpp>
 #include <troupe/kernels/layers.hpp>
-#include <troupe/kernels/workspace.hpp>
+#include <troupe/kernels/programs/workspace.hpp>
 
 #include <pthread.h>
 #include <tests/support/checks.hpp>
@@ -141,6 +141,32 @@ BOOST_AUTO_TEST_CASE(so_do_those_of_shared_variables_and_every_other_operator) {
   plan("reduce", {{"X", {"narrow", "h1", "x"}}, {"Out", "mean"}, {"op", "average"}});
   plan("mean_squared_error", {{"X", "mean"}, {"Label", "target"}, {"Loss", "loss"}});
   check_gradients({"x", "w", "b", "target"});
+}
+
+BOOST_FIXTURE_TEST_CASE(two_stages_give_the_gradients_of_the_whole_to_the_bit, bench) {
+  give_random("x", {3, 4});
+  give_random("w", {4, 4});
+  give_random("b", {4});
+  give_random("target", {3, 4});
+  plan("fc", {{"X", "x"}, {"W", "w"}, {"b", "b"}, {"Y", "z"}});
+  plan("tanh", {{"X", "z"}, {"Out", "h"}});
+  std::vector<operator_descriptor> first = forward;
+  plan("mean_squared_error", {{"X", "h"}, {"Label", "target"}, {"Loss", "loss"}});
+  check_gradients({"w", "x"});
+  loss();
+  const floats of_w = read("w@GRAD");
+  const floats of_x = read("x@GRAD");
+
+  give("arrived", variables.read("h@GRAD"));
+  for (const char* incoming : {"arrived", "h@GRAD"}) {
+    variables.write("w@GRAD", floats{});
+    variables.write("x@GRAD", floats{});
+    run_all(derive_backward(device.operators, first, given, "h", {"w", "x"}, incoming));
+    BOOST_TEST(read("w@GRAD") == of_w);
+    BOOST_TEST(read("x@GRAD") == of_x);
+  }
+  CHECK_THROWS("the incoming gradient 'b' is float32[4], but 'h' is float32[3, 4]",
+               derive_backward(device.operators, first, given, "h", {"w"}, "b"));
 }
 
 BOOST_AUTO_TEST_CASE(an_operator_without_a_gradient_is_named) {

@@ -1,10 +1,10 @@
-#include <troupe/actors/checkpoints/manifest.hpp>
-#include <troupe/actors/parameters/catalog_builder.hpp>
-#include <troupe/actors/parameters/optimizer.hpp>
-#include <troupe/actors/parameters/row_store.hpp>
-#include <troupe/actors/parameters/update_plan.hpp>
-#include <troupe/kernels/exact_sum.hpp>
-#include <troupe/kernels/sum_tree.hpp>
+#include <troupe/actors/checkpoints/format/manifest.hpp>
+#include <troupe/actors/parameters/client/catalog_builder.hpp>
+#include <troupe/actors/parameters/shard/optimizer.hpp>
+#include <troupe/actors/parameters/shard/update_plan.hpp>
+#include <troupe/actors/parameters/tables/row_store.hpp>
+#include <troupe/kernels/arithmetic/exact_sum.hpp>
+#include <troupe/kernels/arithmetic/sum_tree.hpp>
 
 #include <fmt/format.h>
 #include <tests/support/checks.hpp>

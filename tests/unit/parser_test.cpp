@@ -1,6 +1,6 @@
-#include <troupe/actors/checkpoints/manifest.hpp>
+#include <troupe/actors/checkpoints/format/manifest.hpp>
 #include <troupe/messages/device_name.hpp>
-#include <troupe/messages/json.hpp>
+#include <troupe/messages/text/json.hpp>
 #include <troupe/runtime/os/os_disk.hpp>
 
 #include <tests/fuzz/targets.hpp>
@@ -11,7 +11,21 @@ namespace {
 
 BOOST_AUTO_TEST_SUITE(parser_test)
 
-BOOST_AUTO_TEST_CASE(the_fuzzers_kept_inputs_are_taken_or_refused_as_their_names_say) {
+BOOST_AUTO_TEST_CASE(the_fuzzers_kept_inputs_give_their_values_or_are_refused) {
+  const std::map<std::string, std::string> values{
+      {"array_json/good-strided", "float32[2, 3] at 0x1000 by [-4 8]"},
+      {"device_name/good-full", "/job:troupe/replica:0/task:2/device:GPU:1"},
+      {"device_name/good-short", "/device:GPU:1"},
+      {"frames/good-call-and-parcel", "'hi' freeing [], float32[2, 3] = 1 2 3 4 5 6"},
+      {"frames/good-large-parcel-begun", ""},
+      {"frames/good-lent", "'' freeing [2], float32[4] = 0 0 0 0"},
+      {"handshake/good-greeting", "under way"},
+      {"idx/good-gzip", "float32[2, 3] = 1 515 1029 1543 2057 2571"},
+      {"idx/good-int16", "float32[2, 3] = 1 515 1029 1543 2057 2571"},
+      {"manifest/good-small", "step 3 of 2 slices, w float32[2, 3] at version 3, 2 files"},
+      {"npy/good-bool", "float32[2] = 1 0"},
+      {"npy/good-fortran", "float32[3, 2] = 0 3 1 4 2 5"},
+      {"safetensors/good-two", "b: bfloat16[2] = 803f00c0; w: float32[2, 3] = 1 2 3 4 5 6; "}};
   const std::filesystem::path inputs = std::filesystem::path{__FILE__}.parent_path() / "../fuzz/inputs";
   os_disk files;
   for (const auto& [name, target] : fuzz_targets()) {
@@ -21,7 +35,7 @@ BOOST_AUTO_TEST_CASE(the_fuzzers_kept_inputs_are_taken_or_refused_as_their_names
       const std::vector<std::byte> bytes = files.read_all(inputs / name / file);
       const std::string_view input{reinterpret_cast<const char*>(bytes.data()), bytes.size()};
       if (file.starts_with("good-")) {
-        BOOST_CHECK_NO_THROW(target(input));
+        BOOST_TEST(target(input) == values.at(name + "/" + file));
       } else {
         BOOST_CHECK_THROW(target(input), error);
       }

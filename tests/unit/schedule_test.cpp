@@ -1,6 +1,6 @@
-#include <troupe/actors/training/partial_sums.hpp>
-#include <troupe/actors/training/schedule.hpp>
-#include <troupe/kernels/sum_tree.hpp>
+#include <troupe/actors/training/loop/partial_sums.hpp>
+#include <troupe/actors/training/loop/schedule.hpp>
+#include <troupe/kernels/arithmetic/sum_tree.hpp>
 
 #include <tests/support/checks.hpp>
 

@@ -1,4 +1,4 @@
-#include <troupe/runtime/address.hpp>
+#include <troupe/runtime/links/address.hpp>
 #include <troupe/runtime/settings/schedulers.hpp>
 #include <troupe/runtime/settings/secret.hpp>
 
@@ -109,6 +109,10 @@ BOOST_AUTO_TEST_CASE(slurms_host_lists) {
                                                 {"n[1", "n1"}}) {
     BOOST_TEST(first_host(list) == first);
   }
+}
+
+BOOST_AUTO_TEST_CASE(the_lane_caf_is_tcp) {
+  BOOST_TEST((read_settings({}, named_values{{"--lane", "caf"}}).lane == lane_choice::tcp));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

@@ -1,8 +1,8 @@
 // Every instruction set that this machine can run, against plain scalar code.
 
-#include <troupe/kernels/convert.hpp>
+#include <troupe/kernels/arithmetic/convert.hpp>
+#include <troupe/kernels/arithmetic/update_rule.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
-#include <troupe/kernels/update_rule.hpp>
 
 #include <hwy/targets.h>
 #include <tests/support/awkward.hpp>
@@ -20,7 +20,7 @@ float root(float value) {
   return std::sqrt(value);
 }
 
-#include <troupe/kernels/update_rules.inc>
+#include <troupe/kernels/arithmetic/update_rules.inc>
 
 constexpr std::array<std::int64_t, 7> lengths{0, 1, 7, 33, 511, 1025, 4099};
 

@@ -1,4 +1,4 @@
-#include <troupe/actors/parameters/row_store.hpp>
+#include <troupe/actors/parameters/tables/row_store.hpp>
 #include <troupe/actors/recovery/placement.hpp>
 
 #include <boost/test/unit_test.hpp>

@@ -1,4 +1,4 @@
-#include <troupe/actors/training/step_meter.hpp>
+#include <troupe/actors/training/loop/step_meter.hpp>
 
 #include <tests/support/checks.hpp>
 

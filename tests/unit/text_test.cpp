@@ -1,5 +1,5 @@
 #include <troupe/cli/launch/line_cutter.hpp>
-#include <troupe/messages/spelling.hpp>
+#include <troupe/messages/text/spelling.hpp>
 
 #include <tests/support/checks.hpp>
 

@@ -3,9 +3,9 @@
 // What the kernels' bodies are made of. A body is a function of a block and a thread, and shares nothing with
 // other threads. So the host can run a grid as two plain loops, and tests do.
 
-#include <troupe/kernels/convert.hpp>
+#include <troupe/kernels/arithmetic/convert.hpp>
+#include <troupe/kernels/arithmetic/host_device.hpp>
 #include <troupe/kernels/gpu/launch.hpp>
-#include <troupe/kernels/host_device.hpp>
 
 #include <algorithm>
 #include <type_traits>

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <troupe/kernels/arithmetic/reduce_rules.hpp>
 #include <troupe/kernels/gpu/bodies/packs.hpp>
-#include <troupe/kernels/reduce_rules.hpp>
 
 namespace troupe::gpu {
 

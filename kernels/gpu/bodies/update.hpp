@@ -13,7 +13,7 @@ TROUPE_HOST_DEVICE T root(T value) {
   return std::sqrt(value);
 }
 
-#include <troupe/kernels/update_rules.inc>
+#include <troupe/kernels/arithmetic/update_rules.inc>
 
 template <update_rule Rule, class T>
 struct update_body {

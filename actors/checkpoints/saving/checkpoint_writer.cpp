@@ -1,0 +1,305 @@
+#include <troupe/actors/checkpoints/saving/checkpoint_writer.hpp>
+#include <troupe/actors/parameters/shard/optimizer.hpp>
+#include <troupe/messages/arrays/array_header.hpp>
+
+#include <cstdio>
+#include <numeric>
+
+namespace troupe {
+namespace {
+
+using std::filesystem::path;
+
+/// The processes of a job that was killed a moment ago may still be dying.
+constexpr duration lock_patience = std::chrono::seconds{3};
+
+constexpr const char* lock_name = "lock";
+constexpr const char* probe_name = "probe";
+constexpr std::array<const char*, 2> state_names{"user", "progress"};
+
+std::string shard_name(std::size_t shard) {
+  return fmt::format("shard-{:05}.safetensors", shard);
+}
+
+void add_catalog(run_settings& settings, const proto::Catalog& wire) {
+  const auto optimizer = [&](int index) { return index < 0 ? "" : "; " + to_string(wire.optimizers(index)); };
+  std::string order;
+  for (const proto::Catalog::Parameter& entry : wire.parameters()) {
+    settings[fmt::format("parameter '{}'", entry.name())] =
+        to_string(read_spec(entry.spec())) + optimizer(entry.optimizer());
+    order += entry.name() + '\0';
+  }
+  for (const proto::Catalog::Table& entry : wire.tables()) {
+    settings[fmt::format("table '{}'", entry.name())] =
+        fmt::format("width {}, seed {}, bound {}{}", entry.width(), entry.seed(), entry.bound(),
+                    optimizer(entry.optimizer()));
+  }
+  settings["consistency"] = wire.consistency();
+  if (wire.clip_norm() > 0) {  // The norm's blocks depend on the order.
+    settings["clip_norm"] = fmt::format("{}", wire.clip_norm());
+    settings["the order of the parameters"] =
+        fmt::format("{:016x}", checksum_of(std::as_bytes(std::span{order})));
+  }
+}
+
+std::vector<std::int64_t> versions_for(const proto::Catalog& wanted, const manifest& stored) {
+  std::map<std::string, std::int64_t> by_name;
+  for (const auto* entries : {&stored.parameters, &stored.tables}) {
+    for (const manifest::entry& entry : *entries) {
+      by_name[entry.name] = entry.version;
+    }
+  }
+  std::vector<std::int64_t> versions;
+  const auto version = [&](const auto& entry) { return by_name.at(entry.name()); };
+  std::ranges::transform(wanted.parameters(), std::back_inserter(versions), version);
+  std::ranges::transform(wanted.tables(), std::back_inserter(versions), version);
+  return versions;
+}
+
+}  // namespace
+
+void checkpoint_writer::lock(disk& files) {
+  if (files.exists(options_.folder / manifest::file_name)) {
+    refuse("{} is one checkpoint; give the folder that holds it", options_.folder.string());
+  }
+  node& home = *home_;
+  lock_.reset();
+  for (const time_point start = home.now(); !(lock_ = files.lock(options_.folder / lock_name));) {
+    if (home.now() - start > lock_patience) {
+      refuse("another job is writing checkpoints to {}", options_.folder.string());
+    }
+    home.sleep(lock_patience / 60);
+  }
+}
+
+void checkpoint_writer::write_probe(disk& files) const {
+  const path probe = options_.folder / probe_name;
+  const auto write = [&] {
+    files.write_synced(probe, [&](const disk::sink& put) { put(std::as_bytes(std::span{token_})); });
+  };
+  if (!detail::attempt(write)) {  // Drafts may be what fills the disk.
+    std::ranges::for_each(survey_.drafts, [&](const path& unfinished) { files.remove(unfinished); });
+    write();
+  }
+}
+
+// A lock holds a file and not its name, so the folder may have been moved, removed or replaced since. Whoever
+// takes a folder writes its probe first.
+void checkpoint_writer::confirm_claim(disk& files) {
+  const auto hold = [this](std::shared_ptr<void> lock) {
+    const std::lock_guard guard{lock_mutex_};
+    lock_.swap(lock);
+  };
+  const path probe = options_.folder / probe_name;
+  const bool is_marked =
+      files.exists(probe) && files.size(probe) >= std::ssize(token_);  // A write may have failed.
+  const bool is_taken =
+      is_marked && !std::ranges::equal(files.read_all(probe), std::as_bytes(std::span{token_}));
+  // Null if anyone holds the lock, this writer too.
+  std::shared_ptr<void> fresh = is_taken ? nullptr : files.lock(options_.folder / lock_name);
+  if (!is_marked && !fresh) {
+    hold(nullptr);
+    fresh = files.lock(options_.folder / lock_name);
+  }
+  if (is_taken || (!is_marked && !fresh)) {
+    fail(errc::invalid_state, "{} has been replaced, and another job has taken it", options_.folder.string());
+  }
+  if (fresh) {
+    hold(fresh);
+  }
+  if (!is_marked) {
+    write_probe(files);
+  }
+}
+
+checkpoint_writer::checkpoint_writer(node& home, checkpoint_options options)
+    : home_{home.share()},
+      options_{std::move(options)},
+      token_{fmt::format("{:016x}\n", home_->random_number())} {}
+
+future<void> checkpoint_writer::open() {
+  return home_->offload(
+      [self = shared_from_this(), &files = home_->disk()] {
+        if (self->options_.keep < 1) {
+          refuse("the checkpoint option 'keep' must be at least 1, not {}", self->options_.keep);
+        }
+        const bool is_first = !self->has_claimed_;
+        is_first ? self->lock(files) : self->confirm_claim(files);
+        self->survey_ = survey_folder(files, self->options_.folder);
+        self->newest_step_ = self->found() != nullptr ? self->found()->step : -1;
+        if (is_first) {
+          self->write_probe(files);
+          self->has_claimed_ = true;
+        }
+      },
+      offload_start::at_once);
+}
+
+future<void> checkpoint_writer::remove_drafts() {
+  return home_->offload(
+      [self = shared_from_this(), &files = home_->disk()] {
+        self->confirm_claim(files);
+        std::ranges::for_each(list_drafts(files, self->folder()),
+                              [&](const path& unfinished) { files.remove(unfinished); });
+      },
+      offload_start::at_once);
+}
+
+future<void> checkpoint_writer::check_seen_by(std::span<const shard_set::member> shards) const {
+  message<proto::Probe> request;
+  request.body.set_file((options_.folder / probe_name).string());
+  request.body.set_contents(token_);
+  std::vector<future<void>> seen;
+  seen.reserve(shards.size());
+  for (const shard_set::member& shard : shards) {
+    seen.push_back(
+        call_async(*home_, shard.actor, request)
+            .then_result([folder = options_.folder, label = shard.label](const result<void>& outcome) {
+              if (!outcome && (outcome.failure().code() == errc::system ||
+                               outcome.failure().code() == errc::invalid_argument)) {
+                refuse(
+                    "the shard on {} does not see the same folder {} ({}); checkpoints need one that all "
+                    "shards "
+                    "share",
+                    label, folder.string(), outcome.failure().what());
+              }
+              outcome.value();
+            }));
+  }
+  return when_all(std::move(seen));
+}
+
+void checkpoint_writer::expect(const proto::Catalog& wanted, std::int64_t slices, run_settings settings) {
+  contents_.emplace(wanted);
+  slices_ = slices;
+  settings_ = std::move(settings);
+  add_catalog(settings_, wanted);
+  for (const auto& [name, value] : options_.settings) {
+    if (!settings_.emplace(name, value).second) {
+      refuse("the checkpoint setting '{}' is one of Troupe's own", name);
+    }
+  }
+  explain_failure([] { return "the checkpoint settings"; },
+                  [&] { std::ignore = manifest{.settings = settings_}.encode(); });
+  if (const std::optional<checkpoint>& newest = survey_.newest) {
+    explain_failure([&] { return "resuming from " + newest->folder.string(); },
+                    [&] { check_same_settings(newest->contents.settings, settings_); });
+    versions_ = versions_for(wanted, newest->contents);
+    newest_updates_ = std::reduce(versions_.begin(), versions_.end());
+  }
+}
+
+future<shard_set::source> checkpoint_writer::resume(std::vector<array> first_values) {
+  shard_set::source from{.values = std::move(first_values)};
+  node& home = *home_;
+  return home.offload(
+      [self = shared_from_this(), from = std::move(from), &files = home.disk()]() mutable {
+        if (const std::optional<checkpoint>& newest = self->survey_.newest) {
+          from = {.files = newest->contents.shard_files(newest->folder), .versions = self->versions_};
+          const tensor_file state{files, newest->folder / manifest::state_file};
+          std::ranges::transform(state_names, std::back_inserter(from.state),
+                                 [&](const char* name) { return state.read(name); });
+        }
+        for (const std::string& warning : self->survey_.warnings()) {
+          self->home_->log(log_level::warning, warning, "checkpoints");
+        }
+        tidy_folder(files, self->survey_);
+        return std::move(from);
+      },
+      offload_start::at_once);
+}
+
+checkpoint_writer::draft checkpoint_writer::start_save(shard_set& shards, const path& folder,
+                                                       std::int64_t step,
+                                                       std::optional<std::int64_t> after_push) {
+  const path own = draft_path(folder, step, shards.home().random_number());
+  std::vector<path> files(shards.members().size());
+  for (std::size_t shard = 0; shard < files.size(); ++shard) {
+    files[shard] = own / shard_name(shard);
+  }
+  return {step, own, shards.save(files, after_push.value_or(-1)),
+          after_push ? std::nullopt : std::optional{shards.service().body.first_step()}};
+}
+
+std::int64_t checkpoint_writer::last_step(std::int64_t first_step, const proto::Saved& saved) const {
+  if (newest_step_ >= 0 && std::reduce(saved.versions().begin(), saved.versions().end()) == newest_updates_) {
+    fail(errc::invalid_state, "nothing has been updated since step {} was saved", newest_step_.load());
+  }
+  // Without sync, slower trainers may have pushed since a save of the same count.
+  return std::max(first_step + saved.most_pushes(), newest_step_ + 1);
+}
+
+manifest checkpoint_writer::describe(std::int64_t step, std::span<const proto::Saved> saved) const {
+  const catalog& contents = contents_.value();
+  manifest made{.step = step, .slices = slices_, .settings = settings_};
+  auto version = saved.front().versions().begin();
+  for (int parameter = 0; parameter < contents.parameters(); ++parameter) {
+    made.parameters.push_back({contents.name(parameter), contents.spec(parameter), *version++});
+  }
+  for (const proto::Catalog::Table& table : contents.wire().tables()) {
+    std::int64_t rows = 0;
+    for (const proto::Saved& part : saved) {
+      rows += part.rows(static_cast<int>(made.tables.size()));
+    }
+    made.tables.push_back({table.name(), {element_type::float32, {rows, table.width()}}, *version++});
+  }
+  for (const proto::Saved& part : saved) {
+    made.files.emplace(shard_name(made.files.size()), file_digest{part.bytes(), part.checksum()});
+  }
+  return made;
+}
+
+void checkpoint_writer::prune(disk& files, std::int64_t drafts_before) const {
+  const auto pruned =
+      detail::attempt([&] { return prune_folder(files, options_.folder, options_.keep, drafts_before); });
+  for (const error& failure : pruned ? pruned.value() : std::vector{pruned.failure()}) {
+    home_->log(log_level::warning, failure.during("removing an old checkpoint").what(), "checkpoints");
+  }
+}
+
+future<void> checkpoint_writer::discard(draft started) const {
+  return started.written.then_result([](const auto&) {}).then([&home = *home_, folder = started.folder] {
+    return home.offload([folder, &files = home.disk()] { files.remove(folder); }, offload_start::at_once);
+  });
+}
+
+future<path> checkpoint_writer::finish_save(draft started, std::vector<array> state) {
+  using written = result<std::vector<proto::Saved>>;
+  ++saves_under_way_;
+  const auto publish = [self = shared_from_this(), step = started.step, first_step = started.first_step,
+                        folder = started.folder,
+                        state = std::move(state)](disk& files, const written& saved) {
+    const result<void> claimed = detail::attempt([&] { self->confirm_claim(files); });
+    const result<path> own_folder = detail::attempt([&] {
+      claimed.value();
+      manifest contents = self->describe(
+          first_step ? self->last_step(*first_step, saved.value().front()) : step, saved.value());
+      contents.files.emplace(manifest::state_file, save_tensors(files, folder / manifest::state_file,
+                                                                {tensor_of(state_names[0], state.at(0)),
+                                                                 tensor_of(state_names[1], state.at(1))}));
+      path published = publish_checkpoint(files, folder, contents);
+      const auto& versions = saved.value().front().versions();
+      self->newest_updates_ = std::reduce(versions.begin(), versions.end());
+      self->newest_step_ = contents.step;
+      return published;
+    });
+    if (!own_folder) {
+      std::ignore = detail::attempt([&] { files.remove(folder); });  // Else a later save removes it.
+    }
+    const bool is_alone = --self->saves_under_way_ == 0;
+    if (claimed) {  // After a failure too: old drafts may be what fills the disk.
+      self->prune(files, is_alone ? step : 0);
+    }
+    if (!own_folder) {
+      throw own_folder.failure().during(fmt::format("saving the checkpoint of step {}", step));
+    }
+    return own_folder.value();
+  };
+  return started.written.then_result([](written saved) { return std::optional{std::move(saved)}; })
+      .then([publish, &home = *home_](const std::optional<written>& saved) {
+        return home.offload([publish, saved, &files = home.disk()] { return publish(files, *saved); },
+                            offload_start::at_once);
+      });
+}
+
+}  // namespace troupe

@@ -1,0 +1,120 @@
+// How a client and a shard meet. A node's agent hands out its shard as if it had been asked to spawn one,
+// which works for nodes of other jobs too: they cannot look up names.
+
+#include <troupe/actors/parameters/client/shard_finder.hpp>
+#include <troupe/messages/text/fail.hpp>
+#include <troupe/runtime/membership/services.hpp>
+#include <troupe/runtime/node/job_view.hpp>
+
+#include <numeric>
+
+namespace troupe {
+namespace {
+
+constexpr const char* offer_name = "troupe/shard";
+
+const node_local<bool> serves;
+
+future<shard_set::member> find_shard(node& home, future<std::uint64_t> host, const std::string& label,
+                                     const std::string& name) {
+  return host.then([&home, label, name](std::uint64_t id) {
+    return ask_for(home, id, offer_name)
+        .waiting_for(label + " to serve parameters")
+        .then_result([&home, label, name, id](result<proto::ActorAddress> found) {
+          if (!found && found.failure().code() != errc::timed_out) {
+            throw found.failure().during(fmt::format("waiting for {} to serve parameters", label));
+          }
+          found.value().set_name(name);
+          return shard_set::member{handle_at<shard_actor>(home, found.value()), id, label};
+        });
+  });
+}
+
+/// This client's number, or -1, and how many trainers there are.
+std::pair<int, int> place_among_trainers(const node& home, const client_options& options) {
+  const bool apart = std::ranges::count(options.ranks, home.rank()) == 0;
+  const auto left_out = [&](int end) {
+    return end - (apart ? static_cast<int>(
+                              std::ranges::count_if(options.ranks, [end](int rank) { return rank < end; }))
+                        : 0);
+  };
+  const int trainers = options.trainers.value_or(left_out(home.size()));
+  const int trainer = options.pull_only ? -1 : options.trainer.value_or(left_out(home.rank()));
+  if (trainers < 1 || trainers > 1'000'000) {
+    refuse("a service has from 1 to 1000000 trainers, not {}", trainers);
+  }
+  if (!options.pull_only && (trainer < 0 || trainer >= trainers)) {
+    refuse(
+        "this client would be trainer {} of {}, counted from 0; set its options 'trainer' and 'trainers', or "
+        "'pull_only'",
+        trainer, trainers);
+  }
+  return {trainer, trainers};
+}
+
+}  // namespace
+
+future<void> serve_parameters_async(node& home) {
+  return future_from([&] {
+    const node_lock lock{home};
+    if (std::exchange(serves.on(home), true)) {
+      fail(errc::invalid_state, "this node serves parameters already");
+    }
+    const promise<> over{home};
+    const shard_actor shard = spawn_shard(home, [over] { over.complete(); });
+    await_end_async(home, shard).on_ready([over](const result<void>& outcome) { over.complete(outcome); });
+    offer_actor(home, offer_name,
+                [address = address_of(home, shard)](node&, const std::string&) { return address; });
+    return over.get_future();
+  });
+}
+
+std::vector<int> default_trainer_ranks(const node& home, const client_options& options) {
+  std::vector<int> ranks;
+  const client_options usual{.ranks = options.ranks, .pull_only = options.pull_only};
+  const auto usual_place = detail::attempt([&] { return place_among_trainers(home, usual); });
+  if (options.addresses.empty() && usual_place &&
+      usual_place.value() == place_among_trainers(home, options)) {
+    const bool apart = std::ranges::count(options.ranks, home.rank()) == 0;
+    for (int rank = 0; rank < home.size(); ++rank) {
+      if (!apart || std::ranges::count(options.ranks, rank) == 0) {
+        ranks.push_back(rank);
+      }
+    }
+  }
+  return ranks;
+}
+
+future<std::shared_ptr<shard_set>> find_shards(node& given_home, const client_options& options) {
+  node& home = *given_home.share();  // The node itself keeps this handle.
+  if (!options.addresses.empty() && !options.ranks.empty()) {
+    refuse("a client's shards are given by 'addresses' or by 'ranks', not both");
+  }
+  std::vector<int> ranks = options.ranks;
+  if (options.addresses.empty() && ranks.empty()) {
+    ranks.resize(home.size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+  }
+  std::vector<future<shard_set::member>> found;
+  found.reserve(ranks.size() + options.addresses.size());
+  for (const int rank : ranks) {
+    found.push_back(find_shard(home,
+                               ready_future<std::uint64_t>(job_view::of(home).node_of_rank(rank).value()),
+                               fmt::format("rank {}", rank), "shard"));
+  }
+  const auto place = place_among_trainers(home, options);
+  for (const std::string& address : options.addresses) {
+    found.push_back(find_shard(home, reach(home, address), address, "shard at " + address));
+  }
+  return when_all(std::move(found)).then_result([&home, place](result<std::vector<shard_set::member>> all) {
+    const auto [trainer, trainers] = place;
+    for (const shard_set::member& shard : all.value()) {
+      if (std::ranges::count(all.value(), shard.node, &shard_set::member::node) > 1) {
+        refuse("the shard on {} is listed twice", shard.label);
+      }
+    }
+    return std::make_shared<shard_set>(home, std::move(all).value(), trainer, trainers);
+  });
+}
+
+}  // namespace troupe

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <troupe/actors/parameters/client/shard_set.hpp>
+#include <troupe/actors/parameters/parameter_client.hpp>
+
+namespace troupe {
+
+/// Links to the shards that `options` list, and waits until each of their nodes serves parameters. Throws if
+/// the options contradict each other. Needs the node's loop lock.
+[[nodiscard]] future<std::shared_ptr<shard_set>> find_shards(node& home, const client_options& options);
+
+/// The rank of each trainer. Empty if the options say otherwise than the default, or the shards may be in
+/// another job.
+[[nodiscard]] std::vector<int> default_trainer_ranks(const node& home, const client_options& options);
+
+}  // namespace troupe

@@ -1,0 +1,159 @@
+#include <troupe/actors/parameters/shard/shard_work.hpp>
+#include <troupe/messages/arrays/array_header.hpp>
+#include <troupe/messages/arrays/array_sharing.hpp>
+
+namespace troupe {
+
+std::vector<std::string> shard_work::operator_types(const catalog& contents) {
+  std::vector<std::string> types{"cast"};
+  for (const proto::Optimizer& optimizer : contents.wire().optimizers()) {
+    types.push_back(optimizer.type());
+  }
+  if (contents.wire().clip_norm() > 0) {
+    types.emplace_back("square_sums");
+  }
+  if (std::ranges::any_of(contents.wire().parameters(),
+                          [](const auto& entry) { return entry.optimizer() < 0; })) {
+    types.emplace_back("reduce");
+  }
+  return types;
+}
+
+std::string shard_work::bind(const array& memory) {
+  work_.body.add_bind()->set_name(std::to_string(work_.arrays.size()));
+  work_.arrays.push_back(array_sharing::lend(memory));
+  return work_.body.bind().rbegin()->name();
+}
+
+std::string shard_work::bind_part(const shard_layout::segment& home, const std::string& slot,
+                                  const range& part) {
+  if (part.size() == home.elements.size()) {
+    return home.variable(slot);
+  }
+  proto::DeviceWork::Part& added = *work_.body.add_parts();
+  added.set_name(fmt::format("part {}", work_.body.parts_size()));
+  added.set_variable(home.variable(slot));
+  added.set_first(part.first - home.elements.first);
+  added.set_count(part.size());
+  return added.name();
+}
+
+std::vector<std::string> shard_work::bind_gradients(const stretch& part) {
+  std::vector<std::string> names;
+  for (const array& gradient : part.gradients) {
+    std::string& name = names.emplace_back(bind(gradient));
+    if (const element_type wide = master_type(gradient.type()); wide != gradient.type()) {
+      // One name for each place in the list, so that the next stretch reuses or frees the memory.
+      const std::string widened = fmt::format("gradient {}", names.size());
+      *work_.body.add_operators() =
+          operators_.describe("cast", {{"X", name}, {"Out", widened}, {"to", to_string(wide)}});
+      name = widened;
+    }
+  }
+  return names;
+}
+
+void shard_work::load(const shard_values<row_store>& values) {
+  for (std::size_t i = 0; i < layout_.segments.size(); ++i) {
+    const shard_layout::segment& home = layout_.segments[i];
+    for (std::size_t slot = 0; slot < home.slots.size(); ++slot) {
+      if (slot < values.segments[i].size()) {
+        work_.body.add_write(home.variable(home.slots[slot]));
+        work_.arrays.push_back(values.segments[i][slot]);
+      } else {
+        proto::DeviceWork::Allocation& zeros = *work_.body.add_allocate();
+        zeros.set_name(home.variable(home.slots[slot]));
+        write_spec(home.spec, *zeros.mutable_spec());
+      }
+    }
+  }
+}
+
+array shard_work::add_square_sums(std::vector<argument> arguments, std::int64_t blocks) {
+  array sums = array::allocate({element_type::float64, {blocks}});
+  arguments.push_back({"Out", bind(sums)});
+  *work_.body.add_operators() = operators_.describe("square_sums", arguments);
+  return sums;
+}
+
+array shard_work::measure(const stretch& part) {
+  constexpr std::int64_t block = catalog::block_size;
+  return add_square_sums({{"Gradients", bind_gradients(part)},
+                          {"positions", part.positions},
+                          {"divisor", part.weight},
+                          {"block", block},
+                          {"offset", part.elements.first}},
+                         ((part.elements.end - 1) / block) - (part.elements.first / block) + 1);
+}
+
+array shard_work::measure(const table_update& rows) {
+  const extents& shape = rows.sums.values.shape();
+  return add_square_sums(
+      {{"Gradients", bind(rows.sums.values)}, {"divisor", rows.weight}, {"block", shape[1]}}, shape[0]);
+}
+
+void shard_work::add_optimizer(int optimizer, const optimizer_step& step, const proto::Push& first) {
+  *work_.body.add_operators() = step.describe(
+      layout_.schemas[optimizer], layout_.contents.wire().optimizers(optimizer), first.settings(optimizer));
+}
+
+void shard_work::update(const stretch& part, optimizer_step step, const proto::Push& first,
+                        std::span<const array> copies) {
+  const shard_layout::segment& home = layout_.segments_from(part.first).front();
+  for (const std::string& slot : home.slots) {
+    step.variables.push_back(bind_part(home, slot, part.elements));
+  }
+  step.gradients = bind_gradients(part);
+  if (!is_float(home.spec.type)) {
+    step.gradients.push_back(step.variables.front());
+    *work_.body.add_operators() =
+        operators_.describe("reduce", {{"X", step.gradients}, {"Out", step.variables.front()}});
+    return;
+  }
+  step.positions = part.positions;
+  for (const array& copy : copies) {
+    step.copies.push_back(bind(copy));
+  }
+  add_optimizer(layout_.contents.wire().parameters(part.first).optimizer(), step, first);
+}
+
+void shard_work::update(const table_update& rows, optimizer_step step, const proto::Push& first,
+                        const row_store::batch& taken) {
+  for (const array& slot : taken.slots) {
+    step.variables.push_back(bind(slot));
+  }
+  step.gradients = {bind(rows.sums.values)};
+  add_optimizer(layout_.contents.wire().tables(rows.table).optimizer(), step, first);
+}
+
+void shard_work::read(const proto::Span& span, const array& target) {
+  const range piece = layout_.contents.elements(span).within(layout_.held);
+  for (const shard_layout::segment& home : layout_.segments_from(span.first())) {
+    if (home.first >= span.end()) {
+      break;
+    }
+    if (const range part = home.elements.within(piece); part.size() > 0) {
+      *work_.body.add_operators() = operators_.describe("cast", {{"X", bind_part(home, "Weights", part)},
+                                                                 {"Out", bind(part.of(target, piece))},
+                                                                 {"to", to_string(target.type())}});
+    }
+  }
+}
+
+std::vector<array> shard_work::read_everything(buffer_pool& buffers) {
+  std::vector<array_spec> specs;
+  for (const shard_layout::segment& home : layout_.segments) {
+    specs.insert(specs.end(), home.slots.size(), home.spec);
+  }
+  std::vector<array> copies = carve(specs, [&](array_spec all) { return buffers.take(std::move(all)); });
+  auto copy = copies.begin();
+  for (const shard_layout::segment& home : layout_.segments) {
+    for (const std::string& slot : home.slots) {
+      *work_.body.add_operators() = operators_.describe(
+          "cast", {{"X", home.variable(slot)}, {"Out", bind(*copy++)}, {"to", to_string(home.spec.type)}});
+    }
+  }
+  return copies;
+}
+
+}  // namespace troupe

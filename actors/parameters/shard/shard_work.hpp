@@ -1,0 +1,56 @@
+#pragma once
+
+#include <troupe/actors/parameters/placement/shard_layout.hpp>
+#include <troupe/actors/parameters/shard/update_plan.hpp>
+#include <troupe/messages/schemas/device.pb.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace troupe {
+
+/// Puts together one message for a shard's device. The arrays that it is given are lent to the device.
+class shard_work {
+public:
+  shard_work(const shard_layout& layout, const operator_registry& operators)
+      : layout_{layout}, operators_{operators} {}
+
+  /// The operators that these functions use, apart from the optimizers.
+  [[nodiscard]] static std::vector<std::string> operator_types(const catalog& contents);
+
+  void load(const shard_values<row_store>& values);
+
+  /// Gives the array that will hold the blocks' sums of squares.
+  [[nodiscard]] array measure(const stretch& part);
+  [[nodiscard]] array measure(const table_update& rows);
+
+  /// `copies` get the new values in the same pass.
+  void update(const stretch& part, optimizer_step step, const proto::Push& first,
+              std::span<const array> copies);
+  void update(const table_update& rows, optimizer_step step, const proto::Push& first,
+              const row_store::batch& taken);
+
+  /// Fills `target` with this shard's piece of a span.
+  void read(const proto::Span& span, const array& target);
+
+  /// Gives the arrays that will hold every slot of every segment.
+  [[nodiscard]] std::vector<array> read_everything(buffer_pool& buffers);
+
+  [[nodiscard]] bool empty() const { return work_.body.operators().empty(); }
+  [[nodiscard]] message<proto::DeviceWork> finish() && { return std::move(work_); }
+
+private:
+  [[nodiscard]] std::string bind(const array& memory);
+  [[nodiscard]] std::string bind_part(const shard_layout::segment& home, const std::string& slot,
+                                      const range& part);
+  [[nodiscard]] std::vector<std::string> bind_gradients(const stretch& part);
+  [[nodiscard]] array add_square_sums(std::vector<argument> arguments, std::int64_t blocks);
+  void add_optimizer(int optimizer, const optimizer_step& step, const proto::Push& first);
+
+  const shard_layout& layout_;
+  const operator_registry& operators_;
+  message<proto::DeviceWork> work_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <troupe/actors/parameters/shard/round_table.hpp>
+#include <troupe/messages/error.hpp>
+#include <troupe/messages/message.hpp>
+#include <troupe/messages/schemas/parameters.pb.h>
+#include <troupe/runtime/actor.hpp>
+
+#include <map>
+#include <vector>
+
+namespace troupe {
+
+/// Sums each column over the rows of all `tallies` in order.
+[[nodiscard]] result<proto::Tallied> sum_columns(const std::map<int, message<proto::Tally>>& tallies);
+
+/// The tallies of one evaluation, on the first shard.
+class tally_sheet {
+public:
+  void add(const message<proto::Tally>& tally, const deferred<proto::Tallied>& call);
+  /// Fails if one trainer evaluates while another has gone on to its next step.
+  [[nodiscard]] result<void> check_in_step(const round_table& rounds, int trainers) const;
+  void answer_if_complete(int trainers);
+  void dismiss(const error& cause);
+
+private:
+  std::map<int, message<proto::Tally>> tallies_;
+  std::vector<deferred<proto::Tallied>> calls_;
+};
+
+}  // namespace troupe

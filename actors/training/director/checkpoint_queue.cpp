@@ -1,0 +1,115 @@
+#include <troupe/actors/training/director/checkpoint_queue.hpp>
+#include <troupe/actors/training/loop/plan.hpp>
+#include <troupe/messages/schemas/failure.hpp>
+#include <troupe/messages/text/fail.hpp>
+
+#include <utility>
+
+namespace troupe {
+
+checkpoint_queue::checkpoint_queue(actor_context& self, const proto::Enrol& first)
+    : self_{self},
+      options_{first.setup().folder(),
+               first.setup().keep(),
+               {first.plan().settings().begin(), first.plan().settings().end()}},
+      plan_{std::make_shared<proto::TrainingPlan>(first.plan())} {}
+
+/// `start` is called inside the actor, and only while the queue lives.
+template <class T>
+future<T> checkpoint_queue::in_turn(std::function<future<T>()> start) {
+  const promise<T> done{self_};
+  const auto end = [done, held = std::weak_ptr{queue_}](result<T> outcome) {
+    done.complete(std::move(outcome));
+    if (const auto queue = held.lock()) {
+      queue->pop_front();
+      if (!queue->empty()) {
+        queue->front()();
+      }
+    }
+  };
+  queue_->push_back(
+      [&self = self_, start = std::move(start), end] { future_from(start).then_result(self, end); });
+  if (queue_->size() == 1) {
+    queue_->front()();
+  }
+  return done.get_future();
+}
+
+future<checkpoint_queue::newest> checkpoint_queue::search(std::function<std::int64_t()> default_slices) {
+  if (!writer_) {
+    writer_ = std::make_shared<checkpoint_writer>(self_, options_);
+  }
+  return in_turn<newest>([writer = writer_, plan = plan_, default_slices = std::move(default_slices)] {
+    return writer->open().then([=] {
+      const manifest* found = writer->found();
+      if (plan->slices() == 0) {
+        plan->set_slices(found != nullptr && found->slices > 0 ? found->slices : default_slices());
+      }
+      writer->expect(plan->catalog(), plan->slices(), settings_of(*plan));
+      if (const std::int64_t steps = schedule{*plan}.steps(); found != nullptr && found->step > steps) {
+        refuse("the checkpoint has {} steps, and this run only {}; raise 'epochs'", found->step, steps);
+      }
+      return writer->resume({}).then_result(
+          [made = newest{plan->slices(), found != nullptr ? std::optional{found->step} : std::nullopt}](
+              result<shard_set::source> stored) mutable {
+            made.stored = std::move(stored).value();
+            return made;
+          });
+    });
+  });
+}
+
+std::int64_t checkpoint_queue::last_due(std::int64_t step) const {
+  const schedule steps{*plan_};
+  return step == steps.steps() ? step : step - (step % steps.steps_between_saves());
+}
+
+bool checkpoint_queue::owes(std::int64_t step, bool is_ending) const {
+  return (is_ending ? step : last_due(step)) > std::max<std::int64_t>(writer_->newest_step(), 0);
+}
+
+future<proto::SavedCheckpoint> checkpoint_queue::finish(checkpoint_writer::draft started,
+                                                        std::vector<array> state) {
+  const std::int64_t step = started.step;
+  future<std::filesystem::path> saved = in_turn<std::filesystem::path>(
+      [writer = writer_, draft = std::make_shared<checkpoint_writer::draft>(std::move(started)),
+       state = std::move(state), is_sync = consistency_of(plan_->catalog()).is_sync()] {
+        // Without sync a replay comes to other weights, which replace those of the same step.
+        if (draft->step < writer->newest_step() + (is_sync ? 1 : 0)) {
+          return writer->discard(std::move(*draft)).then_result([](const result<void>&) {
+            return std::filesystem::path{};
+          });
+        }
+        return writer->finish_save(std::move(*draft), state);
+      });
+  return saved.then_result([step](const result<std::filesystem::path>& folder) {
+    proto::SavedCheckpoint outcome;
+    outcome.set_step(step);
+    if (folder) {
+      outcome.set_folder(folder.value().string());
+    } else {
+      *outcome.mutable_failure() = to_proto(folder.failure());
+    }
+    return outcome;
+  });
+}
+
+future<proto::SavedCheckpoint> checkpoint_queue::save(shard_set& shards, std::int64_t step,
+                                                      std::vector<array> state) {
+  return finish(checkpoint_writer::start_save(shards, options_.folder, step, 0), std::move(state));
+}
+
+future<proto::SavedCheckpoint> checkpoint_queue::publish(const message<proto::DraftWritten>& written) {
+  const proto::DraftWritten& body = written.body;
+  using parts = std::vector<proto::Saved>;
+  return finish({body.step(), body.folder(),
+                 ready_future<parts>(body.has_failure() ? result<parts>{from_proto(body.failure())}
+                                                        : parts{body.shards().begin(), body.shards().end()})},
+                written.arrays);
+}
+
+future<void> checkpoint_queue::remove_drafts() {
+  return in_turn<void>([writer = writer_] { return writer->remove_drafts(); });
+}
+
+}  // namespace troupe

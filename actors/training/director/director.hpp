@@ -1,0 +1,45 @@
+#pragma once
+
+#include <troupe/messages/schemas/parameters.pb.h>
+#include <troupe/messages/schemas/training.pb.h>
+#include <troupe/runtime/actor.hpp>
+
+namespace troupe {
+
+/// One for each training run, beside membership. It knows the run's members, gives each generation its
+/// trainers and shards, and holds the folder of checkpoints. No step passes through it.
+///
+/// A call of a generation that is over fails with `errc::lost_peer`, and the trainer then resumes.
+using director_actor = actor<
+    // From each member, first. Answered when its part has ended, with the cause unless the run is finished.
+    takes<proto::Enrol>,
+    // From a trainer that has no generation, or has seen a loss in its own. Answered when a later one is
+    // ready, and all of its trainers have asked.
+    takes<proto::Resume, proto::Assignment>,
+    // From the first trainer, when all shards have answered its Capture. Answered when the snapshot counts.
+    takes<proto::SnapshotTaken>,
+    // From the first trainer, when all shards have answered its Save.
+    takes<proto::DraftWritten, proto::SavedCheckpoint>,
+    // From a watched trainer before each slice, and from the first after the first step of a generation.
+    takes<proto::AtSlice>, takes<proto::FirstStepApplied>,
+    // From each trainer that has the final weights. Answered when all have.
+    takes<proto::Finish>,
+    // From a member that has to go. May be repeated.
+    takes<proto::Leave>,
+    // From a trainer, last. With a cause it ends the run for all.
+    takes<proto::EndTraining>>;
+
+/// Lets the members of the job ask this head for directors.
+void offer_directors(node& head);
+
+/// The director of the next run that this node takes part in. Each member's n-th run is the same one.
+[[nodiscard]] future<director_actor> find_next_director(node& home);
+
+/// Has every run of this head write a checkpoint and end, as if all their members were leaving.
+void suspend_runs(node& head);
+
+/// What the user is told at the first Ctrl-C.
+inline constexpr std::string_view saving_at_interrupt =
+    "saving a checkpoint before the end; Ctrl-C again ends at once";
+
+}  // namespace troupe

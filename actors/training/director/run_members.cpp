@@ -1,0 +1,155 @@
+#include <troupe/actors/parameters/placement/catalog.hpp>
+#include <troupe/actors/training/director/run_members.hpp>
+#include <troupe/actors/training/loop/plan.hpp>
+#include <troupe/messages/device_name.hpp>
+#include <troupe/messages/text/fail.hpp>
+
+#include <algorithm>
+
+namespace troupe {
+
+void run_members::add(const proto::Enrol& enrolment) {
+  const int rank = enrolment.member().rank();
+  if (!settled_) {
+    early_roles_.emplace(rank, enrolment.has_trainer());
+    if (enrolment.has_trainer()) {
+      early_trainers_.emplace(rank, enrolment);
+    }
+  } else if (enrolment.has_trainer()) {
+    check_same(first()->plan(), first()->member().rank(), enrolment.plan(), rank);
+  }
+  entries_.emplace(enrolment.member().node(), entry{enrolment});
+}
+
+run_members::entry* run_members::find(std::uint64_t node) {
+  const auto found = entries_.find(node);
+  return found == entries_.end() ? nullptr : &found->second;
+}
+
+int run_members::count_trainers(bool leaving) const {
+  return static_cast<int>(std::ranges::count_if(entries_, [leaving](const auto& other) {
+    return other.second.trains() && other.second.leaving == leaving;
+  }));
+}
+
+bool run_members::all_leaving() const {
+  return !entries_.empty() &&
+         std::ranges::all_of(entries_, [](const auto& other) { return other.second.leaving; });
+}
+
+std::vector<std::uint64_t> run_members::select(bool entry::* trait, bool wanted) const {
+  std::vector<std::uint64_t> nodes;
+  for (const auto& [node, other] : entries_) {
+    if (other.*trait == wanted) {
+      nodes.push_back(node);
+    }
+  }
+  return nodes;
+}
+
+std::map<std::uint64_t, error> run_members::settle() {
+  const auto& [first_rank, model] = *early_trainers_.begin();
+  std::map<std::uint64_t, error> misfits;
+  for (const auto& [node, other] : entries_) {
+    try {
+      other.trains() ? check_same(model.plan(), first_rank, other.enrolment.plan(), other.rank()) : void();
+    } catch (const error& difference) {
+      if (other.rank() < size_) {
+        throw;
+      }
+      misfits.emplace(node, difference);
+    }
+  }
+  settled_ = true;
+  return misfits;
+}
+
+int run_members::planned_trainers() const {
+  int trainers = 0;
+  for (int rank = 0; rank < size_; ++rank) {
+    const auto role = early_roles_.find(rank);
+    if (role == early_roles_.end()) {
+      fail(errc::lost_peer,
+           "rank {} has gone before the run started, and the number of slices depends on whether it trains; "
+           "set 'slices'",
+           rank);
+    }
+    trainers += role->second ? 1 : 0;
+  }
+  return std::max({trainers, first()->plan().min_trainers(), 1});
+}
+
+const proto::ActorAddress& run_members::source_of_first_weights() const {
+  const auto is_like_first = [this](const proto::Enrol& other) {
+    return other.has_trainer() && other.first_weights() == first()->first_weights();
+  };
+  // A lower rank that never came may have been the first trainer.
+  const bool first_is_known =
+      std::distance(early_roles_.begin(), early_roles_.find(first()->member().rank())) >=
+      std::min(first()->member().rank(), size_);
+  const auto source = std::ranges::find_if(
+      entries_, [&](const auto& other) { return is_like_first(other.second.enrolment); });
+  if (source == entries_.end() ||
+      (!first_is_known && !std::ranges::all_of(early_trainers_, [&](const auto& other) {
+        return is_like_first(other.second);
+      }))) {
+    fail(errc::lost_peer,
+         "the first trainer has gone before the run started, and the others have other first weights; give "
+         "all the same");
+  }
+  return source->second.enrolment.trainer();
+}
+
+cast_list run_members::cast(bool with_leavers) const {
+  std::map<std::pair<int, std::uint64_t>, bool> by_rank;
+  for (const auto& [node, other] : entries_) {
+    if (with_leavers || !other.leaving) {
+      by_rank.emplace(std::pair{other.rank(), node}, other.trains());
+    }
+  }
+  cast_list made;
+  for (const auto& [key, trains] : by_rank) {
+    (trains ? made.trainers : made.nodes).push_back(key.second);
+  }
+  made.shards = static_cast<int>(made.nodes.empty() ? made.trainers.size() : made.nodes.size());
+  made.nodes.insert(made.nodes.end(), made.trainers.begin(), made.trainers.end());
+  if (const proto::Catalog& wire = first()->plan().catalog(); wire.tables().empty()) {
+    const std::int64_t blocks =
+        (catalog{wire}.all_elements().size() + catalog::block_size - 1) / catalog::block_size;
+    made.shards = static_cast<int>(std::min<std::int64_t>(std::max<std::int64_t>(blocks, 1), made.shards));
+  }
+  return made;
+}
+
+void run_members::name_devices(proto::Service& service) const {
+  device_name common = device_name::parse(first()->setup().device());
+  for (const auto& [node, other] : entries_) {
+    if (other.trains()) {
+      (*service.mutable_own_devices())[node] = other.enrolment.setup().own_device();
+      if (device_name::parse(other.enrolment.setup().device()).id != common.id) {
+        common.id.reset();
+      }
+    }
+  }
+  service.set_device(to_string(common));
+}
+
+void run_members::move_on(entry& member, std::optional<std::pair<std::int64_t, std::int64_t>> next) {
+  if (const auto passed = std::exchange(member.at, next)) {
+    losses_.erase(*passed);
+  }
+}
+
+error run_members::blame(const entry& lost, const error& cause) {
+  if (!lost.at) {
+    return cause;
+  }
+  const auto [step, slice] = *lost.at;
+  if (++losses_[*lost.at] == fatal_losses) {
+    poison_ = make_error(errc::lost_peer, "slice {} of step {} kills every process that takes it; last, {}",
+                         slice, step, cause.what());
+  }
+  return make_error(cause.code(), "{}, while it computed slice {} of step {}", cause.what(), slice, step);
+}
+
+}  // namespace troupe

@@ -1,0 +1,95 @@
+#pragma once
+
+#include <troupe/messages/error.hpp>
+#include <troupe/messages/schemas/training.pb.h>
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace troupe {
+
+/// Who does what in one generation, by node id and in order of rank.
+struct cast_list {
+  std::vector<std::uint64_t> trainers;
+  std::vector<std::uint64_t> nodes;  ///< All, with those that hold a shard first.
+  int shards = 0;
+};
+
+/// The members of a training run, and what follows from who they are. It has no actor and no clock.
+class run_members {
+public:
+  /// A slice at which this many processes were lost, with no success between, ends the run.
+  static constexpr int fatal_losses = 3;
+
+  struct entry {
+    proto::Enrol enrolment;
+    bool leaving = false;
+    bool proven = false;  ///< It has been part of a generation that was built.
+    bool has_held_shard = false;
+    std::optional<std::pair<std::int64_t, std::int64_t>> at;  ///< The step and slice that it is computing.
+
+    [[nodiscard]] bool trains() const { return enrolment.has_trainer(); }
+    [[nodiscard]] int rank() const { return enrolment.member().rank(); }
+  };
+
+  /// `size` is the number of ranks that the job started with.
+  explicit run_members(int size) : size_{size} {}
+
+  /// Throws if the plan is settled, and the newcomer has another.
+  void add(const proto::Enrol& enrolment);
+  void remove(std::uint64_t node) { entries_.erase(node); }
+  [[nodiscard]] std::map<std::uint64_t, entry>& entries() noexcept { return entries_; }
+  [[nodiscard]] entry* find(std::uint64_t node);
+  [[nodiscard]] int count_trainers(bool leaving) const;
+  [[nodiscard]] bool all_leaving() const;
+  [[nodiscard]] bool has_had_trainer() const noexcept { return !early_trainers_.empty(); }
+  [[nodiscard]] std::vector<std::uint64_t> leavers() const { return select(&entry::leaving, true); }
+  [[nodiscard]] std::vector<std::uint64_t> newcomers() const { return select(&entry::proven, false); }
+
+  /// Takes the first trainer's plan for the run's. Throws if that of a rank that the job started with
+  /// differs, and gives the later ones whose does. Needs a trainer to have come.
+  [[nodiscard]] std::map<std::uint64_t, error> settle();
+  /// The first trainer's enrolment, once settled.
+  [[nodiscard]] const proto::Enrol* first() const {
+    return settled_ ? &early_trainers_.begin()->second : nullptr;
+  }
+  /// The number of trainers that the run would have started with had none been lost. Throws if that is
+  /// unknown.
+  [[nodiscard]] int planned_trainers() const;
+  /// A trainer that has the first one's weights. Throws if none is sure to.
+  [[nodiscard]] const proto::ActorAddress& source_of_first_weights() const;
+
+  /// Of those that stay, or of all. If any of them only hosts a shard, the trainers hold none.
+  [[nodiscard]] cast_list cast(bool with_leavers) const;
+
+  /// A trainer's shard takes the device that this trainer has named. A node without a loop takes the first
+  /// trainer's, and leaves out its number if the trainers have named different ones.
+  void name_devices(proto::Service& service) const;
+
+  /// The member has come through the slice that it was at, or the run through all steps before that one.
+  void move_on(entry& member, std::optional<std::pair<std::int64_t, std::int64_t>> next);
+  void acquit_before(std::int64_t step) { losses_.erase(losses_.begin(), losses_.lower_bound({step, 0})); }
+
+  /// Adds to the cause of a member's loss the slice that it was at, and counts that against the slice.
+  [[nodiscard]] error blame(const entry& lost, const error& cause);
+  /// Why the run must end, if a slice has cost too many.
+  [[nodiscard]] const std::optional<error>& poison() const noexcept { return poison_; }
+
+private:
+  [[nodiscard]] std::vector<std::uint64_t> select(bool entry::* trait, bool wanted) const;
+
+  int size_;
+  std::map<std::uint64_t, entry> entries_;
+  // Those that came before the plan was settled, by rank, whether or not they are still there.
+  std::map<int, proto::Enrol> early_trainers_;
+  std::map<int, bool> early_roles_;
+  bool settled_ = false;
+  std::map<std::pair<std::int64_t, std::int64_t>, int> losses_;  // By step and slice.
+  std::optional<error> poison_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,51 @@
+#include <troupe/kernels/arithmetic/sum_tree.hpp>
+#include <troupe/actors/training/loop/partial_sums.hpp>
+
+#include <utility>
+
+namespace troupe {
+
+void partial_sums::start(std::int64_t slices) {
+  slices_ = slices;
+  reuse_terms();
+  for (auto& [first, sum] : std::exchange(sums_, {})) {
+    spare_.push_back(std::move(sum.gradients));
+  }
+}
+
+void partial_sums::reuse_terms() {
+  spare_.insert(spare_.end(), terms_.begin(), terms_.end());
+  terms_.clear();
+}
+
+array partial_sums::take_buffer() {
+  if (spare_.empty()) {
+    return allocate_();
+  }
+  array buffer = std::move(spare_.back());
+  spare_.pop_back();
+  return buffer;
+}
+
+void partial_sums::add(std::int64_t index, partial leaf) {
+  sum_tree::subtree done{index, leaf.span};
+  partial grown = std::move(leaf);
+  for (; done.span < slices_; done = done.parent()) {
+    if (done.sibling().first >= slices_) {
+      continue;  // There is nothing on the right, so this is its parent's sum too.
+    }
+    const auto sibling = sums_.find(done.sibling().first);
+    if (sibling == sums_.end() || sibling->second.span != done.span) {
+      break;
+    }
+    partial other = std::move(sums_.extract(sibling).mapped());
+    add_(grown.gradients, other.gradients);  // Either order will do: addition commutes.
+    terms_.push_back(std::exchange(grown.gradients, std::move(other.gradients)));
+    grown.loss += other.loss;
+    grown.weight += other.weight;
+  }
+  grown.span = done.span;
+  sums_.emplace(done.first, std::move(grown));
+}
+
+}  // namespace troupe

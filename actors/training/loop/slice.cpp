@@ -1,0 +1,81 @@
+#include <troupe/actors/training/loop/training_state.hpp>
+#include <troupe/messages/text/fail.hpp>
+
+namespace troupe {
+
+void slice::check_open() const {
+  if (reported_) {
+    fail(errc::invalid_state, "slice {} has been reported already", index());
+  }
+}
+
+const array& slice::buffer(bool zeroed) {
+  check_open();
+  if (!buffer_) {
+    buffer_ = owner_->sums_.take_buffer();
+    if (zeroed) {
+      owner_->given().carrier.zero(buffer_->writable());
+    }
+  }
+  return *buffer_;
+}
+
+std::span<float> slice::gradients() {
+  return buffer(true).writable().values<float>();
+}
+
+array_view slice::gradient(std::string_view parameter) {
+  const catalog& layout = owner_->given().layout;
+  // Loops ask in order, and a search among many names misses the cache three times.
+  const bool is_next = last_asked_ + 1 < layout.parameters() && layout.name(last_asked_ + 1) == parameter;
+  last_asked_ = is_next ? last_asked_ + 1 : layout.parameter_named(parameter);
+  return layout.part(buffer(true), last_asked_).writable();
+}
+
+void slice::add_rows(const std::string& table, std::span<const std::uint64_t> keys,
+                     const array_view& gradients) {
+  check_open();
+  owner_->add_rows(index(), table, keys, gradients);
+}
+
+void slice::skip_zeroing() {
+  buffer(false);
+}
+
+void slice::omit(std::string_view parameter) {
+  check_open();
+  omitted_.insert(owner_->given().layout.parameter_named(parameter));
+}
+
+void slice::report(double loss_sum, std::optional<double> weight) {
+  if (weight) {
+    check_weight(fmt::format("slice {}", index()), *weight);
+  }
+  owner_->report(index(), {buffer(true), loss_sum, weight.value_or(static_cast<double>(samples().size()))});
+  buffer_.reset();
+  reported_ = true;
+  owner_->announce_slice();
+}
+
+std::span<slice> training_step::slices() {
+  owner_->announce_slice();
+  return slices_;
+}
+
+std::span<const float> training_step::weights() const {
+  return owner_->given().weights.values<float>();
+}
+
+array_view training_step::weight(std::string_view parameter) const {
+  return owner_->given().layout.part(owner_->given().weights, parameter);
+}
+
+void training_step::share(std::string bytes) {
+  owner_->share(std::move(bytes));
+}
+
+void training_step::adjust(group_settings changes) {
+  owner_->adjust(std::move(changes));
+}
+
+}  // namespace troupe

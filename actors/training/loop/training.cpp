@@ -1,0 +1,363 @@
+#include <troupe/actors/checkpoints/saving/folder.hpp>
+#include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/actors/parameters/shard/shard_work.hpp>
+#include <troupe/actors/parameters/shard/tallies.hpp>
+#include <troupe/actors/training/loop/plan.hpp>
+#include <troupe/actors/training/loop/step_meter.hpp>
+#include <troupe/actors/training/loop/training_state.hpp>
+#include <troupe/actors/training/trainer/trainer.hpp>
+#include <troupe/messages/schemas/failure.hpp>
+#include <troupe/messages/text/fail.hpp>
+#include <troupe/messages/text/spelling.hpp>
+#include <troupe/runtime/watch/node_status.hpp>
+#include <troupe/runtime/watch/timeline.hpp>
+
+#include <algorithm>
+#include <atomic>
+#include <limits>
+
+namespace troupe {
+namespace {
+
+/// A shared buffer costs a descriptor. Only a loop that fills many slices before it reports any needs more.
+constexpr int max_shared_buffers = 64;
+
+/// The node stays until the director has heard of it. Else its leaving would look like a loss. With
+/// `awaits_save` so does a caller that may block, since what follows a loop may read its checkpoint.
+void end_run(node& home, const trainer_actor& trainer, const result<void>& outcome,
+             bool awaits_save = false) {
+  future<void> ended;
+  {
+    const node_lock lock{home};
+    message<proto::EndTraining> end;
+    if (!outcome) {
+      *end.body.mutable_cause() = to_proto(outcome.failure());
+    }
+    ended = call_async(home, trainer, std::move(end), no_time_limit);
+  }
+  if (awaits_save && detail::check_may_block()) {
+    std::ignore =
+        detail::attempt([&] { ended.get(); });  // A simulation ends the wait if it crashes the node.
+  } else {
+    home.stay_until(std::move(ended));
+  }
+}
+
+/// A name that leaves the GPU open means the loop's, so that no gradient crosses between cards.
+std::string own_shard_device(const std::string& name, array_copier::place loop, const device_manager& devices,
+                             const catalog& layout) {
+  const device_name wanted = device_name::parse(name);
+  const auto best =
+      detail::attempt([&] { return devices.local().place(wanted, shard_work::operator_types(layout)); });
+  return loop && !wanted.id && best && best.value().name.type == "GPU" ? fmt::format("gpu:{}", *loop) : name;
+}
+
+/// The metrics of some of an evaluation's slices.
+message<proto::Tally> measure(std::int64_t samples, std::int64_t batch, const share& slices,
+                              const metrics_function& metrics) {
+  std::vector<double> table;
+  std::int64_t width = 0;
+  for (std::int64_t index = slices.first; index < slices.first + slices.count; ++index) {
+    const std::vector<double> row = metrics(index * batch, std::min(batch, samples - (index * batch)));
+    if (index > slices.first && std::ssize(row) != width) {
+      refuse("one slice gave {} metrics, and another {}", width, row.size());
+    }
+    width = std::ssize(row);
+    table.insert(table.end(), row.begin(), row.end());
+  }
+  message<proto::Tally> tally{{}, {array{std::move(table)}.reshaped({slices.count, width})}};
+  tally.body.set_samples(samples);
+  tally.body.set_batch(batch);
+  return tally;
+}
+
+}  // namespace
+
+struct training::client {
+  enum class phase : std::uint8_t { idle, waiting, failed };
+
+  client(std::shared_ptr<node> owner, trainer_actor started, training_state::setup given,
+         const message<proto::StepTaken>& from)
+      : home{std::move(owner)},
+        trainer{std::move(started)},
+        state{std::move(given), from},
+        is_traced{environment_of(*home).recorder != nullptr},
+        meter{std::make_shared<step_meter>(consistency_of(state.given().plan.catalog()).lag(), home->now())},
+        source{add_status_source(*home,
+                                 [watched = meter, &here = environment_of(*home)](proto::NodeStatus& status) {
+                                   watched->describe(status, here.now());
+                                 })} {
+    meter->resumed(state.progress(), home->now());
+  }
+
+  std::shared_ptr<node> home;
+  trainer_actor trainer;
+  training_state state;
+  bool is_traced;
+  std::shared_ptr<step_meter> meter;
+  std::shared_ptr<void> source;
+  std::atomic<phase> now = phase::idle;
+  bool alone = false;  ///< A member was lost, so the others have no part in an evaluation.
+
+  void check_idle() const {
+    if (now != phase::idle) {
+      fail(errc::invalid_state, "{}",
+           now == phase::failed ? "the run has failed" : "the run's last call has not finished");
+    }
+  }
+
+  void record(const char* what, step_meter::stretch span, std::int64_t step) const {
+    const detail::loop_guard guard{is_traced ? &environment_of(*home) : nullptr};
+    if (is_traced && environment_of(*home).recorder != nullptr) {
+      environment_of(*home).recorder->add("training loop", what, span.start, span.end, step);
+    }
+  }
+
+  /// Calls the trainer, and gives what `use` makes of its answer.
+  template <class Request, class Use>
+  static auto ask(const std::shared_ptr<client>& self, message<Request> request, const Use& use) {
+    self->now = phase::waiting;
+    // The trainer's own calls have the time limit, and their errors say more.
+    return call_async(*self->home, self->trainer, std::move(request), no_time_limit)
+        .then_result([self, use](auto outcome) {
+          self->now = outcome ? phase::idle : phase::failed;
+          if (!outcome) {
+            throw outcome.failure().during(fmt::format("step {}", self->state.progress().steps));
+          }
+          return use(*self, outcome.value());
+        });
+  }
+
+  /// The first half of `next`.
+  static future<void> apply_step(const std::shared_ptr<client>& self) {
+    self->check_idle();
+    if (!self->state.has_open_step()) {
+      self->state.begin();
+      self->meter->resumed(self->state.progress(), self->home->now());
+      return ready_future();
+    }
+    message<proto::TakeStep> push = self->state.finish_step();
+    const std::int64_t step = self->state.progress().steps;
+    self->record("compute", self->meter->pushed(self->state.samples_in_step(), self->home->now()), step);
+    if (!self->state.is_adding()) {
+      return send_step(self, std::move(push), step);
+    }
+    self->now = phase::waiting;
+    return self->state.once_added(std::move(push)).then([self, step](auto whole) {
+      return send_step(self, std::move(whole), step);
+    });
+  }
+
+  static future<void> send_step(const std::shared_ptr<client>& self, message<proto::TakeStep> push,
+                                std::int64_t step) {
+    return ask(self, std::move(push), [step](client& own, const message<proto::StepTaken>& taken) {
+      own.alone = false;
+      own.state.applied(taken);
+      own.record("wait", own.meter->resumed(own.state.progress(), own.home->now()), step);
+    });
+  }
+};
+
+future<training> training::start_async(node& home, const std::vector<parameter>& parameters,
+                                       const training_options& options) {
+  return future_from([&] {
+    const std::shared_ptr<node> kept = home.share();
+    const device_manager devices{home};
+    const proto::TrainingPlan plan = make_plan(parameters, options, devices.operators());
+    const catalog layout{plan.catalog()};
+    const array_spec spec{element_type::float32, {layout.all_elements().size()}};
+    const array_copier carrier{home};
+    const array_copier::place gpu = carrier.place_named(options.arrays_on);
+    if (options.stream == 0) {
+      refuse("the training option 'stream' cannot be 0; CUDA's default streams are 1 and 2");
+    }
+    const checkpoint_options checkpoints = settled(options.checkpoints, home.disk());
+    const auto allocate = [kept, carrier, gpu, spec, has_gaps = layout.has_gaps()](bool shared) {
+      if (shared && !gpu) {
+        return kept->allocate(spec);
+      }
+      array made = carrier.allocate(gpu, spec);
+      if (has_gaps) {
+        carrier.zero(made.writable());
+      }
+      return made;
+    };
+    training_state::setup setup{.plan = plan,
+                                .layout = layout,
+                                .operators = devices.operators(),
+                                .carrier = carrier,
+                                .stream = options.stream,
+                                .weights = allocate(true),
+                                .rank = home.rank(),
+                                .snapshot_interval = options.snapshot_interval,
+                                .now = [kept] { return kept->now(); },
+                                .save_state = options.save_state,
+                                .load_state = options.load_state};
+    for (const parameter& given : parameters) {
+      carrier.copy(given.initial, layout.part(setup.weights, given.name).writable());
+    }
+    setup.allocate_gradients = [allocate, made = 0]() mutable {
+      return allocate(++made <= max_shared_buffers);
+    };
+
+    const auto director = std::make_shared<director_actor>();
+    setup.announce = [kept, director](std::int64_t step, std::int64_t slice) {
+      message<proto::AtSlice> notice;
+      notice.body.set_node(kept->id());
+      notice.body.set_step(step);
+      notice.body.set_slice(slice);
+      // From this thread, so that it is out before the slice starts.
+      return call_async(*kept, *director, std::move(notice), no_time_limit);
+    };
+
+    const trainer_actor trainer = spawn_trainer(
+        home, {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
+               checkpoints, setup.weights, director});
+    return call_async(home, trainer, message<proto::StartTraining>{}, no_time_limit)
+        .then_result([kept, trainer,
+                      setup = std::move(setup)](const result<message<proto::StepTaken>>& started) mutable {
+          if (!started) {
+            end_run(*kept, trainer, started.failure());
+            throw started.failure().during("starting to train");
+          }
+          const proto::Assignment& part = started.value().body.assignment();
+          setup.plan.set_slices(part.service().slices());
+          if (const int trainers = part.service().trainers();
+              part.trainer() == 0 && trainers > setup.plan.slices()) {
+            kept->log(log_level::warning,
+                      fmt::format("{} trainers share {}, so {} of them will be idle", trainers,
+                                  counted(setup.plan.slices(), "slice"), trainers - setup.plan.slices()),
+                      "trainer");
+          }
+          return training{std::make_shared<client>(kept, trainer, std::move(setup), started.value())};
+        });
+  });
+}
+
+training::~training() {
+  if (!client_) {
+    return;
+  }
+  const training_progress& reached = progress();
+  const bool threw = std::uncaught_exceptions() > 0;
+  end_run(
+      *client_->home, client_->trainer,
+      reached.steps == reached.total_steps
+          ? result<void>{}
+          : make_error(threw ? errc::exception : errc::cancelled,
+                       "the trainer on rank {} has gone: its loop {} after {} of {} steps",
+                       client_->home->rank(), threw ? "threw" : "ended", reached.steps, reached.total_steps),
+      reached.steps < reached.total_steps && client_->state.given().plan.checkpoints());
+}
+
+training_step* training::next() {
+  detail::block_on([&] { return client::apply_step(client_); });
+  return client_->state.open_step();
+}
+
+future<training_step*> training::next_async() {
+  return future_from([&] {
+    future<void> applied = client::apply_step(client_);
+    return applied.then_result([self = client_](const result<void>& outcome) {
+      outcome.value();
+      return self->state.open_step();
+    });
+  });
+}
+
+std::vector<double> training::evaluate(std::int64_t samples, std::int64_t batch,
+                                       const metrics_function& metrics) {
+  detail::check_may_block().value();
+  result<std::vector<double>> sums = start_evaluation(samples, batch, metrics).get_result();
+  const bool again = !sums && client_->alone;
+  return again ? start_evaluation(samples, batch, metrics).get() : std::move(sums).value();
+}
+
+future<std::vector<double>> training::evaluate_async(std::int64_t samples, std::int64_t batch,
+                                                     const metrics_function& metrics) {
+  return future_from([&] { return start_evaluation(samples, batch, metrics); });
+}
+
+future<std::vector<double>> training::start_evaluation(std::int64_t samples, std::int64_t batch,
+                                                       const metrics_function& metrics) {
+  client_->check_idle();
+  if (samples < 0 || batch < 1) {
+    refuse("cannot evaluate {} samples in slices of {}", samples, batch);
+  }
+  const std::int64_t slices = samples == 0 ? 0 : ((samples - 1) / batch) + 1;
+  const bool was_alone = client_->alone;
+  message<proto::Tally> tally = measure(
+      samples, batch, was_alone ? share{slices, 1, 0} : share{slices, trainers(), trainer()}, metrics);
+  if (was_alone) {
+    const proto::Tallied tallied = sum_columns({{0, tally}}).value();
+    std::vector<double> sums(tallied.sums().begin(), tallied.sums().end());
+    if (interrupted()) {
+      std::ranges::fill(sums, std::numeric_limits<double>::quiet_NaN());
+    }
+    return ready_future<std::vector<double>>(std::move(sums));
+  }
+  return client::ask(client_, std::move(tally), [](client& self, const message<proto::Tallied>& tallied) {
+    self.alone = tallied.body.interrupted();
+    if (self.alone) {
+      fail(errc::lost_peer, "a member was lost during the evaluation; call it again");
+    }
+    return std::vector<double>(tallied.body.sums().begin(), tallied.body.sums().end());
+  });
+}
+
+future<array> training::rows_async(const std::string& table, std::span<const std::uint64_t> keys) {
+  return future_from([&] {
+    client_->check_idle();
+    message<proto::ReadRows> request{{}, {array::copy_of(keys)}};
+    const catalog& layout = client_->state.given().layout;
+    request.body.set_table(layout.table_named(table));
+    const auto take = [spec = layout.rows_spec(request.body.table(), std::ssize(keys))](
+                          client& self, const message<proto::RowsRead>& read) {
+      if (read.arrays.empty()) {
+        self.alone = true;
+        self.state.interrupt();
+        return array::zeros(spec);
+      }
+      return read.arrays.front();
+    };
+    return client::ask(client_, std::move(request), take);
+  });
+}
+
+bool training::interrupted() const {
+  return client_->state.interrupted();
+}
+
+const std::vector<saved_checkpoint>& training::checkpoints() const {
+  return client_->state.checkpoints();
+}
+
+const std::string& training::shared() const {
+  return client_->state.shared();
+}
+
+std::vector<slice_plan> training::upcoming(std::int64_t step) const {
+  return client_->state.slices_for(step);
+}
+
+std::span<const float> training::weights() const {
+  return client_->state.given().weights.values<float>();
+}
+
+array_view training::weight(std::string_view parameter) const {
+  return client_->state.given().layout.part(client_->state.given().weights, parameter);
+}
+
+const training_progress& training::progress() const {
+  return client_->state.progress();
+}
+
+int training::trainer() const {
+  return client_->state.trainer();
+}
+
+int training::trainers() const {
+  return client_->state.trainers();
+}
+
+}  // namespace troupe

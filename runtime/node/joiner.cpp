@@ -1,0 +1,243 @@
+#include <troupe/runtime/links/address.hpp>
+#include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/membership/membership.hpp>
+#include <troupe/runtime/node/joiner.hpp>
+#include <troupe/runtime/node/loss_tracker.hpp>
+#include <troupe/runtime/node/node_core.hpp>
+#include <troupe/runtime/settings/secret.hpp>
+
+namespace troupe {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr duration redial_pause = 100ms;
+
+/// A wrong secret looks like a head that is just ending, or that a flood has made close the connection.
+constexpr int max_hang_ups = 3;
+
+/// A node that has tried an address for this long says so.
+constexpr duration quiet_dialling = 3s;
+
+}  // namespace
+
+void joiner::listen_as_head() {
+  std::string& address = job_.settings_.address;
+  if (!address.empty()) {
+    address = core_.links().listen(address);
+    core_.log(log_level::info, "the job is at " + address, "membership");
+  }
+  job_.self_.set_address(address);
+}
+
+future<void> joiner::dial_head() {
+  const std::string& address = job_.settings_.address;
+  const event_loop::timer reminder = core_.loop()->after(
+      quiet_dialling,
+      [this, address] {
+        core_.log(log_level::warning, "still trying to reach the job at " + address, "links");
+      },
+      event_loop::timer_kind::backstop);
+  const auto on_open = [this](const link& dialled) {
+    job_.head_ = dialled.peer().node();
+    if (core_.options().topology != topology::star && job_.settings_.rank != launcher_rank) {
+      job_.self_.set_address(listen_as_member(dialled));
+    }
+    if (dialled.terms().peer_traces) {
+      core_.start_tracing();
+    }
+  };
+  return connect({.address = address, .heartbeats = true}, on_open)
+      .then_result([this, reminder](const auto& head) {
+        core_.loop()->loop().cancel(reminder);
+        std::ignore = head.value();
+      });
+}
+
+void joiner::enter_job() {
+  const proto::Member& self = job_.self_;
+  message<proto::Join> request;
+  *request.body.mutable_member() = self;
+  request.body.set_size(job_.settings_.size);
+  const proto::Roster roster = call(core_.handle(), membership_of(core_.handle()), std::move(request)).body;
+  const auto is_before = [&](const proto::Member& other) {
+    return other.host() == self.host() && other.rank() < self.rank();
+  };
+  job_.settings_.local_rank =
+      job_.settings_.local_rank.value_or(std::ranges::count_if(roster.members(), is_before));
+  link_up(roster);
+}
+
+future<std::uint64_t> joiner::reach(const std::string& address) {
+  if (address.empty()) {
+    return ready_future<std::uint64_t>(
+        error{errc::invalid_argument, "an address is empty; a job of one has none unless it listens"});
+  }
+  if (address == job_.self_.address()) {
+    return ready_future<std::uint64_t>(job_.self_.node());
+  }
+  if (const link* known = core_.links().link_at(address)) {
+    return ready_future<std::uint64_t>(known->peer().node());
+  }
+  if (const result<void> has_secret = detail::attempt([this] { ensure_secret(job_.settings_); });
+      !has_secret) {
+    return ready_future<std::uint64_t>(has_secret.failure().during("connecting to " + address));
+  }
+  return connect({.address = address, .guest = true}, [](const link&) {});
+}
+
+future<std::uint64_t> joiner::connect(const link_setup::dial_options& options,
+                                      const std::function<void(link&)>& on_open) {
+  const auto linked = std::make_shared<detail::future_state<std::uint64_t>>(core_.loop());
+  linked->await(std::min(job_.settings_.connect_timeout, core_.options().timeout),
+                [address = options.address] { return "connecting to " + address; });
+  keep_dialling(options, on_open, linked, 0);
+  return future{linked};
+}
+
+void joiner::keep_dialling(const link_setup::dial_options& options, const std::function<void(link&)>& on_open,
+                           const linking& linked, int hang_ups) {
+  const auto ended = [=, this](const link_table::dial_outcome& outcome) {
+    if (link* const* dialled = std::get_if<link*>(&outcome)) {
+      linked->complete(detail::attempt([&] {
+        on_open(**dialled);
+        return (*dialled)->peer().node();
+      }));
+      return;
+    }
+    const auto& failure = std::get<setup_failure>(outcome);
+    const errc code = failure.reason.code();
+    const bool hung_up = failure.was_greeted && code == errc::lost_peer;
+    const bool may_pass = hung_up               ? hang_ups < max_hang_ups
+                          : failure.was_greeted ? code == errc::invalid_state
+                                                : code != errc::not_found || job_.settings_.in_kubernetes;
+    if (!may_pass || job_.cut_off_) {
+      linked->fail(failure.reason.during("connecting to " + options.address));
+    } else if (!linked->ready()) {
+      linked->await(std::nullopt, [=] {
+        return fmt::format("connecting to {} ({})", options.address, failure.reason.what());
+      });
+      core_.loop()->after(redial_pause, [=, this] {
+        if (!linked->ready()) {
+          keep_dialling(options, on_open, linked, hang_ups + (hung_up ? 1 : 0));
+        }
+      });
+    }
+  };
+  if (const result<void> tried = detail::attempt([&] { core_.links().dial(options, std::nullopt, ended); });
+      !tried) {
+    linked->fail(tried.failure());
+  }
+}
+
+std::string joiner::listen_as_member(const link& to_head) {
+  if (!core_.options().listen.empty()) {
+    return core_.links().listen(core_.options().listen);
+  }
+  // The address by which this node reached the head is the one by which the others can reach it. But if
+  // that is loopback and the head listens everywhere, so must this node.
+  const std::string head_host = host_of(to_head.peer().address());
+  const std::string host = is_wildcard(head_host) && is_loopback(to_head.terms().local_host)
+                               ? head_host
+                               : to_head.terms().local_host;
+  for (int port = job_.settings_.ports.first;; ++port) {
+    result<std::string> address =
+        detail::attempt([&] { return core_.links().listen(make_address(host, std::to_string(port))); });
+    if (address || port == 0) {
+      return std::move(address).value();
+    }
+    if (port == job_.settings_.ports.last) {
+      throw address.failure().during(
+          fmt::format("none of the ports from {} to {} is free", job_.settings_.ports.first, port));
+    }
+  }
+}
+
+void joiner::dial_member(const proto::Member& member, bool as_newcomer) {
+  // Within a host no link can fall silent unless a process does, which the head notices.
+  const bool heartbeats = host_of(member.address()) != host_of(job_.self_.address());
+  const std::string address = is_wildcard(host_of(member.address()))
+                                  ? make_address(host_of(job_.settings_.address), port_of(member.address()))
+                                  : member.address();
+  // Something else may answer at that address, and never say a word.
+  const duration limit = std::max<duration>(link_setup::usual_limit, 2 * core_.links().failure_timeout());
+  core_.links().dial({.address = address, .heartbeats = heartbeats}, limit,
+                     [=, this](const link_table::dial_outcome& outcome) {
+                       if (const auto* failure = std::get_if<setup_failure>(&outcome)) {
+                         on_unreachable(member, failure->reason.during(address), as_newcomer);
+                       }
+                     });
+}
+
+void joiner::link_up(const proto::Roster& roster) {
+  const auto all_linked = std::make_shared<detail::future_state<void>>(core_.loop());
+  {
+    const node_lock lock{core_.handle()};
+    all_linked->await(core_.options().timeout,
+                      [this] { return fmt::format("waiting for links to {} members", unlinked_.size()); });
+    all_linked_ = all_linked;
+    for (const proto::Member& member : roster.members()) {
+      if (job_.cut_off_ || member.node() == job_.self_.node() || core_.links().is_known(member.node())) {
+        continue;
+      }
+      if (core_.options().topology == topology::star || member.address().empty()) {
+        job_.absent_.emplace(
+            member.rank(),
+            make_error(errc::invalid_state,
+                       "ranks {} and {} have no link, because a node of a star links only to the head",
+                       job_.self_.rank(), member.rank()));
+        continue;
+      }
+      unlinked_.insert(member.node());
+    }
+    for (const proto::Member& member : roster.members()) {
+      if (unlinked_.contains(member.node()) &&
+          (roster.formed_before() || member.rank() < job_.self_.rank())) {
+        dial_member(member, roster.formed_before());
+      }
+    }
+    for (const proto::Departure& absent : roster.absent()) {
+      if (!job_.settings_.head) {  // Membership has told the head.
+        core_.losses().on_dropped(absent);
+      }
+    }
+    check_linked();
+  }
+  future{all_linked}.get();
+}
+
+void joiner::on_unreachable(const proto::Member& member, const error& cause, bool is_newcomer) {
+  if (!all_linked_) {
+    return;
+  }
+  if (cause.code() != errc::lost_peer) {
+    all_linked_->fail(cause.during("connecting to " + to_string(member)));
+  } else if (is_newcomer) {
+    // Its word does not drop a member that is at work. If that is gone, membership says so in time.
+    const error failure = cause.during("connecting to " + to_string(member));
+    core_.loop()->after(core_.links().failure_timeout(), [this, id = member.node(), failure] {
+      if (all_linked_ && unlinked_.contains(id)) {
+        all_linked_->fail(failure);
+      }
+    });
+    return;
+  }
+  proto::Departure departure;
+  *departure.mutable_member() = member;
+  departure.set_reason(fmt::format("rank {} cannot reach it: {}", job_.self_.rank(), cause.what()));
+  core_.links().ban(member.node(), cause);
+  if (!is_newcomer) {
+    core_.log(log_level::warning, cause.during("cannot reach " + to_string(member)).what(), "links");
+    core_.losses().report(std::move(departure));
+  }
+  check_linked();
+}
+
+void joiner::check_linked() {
+  std::erase_if(unlinked_, [this](std::uint64_t member) { return core_.links().is_known(member); });
+  if (all_linked_ && (job_.cut_off_ || unlinked_.empty())) {
+    std::exchange(all_linked_, nullptr)->complete(job_.cut_off_ ? *job_.cut_off_ : result<void>{});
+  }
+}
+
+}  // namespace troupe

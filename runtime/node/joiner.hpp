@@ -1,0 +1,51 @@
+#pragma once
+
+#include <troupe/messages/schemas/membership.pb.h>
+#include <troupe/runtime/links/link_setup.hpp>
+#include <troupe/runtime/node/job_view.hpp>
+
+#include <set>
+
+namespace troupe {
+
+/// Makes a node's links: to its head, to the other members, and to nodes of other jobs.
+class joiner {
+public:
+  joiner(node_core& core, job_view& job) : core_{core}, job_{job} {}
+
+  /// For the head, with the loop lock.
+  void listen_as_head();
+
+  /// For any other node, with the loop lock. It tries until the connect timeout, and then listens if it may.
+  [[nodiscard]] future<void> dial_head();
+
+  /// Without the loop lock. Returns when the job has formed, and this node is linked to all its members.
+  void enter_job();
+
+  /// Call it with the loop lock when a link has opened or ended, or a member has been dropped.
+  void check_linked();
+
+  /// The id of the node that listens at `address`, once there is a link to it. It may be of another job, and
+  /// is tried for a while if it does not listen yet. Needs the loop lock.
+  [[nodiscard]] future<std::uint64_t> reach(const std::string& address);
+
+private:
+  using linking = std::shared_ptr<detail::future_state<std::uint64_t>>;
+
+  /// Dials until someone answers or the time is up. It gives the peer's id, after a call of `on_open`.
+  [[nodiscard]] future<std::uint64_t> connect(const link_setup::dial_options& options,
+                                              const std::function<void(link&)>& on_open);
+  void keep_dialling(const link_setup::dial_options& options, const std::function<void(link&)>& on_open,
+                     const linking& linked, int hang_ups);
+  [[nodiscard]] std::string listen_as_member(const link& to_head);
+  void dial_member(const proto::Member& member, bool as_newcomer);
+  void link_up(const proto::Roster& roster);
+  void on_unreachable(const proto::Member& member, const error& cause, bool is_newcomer);
+
+  node_core& core_;
+  job_view& job_;
+  std::set<std::uint64_t> unlinked_;  // Members that joining still waits for.
+  std::shared_ptr<detail::future_state<void>> all_linked_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,37 @@
+#include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/membership/membership.hpp>
+#include <troupe/runtime/node/launcher_calls.hpp>
+#include <troupe/runtime/node/loss_tracker.hpp>
+#include <troupe/runtime/node/node_core.hpp>
+
+namespace troupe {
+
+void report_exit(node& home, int rank, std::int64_t pid, const std::string& how) {
+  const node_access core{home};
+  proto::Departure departure;
+  departure.mutable_member()->set_rank(rank);
+  departure.mutable_member()->set_pid(pid);
+  departure.mutable_member()->set_host(core->job().self().host());
+  departure.set_reason(how);
+  core->losses().report(std::move(departure));
+}
+
+proto::Departures list_departures(node& home) {
+  {
+    // The last reports of processes that have ended may still be on their way.
+    const node_access core{home};
+    core->loop()->wait_at_most(std::chrono::seconds{1}, [&] { return core->links().member_links().empty(); });
+  }
+  return call(home, membership_of(home), message<proto::ListDepartures>{}).body;
+}
+
+proto::Reserved reserve_ranks(node& home, proto::Reserve request) {
+  *request.mutable_launcher() = job_view::of(home).self();
+  return call(home, membership_of(home), message<proto::Reserve>{std::move(request)}).body;
+}
+
+std::optional<node> take_held_head(node& home) {
+  return node_core::of(home).take_held_head();
+}
+
+}  // namespace troupe

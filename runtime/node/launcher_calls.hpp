@@ -1,0 +1,22 @@
+#pragma once
+
+// What a program that starts and ends processes asks of its node. Call these without the loop lock.
+
+#include <troupe/messages/schemas/membership.pb.h>
+#include <troupe/runtime/node.hpp>
+
+namespace troupe {
+
+/// Tells membership that a process has ended. This one may also be called with the lock.
+void report_exit(node& home, int rank, std::int64_t pid, const std::string& how);
+
+/// Who has gone, earliest first.
+[[nodiscard]] proto::Departures list_departures(node& home);
+
+/// The launcher's ranks, once all the hosts that the job starts on have asked.
+[[nodiscard]] proto::Reserved reserve_ranks(node& home, proto::Reserve request);
+
+/// In rank 0 under a scheduler, the node that holds the head. Its end waits for the other ranks.
+[[nodiscard]] std::optional<node> take_held_head(node& home);
+
+}  // namespace troupe

@@ -1,0 +1,11 @@
+#pragma once
+
+#include <troupe/runtime/testing/cluster.hpp>
+#include <troupe/runtime/testing/simulator/world.hpp>
+
+namespace troupe::testing {
+
+/// Turns the counts in `options.faults` into a script, with choices from the world's seed.
+void plan_faults(cluster& target, world& chance, const cluster_options& options);
+
+}  // namespace troupe::testing

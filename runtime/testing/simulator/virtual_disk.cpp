@@ -1,0 +1,132 @@
+#include <troupe/messages/text/fail.hpp>
+#include <troupe/runtime/testing/simulator/virtual_disk.hpp>
+
+#include <algorithm>
+#include <set>
+
+namespace troupe::testing {
+
+namespace fs = std::filesystem;
+
+std::vector<fs::path> file_store::files_at(const fs::path& place) const {
+  const fs::path start = (place / "").lexically_normal().parent_path();
+  std::vector<fs::path> found;
+  for (auto entry = files_.lower_bound(start);
+       entry != files_.end() && std::ranges::mismatch(start, entry->first).in1 == start.end(); ++entry) {
+    found.push_back(entry->first);
+  }
+  return found;
+}
+
+void file_store::tear(const disk& writer) {
+  std::erase_if(locks_, [&](const auto& entry) { return entry.second.holder == &writer; });
+  for (auto& [path, held] : files_) {
+    if (held.unsynced_by == &writer) {
+      held.contents.resize(world_.random_below(held.contents.size() + 1));
+      held.unsynced_by = nullptr;
+    }
+  }
+}
+
+file_store::file& virtual_disk::open(const fs::path& file) {
+  before_access_();
+  const auto found = store_.files_.find(file.lexically_normal());
+  if (found == store_.files_.end()) {
+    throw system_failure(file.string(), ENOENT);
+  }
+  return found->second;
+}
+
+bool virtual_disk::exists(const fs::path& file) {
+  before_access_();
+  return !store_.files_at(file).empty();
+}
+
+std::int64_t virtual_disk::size(const fs::path& file) {
+  return std::ssize(open(file).contents);
+}
+
+void virtual_disk::read(const fs::path& file, std::int64_t offset, std::span<std::byte> target) {
+  const std::vector<std::byte>& contents = open(file).contents;
+  if (offset < 0 || std::ssize(target) > std::ssize(contents) - offset) {
+    refuse("{}: it ends before byte {}", file.string(), offset + std::ssize(target));
+  }
+  std::copy_n(contents.begin() + offset, target.size(), target.begin());
+}
+
+void virtual_disk::write(const fs::path& file, std::span<const std::byte> contents) {
+  before_access_();
+  store(store_.files_[file.lexically_normal()] = {}, file, contents);
+}
+
+void virtual_disk::append(const fs::path& file, std::span<const std::byte> contents) {
+  store(open(file), file, contents);
+}
+
+void virtual_disk::store(file_store::file& target, const fs::path& file,
+                         std::span<const std::byte> contents) {
+  const bool fails = failing_writes_ > 0;
+  if (fails) {
+    --failing_writes_;
+    contents = contents.first(store_.world_.random_below(std::max<std::size_t>(contents.size(), 1)));
+  }
+  target.contents.insert(target.contents.end(), contents.begin(), contents.end());
+  target.unsynced_by = this;
+  if (fails) {
+    throw system_failure(file.string(), ENOSPC);
+  }
+}
+
+void virtual_disk::sync(const fs::path& file) {
+  if (!exists(file)) {
+    throw system_failure(file.string(), ENOENT);
+  }
+  if (const auto found = store_.files_.find(file.lexically_normal()); found != store_.files_.end()) {
+    found->second.unsynced_by = nullptr;
+  }
+}
+
+void virtual_disk::rename(const fs::path& from, const fs::path& to) {
+  if (!exists(from)) {
+    throw system_failure(from.string(), ENOENT);
+  }
+  if (!store_.files_.contains(to.lexically_normal()) && !store_.files_at(to).empty()) {
+    throw system_failure(to.string(), ENOTEMPTY);
+  }
+  for (const fs::path& file : store_.files_at(from)) {
+    const fs::path inner = file.lexically_relative(from.lexically_normal());
+    file_store::file moved = std::move(store_.files_.extract(file).mapped());
+    store_.files_[(inner == "." ? to : to / inner).lexically_normal()] = std::move(moved);
+  }
+}
+
+void virtual_disk::remove(const fs::path& file) {
+  before_access_();
+  for (const fs::path& inner : store_.files_at(file)) {
+    store_.files_.erase(inner);
+    before_access_();  // A crash may leave a part of a folder.
+  }
+}
+
+std::vector<std::string> virtual_disk::list(const fs::path& folder) {
+  before_access_();
+  std::set<std::string> names;
+  for (const fs::path& file : store_.files_at(folder)) {
+    names.insert(*file.lexically_relative(folder.lexically_normal()).begin());
+  }
+  return {names.begin(), names.end()};
+}
+
+std::shared_ptr<void> virtual_disk::lock(const fs::path& file) {
+  before_access_();
+  file_store::held_lock& entry = store_.locks_[file.lexically_normal()];
+  if (!entry.token.expired()) {
+    return nullptr;
+  }
+  store_.files_.try_emplace(file.lexically_normal());
+  const auto token = std::make_shared<int>();
+  entry = {token, this};
+  return token;
+}
+
+}  // namespace troupe::testing

@@ -1,0 +1,3 @@
+#!/usr/bin/env bash
+# usage: replace_compiler.sh CLANG GCC ARGUMENTS...
+exec "$1" -Wno-unknown-warning-option -Wno-unused-command-line-argument "${@:3}"
