@@ -77,7 +77,8 @@ void measure_many(troupe::node& node, std::chrono::seconds length, int in_flight
   chains.body.set_value(in_flight);
   const auto remote = troupe::spawn_on<counter>(node, 1, {});
   const troupe::time_point start = node.now();
-  const std::int64_t calls = troupe::call(node, troupe::spawn<caller>(node, remote, start + length), chains).body.value();
+  const std::int64_t calls =
+      troupe::call(node, troupe::spawn<caller>(node, remote, start + length), chains).body.value();
   const std::chrono::duration<double, std::micro> taken = node.now() - start;
   std::cout << fmt::format(R"({{"microseconds": {}}})", taken.count() / static_cast<double>(calls)) << '\n';
 }

@@ -31,25 +31,28 @@ collector::behavior_type collect(collector::pointer self, std::size_t workers) {
   }};
 }
 
-caf::behavior work(caf::event_based_actor* self, troupe::parameter_client* shards, float goal, const collector& results) {
+caf::behavior work(caf::event_based_actor* self, troupe::parameter_client* shards, float goal,
+                   const collector& results) {
   return {[=](step_atom, float weight, std::int64_t version) {
-            if (version == 200) {
-              troupe::message<Result> result;
-              result.body.set_value(weight);
-              self->request(results, caf::infinite, result).then([=](const troupe::message<Result>&) { self->quit(); });
-              return;
-            }
-            // A future's outcome reaches a CAF actor as a message.
-            shards->push_pull_async({{"w", std::vector{weight - goal}}}, {"w"})
-                .on_ready([me = caf::actor_cast<caf::actor>(self)](troupe::result<troupe::round_trip> trip) {
-                  if (!trip) {
-                    caf::anon_send(me, caf::exit_msg{nullptr, troupe::reject(trip.failure())});
-                    return;
-                  }
-                  const troupe::pulled& w = trip.value().parameters.front();
-                  caf::anon_send(me, step_atom::value, w.values.values<float>()[0], w.version);
-                });
-          }};
+    if (version == 200) {
+      troupe::message<Result> result;
+      result.body.set_value(weight);
+      self->request(results, caf::infinite, result).then([=](const troupe::message<Result>&) {
+        self->quit();
+      });
+      return;
+    }
+    // A future's outcome reaches a CAF actor as a message.
+    shards->push_pull_async({{"w", std::vector{weight - goal}}}, {"w"})
+        .on_ready([me = caf::actor_cast<caf::actor>(self)](troupe::result<troupe::round_trip> trip) {
+          if (!trip) {
+            caf::anon_send(me, caf::exit_msg{nullptr, troupe::reject(trip.failure())});
+            return;
+          }
+          const troupe::pulled& w = trip.value().parameters.front();
+          caf::anon_send(me, step_atom::value, w.values.values<float>()[0], w.version);
+        });
+  }};
 }
 
 }  // namespace
@@ -67,7 +70,8 @@ int main() {
   if (node.rank() == 0) {
     troupe::give_name(node, system.spawn(collect, static_cast<std::size_t>(node.size())), "results");
   }
-  const caf::actor worker = system.spawn(work, &shards, static_cast<float>(node.rank() + 1), troupe::find<collector>(node, "results"));
+  const caf::actor worker = system.spawn(work, &shards, static_cast<float>(node.rank() + 1),
+                                         troupe::find<collector>(node, "results"));
   const troupe::promise<> ended{node};
   worker->attach_functor([ended](const caf::error& reason) {
     ended.complete(reason ? troupe::from_caf(reason) : troupe::result<void>{});
@@ -75,6 +79,7 @@ int main() {
   caf::anon_send(worker, step_atom::value, 0.0F, std::int64_t{0});
   ended.get_future().get();
 
-  std::cout << "w[0] = " << std::fixed << std::setprecision(3) << shards.pull({"w"}).front().values.values<float>()[0] << '\n';
+  std::cout << "w[0] = " << std::fixed << std::setprecision(3)
+            << shards.pull({"w"}).front().values.values<float>()[0] << '\n';
   node.barrier();
 }

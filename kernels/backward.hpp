@@ -40,11 +40,13 @@ public:
 /// may read them.
 ///
 /// For a stage of a pipeline, `loss` is the stage's output, and `incoming` names the variable in which its
-/// gradient arrives: `gradient_name(loss)` saves a copy. To pass a gradient on, list the stage's input among `parameters`.
+/// gradient arrives: `gradient_name(loss)` saves a copy. To pass a gradient on, list the stage's input among
+/// `parameters`.
 [[nodiscard]] std::vector<operator_descriptor> derive_backward(const operator_registry& registry,
                                                                std::vector<operator_descriptor>& forward,
                                                                std::map<std::string, array_spec> given,
                                                                const std::string& loss,
-                                                               const std::vector<std::string>& parameters, const std::string& incoming = {});
+                                                               const std::vector<std::string>& parameters,
+                                                               const std::string& incoming = {});
 
 }  // namespace troupe

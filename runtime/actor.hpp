@@ -239,7 +239,8 @@ enum class other_messages : std::uint8_t { go_on, wait };
 
 /// What a handler returns to answer its call with the outcome of `reply`. An error fails only the call.
 template <class Reply>
-[[nodiscard]] auto reply_with(actor_context& self, future<Reply> reply, other_messages meanwhile = other_messages::go_on) {
+[[nodiscard]] auto reply_with(actor_context& self, future<Reply> reply,
+                              other_messages meanwhile = other_messages::go_on) {
   using body = typename detail::body_of<Reply>::type;
   static_assert(std::is_same_v<Reply, detail::message_or_void<body>>,
                 "a reply is a troupe::message, or void");

@@ -31,17 +31,19 @@ class device {
 public:
   [[nodiscard]] const device_info& info() const noexcept { return info_; }
 
+  // NOLINTBEGIN(modernize-use-nodiscard): these futures may be dropped, and waiting is a use.
+
   /// Makes a variable of zeros, replacing any of that name.
   void allocate(const std::string& name, const array_spec& spec) const {
     detail::block_on([&] { return allocate_async(name, spec); });
   }
-  [[nodiscard]] future<void> allocate_async(const std::string& name, const array_spec& spec) const;
+  future<void> allocate_async(const std::string& name, const array_spec& spec) const;
 
   /// Copies `value` to a variable, replacing any of that name.
   void write(const std::string& name, const array_view& value) const {
     detail::block_on([&] { return write_async(name, value); });
   }
-  [[nodiscard]] future<void> write_async(const std::string& name, const array_view& value) const;
+  future<void> write_async(const std::string& name, const array_view& value) const;
 
   /// A copy, which is the caller's to change.
   [[nodiscard]] array read(const std::string& name) const {
@@ -53,7 +55,7 @@ public:
   void release(const std::string& name) const {
     detail::block_on([&] { return release_async(name); });
   }
-  [[nodiscard]] future<void> release_async(const std::string& name) const;
+  future<void> release_async(const std::string& name) const;
 
   /// Runs operators in order, making their outputs as needed. If one fails, the rest are not run.
   ///
@@ -61,18 +63,19 @@ public:
   /// contiguous ones in its own memory in place; otherwise they are copied there and back. One that is
   /// written may not overlap another.
   void run(std::span<const operator_descriptor> operators, std::span<const binding> bindings = {}) const;
-  [[nodiscard]] future<void> run_async(std::span<const operator_descriptor> operators) const;
+  future<void> run_async(std::span<const operator_descriptor> operators) const;
 
   /// `run`, for operators that do not lie in one list.
   void run_each(std::span<const operator_descriptor* const> operators,
                 std::span<const binding> bindings = {}) const;
 
   /// Waits for all earlier calls, and returns the bytes that all clients together hold on the device.
-  // NOLINTNEXTLINE(modernize-use-nodiscard): waiting is a use.
   std::int64_t sync() const {
     return detail::block_on([&] { return sync_async(); });
   }
   [[nodiscard]] future<std::int64_t> sync_async() const;
+
+  // NOLINTEND(modernize-use-nodiscard)
 
 private:
   friend class device_session;

@@ -33,7 +33,8 @@ void serve(const std::string& policy, int port_pipe) {
   std::ignore = write(port_pipe, &port, sizeof port);
 }
 
-void keep_calling(caf::event_based_actor* self, const adder& total, steady_clock::time_point end, std::int64_t& calls) {
+void keep_calling(caf::event_based_actor* self, const adder& total, steady_clock::time_point end,
+                  std::int64_t& calls) {
   self->request(total, caf::infinite, std::int64_t{1}).then([=, &calls](std::int64_t sum) {
     calls = sum;
     if (steady_clock::now() < end) {
@@ -60,7 +61,9 @@ int main(int argc, char** argv) {
 
   std::int64_t calls = 0;
   const steady_clock::time_point start = steady_clock::now();
-  caf::scoped_actor{system}->wait_for(system.spawn([&](caf::event_based_actor* self) {
+  caf::scoped_actor {
+    system
+  } -> wait_for(system.spawn([&](caf::event_based_actor* self) {
     for (int chain = 0; chain < std::stoi(words.at(0)); ++chain) {
       keep_calling(self, total, start + std::chrono::seconds{std::stoi(words.at(1))}, calls);
     }

@@ -1,4 +1,6 @@
-// troupe run -n 3 -- build/bin/pipeline
+// A model in two stages. The first has its weights on a shard, and the second is two replicas that allreduce.
+//
+//     troupe run -n 3 -- build/bin/pipeline
 
 #include <troupe/kernels/layers.hpp>
 

@@ -1,7 +1,5 @@
 #pragma once
 
-// A model in two stages. The first has its weights on a shard, and the second is two replicas that allreduce.
-
 #include <troupe/actors/collectives/group.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/actors/parameters/parameter_client.hpp>
@@ -41,24 +39,27 @@ struct replica {
   using arguments = Step;
 
   replica(actor_context& context, const message<Step>& /*first*/) : self{context} {
-    self.hold_until(group::form_async(self, siblings(self)).then(self, set_team));
+    self.hold_until(group::form_async(self, siblings(self)).then(self, keep));
     self.hold_until(device_manager{self}.open_async().then(self, [this](const device& opened) {
-      return when_all(card.emplace(opened).write_async("w", noise(1)), opened.allocate_async("b", bias));
+      card.emplace(opened).write_async("w", noise(1));
+      return card->allocate_async("b", bias);
     }));
   }
 
   interface::behavior_type make_behavior() {
     return {[this](const message<Step>& next) { return reply_with(self, step(next), other_messages::wait); },
-            [this](const message<Shrink>&) {
-              return reply_with(self, team->shrink_async().then(self, set_team));
-            }};
+            [this](message<Shrink>&) { return reply_with(self, team->shrink_async().then(self, keep)); }};
   }
 
   future<message<Step>> step(const message<Step>& next) {
-    const bool is_new = std::exchange(index, next.body.index()) != next.body.index();
-    return when_all(is_new ? card->run_async(ops.update) : ready_future(),
-                    card->write_async("x", next.arrays[0]), card->write_async("t", next.arrays[1]),
-                    card->run_async(ops.forward), card->run_async(ops.backward), card->read_async("w@GRAD"))
+    if (std::exchange(index, next.body.index()) != next.body.index()) {
+      card->run_async(ops.update);  // If one of these fails, so does the read that follows.
+    }
+    card->write_async("x", next.arrays[0]);
+    card->write_async("t", next.arrays[1]);
+    card->run_async(ops.forward);
+    card->run_async(ops.backward);
+    return card->read_async("w@GRAD")
         .then(self, [this](const array& own) { return team->allreduce_async(sum = own); })
         .then(self, [this] { return card->write_async("sum", sum); })
         .then(self, [this] { return when_all(card->read_async("y"), card->read_async("x@GRAD")); })
@@ -69,7 +70,7 @@ struct replica {
   stage ops{self, "mean_squared_error", {{"X", "z"}, {"Label", "t"}, {"Loss", "y"}}};
   std::optional<device> card;
   std::optional<group> team;
-  std::function<void(group)> set_team = [this](group formed) { team = std::move(formed); };
+  std::function<void(group)> keep = [this](group formed) { team = std::move(formed); };
   std::int64_t index = 0;
   array sum;
 };
@@ -87,13 +88,13 @@ inline std::vector<float> train(node& home, int steps) {
   auto replicas = spawn_group<replica>(home, {1, 2});
   std::vector<float> losses;
   while (std::ssize(losses) < steps) {
-    const array w = shards.pull({"w"}).front().values;
     std::vector<message<Step>> requests(replicas.size());
     for (std::size_t i = 0; i < requests.size(); ++i) {
       const array x = noise(3 + (2 * losses.size()) + i);
-      when_all(cards[i].write_async("x", x), cards[i].write_async("w", w), cards[i].allocate_async("b", bias),
-               cards[i].run_async(ops.forward))
-          .get();
+      cards[i].write("x", x);
+      cards[i].write("w", shards.pull({"w"}).front().values);
+      cards[i].allocate("b", bias);
+      cards[i].run(ops.forward);
       requests[i].body.set_index(std::ssize(losses));
       requests[i].arrays = {cards[i].read("y"), x};
     }

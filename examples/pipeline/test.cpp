@@ -38,7 +38,8 @@ BOOST_FIXTURE_TEST_CASE(a_crash_of_either_replica_loses_no_step, testing::boost_
     BOOST_TEST_REQUIRE(losses.size() == undisturbed.size());
     const auto same = std::ranges::mismatch(losses, undisturbed).in1 - losses.begin();
     BOOST_TEST((same > steps / 4 && same < steps * 3 / 4));  // From the crash on, the batch is half as large.
-    BOOST_TEST(std::reduce(losses.end() - 20, losses.end()) < std::reduce(losses.begin(), losses.begin() + 20) / 3);
+    BOOST_TEST(std::reduce(losses.end() - 20, losses.end()) <
+               std::reduce(losses.begin(), losses.begin() + 20) / 3);
   });
 }
 

@@ -98,7 +98,8 @@ private:
 
   [[nodiscard]] std::pair<subtree, subtree> split(subtree whole) const {
     const std::span positions = all_.positions.subspan(whole.first, whole.end - whole.first);
-    const auto right = std::ranges::lower_bound(positions, sum_tree::split(positions.front(), positions.back()));
+    const auto right =
+        std::ranges::lower_bound(positions, sum_tree::split(positions.front(), positions.back()));
     const std::size_t middle = whole.first + static_cast<std::size_t>(right - positions.begin());
     return {{whole.first, middle}, {middle, whole.end}};
   }

@@ -190,7 +190,8 @@ std::string gradient_name(std::string_view variable) {
 std::vector<operator_descriptor> derive_backward(const operator_registry& registry,
                                                  std::vector<operator_descriptor>& forward,
                                                  variable_specs given, const std::string& loss,
-                                                 const std::vector<std::string>& parameters, const std::string& incoming) {
+                                                 const std::vector<std::string>& parameters,
+                                                 const std::string& incoming) {
   backward_pass pass{registry, std::move(given), parameters};
   std::vector<operation> operations;
   for (std::size_t position = 0; position < forward.size(); ++position) {

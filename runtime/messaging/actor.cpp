@@ -1,8 +1,8 @@
 // The functions of actor.hpp that are not templates.
 
-#include <troupe/runtime/messaging/names.hpp>
 #include <troupe/messages/schemas/membership.pb.h>
 #include <troupe/runtime/messaging/local_actor.hpp>
+#include <troupe/runtime/messaging/names.hpp>
 #include <troupe/runtime/messaging/router.hpp>
 #include <troupe/runtime/node/node_core.hpp>
 
@@ -87,7 +87,7 @@ proto::ActorAddress address_of(node& home, const any_actor& handle, const codec_
 any_actor handle_at(node& home, const proto::ActorAddress& address, const codec_list& codecs) {
   const node_access core{home};
   core->messaging().codecs().learn(codecs);
-  if (address.node() != 0) {
+  if (address.actor() != 0) {
     return core->messaging().actors().resolve(from_proto(address), address.name());
   }
   if (address.name().empty()) {

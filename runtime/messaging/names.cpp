@@ -1,8 +1,8 @@
 // Both sides of a name: keeping its entry at membership up to date, and following that entry.
 
-#include <troupe/runtime/links/link_table.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/directory.hpp>
+#include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/messaging/names.hpp>
 #include <troupe/runtime/messaging/relay.hpp>

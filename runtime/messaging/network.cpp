@@ -158,7 +158,8 @@ public:
     if (bytes(header) || !basp::valid(header) || basp::is_handshake(header)) {
       refuse("a message has a malformed header");
     }
-    payload_.assign(received.body.end() - static_cast<std::ptrdiff_t>(bytes.remaining()), received.body.end());
+    payload_.assign(received.body.end() - static_cast<std::ptrdiff_t>(bytes.remaining()),
+                    received.body.end());
     const caf::message_id id = caf::make_message_id(header.operation_data);
     if (id.is_response() && !plain_requests_.empty()) {
       plain_requests_.erase({header.dest_actor, id.request_id()});
@@ -205,7 +206,8 @@ private:
     caf::message content;
     caf::error failure =
         header.operation == basp::message_type::routed_message ? trial(origin, destination) : caf::none;
-    failure = failure ? failure : trial(stages, content);
+    failure = caf::error::eval([&] { return failure; }, [&] { return trial(stages); },
+                               [&] { return content.load(trial); });
     if (!failure) {
       return true;
     }

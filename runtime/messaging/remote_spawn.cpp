@@ -66,9 +66,14 @@ future<std::vector<detail::any_actor>> detail::spawn_group(node& home, const std
     bool has_failed = false;
   };
   const auto state = std::make_shared<attempt_state>();
-  const auto stop_if_failed = [state, &own = core->handle()] {
+  const auto stop_if_failed = [state] {
     for (; state->has_failed && !state->started.empty(); state->started.pop_back()) {
-      std::ignore = stop(own, state->started.back());
+      // Unlike `stop`, this reaches a member that holds its messages until the others are there.
+      state->started.back()->enqueue(
+          nullptr, caf::make_message_id(),
+          caf::make_message(caf::exit_msg{
+              nullptr, reject({errc::cancelled, "another member of its group could not start"})}),
+          nullptr);
     }
   };
   std::vector<future<any_actor>> members;

@@ -92,7 +92,8 @@ void router::on_receiver_known() {
 
 void router::route(endpoint& target, caf::mailbox_element_ptr letter) {
   const caf::message_id id = letter->mid;
-  if (const auto call = letter->sender == answer_relay_ ? calls_.find(id.request_id().integer_value()) : calls_.end();
+  if (const auto call =
+          letter->sender == answer_relay_ ? calls_.find(id.request_id().integer_value()) : calls_.end();
       call != calls_.end()) {
     call->second.routed_to = target.address();
   }

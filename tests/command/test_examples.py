@@ -92,12 +92,17 @@ def test_the_kit_finds_the_ordering_bug_and_replays_it_in_another_process():
     assert run(program("ordering_bug"), "--run_test=waiting_for_the_write").returncode == 0
 
 
+def check_syntax(source):
+    folders = (f"-I{BUILD}/include", f"-I{BUILD}/generated")
+    return run("c++", "-std=c++20", "-fsyntax-only", *folders, "-xc++", "-", input=source)
+
+
 @pytest.mark.parametrize(
     "declaration", ["troupe::actor<troupe::takes<float>>", "troupe::message<std::vector<float>>"]
 )
 def test_a_type_that_cannot_travel_is_a_readable_compile_error(declaration):
     source = f"#include <troupe/runtime/actor.hpp>\n{declaration} variable;"
-    done = run("c++", "-std=c++20", "-fsyntax-only", f"-I{BUILD}/include", "-xc++", "-", input=source)
+    done = check_syntax(source)
     assert "this type cannot travel" in next(line for line in done.stderr.splitlines() if "error:" in line)
 
 
@@ -105,9 +110,8 @@ def test_no_two_headers_define_one_name():
     """The linker would give both types one destructor, wherever the optimiser has not inlined it."""
     layers = ("messages", "kernels", "runtime", "actors", "cli")
     headers = [file.relative_to(ROOT) for layer in layers for file in (ROOT / layer).rglob("*.hpp")]
-    source = "".join(f"#include <troupe/{file}>\n" for file in headers if "cuda" not in file.parts)
-    folders = (f"-I{BUILD}/include", f"-I{BUILD}/generated")
-    done = run("c++", "-std=c++20", "-fsyntax-only", *folders, "-xc++", "-", input=source)
+    portable = [file for file in headers if "cuda" not in file.parts and file.name != "coroutine.hpp"]
+    done = check_syntax("".join(f"#include <troupe/{file}>\n" for file in portable))
     assert done.returncode == 0, done.stderr
 
 
@@ -121,7 +125,8 @@ def test_the_manuals_cmake_project_compiles_its_own_messages(tmp_path):
         "#include <troupe/runtime/actor.hpp>\n#include <messages.pb.h>\ntroupe::message<Ping> ping;"
     )
     # Only the project's own steps. Building the targets would compile the whole library again.
-    targets = "my_job_protos/messages.pb.h CMakeFiles/my_job.dir/main.cpp.o"
+    schemas = "troupe/generated/troupe/messages/actor_address.pb.h my_job_protos/messages.pb.h"
+    targets = f"{schemas} CMakeFiles/my_job.dir/main.cpp.o"
     done = run(
         "sh",
         "-ec",

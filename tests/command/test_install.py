@@ -35,7 +35,8 @@ def test_nothing_installed_points_into_the_checkout(prefix):
 
 def test_every_header_compiles_alone(prefix):
     def check(header):
-        output_of("c++", "-std=c++20", "-fsyntax-only", f"-I{prefix}/include", "-xc++", header)
+        compiler = "clang++-19" if header.name == "coroutine.hpp" else "c++"
+        output_of(compiler, "-std=c++20", "-fsyntax-only", f"-I{prefix}/include", "-xc++", header)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         assert len(list(pool.map(check, (prefix / "include").rglob("*.h*")))) > 30

@@ -18,7 +18,7 @@ MEMBER = program("test_member")
 JOB = ("--epochs", 1, "--batch", 512)
 
 
-def greeting(encrypts, version=2):
+def greeting(encrypts, version=3):
     return b"TROUPE" + version.to_bytes(2, "little") + bytes([encrypts]) + bytes(39)
 
 
@@ -147,7 +147,7 @@ def test_certs_keeps_its_authority_and_replaces_nothing(certs):
     assert not (certs / "b").exists()
 
 
-@pytest.mark.parametrize("version", [2, 1])
+@pytest.mark.parametrize("version", [3, 2])
 def test_the_secret_does_not_cross_the_wire_and_another_version_is_named(version):
     heard = []
 
@@ -162,9 +162,9 @@ def test_the_secret_does_not_cross_the_wire_and_another_version_is_named(version
         address = f"127.0.0.1:{server.getsockname()[1]}"
         done = run(TROUPE, "run", "--join", address, "--", MEMBER, env=variables(TROUPE_TOKEN="swordfish"))
         thread.join()
-    assert len(heard[0]) == (80 if version == 2 else 0)
+    assert len(heard[0]) == (80 if version == 3 else 0)
     assert b"swordfish" not in heard[0]
-    assert ("same secret" if version == 2 else "speaks protocol version 1, and this one 2") in done.stderr
+    assert ("same secret" if version == 3 else "speaks protocol version 2, and this one 3") in done.stderr
 
 
 def test_the_users_secret_is_made_once_kept_private_and_shown_nowhere(start, config):

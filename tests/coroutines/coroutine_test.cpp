@@ -39,12 +39,14 @@ future<std::int64_t> count_down(node* home, int from) {
 
 future<void> check_awaiting(actor_context* self, counter_actor total) {
   BOOST_TEST(co_await count_down(&self->node(), 100) == 5050);
-  const auto [sum, rank] = co_await when_all(call_async(*self, total, number(4)), call_async(*self, total, message<Get>{}));
+  const auto [sum, rank] =
+      co_await when_all(call_async(*self, total, number(4)), call_async(*self, total, message<Get>{}));
   BOOST_TEST(sum.body.value() == 4);
   BOOST_TEST(rank.body.value() == 0);
 
   // What g++ 12 destroys twice.
-  const message<Echo> echo = co_await call_async(*self, total, message<Echo>{{}, {array{std::vector<float>{1, 2}}}});
+  const message<Echo> echo =
+      co_await call_async(*self, total, message<Echo>{{}, {array{std::vector<float>{1, 2}}}});
   BOOST_TEST(values_of<float>(echo.arrays.at(0)) == (std::vector<float>{1, 2}));
 
   try {

@@ -143,7 +143,8 @@ std::string fuzz_manifest(std::string_view input) {
   demand(manifest::decode(written).encode() == written, "a manifest changes when it is written and read");
   std::string seen = fmt::format("step {} of {} slices", read.step, read.slices);
   for (const manifest::entry& parameter : read.parameters) {
-    seen += fmt::format(", {} {} at version {}", parameter.name, to_string(parameter.spec), parameter.version);
+    seen +=
+        fmt::format(", {} {} at version {}", parameter.name, to_string(parameter.spec), parameter.version);
   }
   return seen + fmt::format(", {} files", read.files.size());
 }
@@ -155,7 +156,8 @@ std::string fuzz_array_json(std::string_view input) {
       again.data() == view.data() && again.spec() == view.spec() && again.contiguous() == view.contiguous(),
       "a view changes when it is written and read");
   std::ignore = array_view::from_cuda_array_interface(input);
-  return fmt::format("{} at {} by [{}]", to_string(view.spec()), fmt::ptr(view.data()), fmt::join(view.strides(), " "));
+  return fmt::format("{} at {} by [{}]", to_string(view.spec()), fmt::ptr(view.data()),
+                     fmt::join(view.strides(), " "));
 }
 
 std::string fuzz_device_name(std::string_view input) {

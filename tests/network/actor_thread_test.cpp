@@ -42,7 +42,8 @@ BOOST_AUTO_TEST_CASE(a_handler_that_is_stuck_on_its_own_thread_holds_up_nobody) 
   std::vector<node> nodes = job.join_all();
   offer<counter>(nodes[1]);
   const counter_actor total = spawn_on<counter>(nodes[0], 1, number(0));
-  const std::array stuck{spawn<relay_at_gate>(nodes[0], gate, total), spawn<relay_at_gate>(nodes[0], gate, total)};
+  const std::array stuck{spawn<relay_at_gate>(nodes[0], gate, total),
+                         spawn<relay_at_gate>(nodes[0], gate, total)};
   std::vector<future<message<Number>>> calls;
   calls.reserve(2000);
   for (int i = 0; i < 2000; ++i) {
@@ -66,10 +67,11 @@ BOOST_AUTO_TEST_CASE(work_that_fills_the_pool_does_not_hold_up_a_checkpoint) {
   parameter_client client{home};
   BOOST_TEST(client.begin_init());
   client.init("w", std::vector<float>{1});
-  const result<std::filesystem::path> saved = client.finish_init_async({.checkpoints = {.folder = folder.path}})
-                                                  .then([&] { return client.save_async(); })
-                                                  .within(1min)
-                                                  .get_result();
+  const result<std::filesystem::path> saved =
+      client.finish_init_async({.checkpoints = {.folder = folder.path}})
+          .then([&] { return client.save_async(); })
+          .within(1min)
+          .get_result();
   gate.count_down();
   BOOST_TEST(std::filesystem::exists(saved.value() / "manifest.json"));
   when_all(std::move(busy)).get();

@@ -68,8 +68,7 @@ BOOST_AUTO_TEST_CASE(a_member_of_another_job_is_refused_though_it_has_the_secret
 BOOST_AUTO_TEST_CASE(a_dropped_node_is_told_why) {
   const real_job job{2};
   std::vector<node> nodes = job.join_all();
-  node_access(nodes[0])->links().ban(nodes[1].id(),
-                                     {errc::lost_peer, "a test's whim"});
+  node_access(nodes[0])->links().ban(nodes[1].id(), {errc::lost_peer, "a test's whim"});
   // Either may be reported first. The one that stays hears of the loss, and the other has an error.
   const result<loss> first = nodes[0].next_loss_async().get_result();
   const result<loss> second = nodes[1].next_loss_async().get_result();

@@ -1,10 +1,10 @@
-#include <troupe/runtime/links/link_table.hpp>
 #include <troupe/actors/parameters/parameter_client.hpp>
+#include <troupe/runtime/links/link_table.hpp>
 
 #include <tests/support/checks.hpp>
 #include <tests/support/real_job.hpp>
-#include <tests/support/toy_job.hpp>
 #include <tests/support/scratch_folder.hpp>
+#include <tests/support/toy_job.hpp>
 
 #include <numeric>
 

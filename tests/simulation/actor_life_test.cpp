@@ -24,7 +24,8 @@ struct late_starter {
   }
 
   interface::behavior_type make_behavior() {
-    return {[this](const message<Number>& next) { return number(digits = (digits * 10) + next.body.value()); }};
+    return {
+        [this](const message<Number>& next) { return number(digits = (digits * 10) + next.body.value()); }};
   }
 
   std::int64_t digits = 0;
@@ -73,14 +74,17 @@ struct summer {
     if (self.place().index == failing_index.body.value()) {
       throw std::runtime_error{"this member cannot start"};
     }
-    self.hold_until(group::form_async(self, siblings(self)).then(self, [this](group formed) { team = std::move(formed); }));
+    self.hold_until(group::form_async(self, siblings(self)).then(self, [this](group formed) {
+      team = std::move(formed);
+    }));
   }
 
   interface::behavior_type make_behavior() {
     return {[this](const message<Number>& given) {
       const auto own = static_cast<double>(given.body.value()) * std::pow(10, team->rank());
       const array values{std::vector(100'000, own)};
-      return reply_with(self, team->allreduce_async(values).then([values] { return message<Echo>{{}, {values}}; }));
+      return reply_with(self,
+                        team->allreduce_async(values).then([values] { return message<Echo>{{}, {values}}; }));
     }};
   }
 
@@ -181,7 +185,8 @@ BOOST_AUTO_TEST_CASE(a_group_of_actors_is_called_as_one_and_two_may_share_a_node
         if (home.rank() == 0) {
           const auto members = spawn_group<summer>(home, {2, 0, 2, 1, 0}, number(-1));
           const auto alike = call(home, members, number(1));
-          const auto apart = call(home, members, std::vector{number(1), number(2), number(3), number(4), number(5)});
+          const auto apart =
+              call(home, members, std::vector{number(1), number(2), number(3), number(4), number(5)});
           for (std::size_t i = 0; i < members.size(); ++i) {
             BOOST_TEST(values_of<double>(alike.at(i).arrays.at(0)) == std::vector(100'000, 11'111.0));
             BOOST_TEST(values_of<double>(apart.at(i).arrays.at(0)) == std::vector(100'000, 54'321.0));
@@ -215,7 +220,8 @@ BOOST_AUTO_TEST_CASE(handles_and_names_travel_inside_messages) {
         }
         BOOST_TEST(add(home, total, 0) == 2);
 
-        CHECK_THROWS("does not take troupe.test.Number", add(home, handle_at<counter_actor>(home, address_of(home, middle)), 1));
+        CHECK_THROWS("does not take troupe.test.Number",
+                     add(home, handle_at<counter_actor>(home, address_of(home, middle)), 1));
         CHECK_THROWS("address is empty", handle_at<counter_actor>(home, {}));
         stop(home, total);
         *request.body.mutable_actor() = address_of(home, total);

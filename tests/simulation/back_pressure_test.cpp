@@ -80,7 +80,9 @@ result<void> gpipe_step(cluster& job, std::size_t micro_batches) {
       give_name(home, spawn<last_stage>(home, micro_batches), "last");
     } else {
       std::vector<future<void>> calls(micro_batches);
-      std::ranges::generate(calls, [&] { return call_async(home, find<stage_actor>(home, "first"), message<Get>{}).within(1h); });
+      std::ranges::generate(calls, [&] {
+        return call_async(home, find<stage_actor>(home, "first"), message<Get>{}).within(1h);
+      });
       outcome = when_all(std::move(calls)).get_result();
     }
     home.barrier();

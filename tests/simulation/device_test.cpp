@@ -140,9 +140,9 @@ BOOST_AUTO_TEST_CASE(a_failure_that_nobody_waited_for_fails_the_next_read_or_syn
     const device_manager devices{home};
     const device on = devices.open("/task:0/cpu");
     on.write("x", floats{1, 2});
-    std::ignore = on.run_async(doubling("missing", "x"));
+    on.run_async(doubling("missing", "x"));
     CHECK_THROWS("'missing'", on.read("x"));
-    std::ignore = on.run_async(doubling("absent", "x"));
+    on.run_async(doubling("absent", "x"));
     CHECK_THROWS("'absent'", on.sync());
 
     CHECK_THROWS("'seen'", on.run_async(doubling("seen", "x")).get());

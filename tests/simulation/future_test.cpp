@@ -28,7 +28,8 @@ BOOST_AUTO_TEST_CASE(then_gives_a_future_and_flattens_one) {
   in_an_actor(*this, [&](actor_context& self) {
     return call_async(self, total, number(2))
         .then(self, [&](const message<Number>& two) { return call_async(self, total, two); })
-        .then(self, [](const message<Number>& four) { return std::make_unique<std::int64_t>(four.body.value()); })
+        .then(self,
+              [](const message<Number>& four) { return std::make_unique<std::int64_t>(four.body.value()); })
         .then(self, [&](std::unique_ptr<std::int64_t> four) { seen = std::to_string(*four); });
   });
   BOOST_TEST(seen == "4");
@@ -39,13 +40,15 @@ BOOST_AUTO_TEST_CASE(an_error_or_an_exception_passes_down_the_chain_until_it_is_
   std::vector<std::string> seen;
   const auto handle = [&](const error& failure) { seen.emplace_back(failure.what()); };
   CHECK_THROWS("the last", in_an_actor(*this, [&](actor_context& self) {
-    return call_async(self, total, number(-1))
-        .then(self, [](const message<Number>&) { BOOST_ERROR("it has run"); })
-        .then(self, [] { BOOST_ERROR("it has run"); }, handle)
-        .then(self, [] { throw std::runtime_error{"thrown"}; })
-        .then(self, [] { BOOST_ERROR("it has run"); }, handle)
-        .then(self, [] { throw std::runtime_error{"the last"}; });
-  }));
+                 return call_async(self, total, number(-1))
+                     .then(self, [](const message<Number>&) { BOOST_ERROR("it has run"); })
+                     .then(
+                         self, [] { BOOST_ERROR("it has run"); }, handle)
+                     .then(self, [] { throw std::runtime_error{"thrown"}; })
+                     .then(
+                         self, [] { BOOST_ERROR("it has run"); }, handle)
+                     .then(self, [] { throw std::runtime_error{"the last"}; });
+               }));
   BOOST_TEST(seen == (std::vector<std::string>{"a negative number", "thrown"}));
 }
 
@@ -74,7 +77,8 @@ BOOST_AUTO_TEST_CASE(a_time_limit_on_a_chain_replaces_that_of_its_call) {
   const counter_actor silent = spawn<counter>(*this);
   for (const duration limit : {duration{1s}, duration{2h}}) {
     const time_point start = node().now();
-    const result<void> outcome = call_async(*this, silent, message<Hang>{}).then([] {}).within(limit).get_result();
+    const result<void> outcome =
+        call_async(*this, silent, message<Hang>{}).then([] {}).within(limit).get_result();
     BOOST_TEST((outcome.failure().code() == errc::timed_out));
     BOOST_TEST((node().now() - start) / 1s == limit / 1s);
   }
@@ -82,13 +86,15 @@ BOOST_AUTO_TEST_CASE(a_time_limit_on_a_chain_replaces_that_of_its_call) {
 
 BOOST_AUTO_TEST_CASE(when_all_takes_mixed_types) {
   const auto [word, count] =
-      when_all(value_after<std::string>(*this, 2s, "word"), node().sleep_async(3s), value_after(*this, 1s, 7)).get();
+      when_all(value_after<std::string>(*this, 2s, "word"), node().sleep_async(3s), value_after(*this, 1s, 7))
+          .get();
   BOOST_TEST(word == "word");
   BOOST_TEST(count == 7);
   BOOST_TEST(when_all(ready_future<int>(1), ready_future<int>(2)).then(std::plus<int>{}).get() == 3);
 
   const time_point start = node().now();
-  CHECK_THROWS("at once", when_all(node().sleep_async(1h), ready_future<int>(error{errc::exception, "at once"})).get());
+  CHECK_THROWS("at once",
+               when_all(node().sleep_async(1h), ready_future<int>(error{errc::exception, "at once"})).get());
   BOOST_TEST((node().now() - start < 1s));
 }
 
@@ -103,7 +109,8 @@ BOOST_AUTO_TEST_CASE(when_any_gives_the_first_outcome) {
 
   BOOST_TEST(when_any(value_after(*this, 2s, 5), node().sleep_async(1s)).get().index() == 1U);
   BOOST_TEST(std::get<0>(when_any(value_after(*this, 1s, 5), node().sleep_async(2s)).get()) == 5);
-  CHECK_THROWS("a negative", when_any(node().sleep_async(1s), call_async(*this, spawn<counter>(*this), number(-1))).get());
+  CHECK_THROWS("a negative",
+               when_any(node().sleep_async(1s), call_async(*this, spawn<counter>(*this), number(-1))).get());
   CHECK_THROWS("at least one", when_any(std::vector<future<int>>{}).get());
 }
 

@@ -25,7 +25,8 @@ typename Inspector::result_type inspect(Inspector& visit, point& value) {
 }
 
 /// A plain actor on rank 1 adds up a point or doubles a number. `test` runs on rank 0.
-void with_plain_server(cluster& job, bool knows_points, const std::function<void(node&, const caf::actor&)>& test) {
+void with_plain_server(cluster& job, bool knows_points,
+                       const std::function<void(node&, const caf::actor&)>& test) {
   job.run([&](node& home) {
     if (home.rank() == 0 || knows_points) {
       add_message_type<point>(home, "point");
@@ -63,7 +64,8 @@ BOOST_AUTO_TEST_CASE(a_plain_request_gets_a_reply_with_arrays_or_the_error) {
       const counter_actor remote = spawn_on<counter>(home, 1, number(40));
       give_name(home, remote, "counter");
       BOOST_TEST(request_plainly(home, remote, number(1)).get().body.value() == 41);
-      BOOST_TEST(request_plainly(home, find<counter_actor>(home, "counter"), number(1)).get().body.value() == 42);
+      BOOST_TEST(request_plainly(home, find<counter_actor>(home, "counter"), number(1)).get().body.value() ==
+                 42);
       const message<Echo> echo{{}, {array{std::vector<float>(100'000, 3)}}};
       BOOST_TEST(same_bits(request_plainly(home, remote, echo).get().arrays.at(0), echo.arrays[0]));
       CHECK_THROWS("a negative number", request_plainly(home, remote, number(-1)).get());
@@ -102,10 +104,12 @@ BOOST_AUTO_TEST_CASE(monitors_and_links_hear_once_of_a_failure_or_a_lost_node) {
         const auto news = watch_plainly(home, failing, how);
         send(home, failing, text("boom"));
         home.sleep(1s);
-        BOOST_TEST(*news == std::vector<std::string>{"counter on rank 1 failed: boom"}, boost::test_tools::per_element());
+        BOOST_TEST(*news == std::vector<std::string>{"counter on rank 1 failed: boom"},
+                   boost::test_tools::per_element());
       }
       const counter_actor lost = spawn_on<counter>(home, 2, number(0));
-      const std::array watchers{watch_plainly(home, lost, tie::monitor), watch_plainly(home, lost, tie::link)};
+      const std::array watchers{watch_plainly(home, lost, tie::monitor),
+                                watch_plainly(home, lost, tie::link)};
       job.crash(2);
       home.sleep(1s);
       for (const auto& news : watchers) {
@@ -146,8 +150,9 @@ BOOST_AUTO_TEST_CASE(what_caf_would_drop_or_change_is_an_error) {
   with_plain_server(job, false, [](node& home, const caf::actor& server) {
     CHECK_THROWS("may lack an add_message_type", ask(home, server, point{1, 2}));
     CHECK_THROWS("would change the number", ask(home, server, std::numeric_limits<double>::infinity()));
-    CHECK_THROWS("would change the number", ask(home, server, std::numeric_limits<double>::max()));  // The reply.
-    CHECK_THROWS("cannot travel", ask(home, server, std::vector<point>{}));
+    CHECK_THROWS("would change the number",
+                 ask(home, server, std::numeric_limits<double>::max()));  // The reply.
+    CHECK_THROWS("cannot travel", ask(home, server, std::vector<float>{}));
     BOOST_TEST(ask(home, server, 1.0) == 2);
   });
 }

@@ -73,7 +73,7 @@ BOOST_AUTO_TEST_CASE(joining_a_barrier_the_start_of_a_run_and_a_step_cost_what_t
     BOOST_TEST((overhead > 0 && overhead <= 2 * pairs * 128));
     const std::int64_t rosters = counts.growth(&lane_traffic::received_bytes, 0);
     BOOST_TEST(rosters >= n * n * 30);
-    BOOST_TEST(rosters <= n * n * 50);
+    BOOST_TEST(rosters <= n * ((n * 50) + 40));  // A message has a header.
     // Beside the first three steps.
     BOOST_TEST(counts.growth(&lane_traffic::sent_messages, 2) - (pairs * 3 * 2) ==
                (3 * n * n) + (14 * n) - 4);

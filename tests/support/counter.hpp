@@ -2,8 +2,8 @@
 
 // The actor that most tests talk to.
 
-#include <troupe/runtime/testing/cluster.hpp>
 #include <troupe/runtime/supervision.hpp>
+#include <troupe/runtime/testing/cluster.hpp>
 
 #include <tests/support/test.pb.h>
 

@@ -51,7 +51,8 @@ proto::Publish name_entry(std::uint64_t owner, std::uint64_t actor) {
 }
 
 /// What `book` answers, now or later: the actor's number, "ended", or the error.
-std::shared_ptr<std::string> look_up_in(name_book& book, std::uint64_t stale = 0, std::optional<int> rank = {}) {
+std::shared_ptr<std::string> look_up_in(name_book& book, std::uint64_t stale = 0,
+                                        std::optional<int> rank = {}) {
   proto::Lookup request;
   request.set_name("name");
   *request.mutable_stale() = name_entry(0, stale).address();
@@ -175,7 +176,8 @@ BOOST_AUTO_TEST_CASE(a_group_forms_of_those_who_came_in_order_of_position) {
   pending_group forming{{4, 2, 4, 9}};
   std::vector<int> told;
   for (const int position : {2, 0}) {
-    forming.add(position, {}, [&told, position](const result<proto::GroupFormed>&) { told.push_back(position); });
+    forming.add(position, {},
+                [&told, position](const result<proto::GroupFormed>&) { told.push_back(position); });
   }
   BOOST_TEST(forming.missing_ranks() == (trainer_list{2, 9}));
   forming.stop_awaiting(1);

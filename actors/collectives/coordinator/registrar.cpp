@@ -1,7 +1,7 @@
-#include <troupe/messages/text/fail.hpp>
 #include <troupe/actors/collectives/algorithms/signature.hpp>
 #include <troupe/actors/collectives/coordinator/coordinator.hpp>
 #include <troupe/actors/collectives/coordinator/registrar.hpp>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/messages/text/spelling.hpp>
 #include <troupe/runtime/membership/services.hpp>
 #include <troupe/runtime/node/job_view.hpp>

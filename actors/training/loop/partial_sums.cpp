@@ -1,5 +1,5 @@
-#include <troupe/kernels/arithmetic/sum_tree.hpp>
 #include <troupe/actors/training/loop/partial_sums.hpp>
+#include <troupe/kernels/arithmetic/sum_tree.hpp>
 
 #include <utility>
 

@@ -5,7 +5,6 @@
 #include <troupe/actors/training/trainer/trainer.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/links/data_plane.hpp>
-#include <troupe/runtime/messaging/local_actor.hpp>
 
 #include <functional>
 #include <optional>
@@ -102,7 +101,7 @@ private:
 
   [[nodiscard]] proto::Enrol enrolment() const {
     proto::Enrol request;
-    *request.mutable_trainer() = to_proto(static_cast<local_actor&>(self_).address());
+    *request.mutable_trainer() = address_of(self_, own_handle<interface>(self_));
     *request.mutable_plan() = setup_.plan;
     const array first =
         array_view{setup_.weights}.on_gpu() ? array_copier{self_}.copy_of(setup_.weights) : setup_.weights;
