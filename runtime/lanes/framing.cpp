@@ -4,7 +4,6 @@
 #include <troupe/runtime/lanes/framing.hpp>
 
 #include <algorithm>
-#include <cstring>
 
 namespace troupe {
 
@@ -61,18 +60,13 @@ std::size_t frame_writer::add(lane& pipe, const segment_table& segments, proto::
       lend_in_place(*pipe.segments(), segments, memory, header, loans);
     }
   }
-  const std::size_t header_size = header.ByteSizeLong();
-  const std::size_t body_size = body.size();
-  check_message_size(header_size + body_size);
+  const std::string head = header.SerializeAsString();
+  check_message_size(head.size() + body.size());
 
-  const std::array sizes{static_cast<std::uint32_t>(header_size), static_cast<std::uint32_t>(body_size)};
-  std::string head(sizeof sizes + header_size + body_size, '\0');
-  std::memcpy(head.data(), sizes.data(), sizeof sizes);
-  std::uint8_t* rest =
-      header.SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(&head[sizeof sizes]));
-  body.copy(reinterpret_cast<char*>(rest), body_size);
-  std::size_t total = head.size();
-  queue_.push_back({.head = std::move(head)});
+  const std::array sizes{static_cast<std::uint32_t>(head.size()), static_cast<std::uint32_t>(body.size())};
+  write_or_copy(pipe, {std::as_bytes(std::span{sizes}), std::as_bytes(std::span{head}),
+                       std::as_bytes(std::span{body})});
+  std::size_t total = sizeof sizes + head.size() + body.size();
   for (int i = 0; i < header.arrays_size(); ++i) {
     if (header.arrays(i).segment() == 0 && arrays[i].size() > 0) {
       queue_.push_back({.memory = arrays[i]});
@@ -88,15 +82,18 @@ std::size_t frame_writer::write_parcel(lane& pipe, parcel_router::box_id box, st
     refuse("a parcel takes {} bytes, and the limit is {}", head.size() + payload.size(), max_frame_head);
   }
   const std::array sizes{parcel_mark | box, static_cast<std::uint32_t>(head.size() + payload.size())};
-  for (std::span<const std::byte> bytes :
-       {std::span<const std::byte>{std::as_bytes(std::span{sizes})}, head, payload}) {
+  write_or_copy(pipe, {std::as_bytes(std::span{sizes}), head, payload});
+  pipe.flush();
+  return sizeof sizes + sizes[1];
+}
+
+void frame_writer::write_or_copy(lane& pipe, std::initializer_list<std::span<const std::byte>> parts) {
+  for (std::span<const std::byte> bytes : parts) {
     bytes = bytes.subspan(queue_.empty() && !bytes.empty() ? pipe.write(bytes) : 0);
     if (!bytes.empty()) {
       queue_.push_back({.head = {reinterpret_cast<const char*>(bytes.data()), bytes.size()}});
     }
   }
-  pipe.flush();
-  return sizeof sizes + sizes[1];
 }
 
 void frame_writer::copy_lent() {
@@ -116,7 +113,6 @@ void frame_writer::pump(lane& pipe) {
       break;
     }
   }
-  pipe.flush();
 }
 
 void frame_reader::feed(lane& pipe, std::span<const std::byte> bytes, parcel_router& parcels,

@@ -28,8 +28,8 @@ struct frame {
 
 class frame_writer {
 public:
-  /// Queues a frame, which keeps `arrays` alive until they are written. Those that the peer will use in place
-  /// are added to `loans`. Throws if the body is too large.
+  /// Begins a frame and queues the rest, which keeps `arrays` alive until they are written. Those that the
+  /// peer will use in place are added to `loans`. Throws if the body is too large.
   std::size_t add(lane& pipe, const segment_table& segments, proto::Frame header, std::string_view body,
                   std::span<const array> arrays, std::vector<segment_loan>& loans);
 
@@ -38,7 +38,7 @@ public:
   std::size_t write_parcel(lane& pipe, parcel_router::box_id box, std::span<const std::byte> head,
                            std::span<const std::byte> payload);
 
-  /// Writes as much as the lane takes.
+  /// Writes as much as the lane takes, and leaves the flush to the caller.
   void pump(lane& pipe);
 
   /// Replaces each lent array in the queue with a copy.
@@ -51,6 +51,8 @@ private:
     std::string head;
     array memory;  // Used if `head` is empty.
   };
+
+  void write_or_copy(lane& pipe, std::initializer_list<std::span<const std::byte>> parts);
 
   std::deque<piece> queue_;
   std::size_t written_ = 0;  // Of the first piece.

@@ -3,6 +3,14 @@
 #include <troupe/runtime/links/link.hpp>
 
 namespace troupe {
+namespace {
+
+// A *burst* is this many messages, each soon after the last, from actors that have more to handle. Those that
+// follow in it wait for `burst_gap`, to share a system call.
+constexpr int burst_length = 4;
+constexpr duration burst_gap = std::chrono::microseconds{25};
+
+}  // namespace
 
 link::link(link_context& context, link_terms terms, std::unique_ptr<stream> connection,
            std::optional<shm_channel> shared)
@@ -59,23 +67,39 @@ void link::on_bytes(std::span<const std::byte> bytes) {
 void link::on_room() {
   const bool was_congested = is_congested();
   writer_.pump(*lane_);
+  lane_->flush();
   if (was_congested && !is_congested()) {
     context_.parcels.for_each_box([](parcel_box& box) { box.on_room(); });
   }
 }
 
 std::vector<segment_loan> link::send(proto::Frame header, std::string_view body,
-                                     std::span<const array> arrays) {
+                                     std::span<const array> arrays, sending pace) {
   std::vector<segment_loan> loans;
   if (!closed_) {
     const bool was_congested = is_congested();
+    const bool may_wait = pace == sending::in_bulk && arrays.empty();
     traffic_->sent_bytes += writer_.add(*lane_, context_.segments, std::move(header), body, arrays, loans);
     ++traffic_->sent_messages;
     if (!was_congested) {  // Else the lane calls when it has room.
       writer_.pump(*lane_);
+      may_wait && !is_congested() ? flush_soon() : lane_->flush();
     }
   }
   return loans;
+}
+
+void link::flush_soon() {
+  const time_point now = context_.loop.now();
+  in_burst_ = now - std::exchange(last_in_bulk_, now) > burst_gap ? 0 : std::min(in_burst_ + 1, burst_length);
+  if (in_burst_ < burst_length) {
+    lane_->flush();
+  } else if (!flush_timer_) {
+    flush_timer_ = context_.loop.after(burst_gap, [this] {
+      flush_timer_.reset();
+      lane_->flush();
+    });
+  }
 }
 
 void link::send_parcel(parcel_router::box_id box, std::span<const std::byte> head,
@@ -109,6 +133,9 @@ bool link::share(const std::shared_ptr<segment>& memory) {
 
 void link::close(const link_end& end) {
   if (!std::exchange(closed_, true)) {
+    if (flush_timer_) {
+      context_.loop.loop().cancel(*flush_timer_);
+    }
     idle_connection_.reset();
     lane_->close();
     context_.events.on_close(*this, end);

@@ -64,6 +64,9 @@ struct link_terms {
   bool peer_traces = false;
 };
 
+/// Whether a message is likely to be followed by more at once.
+enum class sending : std::uint8_t { alone, in_bulk };
+
 /// The connection to one other node, once a `link_setup` has made it. It carries frames and parcels in order.
 class link final : private lane_events {
 public:
@@ -82,7 +85,7 @@ public:
   /// Does nothing once the link is closed. Throws if the message is too large. Gives the lent arrays that
   /// the peer will use in place.
   std::vector<segment_loan> send(proto::Frame header, std::string_view body = {},
-                                 std::span<const array> arrays = {});
+                                 std::span<const array> arrays = {}, sending pace = sending::alone);
 
   /// Never keeps a reference to the bytes. It copies those that have to wait, so hold back while congested.
   void send_parcel(parcel_router::box_id box, std::span<const std::byte> head,
@@ -112,6 +115,7 @@ public:
 
 private:
   void watch_idle_connection();
+  void flush_soon();
   void on_bytes(std::span<const std::byte> bytes) override;
   void on_room() override;
   [[nodiscard]] std::span<std::byte> landing() override { return reader_.landing(context_.parcels); }
@@ -124,6 +128,9 @@ private:
   lane_traffic* traffic_;
   frame_writer writer_;
   frame_reader reader_;
+  int in_burst_ = 0;
+  time_point last_in_bulk_;
+  std::optional<event_loop::timer> flush_timer_;
   bool closed_ = false;
 };
 

@@ -140,8 +140,11 @@ bool future_core::claim_ignored_error() {
 
 void future_core::await(std::optional<duration> limit, std::function<std::string()> activity) {
   const loop_guard guard{loop_.get()};
+  if (ready_) {
+    return;
+  }
   activity_ = std::move(activity);
-  if (limit && !ready_) {
+  if (limit) {
     start_timer({loop_->now(), *limit}, true);
   }
 }

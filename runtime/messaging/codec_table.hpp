@@ -4,9 +4,7 @@
 #include <troupe/runtime/interface.hpp>
 
 #include <string>
-#include <typeindex>
 #include <unordered_map>
-#include <unordered_set>
 
 namespace troupe {
 
@@ -26,8 +24,7 @@ public:
 
   /// Null if `content` is not one message of a known type.
   [[nodiscard]] const detail::message_codec* find(const caf::type_erased_tuple& content) const {
-    const std::type_info* type = content.size() == 1 ? content.type(0).second : nullptr;
-    const auto found = type != nullptr ? by_type_.find(*type) : by_type_.end();
+    const auto found = by_type_.find(content.size() == 1 ? content.type(0).second : nullptr);
     return found == by_type_.end() ? nullptr : found->second;
   }
 
@@ -52,15 +49,15 @@ public:
 
 private:
   void learn(const detail::message_codec* codec) {
-    if (codec != nullptr && known_.insert(codec).second) {
+    if (codec != nullptr && by_type_.try_emplace(codec->type, codec).second) {
       by_name_.emplace(codec->name, codec);
-      by_type_.emplace(*codec->type, codec);
     }
   }
 
-  std::unordered_set<const detail::message_codec*> known_;
   std::unordered_map<std::string_view, const detail::message_codec*> by_name_;
-  std::unordered_map<std::type_index, const detail::message_codec*> by_type_;
+
+  // By address, since a type_index hashes the name. A shared library with its own copy brings its own codec.
+  std::unordered_map<const std::type_info*, const detail::message_codec*> by_type_;
 };
 
 }  // namespace troupe

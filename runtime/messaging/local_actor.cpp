@@ -279,6 +279,14 @@ bool local_actor::is_idle() const {
   return holds_ == 0 && caf_actor().mailbox().blocked();
 }
 
+bool local_actor::has_more_to_handle() const {
+  if (!handle_ || !state_ || holds_ > 0) {
+    return false;
+  }
+  auto& mailbox = caf_actor().mailbox();
+  return !mailbox.closed() && !mailbox.empty();
+}
+
 std::function<void()> local_actor::start_timer(duration delay, task work, event_loop::timer_kind kind) {
   const detail::loop_guard guard{owner().loop().get()};
   const std::uint64_t ticket = ++last_ticket_;

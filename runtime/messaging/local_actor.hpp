@@ -33,6 +33,9 @@ public:
   /// Whether it has handled all its messages.
   [[nodiscard]] bool is_idle() const;
 
+  /// For its own turn: whether another message waits.
+  [[nodiscard]] bool has_more_to_handle() const;
+
   /// Ends the actor after the messages that it has now, paused or not. Its blocking calls fail from now on.
   void finish(result<void> outcome);
   void release_thread() { thread_ = nullptr; }

@@ -3,6 +3,7 @@
 
 #include <troupe/messages/arrays/array_sharing.hpp>
 #include <troupe/runtime/messaging/envelope.hpp>
+#include <troupe/runtime/messaging/local_actor.hpp>
 #include <troupe/runtime/messaging/network.hpp>
 #include <troupe/runtime/messaging/relay.hpp>
 #include <troupe/runtime/messaging/router.hpp>
@@ -295,7 +296,9 @@ private:
     proto::Frame header;
     header.set_plain(beside.is_plain);
     link& way = *peers_.at(static_cast<std::uint64_t>(connection.id())).connection;
-    loans_ = way.send(std::move(header), {written_.data(), written_.size()}, beside.arrays);
+    const local_actor* sender = local_actor::running_on(owner_);
+    loans_ = way.send(std::move(header), {written_.data(), written_.size()}, beside.arrays,
+                      sender != nullptr && sender->has_more_to_handle() ? sending::in_bulk : sending::alone);
   }
 
   void exec_later(caf::resumable* job) override { owner_.caf().executor().exec_later(job); }

@@ -57,8 +57,6 @@ future<caf::message> router::call(const std::shared_ptr<endpoint>& called, caf::
   }
 
   const auto state = std::make_shared<detail::future_state<caf::message>>(loop_);
-  state->await(limit == no_time_limit ? std::nullopt : std::optional{timeout_},
-               [called, &codec] { return describe_call(*called, codec); });
   const std::uint64_t id = ++last_call_;
   calls_.emplace_hint(calls_.end(), id, pending_call{state, called, &codec, bytes, limit, {}, {}});
   called->unanswered().add(bytes);
@@ -72,6 +70,8 @@ future<caf::message> router::call(const std::shared_ptr<endpoint>& called, caf::
   } else {
     route(*called, std::move(letter));
   }
+  state->await(limit == no_time_limit ? std::nullopt : std::optional{timeout_},
+               [called, &codec] { return describe_call(*called, codec); });
   if (local_actor* caller = flow_.is_full(*called) ? local_actor::running_on(*this) : nullptr) {
     caller->pause_for(called);
   }

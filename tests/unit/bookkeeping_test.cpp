@@ -184,8 +184,8 @@ BOOST_AUTO_TEST_CASE(a_group_forms_of_those_who_came_in_order_of_position) {
   BOOST_TEST(!forming.is_complete());
   forming.remove(3);
   BOOST_TEST(forming.is_complete());
-  BOOST_TEST(forming.seats().seats_size() == 2);
-  forming.dismiss(forming.seats());
+  BOOST_TEST(forming.formed().participants_size() == 2);
+  forming.dismiss(forming.formed());
   BOOST_TEST(told == (trainer_list{0, 2}));
   BOOST_TEST(!forming.is_complete());
 }

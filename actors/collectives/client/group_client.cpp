@@ -66,7 +66,7 @@ group_options completed(const node& home, group_options options) {
   return options;
 }
 
-proto::Seat make_seat(node& home) {
+proto::Participant describe_self(node& home) {
   const collective_tuning& tuning = tuning_of(home);
   std::uint64_t host = home.id();
   for (const auto& [id, connection] : data_plane::of(home).member_links()) {
@@ -74,14 +74,14 @@ proto::Seat make_seat(node& home) {
       host = std::min(host, id);
     }
   }
-  proto::Seat seat;
-  *seat.mutable_member() = job_view::of(home).self();
-  seat.set_host(tuning.host != 0 ? tuning.host : host);
-  seat.set_star(home.options().topology == topology::star);
-  seat.set_ride_bytes(tuning.ride_bytes);
-  seat.set_local_chunk_bytes(tuning.local_chunk_bytes);
-  seat.set_remote_chunk_bytes(tuning.remote_chunk_bytes);
-  return seat;
+  proto::Participant participant;
+  *participant.mutable_member() = job_view::of(home).self();
+  participant.set_host(tuning.host != 0 ? tuning.host : host);
+  participant.set_star(home.options().topology == topology::star);
+  participant.set_ride_bytes(tuning.ride_bytes);
+  participant.set_local_chunk_bytes(tuning.local_chunk_bytes);
+  participant.set_remote_chunk_bytes(tuning.remote_chunk_bytes);
+  return participant;
 }
 
 group_engine::reports reports_to(const coordinator_actor& coordinator, node& home, int rank,
@@ -148,9 +148,9 @@ future<group> group_client::join(node& home, const Organiser& organiser, const g
   const duration limit =
       std::min(options.timeout.value_or(home.options().timeout), duration::max() - head_grace);
   message<proto::JoinGroup> request;
-  proto::Seat& seat = *request.body.mutable_seat() = make_seat(home);
-  *seat.mutable_actor() = address_of(home, client->actors_->member);
-  seat.set_box(client->engine_->box());
+  proto::Participant& participant = *request.body.mutable_participant() = describe_self(home);
+  *participant.mutable_actor() = address_of(home, client->actors_->member);
+  participant.set_box(client->engine_->box());
   request.body.mutable_ranks()->Add(options.ranks.begin(), options.ranks.end());
   request.body.set_position(position);
   request.body.set_name(options.name);
@@ -163,10 +163,10 @@ future<group> group_client::join(node& home, const Organiser& organiser, const g
     const proto::GroupFormed& formed = answer.value().body;
     node& here = *client->home_;
     client->members_ = job_ranks_of(formed);
-    const auto own = std::ranges::find_if(formed.seats(), [&](const proto::Seat& one) {
+    const auto own = std::ranges::find_if(formed.participants(), [&](const proto::Participant& one) {
       return one.member().node() == here.id() && one.box() == client->engine_->box();
     });
-    client->rank_ = static_cast<int>(own - formed.seats().begin());
+    client->rank_ = static_cast<int>(own - formed.participants().begin());
     client->generation_ = formed.generation();
     const auto& coordinator = client->actors_->coordinator =
         handle_at<coordinator_actor>(here, formed.coordinator());

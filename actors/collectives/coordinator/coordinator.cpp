@@ -51,20 +51,21 @@ public:
   coordinator_state(actor_context& self, proto::GroupFormed& formed)
       : self_{self}, next_{job_ranks_of(formed)} {
     *formed.mutable_coordinator() = address_of(self, own_handle<interface>(self));
-    if (formed.seats_size() > 1 && std::ranges::any_of(formed.seats(), &proto::Seat::star)) {
+    if (formed.participants_size() > 1 &&
+        std::ranges::any_of(formed.participants(), &proto::Participant::star)) {
       if (std::ranges::count(job_ranks_of(formed), self.node().rank()) > 0) {
         refuse("the job's head is the hub of a star, and cannot be a member of it too");
       }
       hub_ = group_engine::open(self);
       formed.set_hub_box(hub_->box());
-      hub_->start(formed, formed.seats_size(), std::nullopt,
+      hub_->start(formed, formed.participants_size(), std::nullopt,
                   {.gave_up = [this, post = self.mailbox()](const error& cause) {
                     post([this, cause] { break_group(cause.during("the hub")); });
                   }});
     }
     formed_ = formed;
-    for (int rank = 0; rank < formed_.seats_size(); ++rank) {
-      members_.emplace(rank, handle_at<group_member_actor>(self, formed_.seats(rank).actor()));
+    for (int rank = 0; rank < formed_.participants_size(); ++rank) {
+      members_.emplace(rank, handle_at<group_member_actor>(self, formed_.participants(rank).actor()));
       await_end_async(self, members_.at(rank))
           .then(
               self, [this, rank] { on_lost(rank, absence_of(rank)); },
@@ -97,7 +98,7 @@ public:
   }
 
 private:
-  [[nodiscard]] std::string who(int rank) const { return to_string(formed_.seats(rank).member()); }
+  [[nodiscard]] std::string who(int rank) const { return to_string(formed_.participants(rank).member()); }
 
   [[nodiscard]] error absence_of(int rank) const {
     return {errc::lost_peer, who(rank) + " has left the group"};
@@ -155,7 +156,7 @@ private:
       return;
     }
     inquiry_ = {.report = report, .askers = {asker}};
-    for (const int rank : ranks_in_queue(report.position().queue(), formed_.seats_size())) {
+    for (const int rank : ranks_in_queue(report.position().queue(), formed_.participants_size())) {
       if (const auto member = members_.find(rank); member != members_.end()) {
         ++inquiry_.unanswered;
         call_async(self_, member->second, message<proto::QueuePosition>{report.position()})
@@ -194,7 +195,7 @@ private:
       respond(error{errc::invalid_state, "this rank came too late, and was left out"});
       return;
     }
-    next_.add(request.position(), request.seat(), respond);
+    next_.add(request.position(), request.participant(), respond);
     self_.after(duration{request.timeout_nanoseconds()}, [this] {
       next_.stop_awaiting_all();
       form_next();
@@ -224,14 +225,14 @@ private:
 
 std::vector<int> job_ranks_of(const proto::GroupFormed& formed) {
   std::vector<int> ranks;
-  for (const proto::Seat& seat : formed.seats()) {
-    ranks.push_back(seat.member().rank());
+  for (const proto::Participant& participant : formed.participants()) {
+    ranks.push_back(participant.member().rank());
   }
   return ranks;
 }
 
 void found_group(node& head, pending_group& called, std::int64_t generation) {
-  proto::GroupFormed formed = called.seats();
+  proto::GroupFormed formed = called.formed();
   formed.set_generation(generation);
   called.dismiss(detail::attempt([&] {
     spawn<coordinator_state>(head, formed);

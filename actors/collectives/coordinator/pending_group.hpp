@@ -34,9 +34,9 @@ public:
   }
 
   /// The position must be awaited.
-  void add(int position, const proto::Seat& seat, responder<proto::GroupFormed> respond) {
+  void add(int position, const proto::Participant& participant, responder<proto::GroupFormed> respond) {
     awaited_.erase(position);
-    arrivals_.emplace(position, arrival{seat, std::move(respond)});
+    arrivals_.emplace(position, arrival{participant, std::move(respond)});
   }
 
   /// Goes on without a member, unless it has come.
@@ -50,12 +50,12 @@ public:
   }
 
   /// Those who have come, in order.
-  [[nodiscard]] proto::GroupFormed seats() const {
-    proto::GroupFormed formed;
+  [[nodiscard]] proto::GroupFormed formed() const {
+    proto::GroupFormed all;
     for (const auto& [position, arrived] : arrivals_) {
-      *formed.add_seats() = arrived.seat;
+      *all.add_participants() = arrived.participant;
     }
-    return formed;
+    return all;
   }
 
   /// Answers those who have come. Nobody is expected afterwards.
@@ -68,7 +68,7 @@ public:
 
 private:
   struct arrival {
-    proto::Seat seat;
+    proto::Participant participant;
     responder<proto::GroupFormed> respond;
   };
 

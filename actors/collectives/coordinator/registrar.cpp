@@ -54,7 +54,7 @@ private:
     if (group == groups_.end()) {
       group = open(request.name(), ranks, duration{request.timeout_nanoseconds()});
     }
-    group->called.add(request.position(), request.seat(), respond);
+    group->called.add(request.position(), request.participant(), respond);
     if (group->called.is_complete()) {
       found_group(self_, group->called, 0);
       close(group);

@@ -75,8 +75,8 @@ void group_engine::start(const proto::GroupFormed& formed, int rank, std::option
     return;
   }
   std::vector<chunk_transport::address> peers;
-  for (const proto::Seat& seat : formed_.seats()) {
-    peers.push_back({seat.member().node(), seat.box()});
+  for (const proto::Participant& participant : formed_.participants()) {
+    peers.push_back({participant.member().node(), participant.box()});
   }
   peers.push_back({formed_.coordinator().node(), formed_.hub_box()});
   transport_.emplace(data_plane::of(*home_), home_->id(), std::move(peers),
@@ -88,12 +88,12 @@ void group_engine::start(const proto::GroupFormed& formed, int rank, std::option
 
 participants group_engine::participants_of(queue_id id) const {
   std::vector<participants::member> members;
-  for (const int rank : ranks_in_queue(id, formed_.seats_size())) {
-    members.push_back({rank, formed_.seats(rank).member().rank(), formed_.seats(rank).host()});
+  for (const int rank : ranks_in_queue(id, formed_.participants_size())) {
+    members.push_back({rank, formed_.participants(rank).member().rank(), formed_.participants(rank).host()});
   }
-  const proto::Seat& first = formed_.seats(0);
+  const proto::Participant& first = formed_.participants(0);
   return {std::move(members),
-          formed_.hub_box() != 0 ? formed_.seats_size() : -1,
+          formed_.hub_box() != 0 ? formed_.participants_size() : -1,
           {first.ride_bytes(), first.local_chunk_bytes(), first.remote_chunk_bytes()}};
 }
 
@@ -120,8 +120,8 @@ void group_engine::submit(request& call) {
   }
   queue_id id = 0;
   if (call.partner >= 0) {
-    id = call.sending ? transfer_queue(rank_, call.partner, formed_.seats_size())
-                      : transfer_queue(call.partner, rank_, formed_.seats_size());
+    id = call.sending ? transfer_queue(rank_, call.partner, formed_.participants_size())
+                      : transfer_queue(call.partner, rank_, formed_.participants_size());
   }
   if (call.staging != nullptr) {
     call.staging->watch_gpu([id, engine = weak_from_this()] {
@@ -256,8 +256,8 @@ void group_engine::keep_waiting(const proto::QueuePosition& stalled) {
 }
 
 void group_engine::on_link_lost(std::uint64_t node, const error& cause) {
-  for (int rank = 0; rank < formed_.seats_size(); ++rank) {
-    if (formed_.seats(rank).member().node() == node) {
+  for (int rank = 0; rank < formed_.participants_size(); ++rank) {
+    if (formed_.participants(rank).member().node() == node) {
       lost_links_.emplace(rank, cause);
     }
   }
@@ -350,7 +350,7 @@ void group_engine::describe(proto::NodeStatus& status) const {
     const std::string activity =
         call != nullptr ? fmt::format("call {} of a group, {}", number, entry.calls.describe(call->call))
                         : "";
-    if (id == 0 && rank_ < formed_.seats_size()) {
+    if (id == 0 && rank_ < formed_.participants_size()) {
       proto::NodeStatus::Meeting& meeting = *status.add_meetings();
       meeting.set_key(fmt::format("group {}", formed_.coordinator().actor()));
       meeting.set_reached(static_cast<std::int64_t>(entry.calls.submitted()));
@@ -358,7 +358,7 @@ void group_engine::describe(proto::NodeStatus& status) const {
       meeting.set_activity(activity);
     } else if (call != nullptr) {
       proto::NodeStatus::Call& transfer = *status.add_calls();
-      transfer.set_rank(formed_.seats(call->partner).member().rank());
+      transfer.set_rank(formed_.participants(call->partner).member().rank());
       transfer.set_activity(activity);
     }
   }
@@ -384,7 +384,7 @@ void group_engine::observe(const parcel& received) {
   const auto seated = queue_for(head.queue).calls.members().members();
   const array payload = array::copy_of(payload_of(received));
   environment_->observer(
-      {rank_ < formed_.seats_size() ? fmt::format("group on rank {}", home_->rank()) : "hub",
+      {rank_ < formed_.participants_size() ? fmt::format("group on rank {}", home_->rank()) : "hub",
        head.sender < std::ssize(seated) ? seated[head.sender].job_rank : launcher_rank,
        &seen,
        {&payload, 1},
