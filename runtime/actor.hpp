@@ -47,6 +47,7 @@ public:
   open_call() = default;
   explicit open_call(actor_context& self);
 
+  /// Once the actor has ended, its outcome is the answer.
   void answer(caf::message content) const;
 
 private:
@@ -97,7 +98,7 @@ actor_recipe recipe_for(Arguments&&... arguments) {
 }  // namespace troupe
 
 template <class Reply>
-Reply unpack(caf::message content) {
+Reply unpack(caf::message&& content) {
   if constexpr (!std::is_void_v<Reply>) {
     if (!content.match_elements<Reply>()) {
       throw error{errc::invalid_argument,
@@ -245,9 +246,19 @@ template <class Reply>
   static_assert(std::is_same_v<Reply, detail::message_or_void<body>>,
                 "a reply is a troupe::message, or void");
   const deferred<body> call{self};
-  future<void> answered = reply.then(
-      self, [call](auto... value) { call.reply(std::move(value)...); },
-      [call](const error& failure) { call.fail(failure); });
+  // Not inside the actor, which may quit in the very turn that gives the reply.
+  future<void> answered = reply.then_result([call, claim = self.at_end([call] {
+    call.fail({errc::cancelled, "the actor has ended"});
+  })](result<Reply>&& outcome) {
+    claim();
+    if (!outcome) {
+      call.fail(outcome.failure());
+    } else if constexpr (std::is_void_v<Reply>) {
+      call.reply();
+    } else {
+      call.reply(std::move(outcome).value());
+    }
+  });
   if (meanwhile == other_messages::wait) {
     self.hold_until(std::move(answered));
   }

@@ -47,8 +47,8 @@ public:
   /// The same, for a timer that ends nobody's wait. A simulation that has only these left reports a deadlock.
   virtual std::function<void()> heartbeat(duration delay, task work) = 0;
 
-  /// Runs `work`, which must not throw, when the actor has ended and its state is about to be destroyed.
-  /// Calling the result cancels that.
+  /// Runs `work` when the actor has ended, even if its constructor has thrown. So `work` may not touch the
+  /// state, whose destructor is the place for that. It must not throw. Calling the result cancels it.
   virtual std::function<void()> at_end(task work) = 0;
 
   /// This actor's own generator. Its seed comes from the node's, so a simulation replays it.

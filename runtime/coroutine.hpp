@@ -14,12 +14,15 @@
 
 namespace troupe::detail {
 
-/// A coroutine belongs to the actor that has called it. If that ends first, the coroutine is destroyed where
-/// it waits, and what it waits for is cancelled.
+/// A coroutine belongs to the actor that has called it. If that ends first, or the coroutine's future is
+/// cancelled or times out, the coroutine is destroyed where it waits, and what it waits for is cancelled.
 template <class T>
 class coroutine_base {
 public:
-  coroutine_base() { state_->report_ignored_error_to(self_.mailbox()); }
+  coroutine_base() {
+    state_->report_ignored_error_to(self_.mailbox());
+    state_->note_actor(self_);
+  }
 
   ~coroutine_base() {
     if (outcome_) {  // Only now, when its variables have been destroyed.
@@ -52,7 +55,7 @@ public:
       pending_.then_result(self, [this, frame, keep_alive](result<U> outcome) {
         keep_alive();
         outcome_.emplace(std::move(outcome));
-        frame.resume();
+        waiting_.state_->ready() ? frame.destroy() : frame.resume();
       });
     }
 

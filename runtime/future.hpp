@@ -41,6 +41,19 @@ template <class Start>
   }
 }
 
+namespace detail {
+
+template <class T>
+[[nodiscard]] auto without_value(future<T> pending) {
+  if constexpr (std::is_void_v<T>) {
+    return pending;
+  } else {
+    return pending.then([](auto&&...) {});
+  }
+}
+
+}  // namespace detail
+
 /// The outcome of an operation that is under way. It can be taken once: by a thread with `get` or
 /// `get_result`, or by a function that is given to `then`, `then_result` or `on_ready`.
 ///
@@ -82,7 +95,8 @@ public:
   /// Like `get_result`, but throws the error.
   T get() { return get_result().value(); }
 
-  /// Fails with `errc::timed_out` unless it is ready within `limit`, in place of the node's usual timeout.
+  /// Fails with `errc::timed_out` unless it is ready within `limit`. That replaces the node's usual timeout,
+  /// also for the futures that this one waits for.
   future within(duration limit) && {
     state().limit(limit);
     return std::move(*this);
@@ -122,8 +136,8 @@ public:
       if constexpr (std::is_same_v<decltype(succeed()), decltype(recover())>) {
         return outcome ? succeed() : recover();
       } else {
-        const auto discard = [](auto&&...) {};
-        return outcome ? future_from(succeed).then(discard) : future_from(recover).then(discard);
+        return outcome ? detail::without_value(future_from(succeed))
+                       : detail::without_value(future_from(recover));
       }
     });
   }
@@ -134,9 +148,15 @@ public:
     auto next = successor<OnResult>(detail::loop_of(self));
     auto post = self.mailbox();
     next->report_ignored_error_to(post);
-    subscribe([post = std::move(post),
-               step = std::make_shared<detail::actor_step<T, OnResult>>(next, std::move(on_result))](
-                  const auto& done) { post([step, done] { step->run(done->take()); }); });
+    next->note_actor(self);
+    const auto step = std::make_shared<detail::actor_step<T, OnResult>>(next, std::move(on_result));
+    subscribe(
+        [post = std::move(post), step, claim = self.at_end([step] { step->abandon(); })](const auto& done) {
+          post([step, done, claim] {
+            claim();
+            step->run(done->take());
+          });
+        });
     return troupe::future{std::move(next)};
   }
 
@@ -245,15 +265,21 @@ struct future_access {
 };
 
 template <class T>
+void future_state<T>::follow(future<T> inner) {
+  future_state& source = future_access::state(inner);
+  const loop_guard guard{(loop() ? loop() : source.loop()).get()};
+  const auto target = heir_ && drop_out() ? std::move(heir_) : shared();
+  target->depend_on(source);
+  source.heir_ = target;
+  inner.on_ready([target](result<T> outcome) { target->complete(std::move(outcome)); });
+}
+
+template <class T>
 template <class Work>
 void future_state<T>::complete_with(Work&& work) {
   using returned = std::decay_t<std::invoke_result_t<Work>>;
   if constexpr (is_future<returned>) {
-    const result<void> started = attempt([&] {
-      future<T> inner = work();
-      depend_on(future_access::state(inner));
-      inner.on_ready([self = shared()](result<T> outcome) { self->complete(std::move(outcome)); });
-    });
+    const result<void> started = attempt([&] { follow(work()); });
     if (!started) {
       fail(started.failure());
     }
@@ -309,7 +335,7 @@ future<detail::list_of<T>> when_all(std::vector<future<T>> parts) {
         all->fail(outcome.failure());
         return;
       }
-      shared->outcomes[i] = std::move(outcome);
+      shared->outcomes[i].emplace(std::move(outcome));
       if (--shared->missing == 0) {
         finish();
       }
@@ -328,7 +354,7 @@ auto when_all(future<Types>... parts) {
   const auto values = std::make_shared<std::tuple<std::optional<detail::tuple_of<Types>>...>>();
   std::vector<future<void>> stored;
   const auto store = [&]<class T>(future<T>& part, auto& slot) {
-    stored.push_back(part.then_result([values, &slot](result<T> outcome) {
+    stored.push_back(part.then_result([values, &slot](result<T>&& outcome) {
       if constexpr (std::is_void_v<T>) {
         outcome.value();
         slot.emplace();

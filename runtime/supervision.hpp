@@ -39,7 +39,8 @@ struct spawn_request {
 };
 
 void offer(node& home, const std::string& type, const std::type_info& state, spawn_function start);
-[[nodiscard]] future<any_actor> spawn_on(node& home, int rank, const spawn_request& request);
+[[nodiscard]] future<any_actor> spawn_on(node& home, int rank, const spawn_request& request,
+                                         time_limit limit = time_limit::usual);
 
 /// `parent` may be null.
 void supervise(node& home, actor_context* parent, const std::string& name, spawn_request request,

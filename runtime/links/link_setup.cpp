@@ -147,7 +147,7 @@ proto::Greeting link_setup::answer(const proto::Greeting::Hello& hello) {
   // A guest that asks for tcp gets it, so that `troupe status` can reach any job from any host.
   const auto asked = static_cast<lane_choice>(hello.lane());
   const bool must_share = asked == lane_choice::shm || (node_.job.lane == lane_choice::shm &&
-                                                        !(hello.guest() && asked == lane_choice::tcp));
+                                                        (!hello.guest() || asked != lane_choice::tcp));
   if (must_share && !parts_.shared) {
     refuse("the shm lane was asked for, but {} and {} cannot share memory", to_string(hello.member()),
            to_string(welcome.member()));

@@ -84,7 +84,7 @@ result<void> link_table::check_may_link(const proto::Member& peer, bool is_guest
   if (banned_.contains(peer.node()) || (earlier != nullptr && !earlier->is_guest())) {
     return make_error(errc::lost_peer, "{} has had a link to this node before", to_string(peer));
   }
-  if (earlier != nullptr && !(is_guest_calling && earlier->terms().role == link_role::acceptor)) {
+  if (earlier != nullptr && (!is_guest_calling || earlier->terms().role != link_role::acceptor)) {
     return make_error(errc::invalid_state, "{} and {} have dialled each other", to_string(peer),
                       to_string(self_));
   }

@@ -1,7 +1,10 @@
 #include <troupe/messages/text/fail.hpp>
+#include <troupe/runtime/actor_context.hpp>
 #include <troupe/runtime/loop/environment.hpp>
 #include <troupe/runtime/loop/future_state.hpp>
 #include <troupe/runtime/loop/interruption.hpp>
+
+#include <algorithm>
 
 namespace troupe {
 
@@ -49,11 +52,22 @@ result<void> future_core::wait() {
     return allowed;
   }
   const loop_guard guard{loop_.get()};
+  if (const actor_context* caller = running_actor(); caller != nullptr && needs(*caller)) {
+    return error{errc::invalid_state,
+                 "an actor would block on a future that only it can complete; use then()"};
+  }
   mark_taken();
   if (!ready_ && !interruption::wait_until(*loop_, [this] { return ready_; })) {
     return interruption::failure();
   }
   return ready_ ? result<void>{} : error{errc::cancelled, "the node has crashed"};
+}
+
+bool future_core::needs(const actor_context& actor) const {
+  return !ready_ && (actor_ == &actor || std::ranges::any_of(sources_, [&](const auto& source) {
+                       const auto pending = source.lock();
+                       return pending && pending->needs(actor);
+                     }));
 }
 
 void future_core::fail(const error& failure) {
@@ -110,6 +124,15 @@ void future_core::settle(const std::function<void()>& store) {
   }
 }
 
+bool future_core::drop_out() {
+  if (ready_ || limit_ == limit_kind::own) {
+    return false;
+  }
+  callback_ = nullptr;
+  settle([] {});
+  return true;
+}
+
 void future_core::mark_taken() {
   interest_ = interest::taken;
   if (taken_flag_) {
@@ -145,7 +168,7 @@ void future_core::await(std::optional<duration> limit, std::function<std::string
   }
   activity_ = std::move(activity);
   if (limit) {
-    start_timer({loop_->now(), *limit}, true);
+    start_timer(*limit);
   }
 }
 
@@ -161,7 +184,9 @@ void future_core::remind_of(std::string what) {
 void future_core::limit(duration limit) {
   const loop_guard guard{loop_.get()};
   if (!ready_) {
-    impose({loop_->now(), limit});
+    inherit_limit();
+    limit_ = limit_kind::own;
+    start_timer(limit);
   }
 }
 
@@ -174,8 +199,8 @@ void future_core::depend_on(future_core& source) {
     std::erase_if(sources_, [](const auto& earlier) { return earlier.expired(); });
   }
   sources_.push_back(source.weak_from_this());
-  if (imposed_) {
-    impose(*imposed_);
+  if (limit_ != limit_kind::usual && !ready_) {
+    source.inherit_limit();
   }
 }
 
@@ -186,38 +211,44 @@ void future_core::succeed(future_core& source) {
   }
 }
 
-void future_core::impose(const time_limit& limit) {
-  if (ready_) {
+void future_core::inherit_limit() {
+  if (ready_ || limit_ != limit_kind::usual) {
     return;
   }
-  imposed_ = limit;
+  limit_ = limit_kind::inherited;
+  stop_timer();
   for (const auto& source : sources_) {
     if (const auto pending = source.lock()) {
-      pending->impose(limit);
+      pending->inherit_limit();
     }
   }
-  start_timer(limit, false);
 }
 
-void future_core::time_out(duration length) {
+error future_core::time_out(duration length) {
+  std::optional<error> cause;
   for (const auto& source : std::vector{sources_}) {  // They go first, because their errors say more.
-    if (const auto pending = source.lock(); pending && imposed_ && !pending->ready_) {
-      pending->time_out(length);
+    if (const auto pending = source.lock(); pending && limit_ != limit_kind::usual && !pending->ready_) {
+      const error late = pending->time_out(length);
+      cause = cause.value_or(late);
     }
   }
-  const error late =
-      make_error(errc::timed_out, "no answer within {:g} s", std::chrono::duration<double>{length}.count());
+  const error late = cause.value_or(
+      make_error(errc::timed_out, "no answer within {:g} s", std::chrono::duration<double>{length}.count()));
   fail(activity_ ? late.during(activity_()) : late);
+  return failure_.value_or(late);
 }
 
-void future_core::start_timer(const time_limit& limit, bool is_backstop) {
+void future_core::stop_timer() {
   if (timer_) {
-    loop_->loop().cancel(*timer_);
+    loop_->loop().cancel(*std::exchange(timer_, std::nullopt));
   }
+}
+
+void future_core::start_timer(duration length) {
+  stop_timer();
   timer_ = loop_->after(
-      limit.length - (loop_->now() - limit.start),
-      [self = shared_from_this(), limit] { self->time_out(limit.length); },
-      is_backstop ? event_loop::timer_kind::backstop : event_loop::timer_kind::ordinary);
+      length, [self = shared_from_this(), length] { self->time_out(length); },
+      limit_ == limit_kind::own ? event_loop::timer_kind::ordinary : event_loop::timer_kind::backstop);
 }
 
 }  // namespace detail

@@ -17,6 +17,7 @@
 
 namespace troupe {
 
+class actor_context;
 class environment;
 class node;
 
@@ -100,7 +101,8 @@ public:
   /// another.
   void await(std::optional<duration> limit, std::function<std::string()> activity);
 
-  /// Replaces the time limit, also of the futures that this one depends on.
+  /// Replaces the time limit. The futures that this one depends on lose theirs, unless it came from this
+  /// function.
   void limit(duration limit);
 
   /// Logs a warning if there is no outcome after a few seconds.
@@ -115,6 +117,9 @@ public:
   /// For a new future. If it fails and is dropped untaken, in either order, that actor throws the error.
   void report_ignored_error_to(mailbox post) { report_to_ = std::move(post); }
 
+  /// Only that actor can complete it, which therefore may not block on it.
+  void note_actor(const actor_context& needed) noexcept { actor_ = &needed; }
+
   /// Its `future` has gone.
   void drop() noexcept;
 
@@ -127,6 +132,9 @@ protected:
   /// Calls `store` and announces the outcome, unless there is one already.
   void settle(const std::function<void()>& store);
 
+  /// Ends with no outcome and tells nobody, unless it has an outcome or a time limit of its own.
+  [[nodiscard]] bool drop_out();
+
   std::optional<error> failure_;
 
 private:
@@ -134,16 +142,21 @@ private:
 
   enum class interest : std::uint8_t { held, taken, dropped };
 
-  struct time_limit {
-    time_point start;
-    duration length;
+  enum class limit_kind : std::uint8_t {
+    usual,      ///< The default, if it has one.
+    inherited,  ///< A future that depends on it has one.
+    own,
   };
 
   void mark_taken();
   void report_if_ignored();
-  void impose(const time_limit& limit);
-  void time_out(duration length);
-  void start_timer(const time_limit& limit, bool is_backstop);
+  [[nodiscard]] bool needs(const actor_context& actor) const;
+  void inherit_limit();
+  void stop_timer();
+  void start_timer(duration length);
+
+  /// Gives its error.
+  error time_out(duration length);
 
   std::shared_ptr<environment> loop_;
   bool ready_ = false;
@@ -154,7 +167,8 @@ private:
   std::shared_ptr<bool> taken_flag_;
   std::optional<timer> timer_;
   std::optional<timer> reminder_;
-  std::optional<time_limit> imposed_;
+  limit_kind limit_ = limit_kind::usual;
+  const actor_context* actor_ = nullptr;
   std::vector<std::weak_ptr<future_core>> sources_;
 };
 
@@ -179,7 +193,12 @@ public:
   result<T> take() { return outcome_ ? std::move(*outcome_) : result<T>{failure_.value()}; }
 
 private:
+  /// Takes the outcome of `inner`. In a loop whose every round returns the next one's future, the rounds in
+  /// between drop out, so that neither memory nor the stack grows.
+  void follow(future<T> inner);
+
   std::optional<result<T>> outcome_;
+  std::shared_ptr<future_state> heir_;  // The state that follows this one, and is all that waits for it.
 };
 
 template <class Returned>
@@ -205,7 +224,7 @@ using state_after = future_state<value_in<std::invoke_result_t<OnResult&, result
 /// A function of a `result<T>` that throws its error, or gives its value to `function`.
 template <class T, class Function>
 auto on_success(Function function) {
-  return [function = std::move(function)](result<T> outcome) mutable {
+  return [function = std::move(function)](result<T>&& outcome) mutable {
     if constexpr (std::is_void_v<T>) {
       outcome.value();
       return function();
@@ -236,28 +255,30 @@ public:
   actor_step(std::shared_ptr<state_after<T, OnResult>> next, OnResult on_result)
       : next_{std::move(next)}, on_result_{std::move(on_result)} {}
 
-  ~actor_step() {
-    if (next_) {
-      next_->abandon("the actor that was to go on has ended");
-    }
+  /// Lets go of the function, and of all that it has captured.
+  void abandon() {
+    on_result_.reset();
+    std::exchange(next_, nullptr)->abandon("the actor that was to go on has ended");
   }
-
-  actor_step(const actor_step&) = delete;
-  actor_step& operator=(const actor_step&) = delete;
 
   /// Throws an error that nobody else would see, so that the actor takes no further message.
   void run(result<T> outcome) {
     const auto next = std::exchange(next_, nullptr);
-    auto returned = attempt([&] { return on_result_(std::move(outcome)); });
+    const bool is_unwanted = outcome && next->ready();
+    auto returned = attempt([&] {
+      return on_result_.value()(
+          is_unwanted ? result<T>{error{errc::cancelled, "its chain has been cancelled, or has timed out"}}
+                      : std::move(outcome));
+    });
     if (!returned && next->claim_ignored_error()) {
-      throw returned.failure();
+      throw error{returned.failure()};
     }
     next->complete_with([&] { return std::move(returned).value(); });
   }
 
 private:
   std::shared_ptr<state_after<T, OnResult>> next_;
-  OnResult on_result_;
+  std::optional<OnResult> on_result_;
 };
 
 }  // namespace detail

@@ -31,6 +31,7 @@ future<caf::message> call(node& home, const any_actor& receiver, caf::message co
                           time_limit limit) {
   for (bool may_block = environment::held() == nullptr;; may_block = false) {
     future<void> room;
+    local_actor* caller = nullptr;
     {
       const node_access core{home};
       if (core->has_left()) {
@@ -43,8 +44,17 @@ future<caf::message> call(node& home, const any_actor& receiver, caf::message co
         return messaging.call(called, std::move(content), *type.request, limit);
       }
       room = messaging.flow().await_room(called);
+      caller = local_actor::running_on(messaging);
+      if (caller != nullptr) {
+        caller->note_blocked_on(called);
+      }
     }
-    if (const result<void> waited = room.get_result(); !waited) {
+    const result<void> waited = room.get_result();
+    if (caller != nullptr) {
+      const node_lock lock{home};
+      caller->note_blocked_on(nullptr);
+    }
+    if (!waited) {
       return ready_future<caf::message>(waited.failure());
     }
   }
@@ -54,9 +64,16 @@ future<void> await_end(node& home, const any_actor& watched) {
   return future_from([&] {
     const node_access core{home};
     const auto state = std::make_shared<future_state<void>>(core->loop());
-    core->messaging().actors().endpoint_of(watched)->watch(
-        [state](const result<void>& outcome) { state->complete(outcome); });
-    return future{state};
+    const std::shared_ptr<endpoint> target = core->messaging().actors().endpoint_of(watched);
+    state->await(std::nullopt, [label = target->label()] { return "waiting for " + label + " to end"; });
+    const std::uint64_t ticket =
+        target->watch([state](const result<void>& outcome) { state->complete(outcome); });
+    return future{state}.then_result([weak = std::weak_ptr{target}, ticket](result<void> outcome) {
+      if (const auto alive = weak.lock()) {  // After a cancellation or a time limit.
+        alive->unwatch(ticket);
+      }
+      return outcome;
+    });
   });
 }
 

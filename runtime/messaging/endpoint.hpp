@@ -53,6 +53,9 @@ public:
   /// False while it finds out what `receiver` is. It then tells the router.
   [[nodiscard]] virtual bool knows_receiver() { return true; }
 
+  /// Before a call that must keep its order. A name that had no receiver finds out whether it has one now.
+  virtual void check_receiver() {}
+
   /// Null while the actor lives.
   [[nodiscard]] const result<void>* outcome() const noexcept { return outcome_ ? &*outcome_ : nullptr; }
 

@@ -53,9 +53,12 @@ public:
     set_error_handler([](caf::error&) {});
     set_down_handler([](caf::down_msg&) {});
     set_exception_handler([this](std::exception_ptr& thrown) {
-      const error failure = error::from(thrown).during(owner_.label() + " failed");
+      const detail::loop_guard guard{loop_.get()};
+      // If it was told to end, that is why its blocking call has failed.
+      const error failure =
+          owner_.end_cause_.value_or(error::from(thrown)).during(owner_.label() + " failed");
       owner_.planned_outcome_ = failure;
-      answer_by_ending();
+      std::tie(fatal_caller_, fatal_call_) = answer_by_ending();
       return reject(failure);
     });
   }
@@ -67,6 +70,18 @@ public:
     if (owner_.handle_) {
       fail_state_ = to_exit_reason(owner_.on_exit(fail_state_));
     }
+  }
+
+  /// With the loop lock, so that no new monitor comes between the news of its end and its last handle.
+  bool cleanup(caf::error&& reason, caf::execution_unit* context) override {
+    const detail::loop_guard guard{loop_.get()};
+    const bool is_first = event_based_actor::cleanup(std::move(reason), context);
+    if (fatal_caller_) {  // Its call may have come by way of another actor, and so not have ended with this
+                          // one.
+      troupe::bounce(std::exchange(fatal_caller_, nullptr), fatal_call_,
+                     owner_.planned_outcome_.value().failure());
+    }
+    return is_first;
   }
 
   using event_based_actor::enqueue;
@@ -84,7 +99,7 @@ public:
       cleanup(caf::exit_reason::kill, context);
       return done;
     }
-    if (owner_.paused_for_) {
+    if (owner_.paused_for_ && !owner_.has_thread_) {
       owner_.parked_ = true;
       return awaiting_message;
     }
@@ -107,16 +122,20 @@ public:
 
   caf::invoke_message_result consume(caf::mailbox_element& letter) override {
     const caf::type_erased_tuple& content = letter.content();
-    if (owner_.holds_ > 0 && !content.match_elements<actor_task>() &&
-        !content.match_elements<caf::exit_msg>()) {
+    if (content.match_elements<caf::exit_msg>()) {
+      // CAF unlinks with the mutexes of both actors, which must not be held while waiting for the loop lock.
+      const detail::loop_guard guard{loop_.get()};
+      return event_based_actor::consume(letter);
+    }
+    if (owner_.holds_ > 0 && !content.match_elements<actor_task>()) {
       return caf::invoke_message_result::skipped;
     }
     if (!is_traced_) {
-      return event_based_actor::consume(letter);
+      return handle(letter);
     }
     std::string name = describe(content);
     const time_point start = loop_->now();
-    const caf::invoke_message_result outcome = event_based_actor::consume(letter);
+    const caf::invoke_message_result outcome = handle(letter);
     const detail::loop_guard guard{loop_.get()};
     if (loop_->recorder != nullptr) {
       const std::string row =
@@ -134,6 +153,17 @@ public:
   caf::behavior behavior;
 
 private:
+  caf::invoke_message_result handle(caf::mailbox_element& letter) {
+    owner_.has_deferred_ = false;
+    const caf::invoke_message_result outcome = event_based_actor::consume(letter);
+    // A reply would have taken the sender.
+    if (letter.sender && letter.mid.is_request() && !owner_.has_deferred_) {
+      troupe::bounce(letter.sender, letter.mid,
+                     {errc::invalid_state, owner_.label() + " returned `later` without making a deferred"});
+    }
+    return outcome;
+  }
+
   resume_result take_turn(caf::execution_unit* context, std::size_t max_messages) {
     {
       const detail::loop_guard guard{loop_.get()};
@@ -155,13 +185,13 @@ private:
 
   /// A call fails when its actor ends. A reply would come before that, and a caller who then used the actor's
   /// name would find it still there. A plain CAF actor's request needs the reply.
-  void answer_by_ending() {
+  std::pair<detail::any_actor, caf::message_id> answer_by_ending() {
     caf::mailbox_element* call = current_mailbox_element();
     if (call != nullptr && call->sender &&
         actor_address::from_caf(0, call->sender->id()).actor == actor_address::answers) {
-      call->mid = caf::make_message_id();
-      call->sender = nullptr;
+      return {std::exchange(call->sender, nullptr), std::exchange(call->mid, caf::make_message_id())};
     }
+    return {};
   }
 
   caf::result<caf::message> on_unmatched(caf::message_view& unmatched) {
@@ -171,6 +201,8 @@ private:
     } else if (content.match_elements<troupe::message<proto::Stop>>()) {
       owner_.quit({});
       answer_by_ending();
+    } else if (content.match_elements<troupe::message<proto::Ping>>()) {
+      return caf::message{};
     } else if (content.match_elements<undecodable>()) {
       return reject(content.get_as<undecodable>(0).reason);
     } else {
@@ -184,6 +216,8 @@ private:
   troupe::local_actor& owner_;
   std::shared_ptr<environment> loop_;
   bool is_traced_ = false;
+  detail::any_actor fatal_caller_;  // Of the call whose handler has thrown.
+  caf::message_id fatal_call_;
 };
 
 local_actor::local_actor(router& owner, actor_address address, const detail::actor_recipe& recipe,
@@ -208,11 +242,11 @@ actor_context* detail::running_actor() noexcept {
 
 template <class Work>
 auto local_actor::from_anywhere(Work work) {
-  return [loop = std::weak_ptr{owner().loop()}, self = weak(), work = std::move(work)](auto... arguments) {
+  return [loop = std::weak_ptr{owner().loop()}, self = weak(), work = std::move(work)](auto&&... arguments) {
     const auto alive = loop.lock();
     const detail::loop_guard guard{alive.get()};
     if (const auto actor = self.lock()) {
-      work(*actor, std::move(arguments)...);
+      work(*actor, std::forward<decltype(arguments)>(arguments)...);
     }
   };
 }
@@ -309,7 +343,7 @@ std::function<void()> local_actor::start_timer(duration delay, task work, event_
 
 std::function<void()> local_actor::at_end(task work) {
   const detail::loop_guard guard{owner().loop().get()};
-  last_tasks_.emplace(++last_ticket_, std::move(work));
+  last_tasks_.emplace_hint(last_tasks_.end(), ++last_ticket_, std::move(work));
   return from_anywhere([ticket = last_ticket_](local_actor& actor) { actor.last_tasks_.erase(ticket); });
 }
 
@@ -325,6 +359,9 @@ void local_actor::quit(result<void> outcome) {
 }
 
 void local_actor::finish(result<void> outcome) {
+  if (has_thread_ && !outcome) {
+    end_cause_ = outcome.failure();
+  }
   finishing_ = true;
   resume();
   post([this, outcome = std::move(outcome)] { quit(outcome); });
@@ -346,6 +383,12 @@ void local_actor::resume() {
   }
 }
 
+void local_actor::run_last_tasks() {
+  while (!last_tasks_.empty()) {
+    last_tasks_.extract(std::prev(last_tasks_.end())).mapped()();
+  }
+}
+
 result<void> local_actor::on_exit(const caf::error& reason) {
   finishing_ = true;
   resume();
@@ -360,7 +403,7 @@ result<void> local_actor::on_exit(const caf::error& reason) {
   planned_outcome_ = outcome;
 
   // The failures of Troupe's own actors reach their clients, and that of a constructor its caller.
-  const bool has_failed = !outcome && !owner().actors().closing();
+  const bool has_failed = !outcome && !owner().actors().closing() && !owner().loop()->halted();
   const bool may_go_unseen = has_failed && !is_built_in_ && state_ != nullptr;
   const actor_turn turn{*this};
   node().log(may_go_unseen                                               ? log_level::warning
@@ -368,16 +411,17 @@ result<void> local_actor::on_exit(const caf::error& reason) {
                                                                          : log_level::debug,
              outcome ? "ended" : outcome.failure().what());
   owner().end(*this, outcome);
-  while (!last_tasks_.empty()) {
-    last_tasks_.extract(std::prev(last_tasks_.end())).mapped()();
-  }
+  run_last_tasks();
   state_.reset();
+  run_last_tasks();
   return outcome;
 }
 
 struct detail::open_call::state {
-  ~state() {
-    // In a later task: if an exception is unwinding the handler, its text should reach the caller first.
+  ~state() { fail(); }
+
+  // In a later task: if an exception is unwinding the handler, its text should reach the caller first.
+  void fail() {
     if (const auto alive = loop.lock(); alive && reply_to && id.is_request()) {
       const loop_guard guard{alive.get()};
       alive->loop().post([to = std::move(reply_to), request = id, actor = actor] {
@@ -403,11 +447,16 @@ detail::open_call::open_call(actor_context& self) {
   if (letter == nullptr || letter->content().match_elements<actor_task>()) {
     fail(errc::invalid_state, "a deferred can be made only in the handler of a message");
   }
+  actor.has_deferred_ = true;
   state_ =
       std::make_shared<state>(actor.owner().loop(), actor.shared_from_this(), letter->sender, letter->mid);
 }
 
 void detail::open_call::answer(caf::message content) const {
+  if (state_ && state_->actor->outcome() != nullptr) {
+    state_->fail();
+    return;
+  }
   const any_actor to = state_ ? std::exchange(state_->reply_to, nullptr) : nullptr;
   // As in CAF, the result of a message that is no request goes back as a message, unless it is empty.
   if (to && (state_->id.is_request() || !content.empty())) {

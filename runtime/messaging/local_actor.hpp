@@ -28,6 +28,9 @@ public:
 
   /// Gives the actor no message until `congested` has room. An actor that has a thread waits there instead.
   void pause_for(const std::shared_ptr<endpoint>& congested);
+
+  /// Says where its thread waits for room, or with null that it no longer does.
+  void note_blocked_on(std::shared_ptr<endpoint> congested) { paused_for_ = std::move(congested); }
   [[nodiscard]] const endpoint* paused_for() const noexcept { return paused_for_.get(); }
 
   /// Whether it has handled all its messages.
@@ -71,6 +74,7 @@ private:
   std::function<void()> start_timer(duration delay, task work, event_loop::timer_kind kind);
   void post(task work);
   void resume();
+  void run_last_tasks();
 
   /// Gives the actor's outcome. `reason` is CAF's, in case a link or an exit message has ended it.
   result<void> on_exit(const caf::error& reason);
@@ -82,6 +86,8 @@ private:
   bool has_thread_;
   environment::offloader thread_;
   std::optional<result<void>> planned_outcome_;
+  std::optional<error> end_cause_;
+  bool has_deferred_ = false;  // In the handler that is running.
   std::map<std::uint64_t, event_loop::timer> timers_;
   std::map<std::uint64_t, task> last_tasks_;
   std::uint64_t last_ticket_ = 0;  // Of those two.

@@ -12,6 +12,15 @@
 namespace troupe {
 namespace {
 
+/// Membership answers in order. So when this is ready, the node has heard if `name` was given before.
+future<void> catch_up_on(node& home, const std::string& name) {
+  message<proto::Lookup> request;
+  request.body.set_name(name);
+  request.body.set_at_once(true);
+  return call_async(home, membership_of(home), std::move(request), no_time_limit)
+      .then_result([](const result<message<proto::Publish>>&) {});
+}
+
 /// Passes messages to the actor that has the name, and holds them while there is none.
 class named_endpoint final : public endpoint {
 public:
@@ -35,7 +44,14 @@ public:
     if (state_ == state::unknown) {
       look_up(state::asking);
     }
-    return state_ != state::asking;
+    return state_ == state::waiting ? checks_ == 0 : state_ != state::asking;
+  }
+
+  void check_receiver() override {
+    if (state_ == state::asking || state_ == state::waiting) {
+      ++checks_;
+      check_again();
+    }
   }
 
   void deliver(caf::mailbox_element_ptr& letter) override {
@@ -64,7 +80,21 @@ private:
     asking,   // Membership answers at once.
     waiting,  // Nobody has the name. Membership answers when that changes.
     found,
+    ended,  // Only while it fails the calls that have waited.
   };
+
+  void check_again() {
+    // The answer that is on its way may say that nobody has the name. The lookup that waits comes after it.
+    catch_up_on(owner().public_node(), name_)
+        .on_ready([this, keep = shared_from_this(), was = state_](const result<void>&) {
+          if (was == state::asking && state_ == state::waiting) {
+            check_again();
+          } else {
+            --checks_;
+            owner().on_receiver_known();
+          }
+        });
+  }
 
   void look_up(state next) {
     state_ = next;
@@ -106,7 +136,7 @@ private:
 
   /// The name may be given again later, so this endpoint itself never ends.
   void give_up(const result<void>& outcome) {
-    state_ = state::waiting;
+    state_ = state::ended;
     owner().on_receiver_known();  // The calls that have waited for this lookup are held now.
     state_ = state::unknown;
     reminder_.reset();
@@ -119,6 +149,7 @@ private:
   std::string name_;
   std::optional<int> rank_;
   state state_ = state::unknown;
+  int checks_ = 0;  // Calls that wait to learn whether the name had been given when they were made.
   std::shared_ptr<endpoint> holder_;
   actor_address stale_;
   std::vector<caf::mailbox_element_ptr> held_;
@@ -190,7 +221,11 @@ future<void> detail::give_name(node& home, const any_actor& named, const std::st
       claim.end(outcome);
     }
   });
-  return published;
+  if (!core->names().is_in_use(name)) {
+    return published;
+  }
+  // The calls that have waited here for the name go before any that the giver makes next.
+  return published.then([&own = core->handle(), name] { return catch_up_on(own, name); });
 }
 
 detail::any_actor detail::find(node& home, const std::string& name, std::optional<int> rank,

@@ -32,6 +32,7 @@ public:
 
   /// `rank` is set if only that rank can give the name.
   [[nodiscard]] detail::any_actor find(const std::string& name, std::optional<int> rank);
+  [[nodiscard]] bool is_in_use(const std::string& name) const { return handles_.contains(name); }
   [[nodiscard]] std::uint64_t next_claim() noexcept { return ++claims_; }
 
 private:

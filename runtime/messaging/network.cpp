@@ -92,6 +92,9 @@ public:
       }
     }
     proxies().erase(gone.id);
+    for (auto& [actor, watchers] : monitors_) {
+      watchers.erase(node);
+    }
     std::vector<plain_request> unanswered;
     std::erase_if(plain_requests_, [&](const auto& entry) {
       return entry.second.node == node && (unanswered.push_back(entry.second), true);

@@ -61,7 +61,12 @@ public:
       : relay{config, owner}, forward_{std::move(forward)} {}
 
 private:
-  void take(caf::mailbox_element_ptr letter) override { forward_(*letter); }
+  // After an exception, CAF's network layer would hold back all later messages.
+  void take(caf::mailbox_element_ptr letter) override {
+    if (const result<void> taken = detail::attempt([&] { forward_(*letter); }); !taken) {
+      owner_.loop()->warn(taken.failure().during("a function given to on_ready has thrown").what());
+    }
+  }
 
   std::function<void(caf::mailbox_element&)> forward_;
 };
@@ -187,6 +192,9 @@ caf::error reject(const error& failure) {
 error from_caf(const caf::error& failure) {
   if (failure && failure.category() == error_category && failure.context().match_elements<std::string>()) {
     return {static_cast<errc>(failure.code()), failure.context().get_as<std::string>(0)};
+  }
+  if (failure == caf::sec::request_receiver_down) {
+    return {errc::lost_peer, "the actor has ended"};
   }
   const bool is_late = failure == caf::sec::request_timeout;
   std::string text = to_string(failure);

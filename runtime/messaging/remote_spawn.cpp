@@ -18,6 +18,47 @@ void tie_to_supervisor(node& home, const detail::any_actor& child, std::uint64_t
   actors.endpoint_of(child)->watch([owner, ticket](const result<void>&) { owner->unwatch(ticket); });
 }
 
+std::string awaited_offer(int rank, const std::string& type) {
+  return fmt::format("rank {} to call offer<{}>", rank, type);
+}
+
+/// The members of a group that are still starting. They end if one cannot, since they may be waiting for it.
+class group_start : public std::enable_shared_from_this<group_start> {
+public:
+  void add(const detail::any_actor& member) {
+    starting_.push_back(member);
+    if (cause_) {
+      give_up(*cause_);
+    }
+  }
+
+  /// For members that have been made, and may still hold their messages.
+  void follow(node& home) {
+    for (const detail::any_actor& member : std::vector{starting_}) {
+      call_async(home, caf::actor_cast<actor<takes<proto::Ping>>>(member), message<proto::Ping>{},
+                 no_time_limit)
+          .on_ready([self = shared_from_this(), member](const result<void>& started) {
+            std::erase(self->starting_, member);
+            if (!started) {
+              self->give_up(started.failure());
+            }
+          });
+    }
+  }
+
+  void give_up(const error& failure) {
+    cause_ = cause_.value_or(failure);
+    const caf::exit_msg order{nullptr, reject(cause_->during("its group could not start"))};
+    for (const detail::any_actor& member : std::exchange(starting_, {})) {  // A `stop` would be held.
+      member->enqueue(nullptr, caf::make_message_id(), caf::make_message(order), nullptr);
+    }
+  }
+
+private:
+  std::vector<detail::any_actor> starting_;
+  std::optional<error> cause_;
+};
+
 }  // namespace
 
 void detail::offer(node& home, const std::string& type, const std::type_info& state, spawn_function start) {
@@ -34,7 +75,8 @@ void detail::offer(node& home, const std::string& type, const std::type_info& st
       });
 }
 
-future<detail::any_actor> detail::spawn_on(node& home, int rank, const spawn_request& request) {
+future<detail::any_actor> detail::spawn_on(node& home, int rank, const spawn_request& request,
+                                           time_limit limit) {
   const node_access core{home};
   const result<std::uint64_t> host = core->job().node_of_rank(rank);
   if (!host) {
@@ -49,8 +91,8 @@ future<detail::any_actor> detail::spawn_on(node& home, int rank, const spawn_req
     spawn.body.mutable_ranks()->Add(request.place->ranks.begin(), request.place->ranks.end());
     spawn.body.set_group(request.place->group);
   }
-  return call_async(home, agent_on(home, host.value()), std::move(spawn))
-      .waiting_for(fmt::format("rank {} to call offer<{}>", rank, request.type))
+  return call_async(home, agent_on(home, host.value()), std::move(spawn), limit)
+      .waiting_for(awaited_offer(rank, request.type))
       .then([&own = core->handle(), codecs = request.codecs](const message<proto::ActorAddress>& started) {
         return handle_at(own, started.body, codecs);
       });
@@ -60,35 +102,25 @@ future<std::vector<detail::any_actor>> detail::spawn_group(node& home, const std
                                                            spawn_request request) {
   const node_access core{home};
   request.place = {0, ranks, fmt::format("{:016x}", home.random_number())};
-  // Those that have started are stopped at the first failure, and those that start later at once.
-  struct attempt_state {
-    std::vector<any_actor> started;
-    bool has_failed = false;
-  };
-  const auto state = std::make_shared<attempt_state>();
-  const auto stop_if_failed = [state] {
-    for (; state->has_failed && !state->started.empty(); state->started.pop_back()) {
-      // Unlike `stop`, this reaches a member that holds its messages until the others are there.
-      state->started.back()->enqueue(
-          nullptr, caf::make_message_id(),
-          caf::make_message(caf::exit_msg{
-              nullptr, reject({errc::cancelled, "another member of its group could not start"})}),
-          nullptr);
-    }
-  };
+  const auto start = std::make_shared<group_start>();
   std::vector<future<any_actor>> members;
   for (const int rank : ranks) {
-    members.push_back(spawn_on(home, rank, request).then([state, stop_if_failed](any_actor member) {
-      state->started.push_back(member);
-      stop_if_failed();
-      return member;
-    }));
+    // The time limit is on a future apart, so that a member that starts too late is still heard of.
+    const promise<any_actor> answer{home};
+    answer.set_default_limit(home.options().timeout,
+                             [text = "waiting for " + awaited_offer(rank, request.type)] { return text; });
+    members.push_back(answer.get_future());
+    spawn_on(home, rank, request, no_time_limit).on_ready([start, answer](result<any_actor> member) {
+      if (member) {
+        start->add(member.value());
+      }
+      answer.complete(std::move(member));
+    });
     ++request.place->index;
   }
   return when_all(std::move(members))
-      .then_result([state, stop_if_failed](result<std::vector<any_actor>> all) {
-        state->has_failed = !all;
-        stop_if_failed();
+      .then_result([start, &own = core->handle()](result<std::vector<any_actor>> all) {
+        all ? start->follow(own) : start->give_up(all.failure());
         return all;
       });
 }

@@ -31,7 +31,7 @@ router::router(std::shared_ptr<environment> loop, caf_host& caf, node& public_no
       answer_relay_{make_relay(*this, actor_address{0, actor_address::answers}.caf_id(),
                                std::bind_front(&router::on_answer, this))},
       sender_rank_{self.rank()} {
-  codecs_.learn(detail::codec_list{&detail::codec_of<proto::Stop>()});
+  codecs_.learn(detail::codec_list{&detail::codec_of<proto::Stop>(), &detail::codec_of<proto::Ping>()});
   caf_.system().registry().put(answer_relay_->id(), answer_relay_);
 }
 
@@ -65,6 +65,9 @@ future<caf::message> router::call(const std::shared_ptr<endpoint>& called, caf::
       caf::make_mailbox_element(answer_relay_, caf::make_message_id(id), {}, std::move(content));
   // Troupe's own actors are called either by name or directly, and a lookup is itself a call.
   const bool keeps_order = !codec.is_built_in || *codec.type == typeid(message<proto::Stop>);
+  if (keeps_order) {
+    called->check_receiver();
+  }
   if (keeps_order && (!called->knows_receiver() || !in_order_.empty())) {
     in_order_.emplace_back(called, std::move(letter));
   } else {
@@ -72,8 +75,13 @@ future<caf::message> router::call(const std::shared_ptr<endpoint>& called, caf::
   }
   state->await(limit == no_time_limit ? std::nullopt : std::optional{timeout_},
                [called, &codec] { return describe_call(*called, codec); });
-  if (local_actor* caller = flow_.is_full(*called) ? local_actor::running_on(*this) : nullptr) {
-    caller->pause_for(called);
+  if (local_actor* caller = local_actor::running_on(*this)) {
+    if (called->receiver() == caller->address()) {
+      state->note_actor(*caller);
+    }
+    if (flow_.is_full(*called)) {
+      caller->pause_for(called);
+    }
   }
   return future{state};
 }

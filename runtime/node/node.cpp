@@ -34,6 +34,9 @@ node::~node() {
 // NOLINTBEGIN(readability-make-member-function-const): they act on the job.
 void node::leave() {
   detail::check_may_block().value();
+  if (detail::running_actor() != nullptr) {
+    fail(errc::invalid_state, "an actor cannot make its node leave, which waits for that actor to end");
+  }
   node_core::of(*this).leave();
 }
 

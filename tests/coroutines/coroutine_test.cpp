@@ -62,6 +62,16 @@ future<void> await_holding(future<void> pending, std::shared_ptr<int> held) {
   ++*held;
 }
 
+future<void> retry_for_ever(node* home, std::shared_ptr<int> tries) {
+  for (;; ++*tries) {
+    try {
+      co_await home->sleep_async(1h).within(1s);
+    } catch (const error& failure) {
+      BOOST_TEST((failure.code() == errc::timed_out));
+    }
+  }
+}
+
 BOOST_FIXTURE_TEST_SUITE(coroutine_test, testing::actor_kit)
 
 BOOST_AUTO_TEST_CASE(a_handler_answers_with_a_coroutines_value_or_its_exception) {
@@ -93,6 +103,16 @@ BOOST_AUTO_TEST_CASE(the_end_of_its_actor_destroys_a_coroutine_and_cancels_what_
   late.complete();
   settle();
   BOOST_TEST(*held == 0);
+}
+
+BOOST_AUTO_TEST_CASE(a_coroutine_whose_future_times_out_is_destroyed_where_it_waits) {
+  const auto tries = std::make_shared<int>(0);
+  CHECK_THROWS("no answer within 3.5 s", in_an_actor(*this, [&](actor_context& self) {
+                 return retry_for_ever(&self.node(), tries).within(3500ms);
+               }));
+  advance(1min);
+  BOOST_TEST(*tries == 3);
+  BOOST_TEST(tries.use_count() == 1);
 }
 
 BOOST_AUTO_TEST_CASE(the_error_of_a_coroutine_that_nobody_awaits_fails_its_actor) {

@@ -3,7 +3,7 @@
 #include <troupe/actors/parameters/parameter_client.hpp>
 
 #include <tests/support/checks.hpp>
-#include <tests/support/counter.hpp>
+#include <tests/support/plain_actors.hpp>
 #include <tests/support/real_job.hpp>
 #include <tests/support/scratch_folder.hpp>
 
@@ -34,7 +34,28 @@ struct relay_at_gate {
   counter_actor total;
 };
 
+struct threaded_counter : counter {
+  using counter::counter;
+  static constexpr const char* name = "threaded counter";
+  static constexpr bool own_thread = true;
+};
+
 BOOST_AUTO_TEST_SUITE(actor_thread_test)
+
+BOOST_AUTO_TEST_CASE(an_actor_with_a_thread_ends_while_its_link_does) {
+  const real_job job{2};
+  std::vector<node> nodes = job.join_all();
+  offer<threaded_counter>(nodes[1]);
+  for (int round = 0; round < 3000; ++round) {
+    const counter_actor remote = spawn_on<threaded_counter>(nodes[0], 1, number(0));
+    nodes[0].actor_system().spawn([remote](caf::event_based_actor* self) {
+      self->link_to(remote);
+      self->send_exit(remote, caf::exit_reason::normal);
+    });
+    stop(nodes[0], remote);
+  }
+  BOOST_TEST(add(nodes[0], spawn_on<threaded_counter>(nodes[0], 1, number(1)), 1) == 2);
+}
 
 BOOST_AUTO_TEST_CASE(a_handler_that_is_stuck_on_its_own_thread_holds_up_nobody) {
   std::latch gate{1};

@@ -49,16 +49,20 @@ struct napper {
 
 /// Blocks for that many seconds, and then for a call.
 struct blocker {
-  using interface = actor<takes<Number, Number>>;
+  using interface = actor<takes<Number, Number>, takes<Get>>;
   static constexpr bool own_thread = true;
 
   blocker(actor_context& context, counter_actor given) : self{context}, total{std::move(given)} {}
 
   interface::behavior_type make_behavior() {
     return {[this](const message<Number>& seconds) {
-      self.node().sleep(seconds.body.value() * 1s);
-      return call(self, total, seconds);
-    }};
+              CHECK_THROWS("an actor cannot make its node leave", self.node().leave());
+              CHECK_THROWS("only it can complete", ready_future().then(self, [] {}).get());
+              CHECK_THROWS("only it can complete", call(self, own_handle<interface>(self), message<Get>{}));
+              self.node().sleep(seconds.body.value() * 1s);
+              return call(self, total, seconds);
+            },
+            [](const message<Get>&) { return later<>; }};
   }
 
   actor_context& self;
@@ -73,6 +77,10 @@ struct summer {
   summer(actor_context& context, const message<Number>& failing_index) : self{context} {
     if (self.place().index == failing_index.body.value()) {
       throw std::runtime_error{"this member cannot start"};
+    }
+    if (self.place().index + 100 == failing_index.body.value()) {
+      self.hold_until(self.node().sleep_async(1s).then([] { throw std::runtime_error{"no device"}; }));
+      return;
     }
     self.hold_until(group::form_async(self, siblings(self)).then(self, [this](group formed) {
       team = std::move(formed);
@@ -157,9 +165,22 @@ BOOST_AUTO_TEST_CASE(an_actor_with_a_thread_may_block_and_holds_up_no_other) {
       BOOST_TEST(call(home, spawn<blocker>(home, total), number(10)).body.value() == 10);
       BOOST_TEST(first.get().body.value() == 110);
       BOOST_TEST(second.get().body.value() == 111);
+      CHECK_THROWS("without making a deferred", call(home, slow, message<Get>{}));
       send(home, slow, number(1'000'000));
     });
     BOOST_TEST((job.elapsed() < 200s));  // Leaving has ended its last wait.
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_call_that_blocks_a_thread_of_a_leaving_node_fails_as_any_other) {
+  cluster{{.nodes = 2}}.run([](node& home) {
+    if (home.rank() == 1) {
+      give_name(home, spawn<blocker>(home, spawn<counter>(home)), "slow");
+      home.sleep(1s);
+    } else {
+      const auto outcome = call_async(home, find<blocker::interface>(home, "slow"), number(100)).get_result();
+      BOOST_TEST((outcome.failure().code() == errc::lost_peer));
+    }
   });
 }
 
@@ -197,11 +218,30 @@ BOOST_AUTO_TEST_CASE(a_group_of_actors_is_called_as_one_and_two_may_share_a_node
           CHECK_THROWS("this member cannot start", spawn_group<summer>(home, {0, 1, 2}, number(1)));
           home.sleep(1s);
           BOOST_TEST(summer::living.use_count() == 1);
+
+          const auto stuck = spawn_group<summer>(home, {0, 1, 2}, number(101));
+          CHECK_THROWS("its group could not start: troupe::test::summer on rank 1 failed: no device",
+                       call(home, stuck[2], number(1)));
+          stop(home, stuck);
         }
         home.barrier();
       });
     });
   }
+}
+
+BOOST_AUTO_TEST_CASE(a_member_that_starts_after_its_group_was_given_up_is_stopped) {
+  cluster{{.nodes = 2}}.run([](node& home) {
+    if (home.rank() == 0) {
+      CHECK_THROWS("rank 1 to call offer<",
+                   spawn_group_async<summer>(home, {0, 1}, number(-1)).within(1s).get());
+    }
+    home.barrier();
+    offer<summer>(home);
+    home.sleep(1s);
+    BOOST_TEST(summer::living.use_count() == 1);
+    home.barrier();
+  });
 }
 
 BOOST_AUTO_TEST_CASE(handles_and_names_travel_inside_messages) {

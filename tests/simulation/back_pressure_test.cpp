@@ -69,6 +69,11 @@ struct doubler {
   int& leaves;
 };
 
+struct threaded_doubler : doubler {
+  using doubler::doubler;
+  static constexpr bool own_thread = true;
+};
+
 /// The outcome of a step of GPipe's schedule, with room for 4 micro-batches between its stages.
 result<void> gpipe_step(cluster& job, std::size_t micro_batches) {
   result<void> outcome;
@@ -114,7 +119,8 @@ BOOST_AUTO_TEST_CASE(two_actors_that_flood_each_other_both_go_on) {
     int leaves = 0;
     job.run([&] {
       node home = node::join({.backlog_calls = 16});
-      const auto own = spawn<doubler>(home, leaves);
+      const auto own =
+          job.seed() % 2 == 0 ? spawn<doubler>(home, leaves) : spawn<threaded_doubler>(home, leaves);
       give_name(home, own, "doubler", name_scope::node);
       send(home, own, number(8));
       home.sleep(5s);

@@ -16,8 +16,17 @@ namespace {
 using namespace std::chrono_literals;
 
 template <class T>
-future<T> value_after(node& home, duration delay, T value) {
+future<T> value_after(node& home, duration delay, const T& value) {
   return home.sleep_async(delay).then([value] { return value; });
+}
+
+/// Each round returns the future of the next, and the last one sleeps.
+future<void> loop_down(actor_context& self, const std::shared_ptr<int>& rounds) {
+  const auto next = [&self, rounds] {
+    return --*rounds == 0 ? self.node().sleep_async(1h) : loop_down(self, rounds);
+  };
+  return *rounds % 2 == 0 ? ready_future().then(self, next)
+                          : ready_future().then(self, next, [](const error&) {});
 }
 
 BOOST_FIXTURE_TEST_SUITE(future_test, testing::actor_kit)
@@ -63,9 +72,10 @@ BOOST_AUTO_TEST_CASE(an_error_at_the_end_of_a_dropped_chain_fails_the_actor) {
 }
 
 BOOST_AUTO_TEST_CASE(a_chain_fails_if_its_actor_ends_first) {
+  const promise<> never{*this};
   future<void> chain;
   const auto owner = spawn<script_runner>(*this, [&](actor_context& self) {
-    chain = self.node().sleep_async(1s).then(self, [] { BOOST_ERROR("it has run"); });
+    chain = never.get_future().then(self, [] { BOOST_ERROR("it has run"); });
     return ready_future();
   });
   call(*this, owner, message<Get>{});
@@ -81,6 +91,48 @@ BOOST_AUTO_TEST_CASE(a_time_limit_on_a_chain_replaces_that_of_its_call) {
         call_async(*this, silent, message<Hang>{}).then([] {}).within(limit).get_result();
     BOOST_TEST((outcome.failure().code() == errc::timed_out));
     BOOST_TEST((node().now() - start) / 1s == limit / 1s);
+  }
+}
+
+BOOST_AUTO_TEST_CASE(a_chain_that_times_out_fails_whatever_its_handlers_would_say) {
+  const counter_actor silent = spawn<counter>(*this);
+  in_an_actor(*this, [&](actor_context& self) {
+    const auto hang = [&] { return call_async(self, silent, message<Hang>{}); };
+    const auto recover = [&](future<void> call) { return call.then(self, [] {}, [](const error&) {}); };
+    std::vector<future<void>> checks;
+    for (int i = 0; i < 20; ++i) {
+      checks.push_back(recover(hang()).within(1s).then_result([](const result<void>& outcome) {
+        CHECK_THROWS("calling counter on rank 0 with troupe.test.Hang: no answer within 1 s",
+                     outcome.value());
+      }));
+    }
+    checks.push_back(recover(hang().within(1s)).within(1h));
+    future<void> cancelled = ready_future().then(self, [] { BOOST_ERROR("it has run"); });
+    cancelled.cancel();
+    return when_all(std::move(checks));
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_reply_arrives_though_its_actor_quits_in_making_it) {
+  in_an_actor(*this, [](actor_context& self) {
+    return self.node().sleep_async(1s).then(self, [&] { self.quit(); });
+  });
+  CHECK_THROWS("script_runner on rank 0 failed: early", in_an_actor(*this, [](actor_context& self) {
+                 self.quit(error{errc::exception, "early"});
+                 return self.node().sleep_async(1s);
+               }));
+}
+
+BOOST_AUTO_TEST_CASE(a_loop_of_chains_may_have_any_length_and_keeps_its_time_limit) {
+  for (const duration limit : {duration{2h}, duration{1min}}) {
+    const auto rounds = std::make_shared<int>(200'000);
+    future<void> all;
+    in_an_actor(*this, [&](actor_context& self) {
+      all = loop_down(self, rounds).within(limit);
+      return ready_future();
+    });
+    BOOST_TEST(bool{all.get_result()} == (limit > 1h));
+    BOOST_TEST(*rounds == 0);
   }
 }
 

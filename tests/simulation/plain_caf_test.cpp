@@ -46,7 +46,7 @@ void with_plain_server(cluster& job, bool knows_points,
 }
 
 template <class Request>
-double ask(node& home, const caf::actor& server, Request request) {
+double ask(node& home, const caf::actor& server, const Request& request) {
   const promise<double> reply{home};
   home.actor_system().spawn([=](caf::event_based_actor* self) {
     self->request(server, caf::infinite, request)
@@ -141,6 +141,19 @@ BOOST_AUTO_TEST_CASE(a_plain_actor_takes_calls_and_cafs_own_messages_from_anothe
       BOOST_TEST(ask(home, server, 0.75) == 1.5);
       BOOST_TEST(add(home, caf::actor_cast<counter_actor>(server), 5) == -5);
       stop(home, caf::actor_cast<counter_actor>(server));
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_call_that_a_plain_actor_has_delegated_fails_with_its_handler) {
+  explore({.nodes = 2}, plain_seeds, [](cluster& job) {
+    from_rank_0(job, [&](node& home) {
+      const counter_actor real = spawn_on<counter>(home, static_cast<int>(job.seed() % 2), number(0));
+      const caf::actor front =
+          home.actor_system().spawn([real](caf::event_based_actor* self) -> caf::behavior {
+            return {[=](const message<Text>& cause) { return self->delegate(real, cause); }};
+          });
+      CHECK_THROWS("boom", call(home, caf::actor_cast<counter_actor>(front), text("boom")));
     });
   });
 }

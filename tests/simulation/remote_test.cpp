@@ -71,6 +71,47 @@ BOOST_AUTO_TEST_CASE(calls_by_name_and_by_handle_keep_one_order_that_stop_comes_
   });
 }
 
+BOOST_AUTO_TEST_CASE(calls_that_have_waited_for_a_name_go_first_once_it_is_given) {
+  explore({.nodes = 2, .faults = {.delays = 2, .longest = 20ms}}, 4 * seeds, [](cluster& job) {
+    const int giver = static_cast<int>(job.seed() % 2);
+    proto::ActorAddress address;
+    job.run([&](node& home) {
+      future<message<Number>> early;
+      const auto by_name = find<counter_actor>(home, "late");
+      if (home.rank() == 0) {
+        early = call_async(home, by_name, number(1));
+      }
+      const counter_actor own = spawn<counter>(home);
+      if (home.rank() == giver) {
+        give_name(home, own, "late");
+      }
+      if (giver == 0 && home.rank() == 0) {
+        BOOST_TEST(add(home, own, 10) == 11);
+      }
+      address = home.rank() == giver ? address_of(home, own) : address;
+      home.barrier();
+      if (home.rank() == 0) {
+        auto later_one = call_async(home, by_name, number(100));
+        stop(home, handle_at<counter_actor>(home, address));
+        BOOST_TEST(early.get().body.value() == 1);
+        BOOST_TEST(later_one.get().body.value() >= 101);
+      }
+      home.barrier();
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_callback_that_throws_stops_no_other_message) {
+  const captured_log log;
+  cluster job{{.nodes = 2}};
+  from_rank_0(job, [](node& home) {
+    const counter_actor remote = spawn_on<counter>(home, 1, number(0));
+    call_async(home, remote, number(1)).on_ready([](const auto&) { throw std::runtime_error{"careless"}; });
+    BOOST_TEST(add(home, remote, 1) == 2);
+  });
+  CHECK_CONTAINS(log.text(), "careless");
+}
+
 BOOST_AUTO_TEST_CASE(a_name_lasts_as_long_as_its_actor_and_not_as_its_giver) {
   explore({.nodes = 3}, seeds, [](cluster& job) {
     job.at(1s, [&] { job.crash(1); });

@@ -35,7 +35,7 @@ BOOST_AUTO_TEST_CASE(the_fuzzers_kept_inputs_give_their_values_or_are_refused) {
       const std::vector<std::byte> bytes = files.read_all(inputs / name / file);
       const std::string_view input{reinterpret_cast<const char*>(bytes.data()), bytes.size()};
       if (file.starts_with("good-")) {
-        BOOST_TEST(target(input) == values.at(name + "/" + file));
+        BOOST_TEST(target(input) == values.at(std::filesystem::path{name} / file));
       } else {
         BOOST_CHECK_THROW(target(input), error);
       }

@@ -64,6 +64,7 @@ void group::barrier() {
   finish(client(), {});
 }
 
+// NOLINTNEXTLINE(readability-make-member-function-const): it acts on the group.
 future<void> group::barrier_async() {
   return launch(*this, [](owning_request&) { return request{}; });
 }

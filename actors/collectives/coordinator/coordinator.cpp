@@ -26,7 +26,7 @@ struct inquiry {
     const auto find = [&](std::vector<int> ranks, std::string_view of_one, std::string_view of_many) {
       std::ranges::transform(ranks, ranks.begin(), [&](int rank) { return job_ranks[rank]; });
       std::ranges::sort(ranks);
-      ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+      ranks.erase(std::ranges::unique(ranks).begin(), ranks.end());
       if (!ranks.empty()) {
         findings.push_back(fmt::format("{} {}", name_ranks(ranks), ranks.size() == 1 ? of_one : of_many));
       }
