@@ -15,7 +15,6 @@
 
 namespace troupe::gpu {
 
-/// Small blocks with little work each keep more loads under way than large ones, which SGD needs.
 inline constexpr int block_threads = 128;
 
 /// A thread reads and writes this much at once wherever the addresses allow.
