@@ -25,6 +25,12 @@ foreach(folder IN ITEMS reference unit simulation network)
   endforeach()
 endforeach()
 
+# To spawn a function with no arguments, CAF binds a reference to the empty tuple at a null pointer.
+if(TROUPE_SANITIZE)
+  set_source_files_properties(network/actor_thread_test.cpp network/lane_test.cpp simulation/plain_caf_test.cpp
+    PROPERTIES COMPILE_OPTIONS -fno-sanitize=null)
+endif()
+
 add_subdirectory(coroutines)
 add_subdirectory(fuzz)
 add_subdirectory(gpu)

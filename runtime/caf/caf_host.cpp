@@ -142,9 +142,9 @@ private:
 };
 
 /// What `caf::aout` writes to. CAF's own would need a thread.
-caf::behavior print_text(caf::event_based_actor* self) {
+caf::behavior print_text(caf::event_based_actor* self, std::ostream* out) {
   self->set_default_handler(caf::drop);
-  return {[](caf::add_atom, caf::actor_id, const std::string& text) { std::cout << text << std::flush; }};
+  return {[out](caf::add_atom, caf::actor_id, const std::string& text) { *out << text << std::flush; }};
 }
 
 class loop_scheduler final : public caf::scheduler::abstract_coordinator {
@@ -156,7 +156,7 @@ public:
   [[nodiscard]] bool detaches_utility_actors() const override { return false; }
 
   void start() override {
-    utility_actors_[printer_id] = system().spawn<caf::hidden + caf::lazy_init>(print_text);
+    utility_actors_[printer_id] = system().spawn<caf::hidden + caf::lazy_init>(print_text, &std::cout);
   }
 
   void stop() override {

@@ -160,7 +160,8 @@ void joiner::dial_member(const proto::Member& member, bool as_newcomer) {
                                   ? make_address(host_of(job_.settings_.address), port_of(member.address()))
                                   : member.address();
   // Something else may answer at that address, and never say a word.
-  const duration limit = std::max<duration>(link_setup::usual_limit, 2 * core_.links().failure_timeout());
+  const duration limit =
+      2 * std::clamp(core_.links().failure_timeout(), link_setup::usual_limit / 2, duration::max() / 4);
   core_.links().dial({.address = address, .heartbeats = heartbeats}, limit,
                      [=, this](const link_table::dial_outcome& outcome) {
                        if (const auto* failure = std::get_if<setup_failure>(&outcome)) {
