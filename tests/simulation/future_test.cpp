@@ -100,6 +100,7 @@ BOOST_AUTO_TEST_CASE(a_chain_that_times_out_fails_whatever_its_handlers_would_sa
     const auto hang = [&] { return call_async(self, silent, message<Hang>{}); };
     const auto recover = [&](future<void> call) { return call.then(self, [] {}, [](const error&) {}); };
     std::vector<future<void>> checks;
+    checks.reserve(21);
     for (int i = 0; i < 20; ++i) {
       checks.push_back(recover(hang()).within(1s).then_result([](const result<void>& outcome) {
         CHECK_THROWS("calling counter on rank 0 with troupe.test.Hang: no answer within 1 s",
