@@ -46,6 +46,7 @@ private:
       return;
     }
     const auto usable = std::ranges::find_if(options_.ranks, [this](int rank) { return in_job(rank); });
+    abandoned_ranks_.insert(abandoned_ranks_.end(), options_.ranks.begin(), usable);
     rank_ = usable != options_.ranks.end() ? *usable : core_.handle().rank();
     detail::spawn_on(core_.handle(), rank_, request_)
         .on_ready([self = shared_from_this()](const result<detail::any_actor>& started) {
@@ -128,7 +129,7 @@ private:
   int rank_ = 0;
   int restarts_ = 0;
   std::optional<error> first_cause_;
-  std::vector<int> abandoned_ranks_;  // Lost with the child on them, and not yet made up for.
+  std::vector<int> abandoned_ranks_;  // Passed over because they are gone, and not yet made up for.
   bool finished_ = false;
 };
 

@@ -1,7 +1,9 @@
 // A program for `troupe run` to start. Its argument says how it behaves; rank 1 is the one that fails.
 
 #include <troupe/actors/collectives/group.hpp>
+#include <troupe/runtime/supervision.hpp>
 
+#include <google/protobuf/empty.pb.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -9,6 +11,18 @@
 #include <string>
 
 namespace {
+
+struct idler {
+  using arguments = google::protobuf::Empty;
+  using nothing = troupe::message<arguments>;
+  using interface = troupe::actor<troupe::takes<arguments>>;
+
+  idler(troupe::actor_context& /*self*/, const nothing& /*given*/) {}
+
+  static interface::behavior_type make_behavior() {
+    return {[](const nothing& /*call*/) {}};
+  }
+};
 
 int behave(const std::string& mode) {
   troupe::node home = troupe::node::join();
@@ -61,6 +75,9 @@ int behave(const std::string& mode) {
   std::cout << "heard: " << lost.reason << '\n';
   if (mode == "recover") {
     home.recovered(lost.rank);
+  }
+  if (mode == "supervise" && home.rank() == 0) {
+    troupe::call(home, troupe::supervise<idler>(home, "idler", {}, {.ranks = {1}}), idler::nothing{});
   }
   return 0;
 }

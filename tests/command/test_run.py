@@ -36,7 +36,7 @@ def test_the_first_cause_comes_last():
     assert re.search(r"first on rank 1 .* status 3; its last message: the first cause\n$", done.stderr)
 
 
-@pytest.mark.parametrize(("mode", "status"), [("carry-on", 1), ("recover", 0)])
+@pytest.mark.parametrize(("mode", "status"), [("carry-on", 1), ("recover", 0), ("supervise", 0)])
 def test_the_others_hear_of_a_loss_and_may_recover(mode, status):
     done = job(MEMBER, mode)
     assert len(re.findall(r"heard: rank 1 \(pid \d+ on host .*\) was lost", done.stdout)) == 2
