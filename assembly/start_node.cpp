@@ -1,5 +1,5 @@
 #include <troupe/actors/collectives/coordinator/registrar.hpp>
-#include <troupe/actors/recovery/service_guard.hpp>
+#include <troupe/actors/recovery/service_controller.hpp>
 #include <troupe/actors/training/director/director.hpp>
 #include <troupe/assembly/start_node.hpp>
 #include <troupe/runtime/node/node_core.hpp>
@@ -13,7 +13,7 @@ namespace troupe {
 
 node start_node(std::shared_ptr<environment> loop, job_settings job, const node_options& options) {
   return node_core::start(std::move(loop), std::move(job), options,
-                          {spawn_registrar, offer_guards, offer_directors});
+                          {spawn_registrar, offer_service_controllers, offer_directors});
 }
 
 std::function<node(const node_options&)>& join_override() {

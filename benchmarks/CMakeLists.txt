@@ -9,13 +9,12 @@ troupe_program(bench_service service.cpp)
 troupe_program(bench_updates updates.cpp)
 troupe_program(bench_recovery recovery.cpp)
 troupe_program(bench_growth growth.cpp)
-troupe_program(bench_snapshots snapshots.cpp LINK troupe_cli)
 troupe_program(bench_gpu gpu.cpp LINK troupe::testing)
 troupe_program(bench_tensors tensors.cpp LINK troupe::testing)
 troupe_program(bench_caf peers/caf_calls.cpp LINK CAF::io)
 troupe_program(bench_socket peers/bare_socket.cpp)
 add_custom_target(benchmarks DEPENDS
-  bench_caf bench_calls bench_collectives bench_gpu bench_recovery bench_service bench_simulation bench_snapshots bench_socket
+  bench_caf bench_calls bench_collectives bench_gpu bench_recovery bench_service bench_simulation bench_socket
   bench_growth bench_meter bench_stalls bench_tensors bench_updates)
 
 # Only on request: FindMPI fails, even if quiet, where Debian has mpirun without its headers.

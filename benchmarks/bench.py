@@ -12,8 +12,8 @@ from endurance import endurance
 from growth import growth
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
 from parameters import optimizers, service, step, tables, tensors
-from pytorch import backend, ddp
-from recovery import recovery, snapshots
+from pytorch import backend, ddp, transformer
+from recovery import kills, recovery, replicas, torchft
 
 ROUNDS = 3
 
@@ -101,7 +101,10 @@ def main() -> None:
             tables,
             growth,
             recovery,
-            snapshots,
+            replicas,
+            kills,
+            torchft,
+            transformer,
             shm,
             cached,
             tcp,

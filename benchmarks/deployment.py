@@ -1,19 +1,24 @@
 """Starting a job, slow links, TLS, and being watched."""
 
-import contextlib
-import json
 import random
-import re
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from collectives import gloo, open_mpi, table
-from harness import BIN, LIMIT, TROUPE, compare, on_loopback_only, output_of, records_of, spread, take_turns
+from harness import (
+    BIN,
+    TROUPE,
+    compare,
+    on_loopback_only,
+    output_of,
+    records_of,
+    records_of_all,
+    spread,
+    take_turns,
+)
 from hosts import available, hosts, mpirun
 
 SHAPED_BYTES = 64 << 20
@@ -45,18 +50,8 @@ def start() -> None:
 
 
 def slowest_of(commands: Sequence[Sequence[object]]) -> list[float]:
-    """Runs the commands at once, and gives the milliseconds of the slowest rank."""
-    with contextlib.ExitStack() as stack:
-        jobs = [
-            stack.enter_context(subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, text=True))
-            for words in commands
-        ]
-        for job in jobs:
-            stack.callback(job.kill)
-        output = "".join(job.communicate(timeout=LIMIT)[0] for job in jobs)
-        if any(job.returncode != 0 for job in jobs):
-            sys.exit(f"{commands[0]} failed")
-    return [max(json.loads(record)["microseconds"] for record in re.findall(r"\{.*\}", output)) / 1e3]
+    """In milliseconds."""
+    return [max(record["microseconds"] for record in records_of_all(commands)) / 1e3]
 
 
 def shaped() -> None:

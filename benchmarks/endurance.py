@@ -8,6 +8,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,9 +16,9 @@ from pathlib import Path
 
 from harness import TROUPE, records_of
 
-MINUTES = 20
-TRIAL_EPOCHS = 30
-JOB = (TROUPE, "train", "--json", "--slices", 4)
+MINUTES = 10
+TRIAL_EPOCHS = 20
+JOB = (TROUPE, "train", "--json", "-n", 3, "--slices", 6)
 
 
 @dataclass
@@ -49,24 +50,30 @@ class Kill:
 
 
 def run_with_kills(epochs: int) -> tuple[str, float, list[Kill]]:
-    """Kills one of two workers at a random moment, 1 to 3 s after the job of three is whole again."""
-    words = [str(word) for word in (*JOB, "-n", 3, "--epochs", epochs, "--max-restarts", 100_000)]
-    start, kills, is_whole = time.monotonic(), [], False
+    """Kills one of two workers every second, whatever the job is doing, unless both are being replaced."""
+    words = [str(word) for word in (*JOB, "--epochs", epochs, "--max-restarts", 100_000)]
+    start = time.monotonic()
+    kills: list[Kill] = []
+    pids: dict[int, int] = {}
+    is_ending = threading.Event()
+
+    def kill_workers(launcher: int) -> None:
+        while not is_ending.wait(1 - (time.monotonic() - start) % 1):
+            if victims := [rank for rank in (1, 2) if rank in pids]:
+                kills.append(Kill(time.monotonic() - start, Holdings.of(launcher), Holdings.of(pids[0])))
+                os.kill(pids.pop(random.choice(victims)), signal.SIGKILL)
+
     with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as job:
+        threading.Thread(target=kill_workers, args=(job.pid,), daemon=True).start()
         for event in map(json.loads, job.stdout or ()):
             match event:
                 case {"event": "start", "nodes": nodes}:
-                    pids = {node["rank"]: node["pid"] for node in nodes}
-                    is_whole = True
+                    pids.update({node["rank"]: node["pid"] for node in nodes})
                 case {"event": "joined", "rank": rank, "pid": pid}:
                     pids[rank] = pid
-                case {"event": "resumed", "trainers": 3}:
-                    is_whole = True
-                case {"event": "epoch", "epoch": epoch} if is_whole and epoch < epochs - 10:
-                    time.sleep(random.uniform(1, 3))
-                    kills.append(Kill(time.monotonic() - start, Holdings.of(job.pid), Holdings.of(pids[0])))
-                    os.kill(pids[random.choice((1, 2))], signal.SIGKILL)
-                    is_whole = False
+                case {"event": "epoch", "epoch": epoch} if epoch >= epochs - 1:
+                    is_ending.set()
+    is_ending.set()
     if job.returncode != 0:
         sys.exit(f"the job failed after {len(kills)} kills")
     return event["weights_sha256"], time.monotonic() - start, kills
@@ -78,14 +85,14 @@ def medians(samples: list[Holdings]) -> str:
 
 
 def endurance() -> None:
-    """20 minutes with a kill every few seconds, and the same job undisturbed; only when named"""
+    """10 minutes with a kill every second, and the same job undisturbed; only when named"""
     _, trial_seconds, _ = run_with_kills(TRIAL_EPOCHS)
     epochs = round(TRIAL_EPOCHS * MINUTES * 60 / trial_seconds)
     weights, seconds, kills = run_with_kills(epochs)
 
     periods = defaultdict(list)
     for kill in kills:
-        periods[int(kill.second / 240) * 4].append(kill)
+        periods[int(kill.second / 120) * 2].append(kill)
     print("\n| From minute | Kills | Launcher: MB, descriptors, mappings, threads | A worker |")
     print("|---|---|---|---|")
     for minute, own in periods.items():
@@ -93,6 +100,6 @@ def endurance() -> None:
         print(f"| {minute} | {len(own)} | {' | '.join(cells)} |")
     print(f"\n{epochs} epochs and {len(kills)} kills in {seconds / 60:.1f} minutes: {weights}", flush=True)
 
-    if weights != records_of(*JOB, "-n", 2, "--epochs", epochs)[-1]["weights_sha256"]:
+    if weights != records_of(*JOB[:3], "-n", 2, "--slices", 6, "--epochs", epochs)[-1]["weights_sha256"]:
         sys.exit("the undisturbed job ends with other weights")
     print("The undisturbed job ends with the same weights.")

@@ -1,5 +1,6 @@
 """Running contenders in turn, and printing what they took."""
 
+import contextlib
 import json
 import os
 import re
@@ -37,6 +38,21 @@ def records_of(*words: object) -> list[dict[str, Any]]:
     """The lines of JSON that a command prints, with or without the prefixes of `troupe run`."""
     lines = (re.sub(r"^\[\d+\] ", "", line) for line in output_of(*words).splitlines())
     return [json.loads(line) for line in lines if line.startswith("{")]
+
+
+def records_of_all(commands: Sequence[Sequence[object]]) -> list[dict[str, Any]]:
+    """The same for commands that run at once."""
+    with contextlib.ExitStack() as stack:
+        jobs = [
+            stack.enter_context(subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, text=True))
+            for words in commands
+        ]
+        for job in jobs:
+            stack.callback(job.kill)
+        output = "".join(job.communicate(timeout=LIMIT)[0] for job in jobs)
+        if any(job.returncode != 0 for job in jobs):
+            sys.exit(f"{commands[0]} failed")
+    return [json.loads(record) for record in re.findall(r"\{.*\}", output)]
 
 
 def take_turns(

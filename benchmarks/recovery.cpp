@@ -1,6 +1,7 @@
-// What snapshots cost, and how long a recovery takes: bench_recovery dense|table SNAPSHOT_MILLISECONDS
+// What replicas cost, and how long a recovery takes: bench_recovery dense|table COPIES
 //
-// Ranks 0 and 1 train, and any others host shards. With snapshots, rank 1 kills itself after the timing.
+// Ranks 0 and 1 train, and any others host shards. With more than one copy, rank 1 kills itself after the
+// timing.
 
 #include <troupe/actors/training/training.hpp>
 #include <troupe/messages/hashing/mix.hpp>
@@ -48,13 +49,10 @@ void touch_rows(troupe::training& run, std::int64_t step, troupe::slice& part) {
   part.add_rows("table", keys, run.rows("table", keys));
 }
 
-void train(troupe::node& home, bool with_table, std::chrono::milliseconds interval) {
+void train(troupe::node& home, bool with_table, int copies) {
   const std::vector<float> first(with_table ? 1024 : 16 << 20);
-  troupe::training_options options{.samples = 2,
-                                   .batch = 2,
-                                   .epochs = 1'000'000,
-                                   .optimizer = {.type = "adam"},
-                                   .snapshot_interval = interval > 0ms ? interval : 24h};
+  troupe::training_options options{
+      .samples = 2, .batch = 2, .epochs = 1'000'000, .optimizer = {.type = "adam"}, .copies = copies};
   if (with_table) {
     options.tables = {
         {.name = "table", .width = row_width, .optimizer = troupe::optimizer_options{.type = "adagrad"}}};
@@ -63,33 +61,27 @@ void train(troupe::node& home, bool with_table, std::chrono::milliseconds interv
 
   std::optional<steady_clock::time_point> filled;
   std::optional<std::pair<steady_clock::time_point, std::int64_t>> timed_from;
-  std::optional<double> step_seconds;
-  std::int64_t furthest = 0;
-  std::optional<std::int64_t> went_back_to;
+  bool is_timed = false;
   while (troupe::training_step* step = run.next()) {
     const auto now = steady_clock::now();
-    if (went_back_to) {
+    if (run.trainers() ==
+        1) {  // The step that the kill has disturbed is applied, so nothing is left to redo.
       print("resumed at", seconds_of(now.time_since_epoch()));
-      print("seconds redone", static_cast<double>(furthest - *went_back_to) * step_seconds.value());
       return;
     }
-    went_back_to = run.trainers() == 1 ? std::optional{step->index()} : std::nullopt;
-    furthest = std::max(furthest, step->index());
     filled = filled || step->index() < filling_steps ? filled : now;
-    if (filled && !timed_from && now - *filled > 8s) {
+    if (filled && !timed_from && now - *filled > 1s) {
       timed_from = {now, step->index()};
     }
-    if (timed_from && !step_seconds && now - timed_from->first > 6s) {
-      step_seconds =
-          seconds_of(now - timed_from->first) / static_cast<double>(step->index() - timed_from->second);
-      print("seconds a step", *step_seconds);
-      if (interval == 0ms) {
+    if (timed_from && !is_timed && now - timed_from->first > 4s) {
+      is_timed = true;
+      print("seconds a step",
+            seconds_of(now - timed_from->first) / static_cast<double>(step->index() - timed_from->second));
+      if (copies == 1) {
         return;
       }
     }
-    if (step_seconds && home.rank() == 1 &&
-        now - timed_from->first >
-            6200ms + (troupe::mix(0, filled->time_since_epoch().count()) % 1000 * 1ms)) {
+    if (is_timed && home.rank() == 1 && now - timed_from->first > 4200ms) {
       print("killed at", seconds_of(steady_clock::now().time_since_epoch()));
       std::ignore = raise(SIGKILL);
     }
@@ -110,8 +102,7 @@ int main(int argc, char** argv) {
   try {
     const std::vector<std::string> words(argv, argv + argc);
     troupe::node home = troupe::node::join();
-    home.rank() < 2 ? train(home, words.at(1) == "table", std::stoi(words.at(2)) * 1ms)
-                    : troupe::host_shard(home);
+    home.rank() < 2 ? train(home, words.at(1) == "table", std::stoi(words.at(2))) : troupe::host_shard(home);
   } catch (const troupe::error& failure) {
     if (failure.code() != troupe::errc::cancelled) {  // The other trainer has finished first.
       fmt::print(stderr, "{}\n", failure.what());

@@ -1,4 +1,4 @@
-"""Losing a process, beside torchrun, and what the snapshots cost."""
+"""Losing a process, beside torchrun and torchft, and what the replicas cost."""
 
 import json
 import os
@@ -14,16 +14,20 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from harness import BIN, HERE, TROUPE, compare, on_loopback_only, records_of, spread
+from endurance import JOB, run_with_kills
+from harness import BIN, HERE, TROUPE, compare, on_loopback_only, peer, records_of, spread
 
 ROUNDS = 3
-STEPS_AN_EPOCH = 469
 Figures = dict[str, float]
 
 
 def largest_of(*command: object) -> Figures:
     records = sorted(records_of(*on_loopback_only(*command)), key=lambda record: record["value"])
     return {record["name"]: record["value"] for record in records}
+
+
+def first_record(*command: object) -> Figures:
+    return records_of(*on_loopback_only(*command))[0]
 
 
 def default_job() -> Figures:
@@ -34,21 +38,21 @@ def default_job() -> Figures:
             if event["event"] == "start":
                 pids = [node["pid"] for node in event["nodes"]]
             elif event["event"] == "epoch" and event["epoch"] == 2:
-                figures["seconds a step"] = event["seconds"] / STEPS_AN_EPOCH
                 time.sleep(random.random())
                 figures["killed at"] = time.monotonic()
                 os.kill(pids[1], signal.SIGKILL)
             elif event["event"] == "resumed":
                 figures["resumed at"] = time.monotonic()
-                figures["seconds redone"] = event["steps_redone"] * figures["seconds a step"]
+                if event["steps_redone"] > 0:
+                    sys.exit("the job has gone back, so this is not the whole cost of the kill")
                 peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{pids[0]}/status").read_text())
                 figures["megabytes"] = int(peak[0]) * 1024 / 1e6
                 job.kill()
     return figures
 
 
-def own_loop(kind: str, milliseconds: int, processes: int) -> Figures:
-    return largest_of(TROUPE, "run", "-n", processes, "--", BIN / "bench_recovery", kind, milliseconds)
+def own_loop(kind: str, copies: int, processes: int) -> Figures:
+    return largest_of(TROUPE, "run", "-n", processes, "--", BIN / "bench_recovery", kind, copies)
 
 
 def torchrun(kind: str) -> Figures:
@@ -73,49 +77,66 @@ def in_turn(contenders: Sequence[Callable[[], Figures]], rounds: int) -> list[li
 
 def show_loss(job: str, ours: Sequence[Figures], theirs: Sequence[Figures]) -> None:
     ratio = statistics.median(pauses(theirs)) / statistics.median(pauses(ours))
-    redone = max(column(ours, "seconds redone"))
     peak = max(column(ours, "megabytes"))
-    cells = spread(pauses(ours)), spread(pauses(theirs)), f"{ratio:.1f}", f"{redone:.2f}", f"{peak:.0f}"
+    cells = spread(pauses(ours)), spread(pauses(theirs)), f"{ratio:.1f}", f"{peak:.0f}"
     print(f"| {job} | {' | '.join(cells)} |", flush=True)
 
 
 def recovery() -> None:
-    """from a kill to the next step, beside torchrun's restart, and the cost of snapshots"""
-    heads = "Troupe", "torchrun", "torchrun / Troupe", "Most redone, s", "Peak MB"
-    print(f"\n| Kill to next step, ms | {' | '.join(heads)} |\n|---|---|---|---|---|---|")
+    """from a kill to the next step, beside torchrun's restart, and the cost of replicas"""
+    heads = "Troupe", "torchrun", "torchrun / Troupe", "Peak MB"
+    print(f"\n| Kill to next step, ms | {' | '.join(heads)} |\n|---|---|---|---|---|")
     show_loss("`troupe train -n 2`", *in_turn([default_job, partial(torchrun, "default")], 5))
     costs = []
     for kind, job in (("dense", "16 Mi parameters"), ("table", "10 million rows")):
-        ours = [partial(own_loop, kind, *layout) for layout in ((1000, 2), (0, 2), (1000, 3))]
+        ours = [partial(own_loop, kind, *layout) for layout in ((2, 2), (1, 2), (2, 3))]
         contenders = [*ours, partial(torchrun, kind)]
         protected, bare, apart, theirs = in_turn(contenders, ROUNDS)
         show_loss(job, protected, theirs)
         show_loss(f"{job}, shard apart", apart, theirs)
         costs.append((job, protected, bare))
 
-    print(
-        "\n| Job | A step without snapshots, ms | With, ms | Ratio | Peak MB without |\n|---|---|---|---|---|"
-    )
+    print("\n| Job | A step with 1 copy, ms | With 2 | Ratio | Peak MB with 1 | With 2 | Ratio |")
+    print("|---|---|---|---|---|---|---|")
     for job, protected, bare in costs:
-        without, with_them = (column(runs, "seconds a step", 1000) for runs in (bare, protected))
-        ratio = statistics.median(with_them) / statistics.median(without)
-        peak = max(column(bare, "megabytes"))
-        print(f"| {job} | {spread(without)} | {spread(with_them)} | {ratio:.2f} | {peak:.0f} |")
+        one, two = (column(runs, "seconds a step", 1000) for runs in (bare, protected))
+        least, most = (max(column(runs, "megabytes")) for runs in (bare, protected))
+        times = f"{spread(one)} | {spread(two)} | {statistics.median(two) / statistics.median(one):.2f}"
+        print(f"| {job} | {times} | {least:.0f} | {most:.0f} | {most / least:.2f} |")
 
 
-def snapshots() -> None:
-    """the default job with snapshots, and without"""
-
-    def epochs(milliseconds: int) -> list[float]:
-        return [
-            record["seconds"]
-            for record in records_of(BIN / "bench_snapshots", milliseconds)
-            if record["event"] == "epoch" and record["epoch"] > 1
-        ]
-
-    intervals = {"No snapshots": 10**9, "One a second, the default": 1000, "50 a second": 20}
-    times: dict[str, list[float]] = {name: [] for name in intervals}
-    for _ in range(25):  # The effect is smaller than that of a fixed place in the order.
-        for name in random.sample(list(intervals), len(intervals)):
-            times[name] += epochs(intervals[name])
+def replicas() -> None:
+    """the default job with one copy of each piece, and with two"""
+    times: dict[str, list[float]] = {"`--copies 1`": [], "`--copies 2`, the default": []}
+    for _ in range(10):  # In random order, since a fixed place in it has an effect of its own.
+        for copies, own in random.sample(list(enumerate(times.values(), 1)), len(times)):
+            events = records_of(TROUPE, "train", "-n", 2, "--epochs", 4, "--copies", copies, "--json")
+            own += [event["seconds"] for event in events if event["event"] == "epoch" and event["epoch"] > 1]
     compare("Seconds an epoch of `troupe train -n 2`", times)
+
+
+def kills() -> None:
+    """a job of 3 processes that loses one every second, beside the same undisturbed"""
+    epochs = 20
+    times: dict[str, list[float]] = {"Undisturbed": [], "One kill a second": []}
+    for _ in range(ROUNDS):
+        start = time.monotonic()
+        expected = records_of(*JOB, "--epochs", epochs)[-1]["weights_sha256"]
+        times["Undisturbed"].append(time.monotonic() - start)
+        weights, seconds, struck = run_with_kills(epochs)
+        if weights != expected or len(struck) < seconds - 3:
+            sys.exit(f"{len(struck)} kills in {seconds:.0f} s have ended with {weights}, and not {expected}")
+        times["One kill a second"].append(seconds)
+    compare(f"Seconds for {epochs} epochs of `troupe train -n 3 --slices 6`", times)
+
+
+def torchft() -> None:
+    """the longest wait for a step around a kill, with 16 Mi parameters on 3 processes, beside torchft"""
+    script = peer("torch_kill.py")
+    commands = (TROUPE, "run", "-n", 3, "--", *script, "troupe"), (*script, "torchft")
+    runs = in_turn([partial(first_record, *command) for command in commands], ROUNDS)
+    print("\n| Seconds | Troupe | torchft | Troupe / torchft |\n|---|---|---|---|")
+    for label, name in (("A step", "usual"), ("The longest wait around the kill", "longest")):
+        ours, theirs = (column(own, name) for own in runs)
+        ratio = statistics.median(ours) / statistics.median(theirs)
+        print(f"| {label} | {spread(ours)} | {spread(theirs)} | {ratio:.2f} |")

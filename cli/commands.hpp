@@ -84,7 +84,7 @@ struct train_flags {
   std::string checkpoint;
   std::int64_t checkpoint_every = 0;
   int min_trainers = 0;
-  duration snapshot_interval = std::chrono::seconds{1};  ///< No flag: only a benchmark changes it.
+  int copies = 2;
   launch_flags launch;
   bool json = false;
   std::set<std::string> given;  ///< The names of those that are not defaults.

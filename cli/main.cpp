@@ -107,6 +107,8 @@ CLI::App* add_train(CLI::App& app, train_flags& flags) {
       ->needs("--checkpoint");
   add_count(command, "--min-trainers", flags.min_trainers, 1,
             "With fewer, the job waits for more [default: it ends when none is left]");
+  add_count(command, "--copies", flags.copies, 1,
+            "Processes that hold each piece of the weights and optimizer state [default: 2]");
   add_launch(command, flags.launch);
   command.add_flag("--json", flags.json, "Print one JSON object for each event");
   return &command;

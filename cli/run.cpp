@@ -244,7 +244,7 @@ int run(const run_flags& flags) {
     checking_input([&] { check_can_run(flags.command.front()); });
   }
   launcher job{flags.launch, "run", flags.processes};
-  if (flags.processes == 0 && flags.launch.hosts <= 1 && !flags.command.empty()) {
+  if (flags.processes == 0 && !flags.command.empty()) {
     job.await_trainers();
   }
   job.take_ranks();

@@ -188,7 +188,10 @@ void train(troupe::node& node, const std::vector<std::string>& arguments) {
       }
       epoch_loss = 0;
     }
-    for (troupe::slice& slice : more ? step->slices() : std::span<troupe::slice>{}) {
+    if (!more) {
+      break;
+    }
+    for (troupe::slice& slice : step->slices()) {
       train_slice(run, *step, slice, data);
     }
   }

@@ -18,10 +18,9 @@ enum class errc : std::uint8_t {
   lost_peer = 5,         ///< The node or actor that had to answer is gone.
   timed_out = 6,
   cancelled = 7,
-  not_finite = 8,    ///< A loss or gradient holds an infinity or a NaN.
-  system = 9,        ///< The operating system refused.
-  exception = 10,    ///< User code threw something that is not a troupe::error.
-  rolled_back = 11,  ///< A parameter service has lost a shard, and gone back to a snapshot.
+  not_finite = 8,  ///< A loss or gradient holds an infinity or a NaN.
+  system = 9,      ///< The operating system refused.
+  exception = 10,  ///< User code threw something that is not a troupe::error.
 };
 
 /// The one exception type of Troupe. Its text reads from the outermost activity to the first cause.

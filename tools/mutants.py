@@ -16,18 +16,40 @@ PROGRAM = "bin/simulation_tests"
 MUTANTS = {
     "the generation check": (
         "actors/parameters/shard/shard.cpp",
-        "const bool is_served = engine_ && engine_->service().id() == service;",
-        "const bool is_served = engine_ && service != 0;",
+        "if (number != generation_) {",
+        "if (number < 0) {",
     ),
-    "the de-duplication of pushes": (
-        "actors/parameters/shard/round_table.cpp",
-        "if (id > own.last_push) {",
-        "if (id > 0 && id >= own.last_push) {",
+    "the ledger's check of a push that comes again": (
+        "actors/parameters/shard/round_protocol.cpp",
+        "return only_lacking && holder_.store().has_applied(piece, record);",
+        "return only_lacking && piece < 0;",
     ),
-    "the snapshot's commit rule": (
-        "actors/recovery/restorer.cpp",
-        "copied.then(self_, answer,",
-        "answer();\ncopied.then(self_, [] {},",
+    "waiting for all to be prepared before a step is applied": (
+        "actors/parameters/shard/step_protocol.cpp",
+        "} else if (table_.is_prepared() && !closings_.empty()) {",
+        "} else if (table_.is_closed() && !closings_.empty()) {",
+    ),
+    "discarding all of a failed attempt": (
+        "actors/recovery/settlement.cpp",
+        "are_prepared = are_prepared && std::ranges::all_of(",
+        "are_prepared = are_prepared && std::ranges::any_of(",
+    ),
+    "owning a sum before the vote": (
+        "actors/parameters/shard/step_protocol.cpp",
+        "if (!part.gradients.empty() && array_sharing::is_lent(part.gradients.front())) {",
+        "if (part.first < 0) {",
+    ),
+    "halting before asking": (
+        "actors/recovery/controller.cpp",
+        "then_all(std::move(halted), [this, go_on = std::move(go_on)] { ask_for_holdings(go_on); });",
+        "ask_for_holdings(std::move(go_on));",
+    ),
+    "the replicas' sums before a step is finished": (
+        "actors/recovery/settlement.cpp",
+        "const std::int64_t steps = furthest(std::ranges::max(pieces, {}, furthest));",
+        "const std::int64_t steps = furthest(std::ranges::max(pieces, {}, furthest)) +"
+        " std::ranges::all_of(pieces, [](const copy_list& all) {"
+        " return std::ranges::any_of(all, [](const piece_copy& one) { return one.held->has_sums(); }); });",
     ),
     "the recall of loans": ("runtime/messaging/router.cpp", "lent.recall();", "std::ignore = lent;"),
 }

@@ -51,7 +51,7 @@ struct table_options {
   /// The default is the run's in a `training`, and otherwise SGD at 0.01.
   std::optional<optimizer_options> optimizer;
 
-  /// The most bytes that rows and their state may take on one shard. 0 means no limit.
+  /// The most bytes that rows and their state may take on one shard, not counting replicas. 0 means no limit.
   std::int64_t memory_limit = 0;
 };
 

@@ -59,10 +59,11 @@ struct service_options {
 
   /// If the folder has a checkpoint, its values replace those that were given.
   checkpoint_options checkpoints;
-  /// If set, the shards copy a snapshot to each other this often, and all go back to the last when one is
-  /// lost. Each client's calls then fail once with `errc::rolled_back`. The shards must be members of one
-  /// job.
-  std::optional<duration> snapshot_interval;
+
+  /// How many shards hold each piece. The default is 2 if the shards are linked members of one job, and
+  /// else 1. While a copy of each piece lives, calls go on through the loss of shards, and no answered push
+  /// is lost.
+  std::optional<int> copies;
 };
 
 /// It has the parameter's type and size, and may be on a GPU. For a table it has a row of float32 for each of
@@ -99,7 +100,7 @@ struct round_trip {
   std::vector<pulled> parameters;
 };
 
-/// Where a service started, or has gone back to.
+/// Where a service started.
 struct starting_point {
   std::int64_t step = 0;  ///< The pushes that the client who saved the checkpoint had made.
   std::string state;
@@ -171,7 +172,7 @@ public:
   /// This trainer has no more to push, and nobody waits for it any longer. It may still pull.
   void leave();
 
-  /// For the trainer that initialised with a folder for checkpoints: saves what its last push left, with
+  /// For any trainer of a service with a folder for checkpoints: saves what its last push left, with
   /// `state`, and gives the checkpoint's own folder. Others can push meanwhile. After `leave` it waits
   /// until all trainers have left, and saves the final values.
   std::filesystem::path save(const std::string& state = {}) {

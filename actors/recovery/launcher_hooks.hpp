@@ -7,7 +7,7 @@
 
 namespace troupe {
 
-/// What a launcher and the directors and guards on its node know of each other. Its functions run
+/// What a launcher and the directors on its node know of each other. Its functions run
 /// with the loop lock.
 struct launcher_hooks {
   [[nodiscard]] static launcher_hooks& of(node& home) {

@@ -4,6 +4,7 @@
 #include <troupe/messages/array.hpp>
 
 #include <cstdint>
+#include <iterator>
 #include <optional>
 #include <set>
 #include <span>
@@ -54,6 +55,13 @@ public:
   /// step omit is left out of it: no decay, no momentum, and no step counted, as for a `grad` of None.
   void omit(std::string_view parameter);
 
+  /// Says that this slice's gradient of a parameter is final, and will not be written again. It may then
+  /// leave for its shard while the backward pass goes on. That changes no bit.
+  void done(std::string_view parameter);
+  /// Whether `done` is of any use: this is the trainer's last slice, on the host, and a network lies before a
+  /// shard.
+  [[nodiscard]] bool leaves_early() const;
+
   /// Hands the gradients over. The step's gradient and loss are the slices' sums divided by their total
   /// `weight`, which is the number of samples unless something else, such as tokens, counts. It may be 0.
   void report(double loss_sum, std::optional<double> weight = std::nullopt);
@@ -73,30 +81,79 @@ private:
   int last_asked_ = -1;
 };
 
+/// A trainer's slices of a step. A loop that reports each before it takes the next also gets those that a
+/// lost trainer has left: at the end of the range, the comparison waits until the step needs no more. Any
+/// other use sees a plain span.
+class slice_range : public std::span<slice> {
+public:
+  class iterator {
+  public:
+    using iterator_category = std::random_access_iterator_tag;
+    using value_type = slice;
+    using difference_type = std::ptrdiff_t;
+
+    iterator() = default;
+    iterator(slice* at, training_state* ends) : at_{at}, ends_{ends} {}
+
+    [[nodiscard]] slice& operator*() const { return *at_; }
+    [[nodiscard]] slice* operator->() const { return at_; }
+    [[nodiscard]] slice& operator[](difference_type offset) const { return at_[offset]; }
+    iterator& operator+=(difference_type offset) { return *this = {at_ + offset, nullptr}; }
+    iterator& operator-=(difference_type offset) { return *this += -offset; }
+    iterator& operator++() { return *this += 1; }
+    iterator& operator--() { return *this -= 1; }
+    iterator operator++(int) { return std::exchange(*this, *this + 1); }
+    iterator operator--(int) { return std::exchange(*this, *this - 1); }
+    [[nodiscard]] friend iterator operator+(iterator from, difference_type offset) { return from += offset; }
+    [[nodiscard]] friend iterator operator+(difference_type offset, iterator from) { return from += offset; }
+    [[nodiscard]] friend iterator operator-(iterator from, difference_type offset) { return from -= offset; }
+    [[nodiscard]] difference_type operator-(const iterator& other) const { return at_ - other.at_; }
+    [[nodiscard]] auto operator<=>(const iterator& other) const { return at_ <=> other.at_; }
+    [[nodiscard]] bool operator==(const iterator& other) const;
+
+  private:
+    slice* at_ = nullptr;
+    training_state* ends_ = nullptr;  // Set in the end of the range, which may move.
+  };
+
+  slice_range(std::span<slice> now, training_state& owner) : std::span<slice>{now}, owner_{&owner} {}
+
+  [[nodiscard]] iterator begin() const { return {data(), nullptr}; }
+  [[nodiscard]] iterator end() const { return {data() + size(), owner_}; }
+
+private:
+  training_state* owner_;
+};
+
 /// This trainer's part in one step.
 class training_step {
 public:
   /// Counted from 0 over the whole run.
   [[nodiscard]] std::int64_t index() const noexcept { return index_; }
 
-  /// Whether the run has gone back, and has been through this step before. Compute it as usual, but leave out
-  /// what must not be repeated, such as logs. The same on every trainer.
+  /// Whether this step has come before: the run has gone back to a checkpoint, or these are slices that a
+  /// lost trainer has left to a loop which could not take them in `slices`. Compute them as usual, but leave
+  /// out what must not be repeated, such as logs.
   [[nodiscard]] bool is_replay() const noexcept { return is_replay_; }
   /// All parameters one after another, in the order that they were given.
   [[nodiscard]] std::span<const float> weights() const;
   [[nodiscard]] array_view weight(std::string_view parameter) const;
 
   /// May be empty. Reporting each before starting the next needs the least memory. One thread at a time.
-  [[nodiscard]] std::span<slice> slices();
+  [[nodiscard]] slice_range slices();
 
   /// Changes the settings of a group of optimizers for this step. The first trainer's changes count.
   void adjust(group_settings changes);
 
   /// Once this step is applied, `training::shared` has the first trainer's bytes on every trainer. It needs
-  /// sync. Whatever must outlast a loss goes into `save_state` as well.
+  /// sync. Bytes that are given before the slices end outlive that trainer, as its gradients do.
   void share(std::string bytes);
+  /// Once the slices have ended, on any trainer that may have to save its state for the first: the bytes that
+  /// the first has shared so far.
+  [[nodiscard]] const std::string& shared() const;
 
 private:
+  friend class slice;
   friend class training_state;
   explicit training_step(training_state& owner) : owner_{&owner} {}
 

@@ -68,16 +68,18 @@ struct training_options {
   checkpoint_options checkpoints;
   std::int64_t checkpoint_every = 0;
 
-  /// Your own state. `next` calls the first before it applies a step that will be kept, and before the first
-  /// step. When the run resumes or goes back, `next` gives the first trainer's bytes to the second, on every
-  /// trainer. Under `next_async` the second may not block.
+  /// Your own state, for checkpoints and for trainers that join. `next` calls the first before the first
+  /// step, and before it applies a step that may be kept. A trainer that resumes, joins or goes back to a
+  /// checkpoint gets the first trainer's bytes in the second. Under `next_async` the second may not block.
   std::function<std::string()> save_state;
   std::function<void(std::string_view)> load_state;
 
   /// With fewer trainers than this, the run waits for more. With 0 it ends when the last has gone.
   int min_trainers = 0;
-  /// How often the shards take a snapshot, which is about the most work that a loss undoes.
-  duration snapshot_interval = std::chrono::seconds{1};
+
+  /// How many nodes hold each piece of the weights and their optimizer state. The run goes on from memory
+  /// while one of them lives.
+  int copies = 2;
 };
 
 /// The same on every trainer, except that without sync the last step is this trainer's own part of it.
@@ -114,15 +116,16 @@ using metrics_function = std::function<std::vector<double>(std::int64_t first, s
 ///       }
 ///     }
 ///
-/// Use it from one thread or actor at a time, and not while one of its futures is pending. When members
-/// come or go, `next` goes back a few steps by itself (docs/recovery.md). After an error from it the run is
-/// over.
+/// Use it from one thread or actor at a time, and not while one of its futures is pending. When a trainer
+/// is lost, its slices come to the others in the same loop (docs/recovery.md). After an error from `next` the
+/// run is over.
 ///
 /// While a run lasts, SIGTERM takes effect only when this node has handed its part to the others. So does
 /// the first SIGINT, if the run has checkpoints.
 class training {
 public:
-  /// Returns when every member has arrived and this trainer has the first weights.
+  /// Returns when every member has arrived and this trainer has the first weights. A process that joins a run
+  /// under way returns at once, and gets the weights, the step and its slices in its first call of `next`.
   training(node& home, const std::vector<parameter>& parameters, const training_options& options)
       : training{detail::block_on([&] { return start_async(home, parameters, options); })} {}
 
@@ -163,13 +166,14 @@ public:
   }
   [[nodiscard]] future<array> rows_async(const std::string& table, std::span<const std::uint64_t> keys);
 
-  /// Whether a loss has made `rows` give zeros, and `evaluate` NaNs, since the last call of `next`. Finish
-  /// the step as usual: it is discarded, and comes again.
+  /// Whether `rows` has given zeros, and `evaluate` NaNs, since the last call of `next`, because the run is
+  /// going back to a checkpoint. Finish the step as usual: it is discarded, and comes again.
   [[nodiscard]] bool interrupted() const;
 
   [[nodiscard]] const training_progress& progress() const;
 
-  /// What the first trainer gave to `share` in the step that `next` has just applied. Empty if it went back.
+  /// What the first trainer gave to `share` in the step that `next` has just applied. Empty if it has applied
+  /// none.
   [[nodiscard]] const std::string& shared() const;
 
   /// On the first trainer, the saves that the last call of `next` has learnt of.

@@ -36,7 +36,6 @@ def loss_of(model: Any, samples: Any) -> Any:
 
 def report(moments: list[float], model: Any, samples: Any) -> None:
     steps = [later - earlier for earlier, later in itertools.pairwise(moments[WARM_UP - 1 :])]
-    # The mean, so that the steps with a snapshot count.
     print(json.dumps({"ms": statistics.mean(steps) * 1e3, "loss": loss_of(model, samples[:256]).item()}))
 
 

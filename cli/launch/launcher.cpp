@@ -159,7 +159,7 @@ void launcher::take(const job_notice& notice) {
     }
   } else if (event == nullptr || event->kind() == proto::RunEvent::ENDED) {
     stop_replacing();
-  } else if (event->kind() == proto::RunEvent::LEFT || event->kind() == proto::RunEvent::IRREPLACEABLE) {
+  } else if (event->kind() == proto::RunEvent::LEFT) {
     if (child* last = own(event->seats(0).member())) {
       last->is_last = true;
     }

@@ -93,6 +93,7 @@ std::map<std::string, std::string> shared_flags(const train_flags& flags) {
           {"--checkpoint", flags.checkpoint},
           {"--checkpoint-every", std::to_string(flags.checkpoint_every)},
           {"--min-trainers", std::to_string(flags.min_trainers)},
+          {"--copies", std::to_string(flags.copies)},
           {"--data", std::filesystem::absolute(flags.data)},
           {"--device", flags.device}};
 }
@@ -177,7 +178,7 @@ proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const op
   job.set_data_checksum(checksum_of_all(data));
   const auto shared = shared_flags(flags);
   job.mutable_flags()->insert(shared.begin(), shared.end());
-  job.set_snapshot_nanoseconds(flags.snapshot_interval.count());
+  job.set_copies(flags.copies);
   job.set_min_trainers(flags.min_trainers);
   // Not left to the run, which cannot count a trainer that is lost before it comes.
   os_disk files;

@@ -57,7 +57,9 @@ public:
     print({{"event", "resumed"},
            {"step", event.step()},
            {"trainers", event.trainers()},
-           {"from", event.from_checkpoint() ? "checkpoint" : "snapshot"},
+           {"from", !event.from_checkpoint() ? "memory"
+                    : event.step() > 0       ? "checkpoint"
+                                             : "start"},
            {"steps_redone", event.redone()},
            {"same_bits", is_sync_}});
   }
@@ -132,7 +134,7 @@ public:
   void resumed(const proto::RunEvent& event) override {
     line(fmt::format(
         "going on after step {} with {}{}{}", event.step(), counted(event.trainers(), "trainer"),
-        event.from_checkpoint() ? ", from the checkpoint" : "",
+        event.from_checkpoint() && event.step() > 0 ? ", from the checkpoint" : "",
         event.redone() == 0
             ? ""
             : fmt::format("; {} {}", counted(event.redone(), "step"),

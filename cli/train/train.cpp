@@ -205,7 +205,7 @@ int launch_training(const train_flags& flags) {
   const monitor_actor monitor = spawn<monitor_state>(job.home(), plan, forward);
   give_name(job.home(), monitor, monitor_name);
   const proto::Reserved& ranks = job.take_ranks(flags.trainers);
-  const bool others_may_join = ranks.trainers() == 0 || flags.min_trainers > 0;
+  const bool others_may_join = flags.trainers == 0 || flags.min_trainers > 0;
   if (others_may_join) {
     job.await_trainers();
   }

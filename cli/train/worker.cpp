@@ -71,7 +71,7 @@ training start_training(node& home, const proto::TrainJob& job, std::int64_t sam
                  std::istringstream{std::string{text}} >> totals.loss >> totals.weight >> totals.seconds;
                },
            .min_trainers = job.min_trainers(),
-           .snapshot_interval = duration{job.snapshot_nanoseconds()}}};
+           .copies = job.copies()}};
 }
 
 /// Runs a model's passes on a device.
@@ -219,8 +219,8 @@ void train_model(node& home, const monitor_actor& monitor, const proto::TrainJob
       totals = {};
       counted = home.now();
     }
-    for (slice& part : more ? step->slices() : std::span<slice>{}) {
-      model.learn(train_data, part);
+    if (more) {
+      std::ranges::for_each(step->slices(), [&](slice& part) { model.learn(train_data, part); });
     }
   }
   if (job.epochs() == 0) {

@@ -108,7 +108,7 @@ void bind_initialising(nb::class_<client_binding>& type) {
             .non_finite = read_non_finite(given),
             .shard_device = field<std::string>(given, "shard_device"),
             .checkpoints = read_checkpoints(given.attr("checkpoints")),
-            .snapshot_interval = seconds_field(given, "snapshot_interval")};
+            .copies = field<std::optional<int>>(given, "copies")};
         self.use([&](auto& client, node&) { client.finish_init(options); });
       });
 }

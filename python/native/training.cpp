@@ -90,7 +90,7 @@ training_options read_training_options(nb::handle given) {
                            .checkpoints = read_checkpoints(given.attr("checkpoints")),
                            .checkpoint_every = field<std::int64_t>(given, "checkpoint_every"),
                            .min_trainers = field<int>(given, "min_trainers"),
-                           .snapshot_interval = to_duration(field<double>(given, "snapshot_interval"))};
+                           .copies = field<int>(given, "copies")};
   for (const nb::handle table : given.attr("tables")) {
     options.tables.push_back(read_table(table));
   }
@@ -115,6 +115,23 @@ held_run start_run(const held_node& home, const nb::list& given, nb::handle sett
 
 using plan_tuple = std::tuple<std::int64_t, std::int64_t, std::uint64_t, std::vector<std::int64_t>>;
 
+plan_tuple plan_of(const slice& part) {
+  return {part.index(), part.epoch(), part.seed(), {part.samples().begin(), part.samples().end()}};
+}
+
+/// At the end of the slices that Python knows: those that a lost trainer has left.
+std::vector<plan_tuple> more_slices(const held_run& self) {
+  return in_run(self, [](run_state& state) {
+    const slice_range all = state.open_step().slices();
+    std::vector<plan_tuple> plans;
+    if (const auto known = std::ssize(state.slices); all.begin() + known != all.end()) {
+      state.slices = state.step->slices();
+      std::ranges::transform(state.slices.subspan(known), std::back_inserter(plans), plan_of);
+    }
+    return plans;
+  });
+}
+
 /// The step's index, whether it is a replay, and its slices.
 auto next_step(const held_run& self, nb::handle save, nb::handle load) {
   return in_run(self, [&](run_state& state) {
@@ -134,10 +151,7 @@ auto next_step(const held_run& self, nb::handle save, nb::handle load) {
     if (state.step != nullptr) {
       state.slices = state.step->slices();
       std::vector<plan_tuple> plans;
-      for (const slice& part : state.slices) {
-        plans.emplace_back(part.index(), part.epoch(), part.seed(),
-                           std::vector(part.samples().begin(), part.samples().end()));
-      }
+      std::ranges::transform(state.slices, std::back_inserter(plans), plan_of);
       step.emplace(state.step->index(), state.step->is_replay(), std::move(plans));
     }
     return step;
@@ -171,6 +185,21 @@ void bind_slices(nb::class_<held_run>& type) {
       .def("omit",
            [](const held_run& self, std::size_t position, const std::string& name) {
              in_run(self, [&](run_state& state) { state.slice_at(position).omit(name); });
+           })
+      .def("done",
+           [](const held_run& self, std::size_t position, const std::string& name) {
+             in_run(self, [&](run_state& state) { state.slice_at(position).done(name); });
+           })
+      .def("leaves_early",
+           [](const held_run& self, std::size_t position) {
+             return in_run(self, [&](run_state& state) { return state.slice_at(position).leaves_early(); });
+           })
+      .def("more_slices", more_slices)
+      .def("sharing",
+           [](const held_run& self) {
+             const std::string bytes =
+                 in_run(self, [](run_state& state) { return state.open_step().shared(); });
+             return nb::bytes{bytes.data(), bytes.size()};
            })
       .def("add_rows",
            [](const held_run& self, std::size_t position, const std::string& table, nb::handle keys,

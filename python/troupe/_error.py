@@ -12,7 +12,6 @@ Code = Literal[
     "not_finite",
     "system",
     "exception",
-    "rolled_back",
 ]
 
 

@@ -93,7 +93,7 @@ class ParameterClient:
         non_finite: NonFinite = "error",
         shard_device: str = "",
         checkpoints: Checkpoints | None = None,
-        snapshot_interval: float | None = None,
+        copies: int | None = None,
     ) -> None:
         """`consistency` is "sync", "stale:N" or "async"."""
         options = SimpleNamespace(
@@ -102,7 +102,7 @@ class ParameterClient:
             non_finite=non_finite,
             shard_device=shard_device,
             checkpoints=checkpoints,
-            snapshot_interval=snapshot_interval,
+            copies=copies,
         )
         self._native.finish_init(options)
 

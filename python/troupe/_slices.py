@@ -1,5 +1,6 @@
 """One trainer's part in one step."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
@@ -62,12 +63,41 @@ class Slice:
         """This slice has no gradient for it. If all say so, the step leaves that parameter out."""
         self._run().omit(self._position, name)
 
+    def done(self, name: str) -> None:
+        """That gradient is final, and may leave for its shard while the backward pass goes on."""
+        self._run().done(self._position, name)
+
+    @property
+    def leaves_early(self) -> bool:
+        """Whether `done` is of any use."""
+        return self._run().leaves_early(self._position)
+
     def add_rows(self, table: str, keys: ArrayLike, gradients: Array) -> None:
         self._run().add_rows(self._position, table, as_keys(keys), gradients)
 
     def report(self, loss_sum: float, weight: float | None = None) -> None:
         """The step divides by its slices' total `weight`, which is by default their number of samples."""
         self._run().report(self._position, loss_sum, weight)
+
+
+class _Slices(list[Slice]):
+    """A loop that reports each slice before it takes the next also gets those that a lost trainer left."""
+
+    def __init__(self, run: _Lease, plans: list[SlicePlan]) -> None:
+        self._run = run
+        self._add(plans)
+
+    def _add(self, plans: list[SlicePlan]) -> bool:
+        self.extend([Slice(self._run, position, plan) for position, plan in enumerate(plans, len(self))])
+        return bool(plans)
+
+    def __iter__(self) -> Iterator[Slice]:
+        position = 0
+        while position < len(self) or (
+            not self._run.is_over and self._add([SlicePlan(*plan) for plan in self._run().more_slices()])
+        ):
+            yield self[position]
+            position += 1
 
 
 class Step:
@@ -77,8 +107,8 @@ class Step:
         self._run = _Lease(native)
         self.index = index
         self.is_replay = is_replay
-        """The run has gone back, and has been here before. Compute as usual, but do not log again."""
-        self.slices = [Slice(self._run, position, plan) for position, plan in enumerate(plans)]
+        """This step has come before, as after a return to a checkpoint. Compute it, but do not log again."""
+        self.slices: list[Slice] = _Slices(self._run, plans)
 
     def adjust(self, group: str = "", /, **settings: Argument) -> None:
         """Changes a group of optimizers for this step, as in `step.adjust(rate=0.3)`."""
@@ -87,3 +117,8 @@ class Step:
     def share(self, data: bytes) -> None:
         """Once the step is applied, `Training.shared` has the first trainer's bytes on every trainer."""
         self._run().share(data)
+
+    @property
+    def shared(self) -> bytes:
+        """After the slices: the first trainer's bytes so far, if this one may have to stand in for it."""
+        return self._run().sharing()

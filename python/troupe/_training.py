@@ -32,7 +32,7 @@ class Progress:
     """Before clipping, if there is a `clip_norm`."""
     skipped: bool
     is_replay: bool
-    """The run has gone back, and has been here before."""
+    """The run has been here before, and has gone back to a checkpoint."""
 
     @property
     def loss(self) -> float:
@@ -61,7 +61,7 @@ class Training:
                 for part in step.slices:
                     part.report(backward(run.weight("w"), part.samples, part.gradient("w")))
 
-    When members come or go, it goes back a few steps by itself. Leaving the loop early ends the run for all.
+    The slices of a lost trainer come to the others in that loop. Leaving it early ends the run for all.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Training:
         save_state: Callable[[], bytes] | None = None,
         load_state: Callable[[bytes], object] | None = None,
         min_trainers: int = 0,
-        snapshot_interval: float = 1,
+        copies: int = 2,
     ) -> None:
         """`parameters` are float32, and the first trainer's count. `optimizers` has exceptions, by name."""
         own = optimizers or {}
@@ -119,7 +119,7 @@ class Training:
             checkpoints=checkpoints,
             checkpoint_every=checkpoint_every,
             min_trainers=min_trainers,
-            snapshot_interval=snapshot_interval,
+            copies=copies,
         )
         entries = [(name, values, own.get(name)) for name, values in parameters.items()]
         self._native = _native.start_training(node._native, entries, options, save_state is not None)
@@ -191,12 +191,12 @@ class Training:
 
     @property
     def interrupted(self) -> bool:
-        """Whether a loss has made `rows` give zeros. Finish the step: it is discarded, and comes again."""
+        """Whether `rows` has given zeros, as the run goes back to a checkpoint. The step will come again."""
         return self._native.place()[2]
 
     @property
     def shared(self) -> bytes:
-        """What the first trainer has shared in the step just applied. Empty if the run went back."""
+        """What the first trainer has shared in the step just applied. Empty if none was."""
         return self._native.shared()
 
     @property

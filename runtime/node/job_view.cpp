@@ -38,10 +38,14 @@ result<std::uint64_t> job_view::node_of_rank(int rank) const {
       return id;
     }
   }
-  const auto absent = absent_.find(rank);
-  return absent != absent_.end()
-             ? absent->second
-             : make_error(errc::not_found, "rank {} is not in this job of {}", rank, settings_.size);
+  if (const auto absent = absent_.find(rank); absent != absent_.end()) {
+    return absent->second;
+  }
+  // All of these were there when the job formed.
+  if (rank >= 0 && rank < settings_.size) {
+    return make_error(errc::lost_peer, "rank {} had gone before this process joined the job", rank);
+  }
+  return make_error(errc::not_found, "rank {} is not in this job of {}", rank, settings_.size);
 }
 
 }  // namespace troupe

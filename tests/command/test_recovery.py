@@ -66,7 +66,7 @@ def test_a_killed_worker_changes_no_bit(launch, layout, rank):
     lost = job.until("lost")
     assert (lost["rank"], lost["left"]) == (rank, False)
     resumed = job.until("resumed")
-    assert (resumed["from"], resumed["same_bits"]) == ("snapshot", True)
+    assert (resumed["from"], resumed["steps_redone"], resumed["same_bits"]) == ("memory", 0, True)
     job.ends_undisturbed()
 
 
@@ -102,7 +102,7 @@ def test_dead_workers_are_replaced_up_to_the_limit(launch):
     assert sum(event["event"] == "joined" for event in job.events) == 1
 
 
-def test_with_all_copies_gone_it_takes_the_checkpoint_or_stops(launch, tmp_path):
+def test_with_all_copies_gone_it_takes_the_checkpoint_or_starts_afresh(launch, tmp_path):
     saving = launch(
         *JOB, "--max-restarts", 1, "--checkpoint", tmp_path, "--checkpoint-every", 100
     ).under_way()
@@ -112,7 +112,12 @@ def test_with_all_copies_gone_it_takes_the_checkpoint_or_stops(launch, tmp_path)
 
     bare = launch(*JOB, "--max-restarts", 1).under_way()
     os.kill(bare.pids[0], signal.SIGKILL)
-    assert "is gone, and there is no checkpoint" in bare.failure()
+    assert bare.until("resumed")["from"] == "start"
+    bare.ends_undisturbed()
+
+    single = launch(*JOB, "-n", 2, "--copies", 1).under_way()
+    os.kill(single.pids[0], signal.SIGKILL)
+    assert "is gone, and there is no checkpoint" in single.failure()
 
 
 def test_hosts_join_and_leave_and_too_few_trainers_wait(launch):
@@ -151,6 +156,23 @@ def test_a_head_with_no_trainer_says_where_to_join(launch):
     job = launch(*JOB, "-n", 0, "--listen", "127.0.0.1:0")
     launch("--join", job.until("waiting", trainers=0)["address"], "-n", 2)
     job.ends_undisturbed()
+
+
+def test_a_head_that_has_counted_hosts_waits_for_others_when_they_have_all_gone():
+    undisturbed()
+    with hosts(1) as (host,), contextlib.ExitStack() as stack:
+
+        def on_host(*flags):
+            return Job(stack.enter_context(started(*host.enter, TROUPE, "train", "--json", *flags)))
+
+        job = on_host(*JOB, "-n", 0, "--hosts", 2, "--listen", "127.0.0.1:7000")
+        spot = on_host("--join", "127.0.0.1:7000")
+        job.under_way()
+        spot.process.kill()
+        job.until("waiting", trainers=0)
+        on_host("--join", "127.0.0.1:7000")
+        assert job.until("resumed")["from"] == "start"
+        job.ends_undisturbed()
 
 
 @pytest.mark.parametrize("trainers", [0, 1])
@@ -248,7 +270,7 @@ def test_a_whole_host_is_cut_off_or_dies(fault):
         other = on(far, "--join", f"{near.address}:7000")
         job.until("resumed", trainers=4)
         far.cut_off() if fault == "partition" else other.process.kill()
-        assert job.until("resumed", trainers=2)["from"] == "snapshot"
+        assert job.until("resumed", trainers=2)["from"] == "memory"
         if fault == "partition":
             assert "silent for 1 s" in other.failure()
             far.heal()

@@ -10,12 +10,13 @@ import sys
 import numpy as np
 import pytest
 from commands import ROOT, TROUPE, finish, line_with, program, run
-from ranks import environment, launch, on_ranks
+from ranks import environment, launch, on_ranks, words_for
 
 import troupe
 
 torch = pytest.importorskip("torch")
 Trainer = pytest.importorskip("troupe.torch").Trainer
+checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
 nn = torch.nn
 
 
@@ -65,7 +66,6 @@ def trains(node, victim="", folder="", workers="2"):
         clip_norm=1,
         num_workers=int(workers),
         checkpoints=troupe.Checkpoints(folder),
-        snapshot_interval=0.05,
     )
     for progress in trainer:
         if progress.steps == 17 and victim in (str(node.rank), "all"):
@@ -91,7 +91,7 @@ def flips_switches(node, victim=""):
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: np.cos(step / 10))
-    options = {"batch": 8, "epochs": 2, "slices": 2, "scheduler": scheduler, "snapshot_interval": 1000}
+    options = {"batch": 8, "epochs": 2, "slices": 2, "scheduler": scheduler}
     for progress in Trainer(node, model, optimizer, Noisy(), lambda x: model(x).square().mean(), **options):
         if progress.steps == 4:
             model[0].requires_grad_(False)
@@ -106,11 +106,66 @@ def test_frozen_layers_eval_modes_and_numpy_rates_go_back_with_the_run():
     assert results(on_ranks(2, flips_switches, 1)) == {expected}
 
 
+def takes_turns(node, victim="", copies="2", number="SIGKILL"):
+    """Two models, each with the other in its loss, and a moving average that no trainer knows of."""
+    torch.manual_seed(0)
+    first, second = models = [
+        nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 4)) for _ in "ab"
+    ]
+    trainers = []
+    for own, other in (models, models[::-1]):
+        optimizer = torch.optim.Adam(own.parameters(), 0.01)
+
+        def loss(x, own=own, other=other):
+            return (own(x) - x * other[0].weight.detach().mean()).square().mean() * (1 + trainers[0].step)
+
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+        options = {"batch": 12, "epochs": 6, "slices": 3, "scheduler": scheduler, "copies": int(copies)}
+        trainers.append(Trainer(node, own, optimizer, Noisy(), loss, drop_last=True, **options))
+    average = 0
+    for progress, _ in zip(*trainers, strict=True):
+        average = average / 2 + second[0].weight.sum().item()
+        if progress.steps == 7 and victim == str(node.rank):
+            os.kill(os.getpid(), signal.Signals[number])
+    print("result", average, [values.tolist() for values in first.state_dict().values()])
+
+
+@pytest.mark.parametrize(("copies", "number"), [(2, "SIGKILL"), (1, "SIGTERM")])
+def test_two_trainers_in_turn_and_a_moving_average_need_no_hook(copies, number):
+    (expected,) = results(on_ranks(1, takes_turns))
+    assert results(on_ranks(3, takes_turns, 0, copies, number)) == {expected}
+
+
 def differs(node):
     torch.manual_seed(node.rank)
     model = nn.Sequential(nn.Linear(2, 2).requires_grad_(False), nn.Linear(2, 1))
     with pytest.raises(troupe.Error, match="frozen parameters and buffers"):
         Trainer(node, model, torch.optim.SGD(model.parameters()), torch.ones(4, 2), model, batch=2)
+
+
+def reuses_a_layer(node, reentrant):
+    torch.manual_seed(0)
+    model = nn.ModuleList(nn.Linear(width, 1200) for width in (4, 1200, 1200))
+
+    def loss(x):
+        hidden = model[1](model[0](x))
+        again = checkpoint(model[1], hidden, use_reentrant=True) if reentrant == "True" else model[1](hidden)
+        return model[2](again).square().mean()
+
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in Trainer(node, model, optimizer, Noisy(), loss, batch=10, slices=5):
+        pass
+    print(
+        "result",
+        hashlib.sha256(b"".join(one.detach().numpy().tobytes() for one in model.parameters())).hexdigest(),
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradients_that_leave_during_the_backward_pass_change_no_bit(reentrant):
+    words = words_for(reuses_a_layer, reentrant)
+    over_tcp = run(TROUPE, "run", "-n", 2, "--lane", "tcp", "--", *words, env=environment())
+    assert results(over_tcp.stdout) == results(on_ranks(2, reuses_a_layer, reentrant)), over_tcp.stderr
 
 
 def test_trainers_whose_frozen_weights_differ_are_refused():

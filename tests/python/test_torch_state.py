@@ -93,7 +93,7 @@ def trains_with_workers(node, folder):
         time.sleep(0.02)
         return model(batch).square().mean()
 
-    options = {"num_workers": 2, "checkpoints": troupe.Checkpoints(folder), "snapshot_interval": 1000}
+    options = {"num_workers": 2, "checkpoints": troupe.Checkpoints(folder)}
     for progress in Trainer(
         node, model, torch.optim.SGD(model.parameters(), 0.01), torch.ones(10**5, 4), loss, batch=8, **options
     ):

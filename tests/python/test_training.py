@@ -42,7 +42,6 @@ def trains(node, victim="", folder=""):
         slices=3,
         optimizer=troupe.Optimizer("adam"),
         tables=[troupe.Table("t", 2)],
-        snapshot_interval=0.001,
         save_state=lambda: b"%d" % count[0],
         load_state=load,
         checkpoints=troupe.Checkpoints(folder),

@@ -3,6 +3,8 @@
 
 #include <troupe/actors/checkpoints/saving/folder.hpp>
 #include <troupe/messages/hashing/mix.hpp>
+#include <troupe/runtime/node/job_view.hpp>
+#include <troupe/runtime/node/launcher_calls.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
 #include <tests/support/service.hpp>
@@ -10,7 +12,9 @@
 
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <cstdlib>
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -46,6 +50,7 @@ struct ordeal {
       std::ranges::for_each(kinds, [&](auto count) { faults.*count = pick(5) / 2; });
     }
     options.min_trainers = 1;
+    options.copies = pick(4) == 0 ? (sort == kind::storm_with_checkpoints ? 1 : 3) : 2;
   }
 
   int pick(int choices) { return static_cast<int>(mix(seed, ++picks) % choices); }
@@ -56,6 +61,7 @@ struct ordeal {
   int trainers = 2 + pick(3);
   int hosts = pick(4) % 3;
   bool with_table = pick(2) == 0;
+  bool takes_span = pick(4) == 0;
   training_options options = witnessed_options(with_table);
   random_faults faults{.until = pick(4) == 0 ? 15ms : 120ms, .longest = 80ms};
 };
@@ -78,6 +84,76 @@ struct calm_run {
   std::map<std::filesystem::path, std::vector<std::byte>> files;
 };
 
+/// Works out whether the faults can have destroyed every copy of something, without asking the run. It sees
+/// which processes membership has lost, and which steps each had taken. Time is counted in steps.
+class loss_record {
+public:
+  struct life {
+    std::int64_t pid = 0;
+    std::optional<std::int64_t> first_step;
+    std::int64_t seen_at = 0;  // When it was last known to be well.
+    std::optional<std::int64_t> ended;
+
+    /// The run takes no step without a trainer until that is dropped, though a frozen one hears of it much
+    /// later.
+    [[nodiscard]] std::int64_t gone_by(std::int64_t now) const {
+      return first_step ? seen_at + 1 : ended.value_or(now);
+    }
+  };
+
+  /// The process has ended when the result has gone.
+  [[nodiscard]] std::shared_ptr<life> begin() {
+    return {&lives_.emplace_back(life{.seen_at = steps_}), [this](life* own) { own->ended = steps_; }};
+  }
+
+  /// Returns whether the run has gone back.
+  bool note_step(life& own, std::int64_t steps) {
+    own.first_step = own.first_step.value_or(steps_ <= 1 ? -mending_steps : std::max(steps, steps_));
+    own.seen_at = steps;
+    steps_ = std::max(steps_, steps);
+    return steps + 1 < steps_;
+  }
+
+  /// Whether as many processes as there are copies have gone before the first one's were made again, or one
+  /// has gone when no other trainer had been there for long enough.
+  [[nodiscard]] bool excuses(const proto::Departures& gone, int copies) const {
+    std::vector<const life*> lost;
+    for (const proto::Departure& one : gone.departures()) {
+      const auto found = std::ranges::find(lives_, one.member().pid(), &life::pid);
+      found != lives_.end() ? lost.push_back(&*found) : void();
+    }
+    return std::ranges::any_of(lost, [&](const life* last) {
+      const auto is_near = [&](const life* other) {
+        return other->gone_by(steps_) >= last->seen_at - mending_steps &&
+               other->seen_at <= last->gone_by(steps_);
+      };
+      const auto can_go_on = [&](const life& other) {
+        return other.first_step.value_or(steps_) <= last->seen_at - mending_steps &&
+               (std::ranges::count(lost, &other) == 0 || other.seen_at > last->gone_by(steps_));
+      };
+      return std::ranges::count_if(lost, is_near) >= copies || std::ranges::none_of(lives_, can_go_on);
+    });
+  }
+
+private:
+  /// The toy's pieces are copied again within this many steps.
+  static constexpr std::int64_t mending_steps = 3;
+
+  std::deque<life> lives_;
+  std::int64_t steps_ = 0;
+};
+
+/// Empty for an error that ends one process only.
+std::string ending_in(const std::string& text) {
+  for (const char* end :
+       {"the run has ended", "told to stop", "every copy of a part", "no trainer is left"}) {
+    if (text.find(end) != std::string::npos) {
+      return end;
+    }
+  }
+  return {};
+}
+
 /// Runs the ordeal, restarts whoever has gone until the run is over, and says how it ended.
 std::string endure(cluster& job, ordeal plan, calm_run& calm) {
   if (plan.sort == ordeal::kind::storm_with_checkpoints) {
@@ -87,6 +163,9 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
       job.disk().write(name, contents);
     }
   }
+  calm.seen.takes_span = plan.takes_span;
+  calm.seen.setbacks = 0;
+  loss_record losses;
   std::string ending;
   bool has_begun = false;
   std::vector<std::weak_ptr<void>> living(plan.trainers + plan.hosts);
@@ -100,16 +179,28 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
   };
   job.at(plan.faults.until + plan.faults.longest, heal);
 
+  bool is_excused = false;
+  const auto check_excuse = [&](node& home) {
+    if (!is_excused) {
+      const proto::Departures gone = list_departures(home);
+      is_excused = true;
+      BOOST_CHECK_MESSAGE(losses.excuses(gone, plan.options.copies),
+                          "the run has lost steps, though a copy of everything was left");
+    }
+  };
   job.run([&] {
-    const auto life = std::make_shared<int>();
+    const std::shared_ptr<loss_record::life> life = losses.begin();
+    std::optional<node> joined;
     try {
-      node home = node::join();
+      node& home = joined.emplace(node::join());
       living[home.rank()] = life;
+      life->pid = job_view::of(home).self().pid();
       if (home.rank() >= plan.trainers) {
         host_shard(home);
         return;
       }
-      calm.seen.train(home, plan.options, [&](training& /*run*/, training_step* step) {
+      calm.seen.train(home, plan.options, [&](training& run, training_step* step) {
+        losses.note_step(*life, run.progress().steps) || calm.seen.setbacks > 0 ? check_excuse(home) : void();
         has_begun = true;
         ending = step == nullptr ? "finished" : ending;
         // Long enough, now and then, to sleep through a whole recovery.
@@ -117,9 +208,9 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
       });
     } catch (const error& failure) {
       const std::string text = failure.what();
-      for (const char* end :
-           {"the run has ended", "told to stop", "every copy of a part", "no trainer is left"}) {
-        ending = ending.empty() && text.find(end) != std::string::npos ? end : ending;
+      ending = ending.empty() ? ending_in(text) : ending;
+      if (text.find("every copy of a part") != std::string::npos) {
+        std::ignore = thrown_by([&] { check_excuse(joined.value()); });  // It may have been cut off since.
       }
       BOOST_CHECK(!has_begun || ending != "no trainer is left");
       BOOST_CHECK_MESSAGE(failure.code() == errc::lost_peer || failure.code() == errc::cancelled, text);
@@ -167,45 +258,64 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
   BOOST_TEST((is_replay || endings["finished"] > seeds * 3 / 4));
 }
 
-// Each push lowers "w" by exactly 1, so a push that is applied twice, or a shard that is behind, shows.
-BOOST_AUTO_TEST_CASE(a_service_applies_each_push_once_through_retries_and_a_loss) {
-  int rollbacks = 0;
+// Each update lowers "w" and a row by exactly 1, so a push that is lost or applied twice shows, as does a
+// piece that is behind.
+BOOST_AUTO_TEST_CASE(a_service_applies_each_push_once_through_retries_and_losses) {
+  constexpr int pushes = 40;
+  const std::vector<std::uint64_t> keys{1, 2, 3, 4, 5, 6, 7};
   int retries = 0;
   for (const bool shared_memory : {false, true}) {
-    explore({.nodes = 5,
-             .seed = seed_in("CHAOS_FIRST_SEED"),
-             .faults = {.delays = 2, .freezes = 2, .from = 20ms, .until = 60ms, .longest = 20ms},
-             .shared_memory = shared_memory},
-            chaos_seeds / 10, [&](cluster& job) {
-              int connected = 0;
-              with_service(job, 2, [&](node& /*home*/, parameter_client& client) {
-                init_plain(client, {.snapshot_interval = 3ms});
-                std::int64_t version = client.origin().version;
-                if (++connected == 2) {  // Only clients that have connected outlast a loss.
-                  job.at(job.elapsed() + (job.seed() % 30 * 1ms),
-                         [&job] { job.crash(2 + static_cast<int>(job.seed() % 3)); });
-                }
-                for (std::int64_t id = 1; version < 40;) {
-                  const result<round_trip> made =
-                      client.push_pull_async({{"w", spread(1)}}, {"w"}, {.id = id}).within(3ms).get_result();
-                  if (made) {
-                    ++id;
-                    BOOST_TEST(made.value().parameters.at(0).version == ++version);
-                    BOOST_TEST(level(made.value().parameters.at(0)) == static_cast<float>(-version));
-                  } else if (made.failure().code() == errc::timed_out) {
-                    ++retries;
-                  } else if (made.failure().code() != errc::rolled_back) {
-                    throw error{made.failure()};
-                  } else {
-                    ++rollbacks;
-                    version = client.origin().version;
-                    CHECK_CONTAINS(made.failure().what(), "gone back to version " + std::to_string(version));
-                  }
-                }
-              });
-            });
+    explore(
+        {.nodes = 6,
+         .seed = seed_in("CHAOS_FIRST_SEED"),
+         .faults = {.delays = 2, .freezes = 2, .from = 10ms, .until = 40ms, .longest = 20ms},
+         .shared_memory = shared_memory},
+        chaos_seeds / 10, [&](cluster& job) {
+          const consistency mode =
+              consistency::parse(std::array{"sync", "stale:1", "async"}.at(job.seed() % 3));
+          const int copies = 2 + static_cast<int>(job.seed() / 3 % 2);
+          int finished = 0;
+          with_service(job, 2, [&](node& /*home*/, parameter_client& client) {
+            if (client.begin_init()) {
+              client.init("w", spread(0), optimizer_options{.rate = 1});
+              client.init({.name = "t", .width = 1, .bound = 0, .optimizer = optimizer_options{.rate = 1}});
+              client.finish_init({.consistency = mode,
+                                  .clip_norm = job.seed() % 5 < 2 ? std::optional{INFINITY} : std::nullopt,
+                                  .copies = copies});
+              for (int loss = 1; loss < copies; ++loss) {  // The second strikes during the recovery.
+                job.at(job.elapsed() + (job.seed() % 100 * 200us) + (loss * (job.seed() % 7) * 100us),
+                       [&job, loss] { job.crash(2 + static_cast<int>((job.seed() + loss) % 4)); });
+              }
+            }
+            std::ignore = client.origin();
+            for (std::int64_t id = 1; id <= pushes;) {
+              const result<round_trip> made =
+                  client
+                      .push_pull_async({{"w", spread(1)}, {"t", std::vector(7, 1.0F), keys}}, {"w"},
+                                       {.id = id})
+                      .within(3ms)
+                      .get_result();
+              if (!made && made.failure().code() == errc::timed_out) {
+                ++retries;
+                continue;
+              }
+              BOOST_TEST(made.value().outcome.weight == (mode.is_sync() ? 2 : 1));
+              BOOST_TEST(
+                  (!mode.is_sync() || level(made.value().parameters.at(0)) == static_cast<float>(-id)));
+              BOOST_TEST(made.value().outcome.norm.value_or(std::sqrt(spread_size + 7)) ==
+                         std::sqrt(spread_size + 7));
+              ++id;
+            }
+            if (++finished == 2) {
+              const float expected = mode.is_sync() ? -pushes : -2 * pushes;
+              BOOST_TEST(level(client.pull({"w"}).at(0)) == expected);
+              BOOST_TEST(level(client.pull_rows("t", keys)) == expected);
+            }
+          });
+          BOOST_TEST(finished == 2);
+        });
   }
-  BOOST_TEST((seed_in("TROUPE_SEED") || (rollbacks > 0 && retries > 0)));
+  BOOST_TEST((seed_in("TROUPE_SEED") || retries > 0));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

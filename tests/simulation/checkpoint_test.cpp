@@ -99,7 +99,7 @@ BOOST_AUTO_TEST_CASE(a_kill_at_any_moment_resumes_on_any_layout_with_the_same_bi
   std::ignore = unbroken();
   cluster timed{{.nodes = 3}};
   timed.run([](node& home) { train_table_toy(home, saving()); });
-  constexpr int seeds = 180;
+  constexpr int seeds = 270;
   std::vector<std::pair<file_copies, std::int64_t>> wrecks;
   explore({.nodes = 3}, seeds, [&](cluster& job) {
     job.at(timed.elapsed() * job.seed() / seeds,
@@ -275,6 +275,23 @@ BOOST_AUTO_TEST_CASE(a_client_that_has_left_saves_what_the_others_end_with) {
       for (int step = 0; step < 20; ++step) {
         client.push({{"w", spread(1)}});
       }
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(any_trainer_saves_and_the_newest_values_are_in_the_newest_checkpoint) {
+  explore({.nodes = 4}, 6, [](cluster& job) {
+    with_service(job, 2, [&](node& home, parameter_client& client) {
+      home.sleep(home.rank() * 1s);
+      init_plain(client, {.consistency = consistency::async(), .checkpoints = {.folder = "saved"}});
+      for (int push = 0; push < (home.rank() == 0 ? 5 : 1); ++push) {
+        client.push({{"w", spread(1)}});
+      }
+      const path saved = client.save("rank " + std::to_string(home.rank()));
+      BOOST_TEST(verify_checkpoint(home.disk(), saved).contents.parameters.at(0).version == 5 + home.rank());
+      BOOST_TEST(list_checkpoints(home.disk(), "saved").front() == saved);
+      home.sleep(job.seed() % 2 * 2s);
+      home.rank() == 0 ? job.crash(0) : void();
     });
   });
 }

@@ -139,18 +139,14 @@ BOOST_AUTO_TEST_CASE(a_trainer_that_dies_at_any_moment_hangs_nobody) {
   });
 }
 
-BOOST_AUTO_TEST_CASE(under_async_a_trainer_can_come_back) {
-  for (const consistency& mode : {consistency::async(), consistency::sync()}) {
+BOOST_AUTO_TEST_CASE(a_trainer_can_come_back) {
+  for (const consistency& mode : {consistency::async(), consistency::stale(1), consistency::sync()}) {
     cluster{{}}.run([&](node& home) {
       serve_parameters_async(home);
       {
         parameter_client first{home};
         init_plain(first, {.consistency = mode});
         first.push({{"w", spread(1)}});
-      }
-      if (mode.is_sync()) {
-        CHECK_THROWS("only under async can it come back", parameter_client{home});
-        return;
       }
       parameter_client second{home};
       BOOST_TEST(second.last_push() == 1);
@@ -225,10 +221,10 @@ BOOST_AUTO_TEST_CASE(a_number_is_free_as_soon_as_its_client_has_left) {
   });
 }
 
-BOOST_AUTO_TEST_CASE(a_lost_shard_fails_the_calls_at_once) {
+BOOST_AUTO_TEST_CASE(with_one_copy_a_lost_shard_fails_the_calls_at_once) {
   explore({.nodes = 3}, 10, [](cluster& job) {
     with_service(job, 1, [&](node&, parameter_client& client) {
-      init_plain(client, {.clip_norm = norms.at(job.seed() % 2)});
+      init_plain(client, {.clip_norm = norms.at(job.seed() % 2), .copies = 1});
       future<push_outcome> pushed = client.push_async({{"w", spread(1)}});
       job.crash(2);
       CHECK_THROWS("rank 2", pushed.get());

@@ -81,7 +81,7 @@ BOOST_AUTO_TEST_CASE(a_frozen_shards_late_store_misses_the_weights_that_a_client
         return;
       }
       parameter_client client{home, {.ranks = {1, 2}}};
-      init_plain(client, {.snapshot_interval = 1ms});
+      init_plain(client);
       job.at(job.elapsed() + (job.seed() * 25us), [&] { job.freeze(2, 200ms); });
       std::vector<pulled> kept;
       while (job.elapsed() < 400ms) {

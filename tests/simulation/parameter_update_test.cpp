@@ -210,7 +210,7 @@ BOOST_AUTO_TEST_CASE(a_call_is_one_message_to_each_shard) {
       for (int i = 0; i < 100; i += 2) {
         gradients.push_back({names[i], values});
       }
-      client->finish_init();
+      client->finish_init({.copies = 1});
       std::ignore = client->pull({});
     }
     home.barrier();

@@ -7,6 +7,7 @@
 
 #include <chrono>
 #include <functional>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -42,7 +43,6 @@ training_options saving_only_when_told() {
   training_options options = witnessed_options(true);
   options.checkpoints.folder = "saved";
   options.checkpoint_every = 1000;
-  options.snapshot_interval = 1h;
   return options;
 }
 
@@ -55,32 +55,156 @@ void terminate_each_soon(cluster& job, int ranks) {
 
 BOOST_FIXTURE_TEST_SUITE(recovery_test, testing::boost_fixture)
 
-BOOST_AUTO_TEST_CASE(a_loop_survives_any_member_and_logs_each_step_once) {
+BOOST_AUTO_TEST_CASE(the_code_around_the_slices_runs_once_for_each_step_on_every_survivor) {
   const training_options options{.samples = 40, .batch = 4, .slices = 4, .optimizer = {.type = "adam"}};
+  const auto moving_average = [&](node& home, const std::function<void(training&, training_step&)>& in_step) {
+    training run = start_toy(home, options);
+    double average = 0;
+    while (troupe::training_step* step = run.next()) {
+      BOOST_TEST(!step->is_replay());
+      average = (average / 2) + run.weights()[7];
+      in_step(run, *step);
+      take_toy_step(*step);
+      step->adjust({"", {{"rate", 0.1 / static_cast<double>(step->index() + 1)}}});
+    }
+    return average + run.weights()[7];
+  };
+  double expected = 0;
+  cluster{{}}.run([&](node& home) { expected = moving_average(home, [](auto&, auto&) {}); });
+  explore({.nodes = 3}, 200, [&](cluster& job) {
+    at_step crash{6, [&] {
+                    job.at(job.elapsed() + (job.seed() * 5us),
+                           [&] { job.crash(static_cast<int>(job.seed() % 3)); });
+                  }};
+    job.run([&](node& home) {
+      BOOST_TEST(moving_average(home, [&](training& run, training_step&) { crash(run); }) == expected);
+    });
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_loop_that_takes_a_span_gets_the_slices_that_are_left_in_a_marked_step) {
+  witness seen = calm_witness(true);
+  seen.takes_span = true;
+  explore({.nodes = 3}, 10, [&](cluster& job) {
+    int repeats = 0;
+    job.run([&](node& home) {
+      seen.train(home, witnessed_options(true), [&](training& run, training_step* step) {
+        if (run.progress().steps == 6 && home.rank() == 1) {
+          home.sleep(10ms);
+          job.crash(1);
+        }
+        if (step != nullptr && step->is_replay()) {
+          ++repeats;
+          BOOST_TEST(
+              (step->index() == 6 && step->slices().size() == 1 && step->slices().front().index() == 2));
+        }
+      });
+    });
+    BOOST_TEST((repeats == 1 && seen.setbacks == 0));
+  });
+}
+
+BOOST_AUTO_TEST_CASE(bytes_that_are_shared_before_the_slices_end_outlive_the_first_trainer) {
+  explore({.nodes = 3}, 20, [](cluster& job) {
+    job.run([&](node& home) {
+      training run = start_toy(home, {.samples = 12, .batch = 3});
+      while (training_step* step = run.next()) {
+        BOOST_TEST(run.shared() ==
+                   (step->index() == 0 ? "" : "slice 0 of " + std::to_string(step->index() - 1)));
+        for (slice& part : step->slices()) {
+          part.index() == 0 ? step->share("slice 0 of " + std::to_string(step->index())) : void();
+          step->index() == 1 && home.rank() == 0 && job.seed() % 2 == 0 ? job.crash(0) : void();
+          part.report(0);
+        }
+        BOOST_TEST(step->shared() == "slice 0 of " + std::to_string(step->index()));
+        step->index() == 1 && home.rank() == 0 ? job.crash(0) : void();
+      }
+    });
+  });
+}
+
+// The second run's gradients depend on the first one's weights, and the other way round.
+BOOST_AUTO_TEST_CASE(two_runs_in_turn_keep_their_bits_through_a_loss_and_a_newcomer) {
+  const training_options options{.samples = 120, .batch = 3, .slices = 3, .optimizer = {.type = "adam"}};
+  const auto both = [&](node& home) {
+    std::array runs{start_toy(home, options), start_toy(home, options)};
+    for (bool more = true; more;) {
+      for (std::size_t turn = 0; turn < runs.size(); ++turn) {
+        training_step* step = runs.at(turn).next();
+        more = step != nullptr;
+        if (more) {
+          for (slice& part : step->slices()) {
+            // A newcomer has the second run's weights only after its first call of `next` there.
+            const training& source = runs.at(0);
+            part.report(toy_backward(turn == 0 ? step->weights() : source.weights(), part.samples(),
+                                     part.gradients()));
+          }
+        }
+      }
+      home.sleep(1ms);
+    }
+    return std::pair{runs[0].weights()[5] + runs[1].weights()[5], runs[1].trainers()};
+  };
+  float expected = 0;
+  cluster{{}}.run([&](node& home) { expected = both(home).first; });
+  explore({.nodes = 3}, 60, [&](cluster& job) {
+    job.at(8ms + (job.seed() * 100us), [&] { job.restart(static_cast<int>(job.seed() % 3)); });
+    int finished = 0;
+    job.run([&](node& home) { finished += both(home) == std::pair{expected, 3} ? 1 : 0; });
+    BOOST_TEST(finished == 3);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_trainer_leaves_two_runs_in_turn_that_have_one_copy) {
+  const training_options options{
+      .samples = 60, .batch = 3, .slices = 3, .optimizer = {.type = "adam"}, .copies = 1};
   std::vector<float> expected;
   cluster{{}}.run([&](node& home) { expected = train_toy(home, options); });
-  explore({.nodes = 3}, 30, [&](cluster& job) {
-    const int victim = static_cast<int>(job.seed() % 3);
-    std::vector<std::int64_t> log;
-    int replays = 0;
-    at_step crash{6, [&] { job.crash(victim); }};
+  explore({.nodes = 3}, 12, [&](cluster& job) {
+    at_step leave{5, [&] { job.terminate(static_cast<int>(job.seed() % 3)); }};
+    int finished = 0;
     job.run([&](node& home) {
-      training run = start_toy(home, options);
-      while (troupe::training_step* step = run.next()) {
-        if (!step->is_replay() && run.trainer() == 0) {
-          log.push_back(step->index());
+      std::array runs{start_toy(home, options), start_toy(home, options)};
+      for (bool more = true; more;) {
+        for (training& run : runs) {
+          training_step* step = run.next();
+          for (; step != nullptr && step->is_replay(); step = run.next()) {
+            take_toy_step(*step);
+          }
+          more = step != nullptr;
+          more ? take_toy_step(*step) : void();
         }
-        replays += step->is_replay() ? 1 : 0;
-        crash(run);
-        take_toy_step(*step);
+        leave(runs[0]);
       }
-      BOOST_TEST(run.trainers() == 2);
-      BOOST_TEST(same_bits(run.weights(), expected));
+      finished += same_bits(runs[0].weights(), expected) && same_bits(runs[1].weights(), expected) ? 1 : 0;
     });
-    BOOST_TEST(replays >= 2 * 5);
-    BOOST_TEST(std::set(log.begin(), log.end()).size() == 10U);
-    BOOST_TEST(log.size() <=
-               (victim == 0 ? 12U : 10U));  // Nobody knows how far a lost first trainer's log got.
+    BOOST_TEST(finished == 2);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(newcomers_are_still_admitted_after_every_trainer_has_been_replaced) {
+  witness seen = calm_witness(false);
+  explore({.nodes = 3}, 10, [&](cluster& job) {
+    training_options options = witnessed_options(false);
+    options.min_trainers = 1;
+    at_step drain{2, [&] {
+                    job.terminate(0), job.terminate(1);
+                    job.at(job.elapsed() + 10s, [&] { job.restart(0); });
+                  }};
+    at_step join{7, [&] { job.restart(1); }};
+    int finished = 0;
+    job.run([&](node& home) {
+      if (home.rank() == 2) {
+        host_shard(home);
+        return;
+      }
+      seen.train(home, options, [&](training& run, training_step*) {
+        drain(run), join(run);
+        home.sleep(5ms);
+      });
+      ++finished;
+    });
+    BOOST_TEST((finished == 2 && seen.setbacks == 0));
   });
 }
 
@@ -171,11 +295,10 @@ BOOST_AUTO_TEST_CASE(a_link_that_falls_silent_drops_one_of_its_ends) {
   });
 }
 
-BOOST_AUTO_TEST_CASE(leaving_and_joining_redo_next_to_nothing_and_too_few_wait) {
+BOOST_AUTO_TEST_CASE(leaving_and_joining_redo_nothing_and_too_few_wait) {
   witness seen = calm_witness(true);
   explore({.nodes = 3}, 20, [&](cluster& job) {
     training_options options = witnessed_options(true);
-    options.snapshot_interval = 1h;
     options.min_trainers = 3;
     at_step swap{8, [&] {
                    job.terminate(0);
@@ -186,7 +309,7 @@ BOOST_AUTO_TEST_CASE(leaving_and_joining_redo_next_to_nothing_and_too_few_wait) 
       seen.train(home, options, [&](training& run, training_step* step) {
         swap(run);
         BOOST_TEST(run.trainers() == 3);
-        BOOST_TEST((step == nullptr || !step->is_replay() || step->index() >= 8));
+        BOOST_TEST((step == nullptr || !step->is_replay()));
         home.sleep(5ms);
       });
       ++finished;
@@ -297,87 +420,197 @@ BOOST_AUTO_TEST_CASE(a_newcomer_with_other_options_is_refused_and_the_run_goes_o
 // Each slice lowers the weights by 1, whoever takes it, so the end shows a sample that was dropped or kept
 // twice.
 BOOST_AUTO_TEST_CASE(without_sync_every_sample_is_trained_once_in_what_is_kept) {
-  explore({.nodes = 4, .faults = {.delays = 2, .freezes = 2, .crashes = 1, .until = 60ms, .longest = 10ms}},
-          60, [](cluster& job) {
-            int finished = 0;
-            job.run([&](node& home) {
-              training run{home,
-                           {{"w", spread(0)}},
-                           {.samples = 160,
-                            .batch = 4,
-                            .slices = 4,
-                            .optimizer = {.rate = 1},
-                            .consistency = consistency::parse(job.seed() % 2 == 0 ? "async" : "stale:2"),
-                            .snapshot_interval = 6ms}};
-              while (training_step* step = run.next()) {
-                for (slice& part : step->slices()) {
-                  std::ranges::fill(part.gradients(),
-                                    static_cast<float>(step->slices().size()));  // An update is their mean.
-                  part.report(0);
-                }
-                home.sleep(home.rank() * 300us);
-              }
-              BOOST_TEST(same_bits(run.weights(), spread(-160)));
-              ++finished;
-            });
-            BOOST_TEST(finished >= 3);
+  explore(
+      {.nodes = 4, .faults = {.delays = 2, .freezes = 2, .restarts = 1, .until = 20ms, .longest = 10ms}}, 100,
+      [](cluster& job) {
+        int finished = 0;
+        job.run([&](node& home) {
+          std::optional<training> started;
+          const std::string refusal = thrown_by([&] {
+            started.emplace(
+                home, std::vector<parameter>{{"w", spread(0)}},
+                training_options{.samples = 320,
+                                 .batch = 4,
+                                 .slices = 4,
+                                 .optimizer = {.rate = 1},
+                                 .consistency = consistency::parse(job.seed() % 2 == 0 ? "async" : "stale:2"),
+                                 .clip_norm = job.seed() % 3 == 0 ? std::optional{INFINITY} : std::nullopt});
           });
+          if (!started) {
+            CHECK_CONTAINS(refusal, "the run has ended");
+            return;
+          }
+          training& run = *started;
+          while (training_step* step = run.next()) {
+            for (slice& part : step->slices()) {
+              std::ranges::fill(part.gradients(),
+                                static_cast<float>(step->slices().size()));  // An update is their mean.
+              part.report(0);
+            }
+            home.sleep(home.rank() * 300us);
+          }
+          BOOST_TEST(same_bits(run.weights(), spread(-320)));
+          ++finished;
+        });
+        BOOST_TEST(finished >= 3);
+      });
 }
 
-BOOST_AUTO_TEST_CASE(a_client_is_told_the_version_that_the_service_went_back_to) {
-  explore({.nodes = 4}, 9, [](cluster& job) {
+BOOST_AUTO_TEST_CASE(a_service_goes_on_down_to_its_last_shard_and_names_the_loss_that_ends_it) {
+  explore({.nodes = 5}, 12, [](cluster& job) {
     with_service(job, 1, [&](node& home, parameter_client& client) {
       const std::vector<std::uint64_t> keys{1, 2, 3, 4, 5, 6, 7};
       BOOST_TEST_REQUIRE(client.begin_init());
       client.init("w", spread(0), optimizer_options{.rate = 1});
       client.init({.name = "t", .width = 1, .bound = 0, .optimizer = optimizer_options{.rate = 1}});
-      client.finish_init({.snapshot_interval = 1s});
-      for (int push = 0; push < 8; ++push) {
+      client.finish_init({.checkpoints = {"saved"}});
+      const auto crash = [&](int turn) { job.crash(1 + static_cast<int>((job.seed() + turn) % 4)); };
+      for (int pushes = 1; pushes <= 3; ++pushes) {
         client.push({{"w", spread(1)}, {"t", std::vector(7, 1.0F), keys}});
-        home.sleep(push == 4 ? 1500ms : 0ms);
+        crash(pushes);
+        BOOST_TEST(verify_checkpoint(home.disk(), client.save()).contents.tables.at(0).version == pushes);
+        BOOST_TEST(level(client.pull({"w"}).at(0)) == static_cast<float>(-pushes));
+        BOOST_TEST(level(client.pull_rows("t", keys)) == static_cast<float>(-pushes));
+        home.sleep(1s);
       }
-      job.crash(1 + static_cast<int>(job.seed() % 3));
-      const result<std::vector<pulled>> told = client.pull_async({"w"}).get_result();
-      BOOST_TEST_REQUIRE((!told && told.failure().code() == errc::rolled_back));
-      CHECK_CONTAINS(told.failure().what(), "the parameters have gone back to version 5");
-      BOOST_TEST((client.origin().version == 5 && client.origin().step == 5));
-      client.push({{"w", spread(1)}});
-      BOOST_TEST(level(client.pull({"w"}).at(0)) == -6);
-      BOOST_TEST(level(client.pull_rows("t", keys)) == -5);
-
-      job.crash(1 + static_cast<int>((job.seed() + 1) % 3));
-      job.crash(1 + static_cast<int>((job.seed() + 2) % 3));
+      crash(4);
       CHECK_THROWS("was lost", client.pull({"w"}));
     });
   });
 }
 
-BOOST_AUTO_TEST_CASE(it_is_told_also_if_the_call_that_met_the_loss_has_timed_out) {
+BOOST_AUTO_TEST_CASE(a_service_fails_when_both_copies_of_a_piece_go_together) {
   cluster job{{.nodes = 4}};
-  with_service(job, 1, [&](node& home, parameter_client& client) {
-    init_plain(client, {.snapshot_interval = 1h});
-    client.push({{"w", spread(1)}});
-    job.freeze(2, 1s);
-    job.crash(1);
-    CHECK_THROWS("no answer within", client.pull_async({"w"}).within(100ms).get());
-    home.sleep(2s);
-    CHECK_THROWS("gone back to version 0", client.push({{"w", spread(1)}}));
-    BOOST_TEST(level(client.pull({"w"}).at(0)) == 0);
+  with_service(job, 1, [&](node&, parameter_client& client) {
+    init_plain(client);
+    job.crash(1), job.crash(2);
+    CHECK_THROWS("every copy of a part of the parameters is gone", client.pull({"w"}));
   });
 }
 
-BOOST_AUTO_TEST_CASE(a_run_whose_only_device_is_lost_ends_with_that_cause) {
-  cluster job{{.nodes = 3, .failure_timeout = 1s}};
-  job.at(1min, [] {});  // Beyond the director's deadline, which alone keeps no simulation going.
+// Each rank has a shard and a client, so a replacement takes both places.
+BOOST_AUTO_TEST_CASE(the_ranks_of_a_service_are_replaced_one_after_another) {
+  explore({.nodes = 2}, 30, [](cluster& job) {
+    const consistency mode = consistency::parse(std::array{"sync", "stale:1", "async"}.at(job.seed() % 3));
+    job.at(20ms + (job.seed() * 30us), [&] { job.restart(0); });
+    job.at(60ms, [&] { job.restart(1); });
+    int elected = 0;
+    std::array<std::int64_t, 2> answered{};
+    job.run([&](node& home) {
+      const future<void> deserted = serve_parameters_async(home);
+      parameter_client client{home};
+      if (client.begin_init()) {
+        ++elected;
+        client.init("0", std::vector{0});
+        client.init("1", std::vector{0});
+        client.init("w", spread(0));
+        client.finish_init({.consistency = mode});
+      }
+      const std::string own = std::to_string(home.rank());
+      // The last push of the client before may have been applied with no answer.
+      const int found = client.pull({own}).at(0).values.values<int>()[0];
+      BOOST_TEST((found == answered.at(home.rank()) || found == answered.at(home.rank()) + 1));
+      for (int count = found + 1; job.elapsed() < 100ms; ++count) {
+        const round_trip made = client.push_pull({{own, std::vector{1}}, {"w", spread(1)}}, {own});
+        BOOST_TEST((answered.at(home.rank()) = made.parameters.at(0).values.values<int>()[0]) == count);
+        home.sleep(1ms);
+      }
+      client.leave();
+      home.sleep(50ms);
+    });
+    BOOST_TEST((elected == 1 && std::ranges::min(answered) > 30));
+  });
+}
+
+// The service is one piece, so its replica has seen no push but through the owner.
+BOOST_AUTO_TEST_CASE(a_replacement_client_learns_from_a_replica_how_far_the_lost_one_had_come) {
+  cluster job{{.nodes = 3}};
+  bool is_replacement = false;
+  job.run([&](node& home) {
+    if (home.rank() > 0) {
+      std::ignore = serve_parameters_async(home);
+      home.sleep(1min);
+      return;
+    }
+    parameter_client client{home, {.ranks = {1, 2}}};
+    if (client.begin_init()) {
+      client.init("count", std::vector{0});
+      client.finish_init({.consistency = consistency::async()});
+    }
+    BOOST_TEST(client.last_push() == (is_replacement ? 3 : 0));
+    for (int push = 0; push < 3; ++push) {
+      client.push({{"count", std::vector{1}}});
+    }
+    if (!std::exchange(is_replacement, true)) {
+      job.at(job.elapsed() + 1s, [&] { job.restart(0); });
+      job.crash(1), job.crash(0);
+    }
+    BOOST_TEST(client.pull({"count"}).at(0).values.values<int>()[0] == 6);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(trainers_stand_in_for_the_only_shard_on_a_device_of_their_own) {
+  const training_options options{.samples = 9, .batch = 3, .slices = 2};
+  std::vector<float> expected;
+  cluster{{}}.run([&](node& home) { expected = train_toy(home, options); });
+  cluster job{{.nodes = 3}};
   job.run([&](node& home) {
     if (home.rank() == 2) {
       host_shard(home);
       return;
     }
-    training run = start_toy(home, {.samples = 9, .batch = 3, .shard_device = "/task:2/cpu:0"});
-    take_toy_step(*run.next());
-    job.crash(2);
-    CHECK_THROWS("rank 2", run.next());
+    training_options apart = options;
+    apart.shard_device = "/task:2/cpu:0";
+    training run = start_toy(home, apart);
+    while (training_step* step = run.next()) {
+      take_toy_step(*step);
+      job.crash(2);
+    }
+    BOOST_TEST(same_bits(run.weights(), expected));
+  });
+}
+
+BOOST_AUTO_TEST_CASE(with_every_process_gone_before_a_checkpoint_a_newcomer_starts_afresh) {
+  witness seen = calm_witness(true);
+  explore({.nodes = 2}, 10, [&](cluster& job) {
+    training_options options = witnessed_options(true);
+    options.min_trainers = 1;
+    at_step crash{5, [&] {
+                    job.at(job.elapsed() + 1s, [&] { job.restart(1); });
+                    job.at(job.elapsed(), [&] { job.crash(0), job.crash(1); });
+                  }};
+    int finished = 0;
+    job.run([&](node& home) {
+      seen.train(home, options, [&](training& run, training_step*) { crash(run); });
+      ++finished;
+    });
+    BOOST_TEST(finished == 1);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_loop_with_no_state_goes_on_from_the_shards_when_all_trainers_are_lost) {
+  training_options options{
+      .samples = 40, .batch = 4, .slices = 4, .optimizer = {.type = "adam"}, .min_trainers = 1};
+  std::vector<float> expected;
+  cluster{{}}.run([&](node& home) { expected = train_toy(home, options); });
+  explore({.nodes = 3}, 40, [&](cluster& job) {
+    at_step crash{5, [&] {
+                    job.at(job.elapsed() + (job.seed() * 10us), [&] { job.crash(0); });
+                    job.at(job.elapsed() + 1s, [&] { job.restart(0); });
+                  }};
+    job.run([&](node& home) {
+      if (home.rank() > 0) {
+        host_shard(home);
+        return;
+      }
+      training run = start_toy(home, options);
+      BOOST_TEST((job.elapsed() < 1s || run.progress().steps >= 5));
+      while (training_step* step = run.next()) {
+        crash(run);
+        take_toy_step(*step);
+      }
+      BOOST_TEST(same_bits(run.weights(), expected));
+    });
   });
 }
 

@@ -55,7 +55,7 @@ BOOST_AUTO_TEST_CASE(joining_a_barrier_the_start_of_a_run_and_a_step_cost_what_t
       count(1);
       {
         const std::vector<float> zeros(shard_weights * n);
-        training run{home, {{"w", zeros}}, {.samples = 9 * n, .batch = n, .snapshot_interval = 24h}};
+        training run{home, {{"w", zeros}}, {.samples = 9 * n, .batch = n, .copies = 1}};
         while (training_step* step = run.next()) {
           if (step->index() == 3 || step->index() == 4) {
             count(static_cast<int>(step->index()) - 1);
@@ -75,8 +75,7 @@ BOOST_AUTO_TEST_CASE(joining_a_barrier_the_start_of_a_run_and_a_step_cost_what_t
     BOOST_TEST(rosters >= n * n * 30);
     BOOST_TEST(rosters <= n * ((n * 50) + 40));  // A message has a header.
     // Beside the first three steps.
-    BOOST_TEST(counts.growth(&lane_traffic::sent_messages, 2) - (pairs * 3 * 2) ==
-               (3 * n * n) + (14 * n) - 4);
+    BOOST_TEST(counts.growth(&lane_traffic::sent_messages, 2) - (pairs * 3 * 2) == (3 * n * n) + (8 * n) - 3);
   }
 }
 

@@ -8,7 +8,7 @@
 #include <tests/support/checks.hpp>
 #include <tests/support/toy_job.hpp>
 
-#include <chrono>
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <functional>
@@ -20,12 +20,8 @@
 namespace troupe::test {
 
 inline training_options witnessed_options(bool with_table) {
-  training_options options{.samples = 11,
-                           .batch = 4,
-                           .epochs = 6,
-                           .slices = 4,
-                           .optimizer = {.type = "adam"},
-                           .snapshot_interval = std::chrono::milliseconds{3}};
+  training_options options{
+      .samples = 11, .batch = 4, .epochs = 6, .slices = 4, .optimizer = {.type = "adam"}};
   if (with_table) {
     options.tables = {
         {.name = "t", .width = 2, .optimizer = optimizer_options{.type = "adagrad", .rate = 0.1}}};
@@ -36,19 +32,27 @@ inline training_options witnessed_options(bool with_table) {
 
 class witness {
 public:
+  /// A loop that takes its slices as a plain span gets those of a lost trainer in a step of their own.
+  bool takes_span = false;
+  /// How often a trainer that had taken a step has been given a state.
+  int setbacks = 0;
+
   /// The first run that it sees is the undisturbed one. Later ones are checked against that.
   void train(node& home, training_options options,
              const std::function<void(training&, training_step*)>& after_next = nullptr) {
     double losses = 0;
+    bool has_begun = false;
     options.save_state = [&] { return std::string{reinterpret_cast<const char*>(&losses), sizeof losses}; };
     options.load_state = [&](std::string_view bytes) {
       bytes.copy(reinterpret_cast<char*>(&losses), sizeof losses);
+      setbacks += has_begun ? 1 : 0;
     };
     const bool with_table = !options.tables.empty();
     training run = start_toy(home, options);
     for (bool more = true; more;) {
       training_step* step = run.next();
       more = step != nullptr;
+      has_begun = true;
       losses += run.progress().loss_sum;
       const std::string when = " after step " + std::to_string(run.progress().steps);
       check("the weights" + when, run.weights());
@@ -59,8 +63,10 @@ public:
       if (run.progress().ended_epoch() && (!more || !step->is_replay())) {
         evaluate(run, with_table, when);
       }
-      for (slice& part : more ? step->slices() : std::span<slice>{}) {
-        learn(run, *step, part, with_table);
+      if (more) {
+        const auto take = [&](slice& part) { learn(run, *step, part, with_table); };
+        takes_span ? static_cast<void>(std::ranges::for_each(step->slices().subspan(0), take))
+                   : static_cast<void>(std::ranges::for_each(step->slices(), take));
       }
     }
     if (with_table) {
@@ -94,6 +100,7 @@ private:
 
   static void learn(training& run, const training_step& step, slice& part, bool with_table) {
     double loss = toy_backward(step.weights(), part.samples(), part.gradients());
+    step.index() % 2 == 0 ? part.done("w") : void();
     if (with_table) {  // An old row, and one that is new in this step.
       const std::vector keys{static_cast<std::uint64_t>(part.samples()[0] % 5),
                              static_cast<std::uint64_t>(step.index() + part.index() + 5)};

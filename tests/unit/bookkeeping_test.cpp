@@ -12,23 +12,24 @@ namespace {
 
 using trainer_list = std::vector<int>;
 
-void push_to(round_table& table, int trainer, std::int64_t id) {
+void push_to(round_table& table, int trainer, std::int64_t number, std::optional<int> lead = {}) {
   const auto content = std::make_shared<exchange>();
   content->body.set_trainer(trainer);
-  content->body.mutable_push()->set_id(id);
+  proto::Push& push = *content->body.mutable_push();
+  push.set_number(number);
+  push.add_streams(lead ? trainer : 0);
+  lead ? push.set_lead(*lead) : void();
   table.add({content, nullptr});
 }
 
-/// Finishes the next round with `loss`, and gives its trainers.
-trainer_list apply_round(round_table& table, double loss = 0) {
+/// Finishes the next round, and gives its trainers.
+trainer_list apply_round(round_table& table) {
   trainer_list trainers;
   if (const std::optional<update_round> next = table.next_round()) {
     for (const exchange* push : next->pushes) {
       trainers.push_back(push->body.trainer());
     }
-    proto::Outcome outcome;
-    outcome.set_loss(loss);
-    table.finish(*next, outcome);
+    table.finish(*next);
   }
   return trainers;
 }
@@ -71,47 +72,56 @@ std::shared_ptr<std::string> look_up_in(name_book& book, std::uint64_t stale = 0
 BOOST_AUTO_TEST_SUITE(bookkeeping_test)
 
 BOOST_AUTO_TEST_CASE(a_synchronous_round_has_every_trainer_that_has_not_left_in_order) {
-  round_table table{3, consistency::sync(), false};
+  round_table table{3, consistency::sync(), false, {0}};
   push_to(table, 2, 1);
   push_to(table, 0, 1);
   BOOST_TEST(apply_round(table).empty());
   BOOST_TEST(answered(table).empty());
-  table.leave(1, false);
+  table.leave(1, 0);
   BOOST_TEST(apply_round(table) == (trainer_list{0, 2}));
   BOOST_TEST(answered(table) == (trainer_list{0, 2}));
-  CHECK_THROWS("trainer 1 has left", push_to(table, 1, 1));
-  CHECK_THROWS("only under async", table.admit(1));
+  CHECK_THROWS("trainer 1 has left", push_to(table, 1, 2));
   CHECK_THROWS("no trainer 3 among 3", push_to(table, 3, 1));
 }
 
-BOOST_AUTO_TEST_CASE(a_repeated_push_makes_no_round_and_gets_the_first_outcome) {
-  round_table table{1, consistency::sync(), false};
-  for (std::int64_t id = 1; id <= 100; ++id) {
-    push_to(table, 0, id);
-    apply_round(table, static_cast<double>(id));
-    BOOST_TEST(answered(table).size() == 1U);
-  }
+BOOST_AUTO_TEST_CASE(a_push_that_the_pieces_have_applied_makes_no_round) {
+  round_table table{2, consistency::sync(), false, {90}};
   push_to(table, 0, 90);
   BOOST_TEST(apply_round(table).empty());
-  BOOST_TEST(table.take_answerable().at(0).outcome.value().loss() == 90);
-  push_to(table, 0, 2);
-  CHECK_THROWS("repeats none of the last 64", table.take_answerable().at(0).outcome.value());
+  BOOST_TEST(answered(table) == trainer_list{0});
+}
+
+BOOST_AUTO_TEST_CASE(a_replacement_joins_at_the_round_that_the_furthest_shard_names) {
+  round_table behind{2, consistency::sync(), false, {4}};
+  round_table ahead{2, consistency::sync(), false, {5}};
+  for (round_table* table : {&behind, &ahead}) {
+    table->leave(1, std::nullopt);
+  }
+  const std::int64_t number = std::max(behind.admit(1), ahead.admit(1));
+  push_to(behind, 0, 5);
+  BOOST_TEST(apply_round(behind).empty());
+  push_to(behind, 1, number);
+  BOOST_TEST(apply_round(behind) == trainer_list{0});
+  BOOST_TEST(answered(behind) == trainer_list{0});
+  push_to(behind, 0, 6);
+  BOOST_TEST(apply_round(behind) == (trainer_list{0, 1}));
 }
 
 BOOST_AUTO_TEST_CASE(no_answered_trainer_is_further_ahead_than_its_lag_and_the_slowest_never_waits) {
   CHECK_PROPERTY([](const std::vector<std::uint8_t>& turns) {
     const int lag = *rc::gen::inRange(1, 4);
-    round_table table{3, consistency::stale(lag), false};
+    round_table table{3, consistency::stale(lag), false, {0, 0, 0}};
     std::array<std::int64_t, 3> pushed{};
+    std::array<std::int64_t, 3> answers{};
     for (const std::uint8_t turn : turns) {
-      if (const int trainer = turn % 3; table.last_answered(trainer) == pushed.at(trainer)) {
-        push_to(table, trainer, ++pushed.at(trainer));
+      if (const int trainer = turn % 3; answers.at(trainer) == pushed.at(trainer)) {
+        push_to(table, trainer, ++pushed.at(trainer), lag);
         RC_ASSERT(apply_round(table) == trainer_list{trainer});
-        answered(table);
+        std::ranges::for_each(answered(table), [&](int one) { ++answers.at(one); });
       }
       for (int trainer = 0; trainer < 3; ++trainer) {
         const bool is_too_far = pushed.at(trainer) - std::ranges::min(pushed) > lag;
-        RC_ASSERT(table.last_answered(trainer) == pushed.at(trainer) - (is_too_far ? 1 : 0));
+        RC_ASSERT(answers.at(trainer) == pushed.at(trainer) - (is_too_far ? 1 : 0));
       }
     }
   });

@@ -102,7 +102,7 @@ BOOST_AUTO_TEST_CASE(keys_in_a_row_or_with_a_stride_spread_evenly) {
   for (const unsigned shift : {0U, 3U, 32U}) {
     std::array<int, 8> counts{};
     for (std::uint64_t i = 0; i < 80'000; ++i) {
-      ++counts.at(shard_of_key(i << shift, 8));
+      ++counts.at(bucket_of(i << shift, 8));
     }
     BOOST_TEST(std::ranges::max(counts) < 10'400);
   }

@@ -34,12 +34,16 @@ BOOST_AUTO_TEST_CASE(every_sample_comes_once_an_epoch_for_any_number_of_trainers
     plan.set_shuffle(true);
     plan.set_seed(seed);
     const schedule order{plan};
+    std::vector<int> every(plan.slices());
+    std::iota(every.begin(), every.end(), 0);
     const auto trainers = static_cast<int>(from_to(1, 7));
     std::array<indices, 2> seen;
     for (std::int64_t step = 0; step < order.steps(); ++step) {
-      const std::vector<slice_plan> alone = order.slices_for(step, 0, 1);
+      const std::vector<slice_plan> alone = order.slices_for(step, every);
       for (int trainer = 0; trainer < trainers; ++trainer) {
-        for (const slice_plan& part : order.slices_for(step, trainer, trainers)) {
+        const share own{plan.slices(), trainers, trainer};
+        for (const slice_plan& part :
+             order.slices_for(step, std::span{every}.subspan(own.first, own.count))) {
           RC_ASSERT((part.samples == alone.at(part.index).samples && part.seed == alone.at(part.index).seed));
           std::ranges::copy(part.samples, std::back_inserter(seen.at(part.epoch)));
         }

@@ -7,8 +7,8 @@ namespace {
 
 /// Calls `visit(parameter, its first element here, its part of a variable of the segment)`.
 template <class Visit>
-void for_each_piece(const catalog& contents, const shard_layout::segment& home, const array& variable,
-                    const Visit& visit) {
+void for_each_part(const catalog& contents, const shard_layout::segment& home, const array& variable,
+                   const Visit& visit) {
   for (int parameter = home.first; parameter < home.end; ++parameter) {
     const range whole = contents.elements(parameter);
     if (const range piece = whole.within(home.elements); piece.size() > 0) {
@@ -18,12 +18,15 @@ void for_each_piece(const catalog& contents, const shard_layout::segment& home, 
 }
 
 /// In order of their keys, so that the files of several shards can be merged as streams.
-void add_rows(std::vector<tensor_source>& tensors, const std::string& table,
-              const std::vector<std::string>& slots, const row_pages& rows) {
+std::int64_t add_rows(std::vector<tensor_source>& tensors, const std::string& table,
+                      const std::vector<std::string>& slots, const row_pages& rows,
+                      const key_filter& is_saved) {
   const auto order = std::make_shared<std::vector<std::pair<std::uint64_t, std::size_t>>>();
   order->reserve(rows.keys().size());
-  for (const std::uint64_t key : rows.keys()) {
-    order->emplace_back(key, order->size());
+  for (std::size_t place = 0; place < rows.keys().size(); ++place) {
+    if (is_saved(rows.keys()[place])) {
+      order->emplace_back(rows.keys()[place], place);
+    }
   }
   std::ranges::sort(*order);
   tensors.push_back({stored_tensors::keys_name(table),
@@ -43,10 +46,13 @@ void add_rows(std::vector<tensor_source>& tensors, const std::string& table,
                          }
                        }});
   }
+  return std::ssize(*order);
 }
 
+/// Calls `on_chunk` with the keys of each lot that it has read.
 void read_rows(const tensor_file& file, const shard_layout& layout, const proto::Catalog::Table& table,
-               row_store& store) {
+               const key_filter& is_held, row_store& store,
+               const std::function<void(std::span<const std::uint64_t>)>& on_chunk) {
   const std::vector<std::string> slots = layout.slots_of(table.optimizer());
   const std::int64_t width = table.width();
   const std::int64_t count = file.spec(stored_tensors::keys_name(table.name())).size();
@@ -55,79 +61,103 @@ void read_rows(const tensor_file& file, const shard_layout& layout, const proto:
   for (std::int64_t first = 0; first < count; first += chunk) {
     std::vector<std::uint64_t> keys(std::min(chunk, count - first));
     file.read(stored_tensors::keys_name(table.name()), first, keys);
-    const auto is_foreign = [&](std::uint64_t key) {
-      return shard_of_key(key, layout.shards) != layout.shard;
-    };
     std::vector<std::uint64_t> own;
-    std::ranges::remove_copy_if(keys, std::back_inserter(own), is_foreign);
+    std::ranges::copy_if(keys, std::back_inserter(own), is_held);
     const row_store::batch taken = store.take(own);
     values.resize(keys.size() * width);
     for (std::size_t slot = 0; slot < slots.size() && !own.empty(); ++slot) {
       file.read(stored_tensors::rows_name(slots[slot], table.name()), first * width, values);
       float* next = taken.slots[slot].writable().values<float>().data();
       for (std::size_t row = 0; row < keys.size(); ++row) {
-        next = is_foreign(keys[row]) ? next : std::copy_n(&values[row * width], width, next);
+        next = is_held(keys[row]) ? std::copy_n(&values[row * width], width, next) : next;
       }
     }
     store.put_back(taken);
-    if (table.memory_limit() > 0 &&
-        std::ssize(store.rows().keys()) > table.memory_limit() / store.rows().row_bytes()) {
-      fail(errc::out_of_memory,
-           "the stored rows of table '{}' exceed its 'memory_limit' of {} on shard {}; raise that, or add "
-           "shards",
-           table.name(), table.memory_limit(), layout.shard);
-    }
+    on_chunk(own);
   }
+}
+
+std::vector<int> pieces_in(std::span<const piece_values> values) {
+  std::vector<int> pieces;
+  std::ranges::transform(values, std::back_inserter(pieces), &piece_values::piece);
+  return pieces;
 }
 
 }  // namespace
 
 proto::Saved write_shard(disk& files, const std::filesystem::path& file, const shard_layout& layout,
-                         const shard_values<row_pages>& snapshot) {
+                         const shard_values<row_pages>& copied) {
+  const catalog& contents = layout.contents();
   proto::Saved saved;
+  saved.mutable_versions()->Resize(contents.parameters() + contents.wire().tables_size(), 0);
   std::vector<tensor_source> tensors;
-  for (std::size_t i = 0; i < layout.segments.size(); ++i) {
-    const shard_layout::segment& home = layout.segments[i];
-    for (std::size_t slot = 0; slot < home.slots.size(); ++slot) {
-      for_each_piece(
-          layout.contents, home, snapshot.segments[i][slot],
-          [&](const std::string& name, std::int64_t first, const array& piece) {
-            tensors.push_back(tensor_of(stored_tensors::piece_name(home.slots[slot], first, name), piece));
-          });
+  for (const piece_values& values : copied.pieces) {
+    auto slots = values.segments.begin();
+    for (const shard_layout::segment& home : layout.segments_of(values.piece)) {
+      for (std::size_t slot = 0; slot < home.slots.size(); ++slot) {
+        for_each_part(
+            contents, home, (*slots)[slot],
+            [&](const std::string& name, std::int64_t first, const array& part) {
+              tensors.push_back(tensor_of(stored_tensors::piece_name(home.slots[slot], first, name), part));
+            });
+      }
+      ++slots;
     }
+    const auto versions = saved.mutable_versions()->begin() + layout.versioned(values.piece).first;
+    std::ranges::transform(values.progress.versions,
+                           std::ranges::subrange{versions, saved.mutable_versions()->end()}, versions,
+                           std::ranges::max);
+    saved.set_last_number(std::max(saved.last_number(), std::ranges::max(values.progress.ledger)));
   }
-  for (int i = 0; i < std::ssize(snapshot.tables); ++i) {
-    const proto::Catalog::Table& table = layout.contents.wire().tables(i);
-    add_rows(tensors, table.name(), layout.slots_of(table.optimizer()), snapshot.tables[i]);
-    saved.add_rows(std::ssize(snapshot.tables[i].keys()));
+  const key_filter is_saved = layout.keys_of(pieces_in(copied.pieces));
+  for (int i = 0; i < std::ssize(copied.tables); ++i) {
+    const proto::Catalog::Table& table = contents.wire().tables(i);
+    saved.add_rows(
+        add_rows(tensors, table.name(), layout.slots_of(table.optimizer()), copied.tables[i], is_saved));
   }
   const file_digest digest = save_tensors(files, file, std::move(tensors));
   saved.set_bytes(digest.bytes);
   saved.set_checksum(digest.checksum);
-  saved.mutable_versions()->Add(snapshot.versions.begin(), snapshot.versions.end());
   return saved;
 }
 
-shard_values<row_store> read_shard(disk& files, const shard_layout& layout, const proto::Stage& source) {
+void read_shard(disk& files, const shard_layout& layout, const proto::StoredValues& source,
+                std::span<const int> owned, shard_values<row_store>& values) {
+  const catalog& contents = layout.contents();
   const stored_tensors stored{files, {source.files().begin(), source.files().end()}};
-  shard_values<row_store> values{.versions = {source.versions().begin(), source.versions().end()}};
-  for (const shard_layout::segment& home : layout.segments) {
-    std::vector<array>& variables = values.segments.emplace_back();
-    for (const std::string& slot : home.slots) {
-      variables.push_back(layout.contents.has_gaps() ? array::zeros(home.spec) : array::allocate(home.spec));
-      for_each_piece(layout.contents, home, variables.back(),
-                     [&](const std::string& name, std::int64_t first, const array& piece) {
-                       stored.read(slot, name, first, piece);
-                     });
+  for (piece_values& piece : values.pieces) {
+    const auto [first_version, end] = layout.versioned(piece.piece);
+    piece.progress.versions.assign(source.versions().begin() + first_version,
+                                   source.versions().begin() + end);
+    for (const shard_layout::segment& home : layout.segments_of(piece.piece)) {
+      std::vector<array>& variables = piece.segments.emplace_back();
+      for (const std::string& slot : home.slots) {
+        variables.push_back(contents.has_gaps() ? array::zeros(home.spec) : array::allocate(home.spec));
+        for_each_part(contents, home, variables.back(),
+                      [&](const std::string& name, std::int64_t first, const array& part) {
+                        stored.read(slot, name, first, part);
+                      });
+      }
     }
   }
-  for (const proto::Catalog::Table& table : layout.contents.wire().tables()) {
-    row_store& store = values.tables.emplace_back(table, layout.slots_of(table.optimizer()).size());
+  const key_filter is_held = layout.keys_of(pieces_in(values.pieces));
+  const key_filter is_owned = layout.keys_of(owned);
+  for (int i = 0; i < contents.wire().tables_size(); ++i) {
+    const proto::Catalog::Table& table = contents.wire().tables(i);
+    std::int64_t count = 0;
+    const auto check_limit = [&](std::span<const std::uint64_t> keys) {
+      count += std::ranges::count_if(keys, is_owned);
+      if (table.memory_limit() > 0 && count > table.memory_limit() / values.tables[i].rows().row_bytes()) {
+        fail(errc::out_of_memory,
+             "the stored rows of table '{}' exceed its 'memory_limit' of {} on a shard; raise that, or add "
+             "shards",
+             table.name(), table.memory_limit());
+      }
+    };
     for (const tensor_file& file : stored.files()) {
-      read_rows(file, layout, table, store);
+      read_rows(file, layout, table, is_held, values.tables[i], check_limit);
     }
   }
-  return values;
 }
 
 }  // namespace troupe

@@ -7,11 +7,13 @@
 
 namespace troupe {
 
+/// It leaves out the rows of buckets that are not among the pieces.
 [[nodiscard]] proto::Saved write_shard(disk& files, const std::filesystem::path& file,
-                                       const shard_layout& layout, const shard_values<row_pages>& snapshot);
+                                       const shard_layout& layout, const shard_values<row_pages>& copied);
 
-/// Picks what belongs to this shard out of the files of any number of shards.
-[[nodiscard]] shard_values<row_store> read_shard(disk& files, const shard_layout& layout,
-                                                 const proto::Stage& source);
+/// Fills `values`, which lists the pieces and has empty tables, from the files of any number of shards. The
+/// tables' limits count the rows of the pieces that are `owned`.
+void read_shard(disk& files, const shard_layout& layout, const proto::StoredValues& source,
+                std::span<const int> owned, shard_values<row_store>& values);
 
 }  // namespace troupe

@@ -56,6 +56,19 @@ std::vector<std::int64_t> versions_for(const proto::Catalog& wanted, const manif
   return versions;
 }
 
+/// The highest that any shard has for each.
+std::vector<std::int64_t> versions_in(std::span<const proto::Saved> saved) {
+  std::vector<std::int64_t> versions(saved.front().versions_size());
+  for (const proto::Saved& part : saved) {
+    std::ranges::transform(versions, part.versions(), versions.begin(), std::ranges::max);
+  }
+  return versions;
+}
+
+std::int64_t count_updates(const std::vector<std::int64_t>& versions) {
+  return std::reduce(versions.begin(), versions.end());
+}
+
 }  // namespace
 
 void checkpoint_writer::lock(disk& files) {
@@ -116,6 +129,26 @@ checkpoint_writer::checkpoint_writer(node& home, checkpoint_options options)
     : home_{home.share()},
       options_{std::move(options)},
       token_{fmt::format("{:016x}\n", home_->random_number())} {}
+
+std::shared_ptr<checkpoint_writer> checkpoint_writer::share(node& home, const proto::Service::Folder& folder,
+                                                            const proto::Catalog& contents) {
+  auto made = std::make_shared<checkpoint_writer>(
+      home,
+      checkpoint_options{folder.path(), folder.keep(), {folder.settings().begin(), folder.settings().end()}});
+  made->token_ = folder.probe();
+  made->has_claimed_ = true;
+  made->expect(contents, 0, {});
+  return made;
+}
+
+proto::Service::Folder checkpoint_writer::claim() const {
+  proto::Service::Folder made;
+  made.set_path(options_.folder.string());
+  made.set_keep(options_.keep);
+  made.mutable_settings()->insert(options_.settings.begin(), options_.settings.end());
+  made.set_probe(token_);
+  return made;
+}
 
 future<void> checkpoint_writer::open() {
   return home_->offload(
@@ -185,7 +218,7 @@ void checkpoint_writer::expect(const proto::Catalog& wanted, std::int64_t slices
     explain_failure([&] { return "resuming from " + newest->folder.string(); },
                     [&] { check_same_settings(newest->contents.settings, settings_); });
     versions_ = versions_for(wanted, newest->contents);
-    newest_updates_ = std::reduce(versions_.begin(), versions_.end());
+    newest_updates_ = count_updates(versions_);
   }
 }
 
@@ -195,7 +228,11 @@ future<shard_set::source> checkpoint_writer::resume(std::vector<array> first_val
   return home.offload(
       [self = shared_from_this(), from = std::move(from), &files = home.disk()]() mutable {
         if (const std::optional<checkpoint>& newest = self->survey_.newest) {
-          from = {.files = newest->contents.shard_files(newest->folder), .versions = self->versions_};
+          from = {};
+          proto::StoredValues& stored = from.stored.emplace();
+          std::ranges::for_each(newest->contents.shard_files(newest->folder),
+                                [&](const std::string& file) { stored.add_files(file); });
+          stored.mutable_versions()->Add(self->versions_.begin(), self->versions_.end());
           const tensor_file state{files, newest->folder / manifest::state_file};
           std::ranges::transform(state_names, std::back_inserter(from.state),
                                  [&](const char* name) { return state.read(name); });
@@ -210,29 +247,34 @@ future<shard_set::source> checkpoint_writer::resume(std::vector<array> first_val
 }
 
 checkpoint_writer::draft checkpoint_writer::start_save(shard_set& shards, const path& folder,
-                                                       std::int64_t step,
-                                                       std::optional<std::int64_t> after_push) {
+                                                       std::int64_t step, bool when_all_have_left) {
   const path own = draft_path(folder, step, shards.home().random_number());
-  std::vector<path> files(shards.members().size());
+  std::vector<path> files(shards.owners().size());
   for (std::size_t shard = 0; shard < files.size(); ++shard) {
     files[shard] = own / shard_name(shard);
   }
-  return {step, own, shards.save(files, after_push.value_or(-1)),
-          after_push ? std::nullopt : std::optional{shards.service().body.first_step()}};
+  return {step, own, shards.save(files, when_all_have_left), when_all_have_left};
 }
 
-std::int64_t checkpoint_writer::last_step(std::int64_t first_step, const proto::Saved& saved) const {
-  if (newest_step_ >= 0 && std::reduce(saved.versions().begin(), saved.versions().end()) == newest_updates_) {
+std::int64_t checkpoint_writer::step_to_publish(disk& files, std::int64_t step, bool is_last,
+                                                std::span<const proto::Saved> saved) const {
+  if (is_last && newest_step_ >= 0 && count_updates(versions_in(saved)) == newest_updates_) {
     fail(errc::invalid_state, "nothing has been updated since step {} was saved", newest_step_.load());
   }
-  // Without sync, slower trainers may have pushed since a save of the same count.
-  return std::max(first_step + saved.most_pushes(), newest_step_ + 1);
+  if (!is_last && (slices_ > 0 || consistency_of(contents_.value().wire()).is_sync())) {
+    return step;
+  }
+  // Without sync, this or another client may have saved older values under a count as high.
+  const std::vector<path> earlier = list_checkpoints(files, options_.folder);
+  return std::max(is_last ? saved.front().last_number() : step,
+                  earlier.empty() ? 0 : step_of(earlier.front()) + 1);
 }
 
 manifest checkpoint_writer::describe(std::int64_t step, std::span<const proto::Saved> saved) const {
   const catalog& contents = contents_.value();
   manifest made{.step = step, .slices = slices_, .settings = settings_};
-  auto version = saved.front().versions().begin();
+  const std::vector<std::int64_t> versions = versions_in(saved);
+  auto version = versions.begin();
   for (int parameter = 0; parameter < contents.parameters(); ++parameter) {
     made.parameters.push_back({contents.name(parameter), contents.spec(parameter), *version++});
   }
@@ -257,29 +299,28 @@ void checkpoint_writer::prune(disk& files, std::int64_t drafts_before) const {
   }
 }
 
-future<void> checkpoint_writer::discard(draft started) const {
-  return started.written.then_result([](const auto&) {}).then([&home = *home_, folder = started.folder] {
-    return home.offload([folder, &files = home.disk()] { files.remove(folder); }, offload_start::at_once);
-  });
-}
-
 future<path> checkpoint_writer::finish_save(draft started, std::vector<array> state) {
   using written = result<std::vector<proto::Saved>>;
   ++saves_under_way_;
-  const auto publish = [self = shared_from_this(), step = started.step, first_step = started.first_step,
+  const auto publish = [self = shared_from_this(), step = started.step, is_last = started.when_all_have_left,
                         folder = started.folder,
                         state = std::move(state)](disk& files, const written& saved) {
-    const result<void> claimed = detail::attempt([&] { self->confirm_claim(files); });
+    const result<void> claimed = detail::attempt([&] {
+      if (saved && !files.exists(folder / shard_name(0))) {
+        refuse("this node does not see the files that the shards have written to {}",
+               self->folder().string());
+      }
+      self->confirm_claim(files);
+    });
     const result<path> own_folder = detail::attempt([&] {
       claimed.value();
-      manifest contents = self->describe(
-          first_step ? self->last_step(*first_step, saved.value().front()) : step, saved.value());
+      manifest contents =
+          self->describe(self->step_to_publish(files, step, is_last, saved.value()), saved.value());
       contents.files.emplace(manifest::state_file, save_tensors(files, folder / manifest::state_file,
                                                                 {tensor_of(state_names[0], state.at(0)),
                                                                  tensor_of(state_names[1], state.at(1))}));
       path published = publish_checkpoint(files, folder, contents);
-      const auto& versions = saved.value().front().versions();
-      self->newest_updates_ = std::reduce(versions.begin(), versions.end());
+      self->newest_updates_ = count_updates(versions_in(saved.value()));
       self->newest_step_ = contents.step;
       return published;
     });

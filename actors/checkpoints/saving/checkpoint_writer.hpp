@@ -10,12 +10,19 @@
 
 namespace troupe {
 
-/// The one writer of a folder of checkpoints, which holds its lock. It lives with a training run's
-/// director, or with the client that initialises the shards. Its functions need the node's loop lock, and
+/// A job's writer of a folder of checkpoints, which holds its lock. It lives with a training run's director,
+/// or with the client that initialises the shards. Other clients have writers that share its claim, and the
+/// first of those to save after it has gone takes the lock. Its functions need the node's loop lock, and
 /// leave the disk to other threads.
 class checkpoint_writer : public std::enable_shared_from_this<checkpoint_writer> {
 public:
   checkpoint_writer(node& home, checkpoint_options options);
+
+  /// A writer that shares the claim of the one that gave `folder`. It needs no `open`.
+  [[nodiscard]] static std::shared_ptr<checkpoint_writer> share(node& home,
+                                                                const proto::Service::Folder& folder,
+                                                                const proto::Catalog& contents);
+  [[nodiscard]] proto::Service::Folder claim() const;
 
   /// Locks the folder, and finds its newest whole checkpoint. It may be repeated, to look again.
   [[nodiscard]] future<void> open();
@@ -38,24 +45,21 @@ public:
   /// the folder, and warns of what it finds there.
   [[nodiscard]] future<shard_set::source> resume(std::vector<array> first_values);
 
-  /// A save has two halves, because a step's outcome is known only after the shards have been told to save
-  /// it.
+  /// A checkpoint whose shards' files are being written.
   struct draft {
     std::int64_t step;
     std::filesystem::path folder;
     future<std::vector<proto::Saved>> written;
-    std::optional<std::int64_t> first_step;  ///< Of the service, if the shards are to say which step this is.
+    bool when_all_have_left = false;  ///< The shards then say which step it is.
   };
 
-  /// Without `after_push` it saves when all trainers have left, and the shards say which step that is.
-  /// Any node can start a save.
+  /// The shards copy their values in turn with the set's other requests, and write them meanwhile.
   [[nodiscard]] static draft start_save(shard_set& shards, const std::filesystem::path& folder,
-                                        std::int64_t step, std::optional<std::int64_t> after_push);
+                                        std::int64_t step, bool when_all_have_left);
 
   /// `state` has the user's bytes, and a list of float64 of Troupe's own. Gives the checkpoint's folder.
   /// After a failure the draft is gone, and the earlier checkpoints are as they were.
   [[nodiscard]] future<std::filesystem::path> finish_save(draft started, std::vector<array> state);
-  [[nodiscard]] future<void> discard(draft started) const;
 
 private:
   void lock(disk& files);
@@ -63,7 +67,8 @@ private:
   /// Throws unless the folder at its path is still this job's, or is free to become that.
   void confirm_claim(disk& files);
   void prune(disk& files, std::int64_t drafts_before) const;
-  [[nodiscard]] std::int64_t last_step(std::int64_t first_step, const proto::Saved& saved) const;
+  [[nodiscard]] std::int64_t step_to_publish(disk& files, std::int64_t step, bool is_last,
+                                             std::span<const proto::Saved> saved) const;
   [[nodiscard]] manifest describe(std::int64_t step, std::span<const proto::Saved> saved) const;
 
   std::shared_ptr<node> home_;

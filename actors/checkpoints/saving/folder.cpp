@@ -53,6 +53,10 @@ checkpoint_options settled(checkpoint_options options, disk& files) {
   return options;
 }
 
+std::int64_t step_of(const path& own_folder) {
+  return std::stoll(own_folder.filename().string().substr(own_prefix.size()));
+}
+
 checkpoint verify_checkpoint(disk& files, const path& own_folder) {
   const auto demand = [&, names = files.list(own_folder)](std::string_view name) {
     if (!std::ranges::binary_search(names, name, std::less{})) {

@@ -26,6 +26,9 @@ struct checkpoint {
 /// `errc::system` if one is there and cannot be read.
 [[nodiscard]] checkpoint verify_checkpoint(disk& files, const std::filesystem::path& own_folder);
 
+/// That of a checkpoint which `list_checkpoints` has given.
+[[nodiscard]] std::int64_t step_of(const std::filesystem::path& own_folder);
+
 /// Newest first.
 [[nodiscard]] std::vector<std::filesystem::path> list_checkpoints(disk& files,
                                                                   const std::filesystem::path& folder);

@@ -4,6 +4,7 @@
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/actors/parameters/client/catalog_builder.hpp>
 #include <troupe/actors/parameters/client/request_builder.hpp>
+#include <troupe/actors/parameters/client/service_connection.hpp>
 
 namespace troupe {
 
@@ -16,12 +17,14 @@ public:
   [[nodiscard]] node& home() const { return shards_->home(); }
   [[nodiscard]] shard_set& shards() const noexcept { return *shards_; }
   [[nodiscard]] bool may_initialise() const { return !selector_ || selector_(); }  ///< Needs no loop lock.
+  [[nodiscard]] service_connection& connection() const noexcept { return *connection_; }
   [[nodiscard]] std::int64_t last_push() const noexcept { return last_push_; }
 
   /// While a copy of it lives, a push counts as unanswered.
   [[nodiscard]] std::shared_ptr<const void> push_token() const noexcept { return unanswered_; }
 
-  [[nodiscard]] future<void> attach();
+  /// `missing` says why a shard that the options list has not been found.
+  [[nodiscard]] future<void> attach(const std::optional<error>& missing);
   void detach(bool stays);
 
   [[nodiscard]] future<bool> stand();
@@ -48,7 +51,7 @@ public:
     }
     ++held_back_;
     future<void> described =
-        shards_->describe(wait).then_result([self = shared_from_this()](const result<void>& outcome) {
+        connection_->describe(wait).then_result([self = shared_from_this()](const result<void>& outcome) {
           --self->held_back_;
           outcome.value();
         });
@@ -63,30 +66,27 @@ private:
   };
 
   [[nodiscard]] draft& drafting();
-  [[nodiscard]] error take_rollback();
-  /// Throws if the service has gone back, and the call that learnt of it had timed out by then.
-  void check_told();
-  /// `shard_set::send`, but after a loss it waits for the service to go back, and says so.
-  [[nodiscard]] future<message<proto::Exchanged>> transfer(exchange request,
-                                                           std::shared_ptr<const void> kept = nullptr);
+  [[nodiscard]] std::int64_t number_of(std::int64_t id) const;
+  [[nodiscard]] std::int64_t pushes() const;
   [[nodiscard]] future<round_trip> send(exchange request, const std::vector<std::string>& names);
 
   std::shared_ptr<shard_set> shards_;
+  std::shared_ptr<service_connection> connection_;
   std::function<bool()> selector_;
   std::vector<int> trainer_ranks_;
   device_manager devices_;
   array_copier copier_;
   array_copier::place results_on_;
-  proto::ClientId id_;
   std::optional<draft> draft_;
   std::shared_ptr<checkpoint_writer> writer_;
   buffer_pool gradient_buffers_;
   buffer_pool result_buffers_;
-  std::int64_t generation_ = 0;  // The last that it has been told of.
   int held_back_ = 0;
   bool left_ = false;
   std::int64_t last_push_ = 0;
-  std::int64_t pushes_ = 0;                                           // Not counting repeats.
+  std::int64_t last_number_ = 0;
+  std::int64_t last_sent_ = 0;  // By this client, and not by one that had its number before.
+  std::map<std::int64_t, std::int64_t> numbers_;  // Of the pushes that may be repeated, by id.
   std::shared_ptr<const void> unanswered_ = std::make_shared<int>();  // Each push under way has a copy.
 };
 

@@ -22,9 +22,9 @@ void wait_for_streams(node& home, const std::vector<gradient>& gradients) {
 future<parameter_client> parameter_client::connect_async(node& home, const client_options& options) {
   return future_from([&] {
     const node_lock lock{home};
-    return find_shards(home, options).then([options](std::shared_ptr<shard_set> shards) {
-      const auto opened = std::make_shared<session>(std::move(shards), options);
-      return opened->attach().then_result([opened](const result<void>& attached) {
+    return find_shards(home, options).then([options](const found_shards& found) {
+      const auto opened = std::make_shared<session>(found.shards, options);
+      return opened->attach(found.missing).then_result([opened](const result<void>& attached) {
         attached.value();
         return parameter_client{opened};
       });
@@ -127,6 +127,7 @@ round_trip parameter_client::push_pull(const std::vector<gradient>& gradients,
   });
   if (has_borrowed || !made) {
     const node_lock lock{own().home()};
+    !made ? own().connection().copy_newest_gradients() : void();
     own().shards().end_borrowing(static_cast<bool>(made));
   }
   return std::move(made).value();
@@ -165,7 +166,7 @@ void parameter_client::leave() {
 future<std::filesystem::path> parameter_client::save_async(const std::string& state) {
   return future_from([&] {
     const node_lock lock{own().home()};
-    return own().save(state);
+    return own().in_turn(false, [&held = own(), state] { return held.save(state); });
   });
 }
 

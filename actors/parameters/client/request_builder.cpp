@@ -8,8 +8,6 @@
 namespace troupe {
 namespace {
 
-using span_list = google::protobuf::RepeatedPtrField<proto::Span>;
-
 /// A parameter of this size has a span of its own, so that it need not be copied next to its neighbours.
 constexpr std::int64_t large_bytes = std::int64_t{1} << 20;
 

@@ -61,7 +61,7 @@ future<void> serve_parameters_async(node& home) {
       fail(errc::invalid_state, "this node serves parameters already");
     }
     const promise<> over{home};
-    const shard_actor shard = spawn_shard(home, [over] { over.complete(); });
+    const shard_actor shard = spawn_service_shard(home, [over] { over.complete(); });
     await_end_async(home, shard).on_ready([over](const result<void>& outcome) { over.complete(outcome); });
     offer_actor(home, offer_name,
                 [address = address_of(home, shard)](node&, const std::string&) { return address; });
@@ -85,7 +85,7 @@ std::vector<int> default_trainer_ranks(const node& home, const client_options& o
   return ranks;
 }
 
-future<std::shared_ptr<shard_set>> find_shards(node& given_home, const client_options& options) {
+future<found_shards> find_shards(node& given_home, const client_options& options) {
   node& home = *given_home.share();  // The node itself keeps this handle.
   if (!options.addresses.empty() && !options.ranks.empty()) {
     refuse("a client's shards are given by 'addresses' or by 'ranks', not both");
@@ -95,26 +95,42 @@ future<std::shared_ptr<shard_set>> find_shards(node& given_home, const client_op
     ranks.resize(home.size());
     std::iota(ranks.begin(), ranks.end(), 0);
   }
-  std::vector<future<shard_set::member>> found;
-  found.reserve(ranks.size() + options.addresses.size());
+  std::vector<future<std::optional<shard_set::member>>> found;
+  const auto missing = std::make_shared<std::optional<error>>();
+  const auto look_for = [&](future<std::uint64_t> host, const std::string& label, const std::string& name) {
+    found.push_back(
+        find_shard(home, std::move(host), label, name)
+            .then_result(
+                [missing](const result<shard_set::member>& shard) -> std::optional<shard_set::member> {
+                  if (shard || shard.failure().code() != errc::lost_peer) {
+                    return shard.value();
+                  }
+                  *missing = missing->value_or(shard.failure());
+                  return std::nullopt;
+                }));
+  };
   for (const int rank : ranks) {
-    found.push_back(find_shard(home,
-                               ready_future<std::uint64_t>(job_view::of(home).node_of_rank(rank).value()),
-                               fmt::format("rank {}", rank), "shard"));
+    look_for(ready_future(job_view::of(home).node_of_rank(rank)), fmt::format("rank {}", rank), "shard");
   }
   const auto place = place_among_trainers(home, options);
   for (const std::string& address : options.addresses) {
-    found.push_back(find_shard(home, reach(home, address), address, "shard at " + address));
+    look_for(reach(home, address), address, "shard at " + address);
   }
-  return when_all(std::move(found)).then_result([&home, place](result<std::vector<shard_set::member>> all) {
-    const auto [trainer, trainers] = place;
-    for (const shard_set::member& shard : all.value()) {
-      if (std::ranges::count(all.value(), shard.node, &shard_set::member::node) > 1) {
-        refuse("the shard on {} is listed twice", shard.label);
-      }
-    }
-    return std::make_shared<shard_set>(home, std::move(all).value(), trainer, trainers);
-  });
+  return when_all(std::move(found))
+      .then([&home, place, missing](const std::vector<std::optional<shard_set::member>>& all) {
+        std::vector<shard_set::member> shards;
+        for (const std::optional<shard_set::member>& shard : all) {
+          if (shard && std::ranges::count(shards, shard->node, &shard_set::member::node) > 0) {
+            refuse("the shard on {} is listed twice", shard->label);
+          }
+          shard ? shards.push_back(*shard) : void();
+        }
+        if (shards.empty()) {
+          throw error{missing->value()};
+        }
+        return found_shards{std::make_shared<shard_set>(home, std::move(shards), place.first, place.second),
+                            *missing};
+      });
 }
 
 }  // namespace troupe

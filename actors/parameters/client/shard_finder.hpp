@@ -5,9 +5,14 @@
 
 namespace troupe {
 
+struct found_shards {
+  std::shared_ptr<shard_set> shards;
+  std::optional<error> missing;  ///< Why one that the options list is not among them: it is lost.
+};
+
 /// Links to the shards that `options` list, and waits until each of their nodes serves parameters. Throws if
 /// the options contradict each other. Needs the node's loop lock.
-[[nodiscard]] future<std::shared_ptr<shard_set>> find_shards(node& home, const client_options& options);
+[[nodiscard]] future<found_shards> find_shards(node& home, const client_options& options);
 
 /// The rank of each trainer. Empty if the options say otherwise than the default, or the shards may be in
 /// another job.

@@ -1,10 +1,12 @@
 // The shards' initialisation and checkpoints. shard_transfer.cpp has the pushes and pulls.
 
 #include <troupe/actors/parameters/client/shard_set.hpp>
+#include <troupe/actors/parameters/placement/placement.hpp>
 #include <troupe/actors/parameters/shard/shard_work.hpp>
 #include <troupe/messages/arrays/array_sharing.hpp>
 #include <troupe/messages/device_name.hpp>
 #include <troupe/runtime/links/data_plane.hpp>
+#include <troupe/runtime/membership/member.hpp>
 
 namespace troupe {
 
@@ -38,7 +40,7 @@ array_copier::place shard_set::local_gpu() {
     const std::string& name = shard_device_on(home_->id(), service_.body);
     const bool local = std::ranges::count(shards_, home_->id(), &member::node) > 0 &&
                        device_name::parse(name).task.value_or(home().rank()) == home().rank();
-    local_gpu_.emplace(local ? copier_.place_of_device(name, shard_work::operator_types(*contents_))
+    local_gpu_.emplace(local ? copier_.place_of_device(name, shard_work::operator_types(contents()))
                              : std::nullopt);
   }
   return *local_gpu_;
@@ -74,15 +76,15 @@ std::optional<array> shard_set::borrow(const array_view& memory) {
 }
 
 /// For this node's own shard, which would otherwise follow the caller to its copy.
-array shard_set::beyond_recall(array piece) const {
-  const auto lent = std::ranges::find_if(
-      borrowed_, [&](const segment_loan& one) { return one.home->holds(piece.bytes()); });
+array shard_set::beyond_recall(array part) const {
+  const auto lent =
+      std::ranges::find_if(borrowed_, [&](const segment_loan& one) { return one.home->holds(part.bytes()); });
   if (lent == borrowed_.end()) {
-    return piece;
+    return part;
   }
   const std::shared_ptr<const mapping> second = lent->home->second_mapping();
-  std::byte* place = second->bytes().data() + (piece.bytes().data() - lent->home->bytes().data());
-  return array_sharing::lend(array::adopt({place, piece.spec(), {.read_only = true}}, second));
+  std::byte* place = second->bytes().data() + (part.bytes().data() - lent->home->bytes().data());
+  return array_sharing::lend(array::adopt({place, part.spec(), {.read_only = true}}, second));
 }
 
 void shard_set::end_borrowing(bool answered) {
@@ -100,114 +102,141 @@ void shard_set::end_borrowing(bool answered) {
 
 void shard_set::adopt(message<proto::Service> described) {
   const proto::Service& body = described.body;
-  if (body.generation() > 0) {
-    if (body.generation() > service_.body.generation()) {
-      check_trainers(body, trainer_ >= 0 ? trainers_ : body.trainers());
-      move_to(std::move(described), trainer_);
-    }
-    return;
-  }
-  if (service_.body.generation() > 0) {
-    return;
-  }
-  if (body.shards() != std::ssize(shards_)) {
-    refuse("the service has {} shards, and this client lists {}", body.shards(), shards_.size());
-  }
   if (trainer_ >= 0) {
     check_trainers(body, trainers_);
   }
-  if (!contents_) {
-    contents_ = std::make_shared<const catalog>(body.catalog());
-    held_ = contents_->split(body.shards());
-    service_ = std::move(described);
+  if (body.generation().number() > generation()) {
+    move_to(std::move(described), trainer_);
+  } else if (!is_described()) {
+    if (body.places_size() != std::ssize(shards_)) {
+      refuse("the service has {} shards, and this client lists {}", body.places_size(), shards_.size());
+    }
+    take_service(std::move(described));
   }
 }
 
 void shard_set::move_to(message<proto::Service> next, int trainer) {
-  shards_.clear();
+  const std::vector<member> before = std::exchange(shards_, {});
   for (const proto::Service::Place& place : next.body.places()) {
-    shards_.push_back({handle_at<shard_actor>(home(), place.shard()), place.shard().node(),
-                       fmt::format("rank {}", place.rank())});
+    const auto known = std::ranges::find(before, place.shard().node(), &member::node);
+    shards_.push_back(known != before.end()
+                          ? *known
+                          : member{handle_at<shard_actor>(home(), place.shard()), place.shard().node(),
+                                   fmt::format("rank {}", place.rank())});
   }
   trainer_ = trainer;
   trainers_ = next.body.trainers();
-  contents_ = contents_ ? contents_ : std::make_shared<const catalog>(next.body.catalog());
-  held_ = contents_->split(next.body.shards());
-  service_ = std::move(next);
-  local_gpu_.reset();
+  take_service(std::move(next));
 }
 
-future<void> shard_set::follow(std::uint64_t stale_service) {
-  if (service_.body.id() != stale_service) {
-    return ready_future();
+void shard_set::take_service(message<proto::Service> next) {
+  if (!pieces_ || next.body.generation().service() != service_.body.generation().service()) {
+    pieces_ = std::make_shared<const piece_map>(next.body);
   }
+  service_ = std::move(next);
+  local_gpu_.reset();
+  pulls_ = pushes_ = {std::vector<std::vector<int>>(shards_.size())};
+  owners_.clear();
+  const auto own = static_cast<int>(std::ranges::find(shards_, home_->id(), &member::node) - shards_.begin());
+  for (int piece = 0; piece < pieces_->pieces(); ++piece) {
+    const auto& holders = service_.body.placement(piece).holders();
+    // Where steps are committed a replica is never behind, so one on this node saves the journey.
+    const bool is_at_hand = service_.body.commits_steps() && std::ranges::count(holders, own) > 0;
+    for (const auto& [routes, shard] :
+         {std::pair{&pushes_, holders[0]}, {&pulls_, is_at_hand ? own : holders[0]}}) {
+      pieces_->is_dense(piece) ? routes->dense.at(shard).push_back(piece)
+                               : routes->shard_of_bucket.push_back(shard);
+    }
+    owners_.push_back(holders[0]);
+  }
+  std::ranges::sort(owners_);
+  owners_.erase(std::ranges::unique(owners_).begin(), owners_.end());
+}
+
+std::vector<shard_set::member> shard_set::owners() const {
+  std::vector<member> found;
+  std::ranges::transform(owners_, std::back_inserter(found), [this](int shard) { return shards_[shard]; });
+  return found;
+}
+
+bool shard_set::is_far() const {
+  return !std::ranges::all_of(shards_, [this](const member& shard) { return can_lend(shard, {}); });
+}
+
+future<void> shard_set::follow() {
   message<proto::Describe> request;
-  request.body.set_stale(stale_service);
+  request.body.set_after(generation());
   const promise<> done{*home_};
   const auto silent = std::make_shared<std::size_t>(shards_.size());
+  const auto cause = std::make_shared<std::optional<error>>();
+  const auto is_over = std::make_shared<bool>();
   for (const member& shard : std::vector{shards_}) {
     call_async(home(), shard.actor, request)
-        .on_ready([self = shared_from_this(), done, silent](result<message<proto::Service>> described) {
-          if (described) {
+        .on_ready([=, self = shared_from_this()](result<message<proto::Service>> described) {
+          if (!described) {
+            // A shard that lives knows more than the link to one that is lost.
+            const bool says_more =
+                !*cause || self->link_to(shard) != nullptr || shard.node == self->home_->id();
+            *cause = says_more ? described.failure() : *cause;
+            --*silent == 0 ? done.complete(**cause) : void();
+          } else if (!std::exchange(*is_over, true)) {
             done.complete(detail::attempt([&] { self->adopt(std::move(described).value()); }));
-          } else if (--*silent == 0) {
-            done.complete(described.failure());
           }
         });
   }
   return done.get_future();
 }
 
-future<std::int64_t> shard_set::capture(proto::Capture request) {
-  request.set_service(service_.body.id());
-  std::vector<future<message<proto::Captured>>> copied;
-  copied.reserve(shards_.size());
-  for (const member& shard : shards_) {
-    *request.mutable_backup() = service_.body.places(static_cast<int>(copied.size())).backup();
-    copied.push_back(call_async(home(), shard.actor, message<proto::Capture>{request}, no_time_limit));
-  }
-  return when_all(std::move(copied)).then_result([](const auto& all) {
-    return all.value().front().body.version();
-  });
-}
-
-future<void> shard_set::install(proto::Service service, std::int64_t term, const std::string& device,
-                                const source& from) {
-  service.set_id(home_->random_number());
-  service.set_shards(static_cast<int>(shards_.size()));
+future<void> shard_set::install(proto::Service service, std::span<const proto::Member> hosts,
+                                std::int64_t term, const source& from) {
+  service.mutable_generation()->set_service(home_->random_number());
   service.set_trainers(trainers_);
-  service.set_device(device);
-  service.set_version(from.versions.empty() ? 0 : std::ranges::max(from.versions));
-  for (const member& shard : service.snapshot_nanoseconds() > 0 ? members() : std::span<const member>{}) {
-    *service.add_places()->mutable_shard() = address_of(home(), shard.actor);
+  service.set_streams(consistency_of(service.catalog()).is_sync() ? 1 : trainers_);
+  service.set_version(
+      from.stored && !from.stored->versions().empty() ? std::ranges::max(from.stored->versions()) : 0);
+  std::vector<candidate> candidates;
+  for (const member& shard : shards_) {
+    const proto::Member& host = hosts[candidates.size()];
+    proto::Service::Place& place = *service.add_places();
+    *place.mutable_shard() = address_of(home(), shard.actor);
+    place.set_rank(host.rank());
+    candidates.push_back({shard.node, place_of(host)});
   }
-  const catalog planned{service.catalog()};
+  const placement holders = first_placement(service, candidates);
+  write_placement(service, holders, holders);
+
+  std::vector<message<proto::Stage>> requests(shards_.size());
+  const piece_map planned{service};
+  for (int piece = 0; piece < planned.dense_pieces() && !from.stored; ++piece) {
+    for (auto [parameter, end] = planned.parameters(piece); parameter < end; ++parameter) {
+      const range whole = planned.contents().elements(parameter);
+      const range part = whole.within(planned.elements(piece));
+      for (const int shard : service.placement(piece).holders()) {
+        part.size() > 0
+            ? requests[shard].arrays.push_back(array_sharing::lend(part.of(from.values[parameter], whole)))
+            : void();
+      }
+    }
+  }
   std::vector<future<void>> staged;
-  for (const range& held : planned.split(service.shards())) {
-    message<proto::Stage> request;
+  for (message<proto::Stage>& request : requests) {
     *request.body.mutable_service() = service;
     request.body.set_term(term);
     request.body.set_shard(static_cast<int>(staged.size()));
-    request.body.mutable_files()->Add(from.files.begin(), from.files.end());
-    request.body.mutable_versions()->Add(from.versions.begin(), from.versions.end());
-    for (int parameter = 0; parameter < std::ssize(from.values); ++parameter) {
-      if (const range piece = planned.elements(parameter).within(held); piece.size() > 0) {
-        request.arrays.push_back(
-            array_sharing::lend(piece.of(from.values[parameter], planned.elements(parameter))));
-      }
+    if (from.stored) {
+      *request.body.mutable_stored() = *from.stored;
     }
     staged.push_back(call_async(home(), shards_[staged.size()].actor, std::move(request)));
   }
   message<proto::Commit> commit{{}, from.state};
-  commit.body.set_service(service.id());
+  commit.body.set_service(service.generation().service());
   const auto self = shared_from_this();
   future<void> committed = when_all(std::move(staged)).then([self, commit] {
     return call_async(self->home(), self->shards_.front().actor, commit);
   });
-  return committed.then_result([self, commit, service](const result<void>& outcome) {
-    outcome.value();
+  return committed.then([self, commit, service] {
     for (const member& shard : self->members().subspan(1)) {
-      troupe::send(self->home(), shard.actor, message<proto::Commit>{commit.body});
+      troupe::send(self->home(), shard.actor, commit);
     }
     self->adopt({service, commit.arrays});
   });
@@ -224,23 +253,23 @@ future<void> shard_set::describe(bool wait) {
 }
 
 future<std::vector<proto::Saved>> shard_set::save(std::span<const std::filesystem::path> files,
-                                                  std::int64_t after_push) {
-  using reply = result<message<proto::Saved>>;
+                                                  bool when_all_have_left) {
   std::vector<future<std::optional<reply>>> ended;
-  for (const member& shard : shards_) {
-    message<proto::Save> request;
-    request.body.set_service(service_.body.id());
-    request.body.set_file(files[ended.size()].string());
-    request.body.set_trainer(std::max(trainer_, 0));
-    request.body.set_after_push(after_push);
-    ended.push_back(call_async(home(), shard.actor, request).then_result([](reply outcome) {
+  for (const int shard : owners_) {
+    message<proto::Exchange> request;
+    *request.body.mutable_generation() = service_.body.generation();
+    request.body.set_shard(shard);
+    request.body.set_trainer(trainer_);
+    request.body.mutable_save()->set_file(files[ended.size()].string());
+    request.body.mutable_save()->set_when_all_have_left(when_all_have_left);
+    ended.push_back(call_async(home(), shards_[shard].actor, request).then_result([](reply outcome) {
       return std::optional{std::move(outcome)};
     }));
   }
   return when_all(std::move(ended)).then_result([](const auto& replies) {
     std::vector<proto::Saved> saved;
     std::ranges::transform(replies.value(), std::back_inserter(saved),
-                           [](const auto& one) { return one->value().body; });
+                           [](const auto& one) { return one->value().body.saved(); });
     return saved;
   });
 }

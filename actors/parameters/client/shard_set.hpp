@@ -14,8 +14,8 @@ namespace troupe {
 
 class link;
 
-/// All shards of a service as one client sees them. It cuts a request into their pieces, and joins their
-/// answers. Its functions need the node's loop lock.
+/// All shards of a service as one client sees them in one generation. It cuts a request into their parts, and
+/// joins their answers. Its functions need the node's loop lock.
 class shard_set : public std::enable_shared_from_this<shard_set> {
 public:
   struct member {
@@ -23,6 +23,8 @@ public:
     std::uint64_t node;
     std::string label;  ///< Such as "rank 2", or an address.
   };
+
+  using reply = result<message<proto::Exchanged>>;
 
   /// `trainer` is -1 for a client that only pulls.
   shard_set(node& home, std::vector<member> shards, int trainer, int trainers);
@@ -45,62 +47,82 @@ public:
 
   /// Where a new service's values come from.
   struct source {
-    std::vector<array> values;       ///< One for each parameter, lent until the future is ready. Or else:
-    std::vector<std::string> files;  ///< Those of a checkpoint's shards,
-    std::vector<std::int64_t> versions;
-    std::vector<array> state;  ///< and what goes to every client.
+    std::vector<array> values;                  ///< One for each parameter, lent until the future is ready.
+    std::optional<proto::StoredValues> stored;  ///< Or else a checkpoint,
+    std::vector<array> state;                   ///< and what goes from there to every client.
   };
 
-  /// Initialises the shards. It fills in the service's id and its numbers of shards and trainers.
-  [[nodiscard]] future<void> install(proto::Service service, std::int64_t term, const std::string& device,
-                                     const source& from);
+  /// Initialises the shards, whose nodes are `hosts`. It fills in the service's id, trainers and placement.
+  [[nodiscard]] future<void> install(proto::Service service, std::span<const proto::Member> hosts,
+                                     std::int64_t term, const source& from);
 
   /// Learns of a service that another client installs. Unless it may `wait`, it fails before that.
   [[nodiscard]] future<void> describe(bool wait);
 
-  /// Turns to a generation of a service, whose shards are those of its places. Answers from earlier ones are
-  /// ignored from now on.
+  /// Turns to a generation of a service, whose shards are those of its places.
   void move_to(message<proto::Service> next, int trainer);
-  /// Waits until a shard knows a later generation than that, and turns to it.
-  [[nodiscard]] future<void> follow(std::uint64_t stale_service);
+  /// Waits until a shard knows a later generation, and turns to it.
+  [[nodiscard]] future<void> follow();
 
-  /// The functions below need one of those to have succeeded.
-  [[nodiscard]] bool is_described() const noexcept { return contents_ != nullptr; }
+  [[nodiscard]] std::int64_t generation() const { return service_.body.generation().number(); }
+  [[nodiscard]] bool is_described() const noexcept { return pieces_ != nullptr; }
+
+  /// The functions below need it to be described.
   [[nodiscard]] const message<proto::Service>& service() const noexcept { return service_; }
-  [[nodiscard]] const std::shared_ptr<const catalog>& contents() const noexcept { return contents_; }
+  [[nodiscard]] const catalog& contents() const noexcept { return pieces_->contents(); }
+  [[nodiscard]] const piece_map& pieces() const noexcept { return *pieces_; }
+  [[nodiscard]] std::vector<member> owners() const;
+
+  /// Whether bytes for some shard have to cross a network.
+  [[nodiscard]] bool is_far() const;
 
   /// The GPU whose memory this node's own shard uses in place, if there is one.
   [[nodiscard]] array_copier::place local_gpu();
 
-  /// Gradients and targets may be on a GPU. The answer has an array for each span that was pulled, which is
-  /// its target or one that arrived whole; or the rows. The set holds the lent arrays and `kept` until every
-  /// shard has answered, even if the future is dropped.
+  /// Gradients and targets may be on a GPU. An early push lists the pieces that it brings, and a closing one
+  /// those that it leaves out. The answer has an array for each span that was pulled, which is its target or
+  /// one that arrived whole; or the rows.
+  ///
+  /// The set holds the lent arrays and `kept` until every shard has answered. A loss in a service with a
+  /// controller is reported only then, so that the request can be made again. Returns what says whom it waits
+  /// for.
+  std::function<std::string()> start(exchange whole, std::shared_ptr<const void> kept,
+                                     std::function<void(reply)> on_end);
+  /// The same with the usual time limit.
   [[nodiscard]] future<message<proto::Exchanged>> send(exchange whole,
                                                        std::shared_ptr<const void> kept = nullptr);
 
   /// Ready when the shards have been sent the verdict on every push that needs one.
   [[nodiscard]] future<void> votes_carried();
 
-  /// Shard i writes `files[i]`. The future is ready when all have ended, also if one has failed.
+  /// Owner i writes `files[i]`, in turn with this trainer's requests. The future is ready when all have
+  /// ended, also if one has failed.
   [[nodiscard]] future<std::vector<proto::Saved>> save(std::span<const std::filesystem::path> files,
-                                                       std::int64_t after_push);
-
-  /// Ready when every shard has taken the snapshot and its copy is whole. Gives the highest version.
-  [[nodiscard]] future<std::int64_t> capture(proto::Capture request);
+                                                       bool when_all_have_left);
 
 private:
   struct transfer;
 
+  /// Who gets the gradients of each piece, or gives its values.
+  struct routing {
+    std::vector<std::vector<int>> dense;  // By shard.
+    std::vector<int> shard_of_bucket;
+  };
+
   [[nodiscard]] link* link_to(const member& shard) const;
   [[nodiscard]] bool can_lend(const member& shard, std::span<const array> arrays) const;
   [[nodiscard]] bool is_within_reach(const member& shard, const array_view& memory);
-  [[nodiscard]] array beyond_recall(array piece) const;
-  [[nodiscard]] std::vector<array> stage(const member& shard, std::vector<array> pieces, transfer& whole);
+  [[nodiscard]] array beyond_recall(array part) const;
+  [[nodiscard]] std::vector<array> stage(const member& shard, std::vector<array> parts, transfer& whole);
   void adopt(message<proto::Service> described);
+  void take_service(message<proto::Service> next);
   [[nodiscard]] array pick_rows(const array& all, std::span<const std::int64_t> rows);
-  [[nodiscard]] exchange piece_for(int shard, transfer& whole);
-  void carry_votes(std::int64_t push);
+  void add_push(exchange& part, int shard, transfer& whole);
+  void add_pull(exchange& part, int shard, transfer& whole);
+  [[nodiscard]] bool concerns(const exchange& part, int shard) const;
+  void carry_votes(const proto::Push& push);
   [[nodiscard]] message<proto::Exchanged> join(const transfer& whole) const;
+  [[nodiscard]] array join_rows(const transfer& whole) const;
 
   std::shared_ptr<node> home_;
   array_copier copier_;
@@ -109,8 +131,10 @@ private:
   int trainer_;
   int trainers_;
   message<proto::Service> service_;
-  std::shared_ptr<const catalog> contents_;
-  std::vector<range> held_;
+  std::shared_ptr<const piece_map> pieces_;
+  routing pushes_;
+  routing pulls_;
+  std::vector<int> owners_;
   int votes_under_way_ = 0;
   std::vector<promise<>> awaiting_votes_;
   buffer_pool row_buffers_ = make_pool();

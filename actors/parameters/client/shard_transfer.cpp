@@ -1,7 +1,6 @@
 // A push or a pull on its way to all shards, and their answers on the way back.
 
 #include <troupe/actors/parameters/client/shard_set.hpp>
-#include <troupe/kernels/arithmetic/exact_sum.hpp>
 #include <troupe/messages/arrays/array_sharing.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/messages/text/fail.hpp>
@@ -16,25 +15,43 @@ using row_numbers = std::vector<std::int64_t>;
 /// Fewer bytes of rows travel as fast inside the message.
 constexpr std::int64_t worth_lending = 64 << 10;
 
-/// For each shard, which of `keys` it holds.
-std::vector<row_numbers> deal(const array& keys, int shards) {
+/// For each shard, which of `keys` go to it.
+std::vector<row_numbers> deal(const array& keys, std::span<const int> shard_of_bucket, std::size_t shards) {
   std::vector<row_numbers> dealt(shards);
   std::int64_t row = 0;
   for (const std::uint64_t key : keys.values<std::uint64_t>()) {
-    dealt[shard_of_key(key, shards)].push_back(row++);
+    dealt[shard_of_bucket[bucket_of(key, static_cast<int>(shard_of_bucket.size()))]].push_back(row++);
   }
   return dealt;
+}
+
+void take_least_versions(proto::Exchanged& joined, const proto::Exchanged& part) {
+  auto& versions = *joined.mutable_versions();
+  versions.Resize(part.versions_size(), -1);
+  std::ranges::transform(versions, part.versions(), versions.begin(),
+                         [](std::int64_t least, std::int64_t own) {
+                           return least < 0 || own < 0 ? std::max(least, own) : std::min(least, own);
+                         });
 }
 
 }  // namespace
 
 struct shard_set::transfer {
+  struct share {
+    std::vector<cut> pulled;
+    array row_target;  // Where the shard writes them in place.
+    bool is_awaited = false;
+    std::optional<message<proto::Exchanged>> answer;
+  };
+
   exchange content;
   std::shared_ptr<const void> kept;
+  std::function<void(reply)> on_end;            // Null once it has been called.
   std::vector<std::vector<row_numbers>> dealt;  // For each batch of rows, and then for the keys of the pull.
-  std::vector<array> row_targets;               // By shard, where it writes them in place.
   std::vector<array> loans;
-  std::vector<std::optional<message<proto::Exchanged>>> replies;
+  std::vector<share> shares;  // By shard.
+  std::ptrdiff_t missing = 0;
+  std::optional<error> loss;
 };
 
 array shard_set::pick_rows(const array& all, std::span<const std::int64_t> rows) {
@@ -53,13 +70,13 @@ array shard_set::pick_rows(const array& all, std::span<const std::int64_t> rows)
   return picked;
 }
 
-/// Replaces the pieces that are on a GPU which the shard cannot use with copies in one buffer on the host.
-std::vector<array> shard_set::stage(const member& shard, std::vector<array> pieces, transfer& whole) {
+/// Replaces the parts that are on a GPU which the shard cannot use with copies in one buffer on the host.
+std::vector<array> shard_set::stage(const member& shard, std::vector<array> parts, transfer& whole) {
   std::vector<array*> staged;
   std::vector<array_spec> specs;
-  for (array& piece : pieces) {
-    if (!is_within_reach(shard, piece)) {
-      specs.push_back(staged.emplace_back(&piece)->spec());
+  for (array& part : parts) {
+    if (!is_within_reach(shard, part)) {
+      specs.push_back(staged.emplace_back(&part)->spec());
     }
   }
   if (!staged.empty()) {
@@ -72,146 +89,182 @@ std::vector<array> shard_set::stage(const member& shard, std::vector<array> piec
     }
     copier_.copy(requests);
   }
-  return pieces;
+  return parts;
 }
 
-exchange shard_set::piece_for(int shard, transfer& whole) {
+void shard_set::add_push(exchange& part, int shard, transfer& whole) {
   const exchange& all = whole.content;
-  exchange piece{all.body};
-  piece.body.set_shard(shard);
-  if (shard > 0 && piece.body.has_push()) {
-    piece.body.mutable_push()->clear_shared();
+  const proto::Push& push = all.body.push();
+  std::vector<int> pieces;
+  if (push.stage() == proto::Push::EARLY) {
+    std::ranges::set_intersection(pushes_.dense[shard], push.pieces(), std::back_inserter(pieces));
+  } else if (push.stage() != proto::Push::SEAL) {
+    std::ranges::set_difference(pushes_.dense[shard], push.pieces(), std::back_inserter(pieces));
   }
-  const auto part_of = [&](const proto::Span& span, const array& values) {
-    const range elements = contents_->elements(span);
-    return array_sharing::lend(elements.within(held_[shard]).of(values, elements));
-  };
-  const auto& pushed = all.body.push().spans();
-  for (int i = 0; i < std::ssize(all.gradients); ++i) {
-    array part = part_of(pushed[i % pushed.size()], all.gradients[i]);
-    const bool is_own =
-        !borrowed_.empty() && shards_[shard].node == home_->id() && !array_view{part}.on_gpu();
-    piece.gradients.push_back(is_own ? beyond_recall(std::move(part)) : std::move(part));
-  }
-  piece.gradients = stage(shards_[shard], std::move(piece.gradients), whole);
-  for (std::size_t i = 0; i < all.rows.size(); ++i) {
-    const row_numbers& rows = whole.dealt[i][shard];
-    piece.rows.push_back({pick_rows(all.rows[i].keys, rows), array_sharing::lend(whole.loans.emplace_back(
-                                                                 pick_rows(all.rows[i].values, rows)))});
-  }
-  if (all.body.pull().in_place()) {
-    piece.body.mutable_pull()->set_in_place(can_lend(shards_[shard], all.targets) &&
-                                            std::ranges::all_of(all.targets, [&](const array& target) {
-                                              return is_within_reach(shards_[shard], target);
-                                            }));
-    for (int i = 0; piece.body.pull().in_place() && i < all.body.pull().spans_size(); ++i) {
-      piece.targets.push_back(part_of(all.body.pull().spans(i), all.targets[i]));
+  part.body.mutable_push()->mutable_pieces()->Assign(pieces.begin(), pieces.end());
+  const std::vector<cut> cuts = pieces_->cuts(push.spans(), pieces);
+  for (int partial = 0; partial < push.partials_size(); ++partial) {
+    for (const auto& [span, elements] : cuts) {
+      array lent = array_sharing::lend(elements.of(all.gradients[(partial * push.spans_size()) + span],
+                                                   contents().elements(push.spans(span))));
+      const bool is_own =
+          !borrowed_.empty() && shards_[shard].node == home_->id() && !array_view{lent}.on_gpu();
+      part.gradients.push_back(is_own ? beyond_recall(std::move(lent)) : std::move(lent));
     }
   }
-  if (all.body.pull().has_table()) {
-    piece.keys = pick_rows(all.keys, whole.dealt.back()[shard]);
-    const array_spec spec = contents_->rows_spec(all.body.pull().table(), piece.keys.size());
+  part.gradients = stage(shards_[shard], std::move(part.gradients), whole);
+  for (std::size_t i = 0; i < all.rows.size(); ++i) {
+    const row_numbers& rows = whole.dealt[i][shard];
+    part.rows.push_back({pick_rows(all.rows[i].keys, rows),
+                         array_sharing::lend(whole.loans.emplace_back(pick_rows(all.rows[i].values, rows)))});
+  }
+}
+
+void shard_set::add_pull(exchange& part, int shard, transfer& whole) {
+  const exchange& all = whole.content;
+  proto::Pull& pull = *part.body.mutable_pull();
+  transfer::share& own = whole.shares[shard];
+  if (!pull.spans().empty()) {
+    pull.mutable_pieces()->Assign(pulls_.dense[shard].begin(), pulls_.dense[shard].end());
+    own.pulled = pieces_->cuts(pull.spans(), pulls_.dense[shard]);
+  }
+  pull.set_in_place(pull.in_place() && can_lend(shards_[shard], all.targets) &&
+                    std::ranges::all_of(all.targets, [&](const array& target) {
+                      return is_within_reach(shards_[shard], target);
+                    }));
+  for (const auto& [span, elements] : pull.in_place() ? std::span{own.pulled} : std::span<cut>{}) {
+    part.targets.push_back(
+        array_sharing::lend(elements.of(all.targets[span], contents().elements(pull.spans(span)))));
+  }
+  if (pull.has_table()) {
+    part.keys = pick_rows(all.keys, whole.dealt.back()[shard]);
+    const array_spec spec = contents().rows_spec(pull.table(), part.keys.size());
     if (spec.size_bytes() >= worth_lending && can_lend(shards_[shard], {})) {
       const std::array target{row_buffers_.take(spec)};
       if (can_lend(shards_[shard], target)) {
-        piece.body.mutable_pull()->set_in_place(true);
-        piece.targets = {array_sharing::lend(whole.row_targets[shard] = target[0])};
+        pull.set_in_place(true);
+        part.targets = {array_sharing::lend(own.row_target = target[0])};
       }
     }
   }
-  return piece;
+}
+
+bool shard_set::concerns(const exchange& part, int shard) const {
+  if (part.body.push().stage() == proto::Push::EARLY) {
+    return !part.body.push().pieces().empty();
+  }
+  if (part.body.pull().has_table() && service_.body.slices() > 0) {  // A training loop needs no versions.
+    return part.keys.size() > 0;
+  }
+  return service_.body.commits_steps() || std::ranges::binary_search(owners_, shard);
+}
+
+std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<const void> kept,
+                                              std::function<void(reply)> on_end) {
+  const auto shards = static_cast<int>(shards_.size());
+  const auto moving = std::make_shared<transfer>(std::move(whole), std::move(kept), std::move(on_end));
+  exchange& content = moving->content;
+  *content.body.mutable_generation() = service_.body.generation();
+  content.body.set_trainer(trainer_);
+  for (const row_batch& batch : content.rows) {
+    moving->dealt.push_back(deal(batch.keys, pushes_.shard_of_bucket, shards));
+  }
+  if (content.body.pull().has_table()) {
+    moving->dealt.push_back(deal(content.keys, pulls_.shard_of_bucket, shards));
+  }
+  moving->shares.resize(shards);
+  std::vector<exchange> parts;  // All before any is sent, since staging may fail.
+  parts.reserve(shards);
+  for (int shard = 0; shard < shards; ++shard) {
+    exchange& part = parts.emplace_back(content.body);
+    part.body.set_shard(shard);
+    content.body.has_push() ? add_push(part, shard, *moving) : void();
+    content.body.has_pull() ? add_pull(part, shard, *moving) : void();
+    moving->shares[shard].is_awaited = concerns(part, shard);
+  }
+  moving->missing = std::ranges::count(moving->shares, true, &transfer::share::is_awaited);
+
+  const auto self = shared_from_this();
+  const auto end_if_due = [self, moving] {
+    if (moving->missing == 0 && moving->on_end) {
+      std::exchange(moving->on_end, nullptr)(
+          moving->loss ? reply{*moving->loss} : detail::attempt([&] { return self->join(*moving); }));
+    }
+  };
+  end_if_due();
+  for (int turn = 1; turn <= shards; ++turn) {
+    // So that not all trainers start with the same.
+    const int shard = (std::max(trainer_, 0) + turn) % shards;
+    if (!moving->shares[shard].is_awaited) {
+      continue;
+    }
+    // The calls have no limit of their own and cannot be cancelled, so that their end is the end of the
+    // loans.
+    call_async(home(), shards_[shard].actor, std::move(parts[shard]).pack(), no_time_limit)
+        .on_ready([self, moving, shard, end_if_due](reply answer) {
+          --moving->missing;
+          moving->shares[shard].is_awaited = false;
+          if (!answer && answer.failure().code() == errc::lost_peer && self->service_.body.has_controller()) {
+            moving->loss = moving->loss.value_or(answer.failure());
+          } else if (!answer) {
+            moving->on_end ? std::exchange(moving->on_end, nullptr)(answer.failure()) : void();
+          } else if (moving->content.body.generation().number() != self->generation()) {
+            moving->loss = generation_over();  // Its targets have other uses by now.
+          } else {
+            moving->shares[shard].answer = std::move(answer).value();
+          }
+          end_if_due();
+        });
+  }
+  if (const proto::Push& push = content.body.push();
+      !push.streams().empty() && push.stage() == proto::Push::WHOLE && contents().needs_votes()) {
+    carry_votes(push);
+  }
+  return [self, watched = std::weak_ptr{moving}, is_push = content.body.has_push()] {
+    const auto alive = watched.lock();
+    const std::size_t silent =
+        alive ? std::ranges::find(alive->shares, true, &transfer::share::is_awaited) - alive->shares.begin()
+              : 0;
+    return fmt::format("{} the shard on {}{}", is_push ? "pushing to" : "pulling from",
+                       self->shards_.at(silent % self->shards_.size()).label,
+                       is_push ? ", which may be waiting for another trainer" : "");
+  };
 }
 
 future<message<proto::Exchanged>> shard_set::send(exchange whole, std::shared_ptr<const void> kept) {
-  const auto shards = static_cast<int>(shards_.size());
-  const auto moving = std::make_shared<transfer>(std::move(whole), std::move(kept));
-  exchange& content = moving->content;
-  content.body.set_service(service_.body.id());
-  content.body.set_trainer(trainer_);
-  for (const row_batch& batch : content.rows) {
-    moving->dealt.push_back(deal(batch.keys, shards));
-  }
-  if (content.body.pull().has_table()) {
-    moving->dealt.push_back(deal(content.keys, shards));
-  }
-  moving->replies.resize(shards);
-  moving->row_targets.resize(shards);
-  std::vector<exchange> pieces;  // All before any is sent, since staging may fail.
-  pieces.reserve(shards);
-  for (int shard = 0; shard < shards; ++shard) {
-    pieces.push_back(piece_for(shard, *moving));
-  }
-
-  // The calls have no limit of their own and cannot be cancelled, so that their end is the end of the loans.
   const promise<message<proto::Exchanged>> done{*home_};
-  const auto self = shared_from_this();
-  done.set_default_limit(home_->options().timeout, [self, moving] {
-    const auto silent =
-        std::ranges::find(moving->replies, false, &std::optional<message<proto::Exchanged>>::has_value);
-    return fmt::format("{} the shard on {}{}",
-                       moving->content.body.has_push() ? "pushing to" : "pulling from",
-                       self->shards_.at((silent - moving->replies.begin()) % self->shards_.size()).label,
-                       moving->content.body.has_push() ? ", which may be waiting for another trainer" : "");
-  });
-  const auto missing = std::make_shared<int>(shards);
-  for (int turn = 1; turn <= shards; ++turn) {
-    const int shard =
-        (std::max(trainer_, 0) + turn) % shards;  // So that not all trainers start with the same.
-    call_async(home(), shards_[shard].actor, std::move(pieces[shard]).pack(), no_time_limit)
-        .on_ready([self, moving, done, missing, shard](result<message<proto::Exchanged>> reply) {
-          if (!reply) {
-            done.complete(reply.failure());
-            return;
-          }
-          if (moving->content.body.service() !=
-              self->service_.body.id()) {  // Its targets have other uses by now.
-            done.complete(generation_over());
-            return;
-          }
-          moving->replies[shard] = std::move(reply).value();
-          if (--*missing == 0) {
-            done.complete(detail::attempt([&] { return self->join(*moving); }));
-          }
-        });
-  }
-  if (content.body.has_push() && contents_->needs_votes()) {
-    carry_votes(content.body.push().id());
-  }
-  return done.get_future();
+  future<message<proto::Exchanged>> answer = done.get_future();
+  const auto activity = std::make_shared<std::function<std::string()>>();
+  done.set_default_limit(home_->options().timeout, [activity] { return (*activity)(); });
+  *activity =
+      start(std::move(whole), std::move(kept), [done](reply outcome) { done.complete(std::move(outcome)); });
+  return answer;
 }
 
-void shard_set::carry_votes(std::int64_t push) {
+void shard_set::carry_votes(const proto::Push& push) {
   message<proto::AskVote> request;
+  *request.body.mutable_generation() = service_.body.generation();
   request.body.set_trainer(trainer_);
-  request.body.set_push(push);
-  request.body.set_service(service_.body.id());
+  request.body.set_stream(push.streams(0));
+  request.body.set_number(push.number());
   std::vector<future<message<proto::Vote>>> votes;
-  votes.reserve(shards_.size());
+  votes.reserve(owners_.size());
   ++votes_under_way_;
-  for (const member& shard : shards_) {
-    votes.push_back(call_async(home(), shard.actor, request, no_time_limit));
+  for (const int shard : owners_) {
+    votes.push_back(call_async(home(), shards_[shard].actor, request, no_time_limit));
   }
   when_all(std::move(votes)).on_ready([self = shared_from_this(), asked = request.body](const auto& all) {
     message<proto::Verdict> verdict;
-    verdict.body.set_trainer(asked.trainer());
-    verdict.body.set_push(asked.push());
-    verdict.body.set_service(asked.service());
+    *verdict.body.mutable_push() = asked;
     proto::Vote& sum = *verdict.body.mutable_votes();
-    if (!all) {  // A shard is lost, and the others must not wait for it.
+    if (all) {
+      std::ranges::for_each(all.value(), [&](const message<proto::Vote>& vote) { add_vote(sum, vote.body); });
+    } else {  // A shard is lost, and the others must not wait for it. A controller would halt them.
       *sum.mutable_objection() = to_proto(all.failure());
-    } else {
-      exact_sum squares;
-      for (const message<proto::Vote>& vote : all.value()) {
-        squares.add({vote.body.squares().data(), static_cast<std::size_t>(vote.body.squares_size())});
-        if (vote.body.has_objection() && !sum.has_objection()) {
-          *sum.mutable_objection() = vote.body.objection();
-        }
-      }
-      const std::span digits = squares.digits();
-      sum.mutable_squares()->Add(digits.begin(), digits.end());
     }
-    for (const member& shard : self->shards_) {
-      troupe::send(self->home(), shard.actor, verdict);
+    if (all || !self->service_.body.has_controller()) {
+      std::ranges::for_each(self->owners(),
+                            [&](const member& shard) { troupe::send(self->home(), shard.actor, verdict); });
     }
     if (--self->votes_under_way_ == 0) {
       std::ranges::for_each(std::exchange(self->awaiting_votes_, {}),
@@ -226,41 +279,58 @@ future<void> shard_set::votes_carried() {
 
 message<proto::Exchanged> shard_set::join(const transfer& whole) const {
   const proto::Pull& pull = whole.content.body.pull();
-  message<proto::Exchanged> joined{whole.replies.front()->body, whole.content.targets};
-  const auto rows_from = [&](std::size_t shard) {
-    const std::vector<array>& arrived = whole.replies[shard]->arrays;
-    return arrived.empty() ? whole.row_targets[shard] : arrived.front();
-  };
-  if (pull.has_table()) {
-    joined.arrays = {shards_.size() == 1
-                         ? rows_from(0)
-                         : array::allocate(contents_->rows_spec(pull.table(), whole.content.keys.size()))};
-  }
+  message<proto::Exchanged> joined{{}, whole.content.targets};
   std::vector<array_copier::copy_request> requests;
-  for (std::size_t shard = 0; shard < shards_.size(); ++shard) {
-    const message<proto::Exchanged>& reply = *whole.replies[shard];
-    auto& versions = *joined.body.mutable_versions();
-    std::ranges::transform(versions, reply.body.versions(), versions.begin(), std::ranges::min);
-    for (int i = 0; i < pull.spans_size() && !reply.arrays.empty(); ++i) {
-      const range elements = contents_->elements(pull.spans(i));
-      const range piece = elements.within(held_[shard]);
-      if (piece.size() == elements.size() && !array_view{joined.arrays[i]}.on_gpu()) {
-        joined.arrays[i] = reply.arrays.at(i);
-      } else if (piece.size() > 0) {
-        requests.push_back({reply.arrays.at(i), piece.of(joined.arrays[i], elements).writable()});
-      }
+  for (const transfer::share& own : whole.shares) {
+    if (!own.answer) {
+      continue;
     }
-    if (pull.has_table() && shards_.size() > 1) {
-      const std::span all = joined.arrays.front().writable().values<float>();
-      const std::int64_t width = joined.arrays.front().shape()[1];
-      const float* next = rows_from(shard).values<float>().data();
-      for (const std::int64_t row : whole.dealt.back()[shard]) {
-        std::copy_n(std::exchange(next, next + width), width, &all[row * width]);
+    const auto& [body, arrived] = *own.answer;
+    if (body.has_outcome() && !joined.body.has_outcome()) {
+      *joined.body.mutable_outcome() = body.outcome();
+    }
+    body.shared().empty() ? void() : joined.body.set_shared(body.shared());
+    body.has_vote() ? add_vote(*joined.body.mutable_vote(), body.vote()) : void();
+    take_least_versions(joined.body, body);
+    for (std::size_t i = 0; i < own.pulled.size() && !arrived.empty(); ++i) {
+      const auto& [span, elements] = own.pulled[i];
+      const range all = contents().elements(pull.spans(span));
+      if (elements.size() == all.size() && !array_view{joined.arrays[span]}.on_gpu()) {
+        joined.arrays[span] = arrived.at(i);
+      } else {
+        requests.push_back({arrived.at(i), elements.of(joined.arrays[span], all).writable()});
       }
     }
   }
   copier_.copy(requests);
+  if (pull.has_table()) {
+    joined.arrays = {join_rows(whole)};
+  }
   return joined;
+}
+
+array shard_set::join_rows(const transfer& whole) const {
+  const array_spec spec = contents().rows_spec(whole.content.body.pull().table(), whole.content.keys.size());
+  const std::int64_t width = spec.shape[1];
+  std::optional<array> joined;
+  for (std::size_t shard = 0; shard < whole.shares.size(); ++shard) {
+    const row_numbers& rows = whole.dealt.back()[shard];
+    if (rows.empty()) {
+      continue;
+    }
+    const std::vector<array>& arrived = whole.shares[shard].answer.value().arrays;
+    const array& part = arrived.empty() ? whole.shares[shard].row_target : arrived.front();
+    if (std::ssize(rows) == spec.shape[0]) {
+      return part;
+    }
+    const std::span all =
+        (joined ? *joined : joined.emplace(array::allocate(spec))).writable().values<float>();
+    const float* next = part.values<float>().data();
+    for (const std::int64_t row : rows) {
+      std::copy_n(std::exchange(next, next + width), width, &all[row * width]);
+    }
+  }
+  return joined ? *joined : array::allocate(spec);
 }
 
 }  // namespace troupe

@@ -1,6 +1,5 @@
 #include <troupe/actors/parameters/placement/catalog.hpp>
 #include <troupe/messages/arrays/array_header.hpp>
-#include <troupe/messages/hashing/mix.hpp>
 #include <troupe/messages/text/spelling.hpp>
 
 namespace troupe {
@@ -81,30 +80,31 @@ array catalog::part(const array& all, int parameter) const {
   return elements(parameter).of(all, all_elements()).reshaped(spec(parameter).shape);
 }
 
-std::vector<range> catalog::split(int shards) const {
-  const auto bytes_of = [this](int one) { return elements(one, one + 1).size() * size_of(spec(one).type); };
+std::int64_t catalog::size_bytes() const {
   std::int64_t bytes = 0;
   for (int i = 0; i < parameters(); ++i) {
-    bytes += bytes_of(i);
+    bytes += elements(i, i + 1).size() * size_of(spec(i).type);
   }
-  std::vector<range> held(shards, all_elements());
+  return bytes;
+}
+
+std::vector<range> catalog::split(int parts) const {
+  const auto bytes_of = [this](int one) { return elements(one, one + 1).size() * size_of(spec(one).type); };
+  const std::int64_t bytes = size_bytes();
+  std::vector<range> made(parts, all_elements());
   int parameter = 0;
   std::int64_t bytes_before = 0;
-  for (int shard = 1; shard < shards && bytes > 0; ++shard) {
-    const std::int64_t wanted = bytes * shard / shards;
+  for (int part = 1; part < parts && bytes > 0; ++part) {
+    const std::int64_t wanted = bytes * part / parts;
     for (; bytes_before + bytes_of(parameter) <= wanted; ++parameter) {
       bytes_before += bytes_of(parameter);
     }
     const std::int64_t position =
         starts_[parameter] + ((wanted - bytes_before) / size_of(spec(parameter).type));
-    held[shard - 1].end = held[shard].first =
+    made[part - 1].end = made[part].first =
         std::min((position + (block_size / 2)) / block_size * block_size, starts_.back());
   }
-  return held;
-}
-
-int shard_of_key(std::uint64_t key, int shards) {
-  return static_cast<int>(((mix(0, key) >> 32U) * static_cast<std::uint64_t>(shards)) >> 32U);
+  return made;
 }
 
 }  // namespace troupe

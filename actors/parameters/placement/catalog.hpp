@@ -39,7 +39,7 @@ struct range {
 /// The parameters and tables of a service, and where they lie. It never changes.
 class catalog {
 public:
-  /// Shards split the list at multiples of this, and a norm is summed in such blocks.
+  /// Pieces split the list at multiples of this, and a norm is summed in such blocks.
   static constexpr std::int64_t block_size = 1024;
 
   explicit catalog(proto::Catalog wire);
@@ -88,8 +88,9 @@ public:
   /// The end of the *segment* that holds a parameter: the longest run with its type and its optimizer.
   [[nodiscard]] int segment_end(int parameter) const { return segment_ends_[parameter]; }
 
-  /// What each shard holds. Their bytes differ by two blocks at most.
-  [[nodiscard]] std::vector<range> split(int shards) const;
+  /// Consecutive ranges whose bytes differ by two blocks at most.
+  [[nodiscard]] std::vector<range> split(int parts) const;
+  [[nodiscard]] std::int64_t size_bytes() const;
 
 private:
   [[noreturn]] void unknown(const std::string& name, bool table_wanted) const;
@@ -118,8 +119,5 @@ private:
 [[nodiscard]] constexpr element_type master_type(element_type type) {
   return is_float(type) && size_of(type) == 2 ? element_type::float32 : type;
 }
-
-/// Which of `shards` holds a table's row.
-[[nodiscard]] int shard_of_key(std::uint64_t key, int shards);
 
 }  // namespace troupe

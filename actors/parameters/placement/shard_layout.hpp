@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/actors/parameters/placement/catalog.hpp>
+#include <troupe/actors/parameters/placement/piece_map.hpp>
 #include <troupe/actors/parameters/shard/optimizer.hpp>
 #include <troupe/actors/parameters/tables/row_store.hpp>
 
@@ -9,9 +9,10 @@
 
 namespace troupe {
 
-/// What one shard holds of a catalog. It never changes.
-struct shard_layout {
-  /// This shard's piece of a segment of parameters. The device has a variable for each slot.
+/// How a shard would keep each piece of a catalog. It never changes.
+class shard_layout : public piece_map {
+public:
+  /// One piece's part of a segment of parameters. The device has a variable for each slot.
   struct segment {
     int first;
     int end;
@@ -20,59 +21,81 @@ struct shard_layout {
     std::vector<std::string> slots;
 
     [[nodiscard]] std::string variable(const std::string& slot) const {
-      return slot + ":" + std::to_string(first);
+      return slot + ":" + std::to_string(elements.first);
     }
   };
 
   /// Throws if an optimizer is unknown.
-  shard_layout(const proto::Service& service, int own, const operator_registry& operators)
-      : contents{service.catalog()},
-        shard{own},
-        shards{service.shards()},
-        held{contents.split(shards).at(own)} {
-    for (const proto::Optimizer& optimizer : contents.wire().optimizers()) {
-      schemas.push_back(operators.at(optimizer.type()).schema);
+  shard_layout(const proto::Service& service, const operator_registry& operators) : piece_map{service} {
+    for (const proto::Optimizer& optimizer : contents().wire().optimizers()) {
+      schemas_.push_back(operators.at(optimizer.type()).schema);
     }
-    for (int first = 0; first < contents.parameters(); first = contents.segment_end(first)) {
-      const range piece = contents.elements(first, contents.segment_end(first)).within(held);
-      if (piece.size() > 0) {
-        segments.push_back({first,
-                            contents.segment_end(first),
-                            piece,
-                            {master_type(contents.spec(first).type), {piece.size()}},
-                            slots_of(contents.wire().parameters(first).optimizer())});
+    for (int piece = 0; piece < dense_pieces(); ++piece) {
+      for (auto [first, last] = parameters(piece); first < last; first = contents().segment_end(first)) {
+        const int end = std::min(contents().segment_end(first), last);
+        if (const range part = contents().elements(first, end).within(elements(piece)); part.size() > 0) {
+          segments_.push_back({first,
+                               end,
+                               part,
+                               {master_type(contents().spec(first).type), {part.size()}},
+                               slots_of(contents().wire().parameters(first).optimizer())});
+        }
       }
     }
   }
 
+  [[nodiscard]] const operator_schema& schema(int optimizer) const { return schemas_.at(optimizer); }
+
   /// Integers have the optimizer -1.
   [[nodiscard]] std::vector<std::string> slots_of(int optimizer) const {
-    return optimizer < 0 ? std::vector<std::string>{"Weights"} : optimizer_slots(schemas.at(optimizer));
+    return optimizer < 0 ? std::vector<std::string>{"Weights"} : optimizer_slots(schema(optimizer));
   }
 
-  /// The segments from the first that ends after `parameter` on.
-  [[nodiscard]] std::span<const segment> segments_from(int parameter) const {
-    return {std::ranges::upper_bound(segments, parameter, {}, &segment::end), segments.end()};
+  /// Those that have an element of `part`, in order.
+  [[nodiscard]] std::span<const segment> segments_in(const range& part) const {
+    const auto first = std::ranges::upper_bound(segments_, part.first, {},
+                                                [](const segment& one) { return one.elements.end; });
+    return {first, std::find_if(first, segments_.end(), [&](const segment& one) {
+              return part.size() == 0 || one.elements.first >= part.end;
+            })};
   }
 
-  catalog contents;
-  int shard;
-  int shards;
-  range held;
-  std::vector<operator_schema> schemas;  ///< By optimizer.
-  std::vector<segment> segments;
+  /// None for a bucket.
+  [[nodiscard]] std::span<const segment> segments_of(int piece) const {
+    return segments_in(is_dense(piece) ? elements(piece) : range{});
+  }
+
+  /// The positions, among all parameters and then all tables, of those whose versions a piece counts.
+  [[nodiscard]] std::pair<int, int> versioned(int piece) const {
+    const int tables_start = contents().parameters();
+    return is_dense(piece) ? parameters(piece)
+                           : std::pair{tables_start, tables_start + contents().wire().tables_size()};
+  }
+
+private:
+  std::vector<operator_schema> schemas_;  // By optimizer.
+  std::vector<segment> segments_;
 };
 
-/// All of a shard's numbers in host memory: `row_store` to start from, or `row_pages` in a snapshot.
+/// What a piece has applied.
+struct piece_progress {
+  std::vector<std::int64_t> versions;  ///< Of those that `shard_layout::versioned` names.
+  std::vector<std::int64_t> ledger;    ///< See proto::Push.
+};
+
+/// One piece's numbers in host memory.
+struct piece_values {
+  int piece;
+  piece_progress progress;
+  std::vector<std::vector<array>> segments;  ///< For each, its slots in order. Missing ones are zeros.
+  std::vector<row_batch> rows;               ///< By table, with all slots in a row. Empty if it has none.
+};
+
+/// What a shard starts from, with `row_store`, or saves, with `row_pages`. The rows are in the tables.
 template <class Table>
 struct shard_values {
-  std::vector<std::vector<array>>
-      segments;  ///< For each, its slots in order. Those that are missing are zeros.
+  std::vector<piece_values> pieces;
   std::vector<Table> tables;
-  std::vector<std::int64_t> versions;  ///< Of each parameter, and then of each table.
 };
-
-/// A shard's tables. Its snapshots share them, and they outlive a generation in which no row changes shards.
-using shared_tables = std::shared_ptr<std::vector<row_store>>;
 
 }  // namespace troupe

@@ -1,4 +1,5 @@
 #include <troupe/actors/parameters/shard/exchange.hpp>
+#include <troupe/kernels/arithmetic/exact_sum.hpp>
 #include <troupe/messages/text/fail.hpp>
 
 #include <cmath>
@@ -12,20 +13,69 @@ void expect(bool holds, std::string_view what) {
   }
 }
 
-/// `arrays` has a piece for each span, any number of times over.
-void check_spans(const google::protobuf::RepeatedPtrField<proto::Span>& spans, std::span<const array> arrays,
-                 const catalog& contents, const range& held) {
+template <class Part>
+std::vector<cut> checked_cuts(const Part& part, const piece_map& pieces) {
   int last_end = 0;
-  for (int i = 0; i < spans.size(); ++i) {
-    const proto::Span& span = spans[i];
-    expect(last_end <= span.first() && span.first() < span.end() && span.end() <= contents.parameters(),
-           "its spans are out of order");
+  for (const proto::Span& span : part.spans()) {
+    expect(
+        last_end <= span.first() && span.first() < span.end() && span.end() <= pieces.contents().parameters(),
+        "its spans are out of order");
     last_end = span.end();
-    for (std::size_t at = i; at < arrays.size(); at += spans.size()) {
-      expect(arrays[at].type() == contents.spec(span.first()).type &&
-                 arrays[at].size() == contents.elements(span).within(held).size(),
-             "an array has the wrong type or size");
-    }
+  }
+  int last_piece = -1;
+  for (const int piece : part.pieces()) {
+    expect(std::exchange(last_piece, piece) < piece && pieces.is_dense(piece), "its pieces are out of order");
+  }
+  return pieces.cuts(part.spans(), {part.pieces().data(), static_cast<std::size_t>(part.pieces_size())});
+}
+
+/// `arrays` has one for each cut, any number of times over.
+void check_arrays(const span_list& spans, std::span<const cut> cuts, std::span<const array> arrays,
+                  const catalog& contents) {
+  for (std::size_t i = 0; i < arrays.size() && !cuts.empty(); ++i) {
+    const cut& part = cuts[i % cuts.size()];
+    expect(arrays[i].type() == contents.spec(spans[part.span].first()).type &&
+               arrays[i].size() == part.elements.size(),
+           "an array has the wrong type or size");
+  }
+}
+
+void check_rows(const exchange& opened, const catalog& contents) {
+  const proto::Push& push = opened.body.push();
+  const proto::Pull& pull = opened.body.pull();
+  const auto is_table = [&](int table) { return table >= 0 && table < contents.wire().tables_size(); };
+  for (int i = 0; i < push.rows_size(); ++i) {
+    const int table = push.rows(i).table();
+    const auto& [keys, values] = opened.rows[i];
+    expect(is_table(table) && keys.type() == element_type::uint64 &&
+               values.spec() == contents.rows_spec(table, keys.size()),
+           "its rows have the wrong type or size");
+  }
+  expect(std::ranges::all_of(push.tables(), is_table) &&
+             (!pull.has_table() || (is_table(pull.table()) && opened.keys.type() == element_type::uint64)),
+         "there is no such table");
+  expect(!pull.has_table() ||
+             (pull.spans().empty() &&
+              (opened.targets.empty() ||
+               opened.targets[0].spec() == contents.rows_spec(pull.table(), opened.keys.size()))),
+         "the target of its rows has the wrong type or size");
+}
+
+void take_arrays(exchange& opened, std::vector<array> arrays, std::size_t pushed, std::size_t pulled) {
+  const proto::Push& push = opened.body.push();
+  const proto::Pull& pull = opened.body.pull();
+  auto next = arrays.begin();
+  const auto take = [&] {
+    expect(next != arrays.end(), "an array is missing");
+    return std::move(*next++);
+  };
+  std::generate_n(std::back_inserter(opened.gradients), push.partials_size() * pushed, take);
+  std::generate_n(std::back_inserter(opened.rows), push.rows_size(),
+                  [&] { return row_batch{take(), take()}; });
+  std::generate_n(std::back_inserter(opened.targets),
+                  pull.in_place() ? pulled + (pull.has_table() ? 1 : 0) : 0, take);
+  if (pull.has_table()) {
+    opened.keys = take();
   }
 }
 
@@ -33,22 +83,34 @@ void check_spans(const google::protobuf::RepeatedPtrField<proto::Span>& spans, s
 
 exchange exchange::from(message<proto::Exchange> packed) {
   exchange opened{std::move(packed.body)};
-  const proto::Push& push = opened.body.push();
-  const proto::Pull& pull = opened.body.pull();
-  auto next = packed.arrays.begin();
-  const auto take = [&] {
-    expect(next != packed.arrays.end(), "an array is missing");
-    return std::move(*next++);
-  };
-  std::generate_n(std::back_inserter(opened.gradients), push.partials_size() * push.spans_size(), take);
-  std::generate_n(std::back_inserter(opened.rows), push.rows_size(),
-                  [&] { return row_batch{take(), take()}; });
-  std::generate_n(std::back_inserter(opened.targets),
-                  pull.in_place() ? pull.spans_size() + (pull.has_table() ? 1 : 0) : 0, take);
-  if (pull.has_table()) {
-    opened.keys = take();
-  }
+  take_arrays(opened, std::move(packed.arrays), opened.body.push().spans_size(),
+              opened.body.pull().spans_size());
   return opened;
+}
+
+exchange exchange::from(message<proto::Exchange> packed, const piece_map& pieces) {
+  exchange opened{std::move(packed.body)};
+  const catalog& contents = pieces.contents();
+  const proto::Push& push = opened.body.push();
+  opened.pushed = checked_cuts(push, pieces);
+  opened.pulled = checked_cuts(opened.body.pull(), pieces);
+  take_arrays(opened, std::move(packed.arrays), opened.pushed.size(), opened.pulled.size());
+  check_arrays(push.spans(), opened.pushed, opened.gradients, contents);
+  check_arrays(opened.body.pull().spans(), opened.pulled, opened.targets, contents);
+  check_rows(opened, contents);
+  expect(!opened.body.has_push() || push.stage() == proto::Push::EARLY ||
+             push.stage() == proto::Push::CLOSING ||
+             push.settings_size() == contents.wire().optimizers_size(),
+         "it lacks an optimizer's settings");
+  return opened;
+}
+
+array exchange::gradient(int partial, const range& elements) const {
+  const auto found =
+      std::ranges::upper_bound(pushed, elements.first, {}, [](const cut& part) { return part.elements.end; });
+  expect(found != pushed.end() && found->elements.within(elements).size() == elements.size(),
+         "it lacks a piece that this shard owns");
+  return elements.of(gradients[(partial * pushed.size()) + (found - pushed.begin())], found->elements);
 }
 
 message<proto::Exchange> exchange::pack() && {
@@ -64,31 +126,25 @@ message<proto::Exchange> exchange::pack() && {
   return packed;
 }
 
-void exchange::check(const catalog& contents, const range& held) const {
-  check_spans(body.push().spans(), gradients, contents, held);
-  check_spans(body.pull().spans(), targets, contents, held);
-  const auto& tables = contents.wire().tables();
-  const auto is_table = [&](int table) { return table >= 0 && table < tables.size(); };
-  for (int i = 0; i < body.push().rows_size(); ++i) {
-    const int table = body.push().rows(i).table();
-    expect(is_table(table) && rows[i].keys.type() == element_type::uint64 &&
-               rows[i].values.spec() == contents.rows_spec(table, rows[i].keys.size()),
-           "its rows have the wrong type or size");
+void add_vote(proto::Vote& sum, const proto::Vote& vote) {
+  if (sum.is_verdict() || vote.is_verdict()) {
+    sum = sum.is_verdict() ? sum : vote;
+    return;
   }
-  expect(std::ranges::all_of(body.push().tables(), is_table) &&
-             (!body.pull().has_table() ||
-              (is_table(body.pull().table()) && keys.type() == element_type::uint64)),
-         "there is no such table");
-  expect(!body.pull().has_table() ||
-             (body.pull().spans().empty() &&
-              (targets.empty() || targets[0].spec() == contents.rows_spec(body.pull().table(), keys.size()))),
-         "the target of its rows has the wrong type or size");
-  expect(!body.has_push() || body.push().settings_size() == contents.wire().optimizers_size(),
-         "it lacks an optimizer's settings");
+  if (!vote.squares().empty()) {
+    exact_sum squares;
+    for (const proto::Vote* term : {&std::as_const(sum), &vote}) {
+      squares.add({term->squares().data(), static_cast<std::size_t>(term->squares_size())});
+    }
+    const std::span digits = squares.digits();
+    sum.mutable_squares()->Assign(digits.begin(), digits.end());
+  }
+  if (vote.has_objection() && !sum.has_objection()) {
+    *sum.mutable_objection() = vote.objection();
+  }
 }
 
-bool same_spans(const google::protobuf::RepeatedPtrField<proto::Span>& left,
-                const google::protobuf::RepeatedPtrField<proto::Span>& right) {
+bool same_spans(const span_list& left, const span_list& right) {
   return std::ranges::equal(left, right, [](const proto::Span& one, const proto::Span& other) {
     return one.first() == other.first() && one.end() == other.end();
   });

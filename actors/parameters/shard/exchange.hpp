@@ -1,7 +1,8 @@
 #pragma once
 
 #include <troupe/actors/devices/client/array_copier.hpp>
-#include <troupe/actors/parameters/placement/catalog.hpp>
+#include <troupe/actors/parameters/placement/piece_map.hpp>
+#include <troupe/actors/parameters/tables/row_store.hpp>
 #include <troupe/messages/arrays/buffer_pool.hpp>
 #include <troupe/messages/error.hpp>
 #include <troupe/messages/message.hpp>
@@ -11,34 +12,37 @@
 
 namespace troupe {
 
-struct row_batch {
-  array keys;    ///< uint64.
-  array values;  ///< float32, a row for each key.
-};
-
 /// A proto::Exchange with its arrays told apart. They hold whole spans and all keys on a client's side, and
-/// one shard's pieces on the other.
+/// one shard's cuts and keys on the other.
 struct exchange {
   proto::Exchange body;
   std::vector<array> gradients;
   std::vector<row_batch> rows;
   std::vector<array> targets;
   array keys;
+  std::vector<cut> pushed;  ///< These two are set on a shard.
+  std::vector<cut> pulled;
 
-  /// Throws if the number of arrays is wrong.
+  /// One with whole spans. Throws if an array is missing.
   [[nodiscard]] static exchange from(message<proto::Exchange> packed);
+  /// One for a shard. Throws unless it fits the pieces.
+  [[nodiscard]] static exchange from(message<proto::Exchange> packed, const piece_map& pieces);
   [[nodiscard]] message<proto::Exchange> pack() &&;
 
-  [[nodiscard]] const array& gradient(int partial, int span) const {
-    return gradients[(partial * body.push().spans_size()) + span];
-  }
-
-  /// Throws unless this fits a shard that holds `held` of `contents`.
-  void check(const catalog& contents, const range& held) const;
+  /// One partial's gradient of `elements`, which lie within one cut.
+  [[nodiscard]] array gradient(int partial, const range& elements) const;
 };
 
-[[nodiscard]] bool same_spans(const google::protobuf::RepeatedPtrField<proto::Span>& left,
-                              const google::protobuf::RepeatedPtrField<proto::Span>& right);
+/// A request that a shard has yet to answer.
+struct held_request {
+  std::shared_ptr<exchange> content;
+  std::function<void(result<message<proto::Exchanged>>)> reply;
+};
+
+[[nodiscard]] bool same_spans(const span_list& left, const span_list& right);
+
+/// Adds one shard's vote to the sum of the others', which is the verdict once all are in it.
+void add_vote(proto::Vote& sum, const proto::Vote& vote);
 
 /// Throws unless `weight` is 0, or one whose sums a float32 can divide by.
 void check_weight(std::string_view owner, double weight);

@@ -1,229 +1,226 @@
 #include <troupe/actors/checkpoints/format/shard_file.hpp>
-#include <troupe/actors/parameters/shard/client_table.hpp>
+#include <troupe/actors/parameters/shard/client_desk.hpp>
 #include <troupe/actors/parameters/shard/shard.hpp>
 #include <troupe/actors/parameters/shard/shard_engine.hpp>
 #include <troupe/actors/parameters/shard/tallies.hpp>
-#include <troupe/actors/recovery/restorer.hpp>
-#include <troupe/actors/recovery/service_guard.hpp>
+#include <troupe/actors/recovery/service_controller.hpp>
 #include <troupe/messages/text/fail.hpp>
-#include <troupe/runtime/membership/services.hpp>
-#include <troupe/runtime/node/job_view.hpp>
-
-#include <map>
-#include <set>
 
 namespace troupe {
 namespace {
+
+using first_weights_source = actor<takes<proto::Fetch, proto::Fetched>>;
 
 class shard_state {
 public:
   using interface = shard_actor;
   static constexpr const char* name = "shard";
 
-  shard_state(actor_context& self, std::function<void()> on_deserted)
-      : self_{self}, on_deserted_{std::move(on_deserted)} {}
+  /// Without `on_deserted` it is a training run's.
+  shard_state(actor_context& self, std::function<void()> on_deserted) : self_{self} {
+    if (on_deserted) {
+      clients_.emplace(self_, std::move(on_deserted));
+      self_.hold_until(take_lost_place(self_, address_of(self_, own_handle<interface>(self_)))
+                           .then(self_, [this](std::optional<service_controller> found) {
+                             found ? follow(ready_future<service_controller>(*found)) : void();
+                           }));
+    }
+  }
 
   interface::behavior_type make_behavior() {
-    return {
-        [this](const message<proto::Attach>& in) {
-          return serve<proto::Attached>([&](const auto& call) { call.reply({attach(in.body)}); });
-        },
-        [this](const message<proto::Detach>& in) { detach(in.body); },
-        [this](const message<proto::Elect>& in) {
-          return serve<proto::Elected>([&](const auto& call) { elect(in.body, call); });
-        },
-        [this](const message<proto::Stage>& in) {
-          return serve<void>([&](const auto& call) { stage(in, call); });
-        },
-        [this](const message<proto::Commit>& in) {
-          return serve<void>([&](const auto& call) {
-            commit(in.body.service(), in.arrays);
-            protect(call);
-          });
-        },
-        [this](const message<proto::Describe>& in) {
-          return serve<proto::Service>([&](const auto& call) { describe(in.body, call); });
-        },
-        [this](message<proto::Exchange>& in) {
-          return serve<proto::Exchanged>([&](const auto& call) {
-            shard_engine& serving = commit(in.body.service());
-            serving.take(std::move(in), call);
-            check_in_step();
-          });
-        },
-        [this](const message<proto::AskVote>& in) {
-          return serve<proto::Vote>([&](const auto& call) { commit(in.body.service()).take(in.body, call); });
-        },
-        [this](const message<proto::Verdict>& in) {
-          return serve<void>([&](const auto& call) {
-            commit(in.body.service()).take(in.body);
-            call.reply();
-          });
-        },
-        [this](const message<proto::Probe>& in) {
-          return serve<void>([&](const auto& call) { probe(in.body, call); });
-        },
-        [this](const message<proto::Save>& in) {
-          return serve<proto::Saved>(
-              [&](const auto& call) { commit(in.body.service()).take(in.body, call); });
-        },
-        [this](const message<proto::Tally>& in) {
-          return serve<proto::Tallied>([&](const auto& call) {
-            const int trainers = commit(in.body.service()).service().trainers();
-            tallies_.add(in, call);
-            check_in_step();
-            tallies_.answer_if_complete(trainers);
-          });
-        },
-        [this](const message<proto::Hold>& in) {
-          return serve<proto::Held>([&](const auto& call) {
-            message<proto::Held> held;
-            held.body.set_updates(commit(in.body.service()).hold(!in.body.release()));
-            call.reply(std::move(held));
-          });
-        },
-        [this](const message<proto::Capture>& in) {
-          return serve<proto::Captured>(
-              [&](const auto& call) { restorer_.capture(commit(in.body.service()), in.body, call); });
-        },
-        [this](const message<proto::KeepCopy>& in) {
-          return serve<void>([&](const auto& call) {
-            restorer_.keep_copy(in);
-            call.reply();
-          });
-        },
-        [this](const message<proto::CommitSnapshot>& in) {
-          restorer_.commit(in.body.snapshot());
-          answer_describers();
-        },
-        [this](const message<proto::Halt>& in) {
-          return serve<void>([&](const auto& call) { halt(in.body, call); });
-        },
-        [this](const message<proto::Rebuild>& in) {
-          return serve<void>([&](const auto& call) { rebuild(in.body, call); });
-        },
-        [this](const message<proto::Fetch>& in) {
-          return serve<proto::Image>([&](const auto& call) { restorer_.fetch(in.body, call); });
-        }};
+    return {[this](const message<proto::Attach>& in) {
+              return serve_in<proto::Attached>(in.body.generation(), [this, in](const auto& call) {
+                call.reply({clients_.value().attach(in.body, is_committed() ? &running() : nullptr)});
+              });
+            },
+            [this](const message<proto::Detach>& in) {
+              clients_.value().detach(in.body);
+              return serve_in<void>(in.body.generation(), [this](const auto& call) {
+                is_committed() ? static_cast<void>(running()) : void();
+                call.reply();
+              });
+            },
+            [this](const message<proto::Elect>& in) {
+              return serve<proto::Elected>([&](const auto& call) { clients_.value().elect(in.body, call); });
+            },
+            [this](const message<proto::Stage>& in) {
+              return serve<void>([&](const auto& call) { stage(in, call); });
+            },
+            [this](const message<proto::Commit>& in) {
+              return serve<void>([&](const auto& call) {
+                state_ = in.arrays;
+                commit(in.body.service());
+                call.reply();
+              });
+            },
+            [this](const message<proto::Describe>& in) {
+              return serve<proto::Service>([&](const auto& call) { describe(in.body, call); });
+            },
+            [this](message<proto::Exchange>& in) {
+              const proto::Generation generation = in.body.generation();
+              return serve_in<proto::Exchanged>(
+                  generation,
+                  [this, in = std::move(in)](const auto& call) mutable { take(std::move(in), call); });
+            },
+            [this](const message<proto::AskVote>& in) {
+              return serve_in<proto::Vote>(in.body.generation(),
+                                           [this, in](const auto& call) { running().take(in.body, call); });
+            },
+            [this](const message<proto::Verdict>& in) {
+              return serve_in<void>(in.body.push().generation(), [this, in](const auto& call) {
+                running().rounds().decide(in.body.push().trainer(), in.body.push().number(), in.body.votes());
+                engine_->advance();
+                call.reply();
+              });
+            },
+            [this](const message<proto::Probe>& in) { return reply_with(self_, probe(in.body)); },
+            [this](const message<proto::Tally>& in) {
+              return serve_in<proto::Tallied>(in.body.generation(), [this, in](const auto& call) {
+                const int trainers = running().service().trainers();
+                tallies_.add(in, call);
+                check_in_step();
+                tallies_.answer_if_complete(trainers);
+              });
+            },
+            [this](const message<proto::Sums>& in) {
+              return serve_in<void>(in.body.generation(),
+                                    [this, in](const auto& call) { following().take(in, call); });
+            },
+            [this](const message<proto::Copy>& in) {
+              return serve_in<void>(in.body.generation(),
+                                    [this, in](const auto& call) { following().take(in, call); });
+            },
+            [this](const message<proto::Halt>& in) {
+              return serve<void>([&](const auto& call) {
+                commit(in.body.service());
+                halt(generation_over(), [call] { call.reply(); });
+              });
+            },
+            [this](const message<proto::AskHoldings>&) {
+              return serve<proto::Holdings>([&](const auto& call) { report(call); });
+            },
+            [this](const message<proto::Resume>& in) {
+              return reply_with(self_, resume(in), other_messages::wait);
+            },
+            [this](const message<proto::AwaitCopies>& in) {
+              return serve_in<void>(in.body.generation(),
+                                    [this](const auto& call) { running().await_copies(call); });
+            },
+            [this](const message<proto::Vet>& in) {
+              return reply_with(self_, future_from([&] {
+                                         return shard_engine::open_device(self_, in.body.service(),
+                                                                          in.body.stands_in());
+                                       }).then([](const device&) {}));
+            }};
   }
 
 private:
-  using client_id = election::client;
-
-  static client_id id_of(const proto::ClientId& wire) { return {wire.node(), wire.number()}; }
+  enum class phase : std::uint8_t {
+    blank,  // It may have staged values.
+    running,
+    halted,    // It still follows other owners.
+    reported,  // It has told the controller what it holds, or holds nothing.
+  };
 
   /// Hands the call to `work`, whose error is the caller's and leaves the shard alive.
   template <class Reply, class Work>
-  answer<Reply> serve(const Work& work) {
-    const deferred<Reply> call{self_};
-    if (const result<void> taken = detail::attempt([&] { work(call); }); !taken) {
-      call.fail(taken.failure());
-    }
+  answer<Reply> serve(Work work) {
+    run(deferred<Reply>{self_}, work);
     return later<Reply>;
   }
 
-  [[nodiscard]] shard_engine& engine() const {
-    if (!committed_) {
-      fail(errc::invalid_state, "the parameters are not initialised yet");
+  template <class Reply, class Work>
+  static void run(const deferred<Reply>& call, Work& work) {
+    if (const result<void> taken = detail::attempt([&] { work(call); }); !taken) {
+      call.fail(taken.failure());
     }
-    if (!engine_) {
+  }
+
+  /// The same, in the request's generation. A client that has yet to learn the service's id gives only a
+  /// number.
+  template <class Reply, class Generation, class Work>
+  answer<Reply> serve_in(const Generation& wanted, Work work) {
+    std::int64_t number = 0;
+    std::optional<std::uint64_t> service;
+    if constexpr (std::is_integral_v<Generation>) {
+      number = wanted;
+    } else {
+      number = wanted.number();
+      service = wanted.service();
+    }
+    auto checked = [this, number, service, work = std::move(work)](const deferred<Reply>& call) mutable {
+      if (number != generation_) {
+        throw broken_.value_or(generation_over());
+      }
+      service ? commit(*service) : void();
+      work(call);
+    };
+    if (number <= generation_ || broken_) {
+      return serve<Reply>(std::move(checked));
+    }
+    ahead_.emplace_back(number, [call = deferred<Reply>{self_}, checked = std::move(checked)]() mutable {
+      run(call, checked);
+    });
+    return later<Reply>;
+  }
+
+  [[nodiscard]] bool is_committed() const noexcept { return phase_ != phase::blank; }
+
+  [[nodiscard]] shard_engine& running() const {
+    if (phase_ != phase::running) {
       throw broken_.value_or(generation_over());
     }
     return *engine_;
   }
 
-  proto::Attached attach(const proto::Attach& request) {
-    const int trainer = request.trainer();
-    proto::Attached attached;
-    if (trainer >= 0 && committed_) {
-      check_trainers(engine().service(), request.trainers());
-      engine_->admit(trainer);
-      attached.set_last_push(engine_->rounds().last_push(trainer));
-      attached.set_pushes(engine_->rounds().pushes(trainer));
-    }
-    client_table_.attach(id_of(request.client()), {trainer, request.trainers()});
-    watch_node(request.client().node());
-    return attached;
+  [[nodiscard]] shard_engine& following() const {
+    return phase_ == phase::halted && !broken_ ? *engine_ : running();
   }
 
-  void watch_node(std::uint64_t home) {
-    if (watched_nodes_.insert(home).second) {
-      const auto lose = [this, home](const auto&...) {
-        watched_nodes_.erase(home);
-        for (const client_id& client : client_table_.lose(home)) {
-          election_.withdraw(client);
-        }
-        pass_on_departures();
-      };
-      troupe::watch_node(self_, home, lose);
+  void take(message<proto::Exchange> arrived, const deferred<proto::Exchanged>& call) {
+    shard_engine& engine = running();
+    if (const proto::Push& push = arrived.body.push();
+        !clients_ && arrived.body.has_push() && push.stage() != proto::Push::EARLY) {
+      // A step is closed and then sealed, and trainers may evaluate before, between or after the two.
+      tallies_.note_push(arrived.body.trainer(),
+                         (2 * push.number()) - (push.stage() == proto::Push::CLOSING ? 1 : 0));
+      check_in_step();
+    }
+    engine.take(std::move(arrived), call);
+  }
+
+  void check_in_step() {
+    if (const result<void> agreed = tallies_.check_in_step(); !agreed) {
+      self_.quit(agreed);
     }
   }
 
-  /// So that nobody waits for a trainer whose node ends before it has come.
-  void expect_trainers(const proto::Service& service) {
-    client_table_.settle(service.trainers());
-    for (int trainer = 0; trainer < service.trainer_ranks_size(); ++trainer) {
-      const result<std::uint64_t> home = job_view::of(self_).node_of_rank(service.trainer_ranks(trainer));
-      client_table_.expect({trainer, service.trainers()}, home ? home.value() : 0);
-      if (home) {
-        watch_node(home.value());
-      }
-    }
-    std::ignore = client_table_.lose(0);
-  }
-
-  void detach(const proto::Detach& notice) {
-    client_table_.detach(id_of(notice.client()), notice.stays());
-    if (!notice.stays()) {
-      election_.withdraw(id_of(notice.client()));
-    }
-    pass_on_departures();
-  }
-
-  void pass_on_departures() {
-    if (committed_ && engine_) {
-      for (const auto& [who, lost] : client_table_.take_departures()) {
-        engine_->leave(who.trainer, lost);
-      }
-    }
-    if (client_table_.empty() && (committed_ ? broken_ || (engine_ && engine_->rounds().all_leaving())
-                                             : client_table_.all_departed())) {
-      on_deserted_();
-    }
-  }
-
-  void elect(const proto::Elect& request, const deferred<proto::Elected>& call) {
-    election_.stand(id_of(request.client()), [call](std::int64_t term) {
-      message<proto::Elected> elected;
-      elected.body.set_term(term);
-      call.reply(elected);
-    });
-  }
-
-  void check_may_stage(std::int64_t term) const {
-    if (committed_ || term < term_) {
-      fail(errc::invalid_state, "{}",
-           committed_ ? "the parameters are initialised already" : "another client has been elected");
-    }
+  [[nodiscard]] shard_engine::loader loader_of(const proto::Resume& order) const {
+    return [stored = order.stored(), owned = shard_engine::pieces_at(order.service(), order.shard(), true),
+            &files = self_.node().disk()](const shard_layout& layout, shard_values<row_store>& values) {
+      values.pieces.empty() ? void() : read_shard(files, layout, stored, owned, values);
+    };
   }
 
   void stage(const message<proto::Stage>& request, const deferred<>& call) {
-    const std::int64_t term = request.body.term();
-    check_may_stage(term);
-    term_ = term;
+    if (is_committed() || request.body.term() < term_) {
+      fail(errc::invalid_state, "{}",
+           is_committed() ? "the parameters are initialised already" : "another client has been elected");
+    }
+    term_ = request.body.term();
     engine_.reset();
-    const auto layout = std::make_shared<const shard_layout>(request.body.service(), request.body.shard(),
-                                                             device_manager{self_}.operators());
-    const auto load = [layout, request, &files = self_.node().disk()] {
-      return request.body.files().empty() ? shard_store::first_values(*layout, request.arrays)
-                                          : read_shard(files, *layout, request.body);
+    proto::Resume order;
+    *order.mutable_service() = request.body.service();
+    *order.mutable_stored() = request.body.stored();
+    order.set_shard(request.body.shard());
+    const auto fill = [parts = request.arrays](const shard_layout& layout, shard_values<row_store>& values) {
+      shard_store::fill(layout, parts, values);
     };
-    check_can_guard(self_, request.body.service());
-    shard_engine::start(self_, {request.body.service(), layout, load})
+    shard_engine::start(self_, order, request.body.has_stored() ? loader_of(order) : fill)
         .then(
             self_,
             [this, call, number = ++stagings_](std::shared_ptr<shard_engine> started) {
-              if (committed_ || number != stagings_) {
+              if (is_committed() || number != stagings_) {
                 call.fail({errc::invalid_state, "a later initialisation has replaced this one"});
                 return;
               }
@@ -233,38 +230,52 @@ private:
             [call](const error& failure) { call.fail(failure); });
   }
 
-  shard_engine& commit(std::uint64_t service, const std::vector<array>& state = {}) {
-    const bool is_served = engine_ && engine_->service().id() == service;
-    if (!is_served && (restorer_.generation() > 0 || broken_)) {
-      throw broken_.value_or(generation_over());
+  /// Ends the initialisation of a plain service, unless it has ended.
+  void commit(std::uint64_t service) {
+    if (!clients_ || (is_committed() && !engine_)) {
+      return;
     }
-    if (!is_served) {
+    if (!engine_ || engine_->service().generation().service() != service) {
       fail(errc::invalid_state,
            "this shard does not hold that initialisation; every client must list the same shards");
     }
-    if (!state.empty()) {
-      state_ = state;
-    }
-    if (!std::exchange(committed_, true)) {
-      election_.close();
-      expect_trainers(engine_->service());
-      watch_guard(engine_->service());
+    if (!is_committed()) {
+      phase_ = phase::running;
+      clients_->open(*engine_);
+      engine_->service().has_controller() ? follow(find_service_controller(self_, engine_->service()))
+                                          : void();
       answer_describers();
-      pass_on_departures();
     }
-    return *engine_;
+  }
+
+  /// A plain service is beyond recovery when its controller ends.
+  void follow(future<service_controller> controller) {
+    has_controller_ = true;
+    if (!is_committed()) {
+      phase_ = phase::reported;
+      clients_.value().close_election();
+    }
+    controller.then(self_, [this](const service_controller& found) { return await_end_async(self_, found); })
+        .then(
+            self_, [] {},
+            [this](const error& cause) {
+              broken_ = cause;
+              halt(cause, [] {});
+              catch_up();
+              clients_.value().give_up();
+            });
   }
 
   void describe(const proto::Describe& request, const deferred<proto::Service>& call) {
-    // Nobody may push to a guarded service before it has a snapshot to go back to.
-    const bool is_open = engine_ && engine_->service().id() != request.stale() &&
-                         (engine_->service().snapshot_nanoseconds() == 0 || restorer_.is_safe());
     if (broken_) {
       call.fail(*broken_);
-    } else if (committed_ ? !is_open : request.wait()) {
+    } else if (request.has_after() ? !has_controller_ : !is_committed() && !request.wait()) {
+      call.fail({errc::invalid_state, request.has_after() ? "the service keeps no copies"
+                                                          : "the parameters are not initialised yet"});
+    } else if (phase_ != phase::running || (request.has_after() && generation_ <= request.after())) {
       describing_.emplace_back(request, call);
     } else {
-      call.reply({engine().service(), restorer_.generation() == 0 ? state_ : std::vector<array>{}});
+      call.reply({engine_->service(), state_});
     }
   }
 
@@ -274,111 +285,113 @@ private:
     }
   }
 
-  /// Answers the first shard's Commit.
-  void protect(const deferred<>& call) {
-    if (engine_->layout().shard > 0 || engine_->service().snapshot_nanoseconds() == 0) {
-      call.reply();
-      return;
-    }
-    await_first_snapshot(self_, engine_->service())
-        .then(self_, [call] { call.reply(); }, [call](const error& failure) { call.fail(failure); });
-  }
-
-  void watch_guard(const proto::Service& service) {
-    if (service.snapshot_nanoseconds() == 0) {
-      return;
-    }
-    const auto give_up = [this](const error& cause) {
-      broken_ = cause;
-      stop_engine(cause, [] {});
-      answer_describers();
-      pass_on_departures();
-    };
-    guard_ended(self_, service).then(self_, [] {}, give_up);
-  }
-
-  /// Calls `done` when the device has finished.
-  void stop_engine(const error& cause, std::function<void()> done) {
+  void halt(const error& cause, std::function<void()> done) {
     tallies_.dismiss(cause);
-    after_halt_.push_back(std::move(done));
-    const auto finish = [this] {
-      halting_.reset();
-      std::ranges::for_each(std::exchange(after_halt_, {}), [](const auto& next) { next(); });
-    };
-    if (engine_) {
-      halting_ = std::exchange(engine_, nullptr);
-      halting_->halt(cause, finish);
-    } else if (!halting_) {
-      finish();
-    }
+    clients_ ? clients_->serve_with(nullptr) : void();
+    phase_ = phase_ == phase::running ? phase::halted : phase_;
+    engine_ ? engine_->halt(cause, std::move(done)) : done();
   }
 
-  void halt(const proto::Halt& order, const deferred<>& call) {
-    restorer_.enter(order.generation());
-    stop_engine(generation_over(), [this, order, call] {
-      restorer_.go_back(order);
-      call.reply();
+  void report(const deferred<proto::Holdings>& call) {
+    phase_ = phase::reported;
+    const auto send = [this, call](proto::Holdings holdings) {
+      clients_&& engine_ ? clients_->describe(holdings, engine_->records()) : void();
+      call.reply({std::move(holdings), state_});
+    };
+    engine_ ? engine_->report(send) : send({});
+  }
+
+  [[nodiscard]] future<std::shared_ptr<shard_engine>> start_from_trainer(const proto::Resume& order) {
+    const piece_map pieces{order.service()};
+    std::vector<future<message<proto::Fetched>>> fetched;
+    for (const int piece : shard_engine::pieces_at(order.service(), order.shard(), false)) {
+      if (pieces.is_dense(piece)) {
+        message<proto::Fetch> request;
+        request.body.set_first(pieces.elements(piece).first);
+        request.body.set_end(pieces.elements(piece).end);
+        fetched.push_back(call_async(self_, handle_at<first_weights_source>(self_, order.first_weights()),
+                                     request, no_time_limit));
+      }
+    }
+    return when_all(std::move(fetched))
+        .then(self_, [this, order](std::vector<message<proto::Fetched>> weights) {
+          return shard_engine::start(
+              self_, order, [weights = std::move(weights)](const shard_layout& layout, auto& values) {
+                for (std::size_t i = 0; i < weights.size(); ++i) {
+                  piece_values& piece = values.pieces[i];
+                  for (const shard_layout::segment& home : layout.segments_of(piece.piece)) {
+                    piece.segments.push_back(
+                        {home.elements.of(weights[i].arrays.at(0), layout.elements(piece.piece))});
+                  }
+                }
+              });
+        });
+  }
+
+  [[nodiscard]] future<void> resume(const message<proto::Resume>& in) {
+    const proto::Resume& order = in.body;
+    state_ = in.arrays;
+    const bool is_new = !engine_;
+    if (order.has_stored() || order.has_first_weights() || (order.shard() < 0 && !clients_)) {
+      engine_.reset();
+    }
+    future<void> ready = future_from([&] {
+      if (engine_ || order.shard() < 0) {
+        return engine_ ? engine_->resume(order) : ready_future();
+      }
+      future<std::shared_ptr<shard_engine>> started =
+          order.has_first_weights()
+              ? start_from_trainer(order)
+              : shard_engine::start(self_, order, order.has_stored() ? loader_of(order) : nullptr);
+      return started.then(self_, [this](std::shared_ptr<shard_engine> made) { engine_ = std::move(made); });
+    });
+    return ready.then_result(self_, [this, order, is_new](const result<void>& outcome) {
+      generation_ = order.service().generation().number();
+      phase_ = outcome && engine_ ? phase::running : phase::reported;
+      if (phase_ == phase::running) {
+        clients_ ? clients_->resume(order, *engine_, is_new) : void();
+        engine_->advance();
+      }
+      catch_up();
+      return outcome;
     });
   }
 
-  void rebuild(const proto::Rebuild& order, const deferred<>& call) {
-    restorer_.rebuild(order).then(
-        self_,
-        [this, call](std::shared_ptr<shard_engine> started) {
-          if (started->service().generation() != restorer_.generation() || broken_) {
-            call.fail(generation_over());
-            return;
-          }
-          engine_ = std::move(started);
-          committed_ = true;
-          for (const auto& [trainer, lost] : client_table_.absent()) {
-            engine_->leave(trainer, lost);
-          }
-          pass_on_departures();
-          call.reply();
-        },
-        [call](const error& failure) { call.fail(failure); });
-  }
-
-  void probe(const proto::Probe& request, const deferred<>& call) {
-    self_.node()
-        .offload(
-            [request, &files = self_.node().disk()] {
-              if (!std::ranges::equal(files.read_all(request.file()),
-                                      std::as_bytes(std::span{request.contents()}))) {
-                refuse("its {} is another job's", request.file());
-              }
-            },
-            offload_start::at_once)
-        .then(self_, [call] { call.reply(); }, [call](const error& failure) { call.fail(failure); });
-  }
-
-  void check_in_step() {
-    if (const result<void> agreed = tallies_.check_in_step(engine_->rounds(), engine_->service().trainers());
-        !agreed) {
-      self_.quit(agreed);
+  /// Takes the requests that have waited for this generation.
+  void catch_up() {
+    for (auto& [number, retry] : std::exchange(ahead_, {})) {
+      number <= generation_ || broken_ ? retry()
+                                       : static_cast<void>(ahead_.emplace_back(number, std::move(retry)));
     }
+    answer_describers();
+  }
+
+  [[nodiscard]] future<void> probe(const proto::Probe& request) {
+    return self_.node().offload(
+        [request, &files = self_.node().disk()] {
+          if (!std::ranges::equal(files.read_all(request.file()),
+                                  std::as_bytes(std::span{request.contents()}))) {
+            refuse("its {} is another job's", request.file());
+          }
+        },
+        offload_start::at_once);
   }
 
   actor_context& self_;
-  std::function<void()> on_deserted_;
+  phase phase_ = phase::blank;
+  std::int64_t generation_ = 0;
+  std::shared_ptr<shard_engine> engine_;
+  std::vector<std::pair<std::int64_t, std::function<void()>>> ahead_;  // Requests of later generations.
+  tally_sheet tallies_;
 
-  client_table client_table_;
-  std::set<std::uint64_t> watched_nodes_;
-
-  election election_;
+  // Of a plain service.
+  std::optional<client_desk> clients_;
   std::int64_t term_ = 0;
   std::int64_t stagings_ = 0;
-  std::shared_ptr<shard_engine> engine_;
-  bool committed_ = false;
   std::vector<array> state_;
-  restorer restorer_{self_};
-  std::shared_ptr<shard_engine> halting_;  // Until its device has finished.
-  std::vector<std::function<void()>> after_halt_;
-  std::optional<error> broken_;  // Why a guarded service is beyond recovery.
+  bool has_controller_ = false;
+  std::optional<error> broken_;  // Why it is beyond recovery.
   std::vector<std::pair<proto::Describe, deferred<proto::Service>>> describing_;
-
-  tally_sheet tallies_;
 };
 
 }  // namespace
@@ -389,7 +402,11 @@ void check_trainers(const proto::Service& service, int trainers) {
   }
 }
 
-shard_actor spawn_shard(node& home, std::function<void()> on_deserted) {
+shard_actor spawn_shard(node& home) {
+  return spawn<shard_state>(home, nullptr);
+}
+
+shard_actor spawn_service_shard(node& home, std::function<void()> on_deserted) {
   return spawn<shard_state>(home, std::move(on_deserted));
 }
 

@@ -1,242 +1,227 @@
-#include <troupe/actors/checkpoints/format/shard_file.hpp>
 #include <troupe/actors/parameters/shard/shard_engine.hpp>
-#include <troupe/messages/schemas/failure.hpp>
 #include <troupe/messages/text/fail.hpp>
+#include <troupe/runtime/links/data_plane.hpp>
 
 namespace troupe {
 
-future<std::shared_ptr<shard_engine>> shard_engine::start(actor_context& self, const origin& from) {
+std::vector<int> shard_engine::pieces_at(const proto::Service& service, int place, bool only_owned) {
+  std::vector<int> pieces;
+  for (int piece = 0; piece < service.placement_size(); ++piece) {
+    const auto& holders = service.placement(piece).holders();
+    if (only_owned ? holders[0] == place : std::ranges::count(holders, place) > 0) {
+      pieces.push_back(piece);
+    }
+  }
+  return pieces;
+}
+
+future<device> shard_engine::open_device(actor_context& self, const proto::Service& service, bool stands_in) {
   const device_manager devices{self};
-  const auto values = std::make_shared<shard_values<row_store>>();
-  future<void> filled =
-      self.node().offload([values, load = from.load] { *values = load(); }, offload_start::at_once);
-  const std::string name = shard_device_on(self.node().id(), from.service);
-  future<device> opened = filled.then([devices, layout = from.layout, name] {
-    return devices.open_async(name, shard_work::operator_types(layout->contents));
-  });
-  return opened.then([&self, devices, values, from, name, rank = self.node().rank()](const device& home) {
-    if (!device_session::of(home).is_local()) {
+  const std::vector<std::string> types = shard_work::operator_types(catalog{service.catalog()});
+  const int rank = self.node().rank();
+  std::string name = shard_device_on(self.node().id(), service);
+  // The name is meant for the shards' own nodes. Every device gives the same bits, so any will do for a
+  // stand-in.
+  const device_name wanted = device_name::parse(name);
+  if (stands_in && (wanted.task.value_or(rank) != rank ||
+                    !detail::attempt([&] { return devices.local().place(wanted, types); }))) {
+    name.clear();
+  }
+  return devices.open_async(name, types).then([name, rank](const device& opened) {
+    if (!device_session::of(opened).is_local()) {
       refuse("a shard's device must be on its own node, and '{}' is not on rank {}", name, rank);
     }
-    shard_work work{*from.layout, devices.operators()};
-    work.load(*values);
-    return device_session::of(home)
-        .submit(std::move(work).finish(), no_time_limit)
-        .then_result([=, &self](const auto& done) {
-          std::ignore = done.value();
-          return std::make_shared<shard_engine>(self, devices, from, home, std::move(*values));
-        });
+    return opened;
   });
 }
 
-shard_engine::shard_engine(actor_context& self, device_manager devices, const origin& from, device opened,
-                           shard_values<row_store> values)
-    : self_{self},
-      service_{from.service},
-      layout_{from.layout},
-      devices_{std::move(devices)},
-      device_{std::move(opened)},
-      store_{layout_,
-             from.tables ? from.tables : std::make_shared<std::vector<row_store>>(std::move(values.tables)),
-             std::move(values.versions)},
-      rounds_{service_.trainers(), consistency_of(service_.catalog()), layout_->contents.needs_votes()} {}
+future<std::shared_ptr<shard_engine>> shard_engine::start(actor_context& self, const proto::Resume& order,
+                                                          loader load) {
+  const proto::Service& service = order.service();
+  const device_manager devices{self};
+  const auto layout = std::make_shared<const shard_layout>(service, devices.operators());
+  const auto values = std::make_shared<shard_values<row_store>>(shard_store::blank(
+      *layout, service, load ? pieces_at(service, order.shard(), false) : std::vector<int>{}));
+  future<void> filled =
+      !load ? ready_future()
+            : self.node().offload([layout, values, load = std::move(load)] { load(*layout, *values); },
+                                  offload_start::at_once);
+  return filled
+      .then(self,
+            [&self, order] {
+              return open_device(self, order.service(), order.service().places(order.shard()).stands_in());
+            })
+      .then(self, [&self, order, devices, layout, values](const device& opened) {
+        const std::int64_t remembered = order.service().slices() > 0 ? 1 : record_log::remembered_pushes;
+        auto made = std::make_shared<shard_engine>(
+            self, piece_holder::setup{devices, opened, layout, std::move(values->tables), remembered});
+        shard_work work = made->holder_.start_work();
+        std::ranges::for_each(std::exchange(values->pieces, {}),
+                              [&](const piece_values& piece) { made->holder_.store().add(piece, work); });
+        return device_session::of(opened)
+            .submit(std::move(work).finish(), no_time_limit)
+            .then(self, [made, order](const auto&) {
+              made->holder_.records().add(order.records());
+              made->enter(order);
+              return made;
+            });
+      });
+}
+
+shard_engine::shard_engine(actor_context& self, piece_holder::setup given)
+    : self_{self}, holder_{self, std::move(given), [this] { advance(); }} {}
 
 void shard_engine::take(message<proto::Exchange> arrived, const deferred<proto::Exchanged>& call) {
-  if (arrived.body.shard() != layout_->shard) {
+  if (arrived.body.shard() != place_) {
     refuse("this client takes shard {} for shard {}; every client must list the shards in the same order",
-           layout_->shard, arrived.body.shard());
+           place_, arrived.body.shard());
   }
-  auto content = std::make_shared<exchange>(exchange::from(std::move(arrived)));
-  content->check(layout_->contents, layout_->held);
-  next_meeting_ = std::max(next_meeting_, content->body.push().next_meeting());
-  rounds_.add({std::move(content), [call](result<message<proto::Exchanged>> outcome) {
-                 outcome ? call.reply(std::move(outcome).value()) : call.fail(outcome.failure());
-               }});
+  held_request held{std::make_shared<exchange>(exchange::from(std::move(arrived), holder_.layout())),
+                    [call](result<message<proto::Exchanged>> outcome) {
+                      outcome ? call.reply(std::move(outcome).value()) : call.fail(outcome.failure());
+                    }};
+  rounds_ ? rounds_->rounds().add(std::move(held)) : steps_.take(std::move(held));
+  advance();
+}
+
+void shard_engine::take(const message<proto::Sums>& sums, const deferred<>& call) {
+  inbox_.emplace_back([this, sums, call] {
+    std::vector<piece_update> updates = replicator::unpack(sums, holder_.layout());
+    if (sums.body.has_record()) {
+      holder_.records().add(sums.body.record());
+      holder_.serve(sums.body.record(), updates, {}, [call](const piece_holder::answers&) { call.reply(); });
+    } else {
+      steps_.take(std::move(updates));
+      call.reply();
+    }
+  });
+  advance();
+}
+
+void shard_engine::take(const message<proto::Copy>& copy, const deferred<>& call) {
+  inbox_.emplace_back([this, copy, call] {
+    shard_work work = holder_.start_work();
+    for (const piece_values& values : replicator::unpack(copy, holder_.layout())) {
+      holder_.store().add(values, work);
+    }
+    holder_.records().add(copy.body.records());
+    holder_.submit(std::move(work), [call] { call.reply(); });
+  });
   advance();
 }
 
 void shard_engine::take(const proto::AskVote& asked, const deferred<proto::Vote>& call) {
-  vote_calls_.emplace_back(asked, call);
-  answer_votes();
+  std::ignore = rounds();
+  rounds_.value().take(asked, call);
 }
 
-void shard_engine::take(const proto::Verdict& verdict) {
-  rounds_.decide(verdict.trainer(), verdict.push(), verdict.votes());
+void shard_engine::await_copies(const deferred<>& call) {
+  awaiting_copies_.push_back(call);
   advance();
 }
 
-void shard_engine::take(const proto::Save& save, const deferred<proto::Saved>& call) {
-  observe({save.trainer(), save.after_push()},
-          [this, call, file = save.file()](result<shard_values<row_pages>> values) {
-            values ? write(file, std::move(values).value(), call) : call.fail(values.failure());
-          });
+round_table& shard_engine::rounds() {
+  if (!rounds_) {
+    refuse("these shards belong to a training run");
+  }
+  return rounds_->rounds();
 }
 
-void shard_engine::observe(const moment& when, observer callback) {
-  observers_.emplace_back(when, std::move(callback));
-  advance();
-}
-
-std::int64_t shard_engine::hold(bool held) {
-  held_ = held;
-  advance();
-  return updates_;
-}
-
-void shard_engine::halt(const error& cause, std::function<void()> done) {
-  when_idle_ = [this, cause, done = std::move(done)] {
-    std::ranges::for_each(rounds_.take_all(), [&](const held_request& open) { open.reply(cause); });
-    std::ranges::for_each(vote_calls_, [&](const auto& open) { open.second.fail(cause); });
-    std::ranges::for_each(observers_, [&](const auto& open) { open.second(cause); });
-    done();
-  };
-  advance();
-}
-
-void shard_engine::leave(int trainer, bool lost) {
-  rounds_.leave(trainer, lost);
-  advance();
+bool shard_engine::start_next() {
+  if (!inbox_.empty()) {
+    const std::function<void()> next = std::move(inbox_.front());
+    inbox_.pop_front();
+    next();
+    return true;
+  }
+  replicator& followers = followers_.value();
+  if (halted_by_) {
+    if (followers.is_quiet() && !after_halt_.empty()) {
+      rounds_ ? rounds_->dismiss(*halted_by_) : steps_.dismiss(*halted_by_);
+      std::ranges::for_each(std::exchange(awaiting_copies_, {}),
+                            [this](const deferred<>& call) { call.fail(*halted_by_); });
+      std::ranges::for_each(std::exchange(after_halt_, {}), self_.mailbox());
+    }
+    return false;
+  }
+  if (followers.has_copied_all()) {
+    std::ranges::for_each(std::exchange(awaiting_copies_, {}), [](const deferred<>& call) { call.reply(); });
+  }
+  // A learner whose copy came after a piece's sum would lack that sum, though the trainers take it to be
+  // safe.
+  return followers.copy_some([this](int piece) { return !steps_.table().has_sum(piece); }) ||
+         (rounds_ ? rounds_->advance() : steps_.advance(followers));
 }
 
 void shard_engine::advance() {
-  if (when_idle_ && !busy_) {
-    busy_ = true;
-    self_.mailbox()(when_idle_);  // In a turn of its own, since it may destroy the engine.
-  }
   // A failure here is the shard's, and no refusal of the request at hand.
   const result<void> advanced = detail::attempt([this] {
-    while (!busy_) {
-      if (carry_out({})) {
-        continue;
-      }
-      const std::optional<update_round> next = rounds_.next_round();
-      if (!next || held_) {
-        return;
-      }
-      next->verdict ? static_cast<void>(carry_out(*next)) : vote(*next);
+    while (!holder_.is_busy() && start_next()) {
     }
   });
   if (!advanced) {
-    busy_ = true;
     self_.quit(advanced);
   }
 }
 
-void shard_engine::submit(shard_work work, std::function<void()> done) {
-  if (work.empty()) {
-    done();
-    return;
-  }
-  busy_ = true;
-  device_session::of(device_)
-      .submit(std::move(work).finish(), no_time_limit)
-      .then(self_, [this, done = std::move(done)](const message<proto::DeviceDone>&) {
-        busy_ = false;
-        done();
-        advance();
+void shard_engine::halt(const error& cause, std::function<void()> done) {
+  halted_by_ = cause;
+  after_halt_.push_back(std::move(done));
+  advance();
+}
+
+void shard_engine::report(std::function<void(proto::Holdings)> done) {
+  inbox_.emplace_back([this, done = std::move(done)] {
+    proto::Holdings made;
+    for (const auto& [piece, progress] : holder_.store().pieces()) {
+      proto::Holdings::Piece& held = *made.add_pieces();
+      held.set_piece(piece);
+      held.mutable_ledger()->Add(progress.ledger.begin(), progress.ledger.end());
+    }
+    holder_.records().write_to(*made.mutable_records());
+    steps_.describe(made);
+    done(std::move(made));
+  });
+  advance();
+}
+
+future<void> shard_engine::resume(const proto::Resume& order) {
+  const promise<> done{self_};
+  inbox_.emplace_back([this, order, done] {
+    const std::vector<int> kept = pieces_at(order.service(), order.shard(), false);
+    std::vector<int> dropped;
+    for (const auto& [piece, progress] : holder_.store().pieces()) {
+      std::ranges::binary_search(kept, piece) ? void() : dropped.push_back(piece);
+    }
+    shard_work work = holder_.start_work();
+    holder_.store().drop(dropped, work);
+    holder_.records().add(order.records());
+    holder_.submit(std::move(work), [this, order, done] {
+      steps_.catch_up(order.steps(), [this, order, done] {
+        enter(order);
+        done.complete();
       });
-}
-
-void shard_engine::vote(const update_round& pushed) {
-  shard_work work{*layout_, devices_.operators()};
-  std::function<proto::Vote()> count = store_.vote(pushed, work);
-  submit(std::move(work), [this, pushed, count = std::move(count)] {
-    rounds_.vote(pushed, count());
-    answer_votes();
-  });
-}
-
-void shard_engine::answer_votes() {
-  std::erase_if(vote_calls_, [this](const auto& entry) {
-    const std::optional<proto::Vote> own = rounds_.vote_on(entry.first.trainer(), entry.first.push());
-    if (own) {
-      entry.second.reply({*own});
-    }
-    return own.has_value();
-  });
-}
-
-bool shard_engine::carry_out(const update_round& decided) {
-  const result<proto::Outcome> outcome =
-      decided.pushes.empty() ? proto::Outcome{} : judge(decided, layout_->contents);
-  rounds_.finish(decided, outcome);
-  updates_ += decided.pushes.empty() ? 0 : 1;
-  std::vector<held_request> answered = rounds_.take_answerable();
-  std::vector<observer> due = take_due_observers(answered);
-  if (decided.pushes.empty() && answered.empty() && due.empty()) {
-    return false;
-  }
-
-  std::vector<exchange*> readers;
-  for (const held_request& next : answered) {
-    if (next.outcome && next.content->body.has_pull()) {
-      readers.push_back(next.content.get());
-    }
-  }
-  shard_work work{*layout_, devices_.operators()};
-  std::function<void()> finish = store_.apply(decided, outcome, readers, work);
-  std::vector<array> variables = due.empty() ? std::vector<array>{} : work.read_everything(copies_);
-  if (!due.empty() && service_.places().empty()) {  // It takes no snapshots, and checkpoints are far apart.
-    copies_.clear();
-  }
-  submit(std::move(work), [this, finish = std::move(finish), answered = std::move(answered),
-                           due = std::move(due), variables = std::move(variables),
-                           shared =
-                               decided.pushes.empty() ? "" : decided.pushes.front()->body.push().shared()] {
-    finish();
-    for (const held_request& next : answered) {
-      if (!next.outcome) {
-        next.reply(next.outcome.failure());
-        continue;
-      }
-      message<proto::Exchanged> made = store_.answer(*next.content);
-      *made.body.mutable_outcome() = next.outcome.value();
-      made.body.set_next_meeting(next_meeting_);
-      made.body.set_shared(shared);
-      next.reply(std::move(made));
-    }
-    std::ranges::for_each(due, [&](const observer& callback) { callback(store_.dense_values(variables)); });
-  });
-  return true;
-}
-
-std::vector<shard_engine::observer> shard_engine::take_due_observers(std::span<const held_request> answered) {
-  std::vector<observer> due;
-  std::erase_if(observers_, [&](const std::pair<moment, observer>& armed) {
-    const auto& [when, callback] = armed;
-    if (updates_ < when.after_updates ||
-        (when.after_push < 0 ? !rounds_.all_have_left()
-                             : rounds_.last_answered(when.trainer) < when.after_push)) {
-      return false;
-    }
-    const auto failed = std::ranges::find_if(answered, [trainer = when.trainer](const held_request& next) {
-      return !next.outcome && next.content->body.trainer() == trainer;
     });
-    failed != answered.end() && when.after_push != 0 ? callback(failed->outcome.failure())
-                                                     : due.push_back(callback);
-    return true;
   });
-  return due;
+  advance();
+  return done.get_future();
 }
 
-void shard_engine::write(const std::string& file, shard_values<row_pages> values,
-                         const deferred<proto::Saved>& call) {
-  std::int64_t most_pushes = 0;
-  for (int trainer = 0; trainer < service_.trainers(); ++trainer) {
-    most_pushes = std::max(most_pushes, rounds_.pushes(trainer));
+void shard_engine::enter(const proto::Resume& order) {
+  rounds_.reset();
+  halted_by_.reset();
+  service_ = order.service();
+  place_ = order.shard();
+  holder_.own(pieces_at(service_, place_, true),
+              std::ranges::any_of(service_.places(), [this](const auto& other) {
+                const link* route = data_plane::of(self_).link_to(other.shard().node());
+                return route != nullptr && route->shares_memory();
+              }));
+  followers_.emplace(self_, holder_, service_, place_, [this] { advance(); });
+  steps_.resume(order);
+  if (!service_.commits_steps()) {
+    rounds_.emplace(holder_, *followers_, service_);
   }
-  std::ranges::transform(*tables(), std::back_inserter(values.tables), &row_store::rows);
-  self_.node()
-      .offload([&files = self_.node().disk(), file, layout = layout_,
-                values = std::move(values)] { return write_shard(files, file, *layout, values); },
-               offload_start::at_once)
-      .then(
-          self_,
-          [call, most_pushes](proto::Saved saved) {
-            saved.set_most_pushes(most_pushes);
-            call.reply({std::move(saved)});
-          },
-          [call](const error& failure) { call.fail(failure); });
 }
 
 }  // namespace troupe

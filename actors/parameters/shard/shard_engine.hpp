@@ -1,85 +1,70 @@
 #pragma once
 
-#include <troupe/actors/devices/actor/device_actor.hpp>
-#include <troupe/actors/devices/device_manager.hpp>
-#include <troupe/actors/parameters/shard/shard_store.hpp>
+#include <troupe/actors/parameters/shard/round_protocol.hpp>
+#include <troupe/actors/parameters/shard/step_protocol.hpp>
+
+#include <deque>
 
 namespace troupe {
 
-/// The part of a shard actor that serves one initialisation: it takes what the round table lets through, one
-/// thing at a time, to the store and the device.
+/// The part of a shard actor that serves one initialisation, through all its generations. It gives the
+/// holder's time first to what other owners have sent, then to copies for learners, and then to the
+/// generation's protocol.
 class shard_engine {
 public:
-  /// What an engine starts from.
-  struct origin {
-    proto::Service service;
-    std::shared_ptr<const shard_layout> layout;
-    std::function<shard_values<row_store>()> load;  ///< It runs on another thread.
-    shared_tables tables;                           ///< If set, in place of those that are loaded.
-  };
+  /// Fills in the values of the pieces that are listed. It runs on another thread.
+  using loader = std::function<void(const shard_layout&, shard_values<row_store>&)>;
 
-  /// A moment between two updates: all three conditions hold.
-  struct moment {
-    int trainer = 0;
-    std::int64_t after_push = 0;  ///< That trainer's, answered. -1 for when all trainers have left.
-    std::int64_t after_updates = 0;
-  };
-  /// Gets the dense values and the versions, or the failure of that push. The tables are of the same moment.
-  using observer = std::function<void(result<shard_values<row_pages>>)>;
+  /// The pieces that the shard in that place holds, or only those that it owns. Both rise.
+  [[nodiscard]] static std::vector<int> pieces_at(const proto::Service& service, int place, bool only_owned);
 
-  /// Ready when the values are on the device.
-  [[nodiscard]] static future<std::shared_ptr<shard_engine>> start(actor_context& self, const origin& from);
+  [[nodiscard]] static future<device> open_device(actor_context& self, const proto::Service& service,
+                                                  bool stands_in);
 
-  shard_engine(actor_context& self, device_manager devices, const origin& from, device opened,
-               shard_values<row_store> values);
+  /// Ready when it serves the order's generation. Without `load` it starts with no pieces.
+  [[nodiscard]] static future<std::shared_ptr<shard_engine>> start(actor_context& self,
+                                                                   const proto::Resume& order, loader load);
 
-  [[nodiscard]] const shard_layout& layout() const noexcept { return *layout_; }
-  [[nodiscard]] const shared_tables& tables() const noexcept { return store_.tables(); }
+  shard_engine(actor_context& self, piece_holder::setup given);
+
   [[nodiscard]] const proto::Service& service() const noexcept { return service_; }
-  [[nodiscard]] const round_table& rounds() const noexcept { return rounds_; }
+  [[nodiscard]] record_log& records() noexcept { return holder_.records(); }
 
-  /// These throw to refuse.
+  /// These throw to refuse, as does `rounds` in a service that commits steps.
   void take(message<proto::Exchange> arrived, const deferred<proto::Exchanged>& call);
-  void admit(int trainer) { rounds_.admit(trainer); }
-
+  void take(const message<proto::Sums>& sums, const deferred<>& call);
+  void take(const message<proto::Copy>& copy, const deferred<>& call);
   void take(const proto::AskVote& asked, const deferred<proto::Vote>& call);
-  void take(const proto::Verdict& verdict);
-  void take(const proto::Save& save, const deferred<proto::Saved>& call);
-  void leave(int trainer, bool lost);
+  void await_copies(const deferred<>& call);
 
-  void observe(const moment& when, observer callback);
-  /// While held it starts no update. Returns how many it has started.
-  std::int64_t hold(bool held);
-  /// Fails all that waits, and calls `done` when the device has finished. It takes nothing afterwards.
+  /// Call `advance` after changing them.
+  [[nodiscard]] round_table& rounds();
+  void advance();
+
+  /// Starts nothing more of its own. When all that it has started has ended, it fails the requests that wait
+  /// and calls `done`, in a turn of its own. It still takes sums and copies.
   void halt(const error& cause, std::function<void()> done);
+  /// After a halt. From now on the actor must give it nothing before `resume`.
+  void report(std::function<void(proto::Holdings)> done);
+  [[nodiscard]] future<void> resume(const proto::Resume& order);
 
 private:
-  void advance();
-  void vote(const update_round& pushed);
-  void answer_votes();
-
-  /// Applies a round, if it has pushes, and serves the requests and observers that are due then. Returns
-  /// whether there was anything to do.
-  bool carry_out(const update_round& decided);
-  [[nodiscard]] std::vector<observer> take_due_observers(std::span<const held_request> answered);
-  void write(const std::string& file, shard_values<row_pages> values, const deferred<proto::Saved>& call);
-  void submit(shard_work work, std::function<void()> done);
+  bool start_next();
+  void enter(const proto::Resume& order);
 
   actor_context& self_;
+  piece_holder holder_;
+  step_protocol steps_{holder_};
+  std::deque<std::function<void()>> inbox_;  // Each needs the holder to be idle.
+
+  // Of this generation.
   proto::Service service_;
-  std::shared_ptr<const shard_layout> layout_;
-  device_manager devices_;
-  device device_;
-  shard_store store_;
-  round_table rounds_;
-  buffer_pool copies_;
-  bool busy_ = false;
-  bool held_ = false;
-  std::int64_t updates_ = 0;
-  std::int64_t next_meeting_ = 0;
-  std::function<void()> when_idle_;  // Of a halt.
-  std::vector<std::pair<proto::AskVote, deferred<proto::Vote>>> vote_calls_;
-  std::vector<std::pair<moment, observer>> observers_;
+  int place_ = -1;
+  std::optional<replicator> followers_;
+  std::optional<round_protocol> rounds_;  // Unless it commits steps.
+  std::vector<deferred<>> awaiting_copies_;
+  std::optional<error> halted_by_;
+  std::vector<std::function<void()>> after_halt_;
 };
 
 }  // namespace troupe

@@ -8,11 +8,19 @@
 namespace troupe {
 namespace {
 
+/// Memory that is to get the weights of some elements.
+struct read_target {
+  range elements;
+  array memory;
+  std::int64_t filled_until;
+};
+
 /// Gives arrays of the shard's own to each reader whose memory it cannot write, and to those that ask for the
-/// same, the same. Returns the readers whose targets have to be filled.
-std::vector<const exchange*> give_targets(std::span<exchange* const> readers, const shard_layout& layout,
-                                          buffer_pool& buffers) {
+/// same, the same. Returns the dense targets that have to be filled, in rising order for each reader.
+std::vector<std::vector<read_target>> give_targets(std::span<exchange* const> readers,
+                                                   const catalog& contents, buffer_pool& buffers) {
   std::vector<const exchange*> distinct;
+  std::vector<std::vector<read_target>> targets;
   for (exchange* reader : readers) {
     proto::Pull& pull = *reader->body.mutable_pull();
     pull.set_in_place(pull.in_place() && std::ranges::all_of(reader->targets, [](const array& target) {
@@ -21,122 +29,194 @@ std::vector<const exchange*> give_targets(std::span<exchange* const> readers, co
     if (!pull.in_place()) {
       reader->targets.clear();
       if (pull.has_table()) {
-        reader->targets.push_back(buffers.take(layout.contents.rows_spec(pull.table(), reader->keys.size())));
+        reader->targets.push_back(buffers.take(contents.rows_spec(pull.table(), reader->keys.size())));
         continue;
       }
       const auto twin = std::ranges::find_if(distinct, [&](const exchange* other) {
-        return !other->body.pull().in_place() && same_spans(other->body.pull().spans(), pull.spans());
+        const proto::Pull& earlier = other->body.pull();
+        return !earlier.in_place() && same_spans(earlier.spans(), pull.spans()) &&
+               std::ranges::equal(earlier.pieces(), pull.pieces());
       });
       if (twin != distinct.end()) {
         reader->targets = (*twin)->targets;
         continue;
       }
-      for (const proto::Span& span : pull.spans()) {
-        reader->targets.push_back(
-            buffers.take({layout.contents.spec(span.first()).type,
-                          {layout.contents.elements(span).within(layout.held).size()}}));
+      std::vector<array_spec> specs;
+      specs.reserve(reader->pulled.size());
+      for (const cut& part : reader->pulled) {
+        specs.push_back({contents.spec(pull.spans(part.span).first()).type, {part.elements.size()}});
       }
+      reader->targets = carve(specs, [&](array_spec all) { return buffers.take(std::move(all)); });
     }
     distinct.push_back(reader);
+    std::ranges::transform(reader->pulled, reader->targets, std::back_inserter(targets.emplace_back()),
+                           [](const cut& part, const array& memory) {
+                             return read_target{part.elements, memory, part.elements.first};
+                           });
   }
-  return distinct;
+  return targets;
 }
 
-/// Whether the optimizers write all that a reader pulls, in its own type, so that it needs no pass of its
-/// own.
-bool rides_on_update(const exchange* reader, const update_plan& planned, const catalog& contents) {
-  const auto& spans = reader->body.pull().spans();
-  if (!same_spans(spans, reader->body.push().spans())) {
-    return false;
-  }
-  int unwritten = 0;
-  for (const proto::Span& span : spans) {
-    unwritten += span.end() - span.first();
-  }
-  for (const stretch& part : planned.stretches) {
-    const element_type type = contents.spec(part.first).type;
-    if (is_float(type) && master_type(type) == type &&
-        std::ranges::any_of(part.spans, [&](const auto& entry) { return entry.first == reader; })) {
-      unwritten -= part.end - part.first;
+/// The parts of the targets that the optimizer of `part` writes as it goes, so that they need no pass of
+/// their own. It notes the gaps that this leaves before them. Stretches come in rising order.
+std::vector<array> ride_along(const stretch& part, std::span<std::vector<read_target>> targets,
+                              std::vector<read_target>& gaps) {
+  std::vector<array> copies;
+  for (std::vector<read_target>& own : targets) {
+    const auto target = std::ranges::upper_bound(own, part.elements.first, {},
+                                                 [](const read_target& one) { return one.elements.end; });
+    if (target != own.end() && target->elements.within(part.elements).size() == part.elements.size() &&
+        is_float(target->memory.type()) && master_type(target->memory.type()) == target->memory.type()) {
+      if (const range gap{target->filled_until, part.elements.first}; gap.size() > 0) {
+        gaps.push_back({gap, gap.of(target->memory, target->elements), gap.first});
+      }
+      target->filled_until = part.elements.end;
+      copies.push_back(part.elements.of(target->memory, target->elements));
     }
   }
-  return unwritten == 0;
-}
-
-/// One trainer's rates serve all, since a cosine may differ between machines.
-const proto::Push& first_push(const update_round& pushed) {
-  return pushed.pushes.front()->body.push();
+  return copies;
 }
 
 }  // namespace
 
-shard_values<row_store> shard_store::first_values(const shard_layout& layout, std::span<const array> pieces) {
-  const catalog& contents = layout.contents;
+shard_values<row_store> shard_store::blank(const shard_layout& layout, const proto::Service& service,
+                                           std::span<const int> pieces) {
   shard_values<row_store> values;
-  auto piece = pieces.begin();
-  for (const shard_layout::segment& home : layout.segments) {
-    const array& weights = values.segments.emplace_back().emplace_back(array::allocate(home.spec));
-    for (int parameter = home.first; parameter < home.end; ++parameter) {
-      const range part = contents.elements(parameter).within(home.elements);
-      if (part.size() == 0) {
-        continue;
-      }
-      if (piece == pieces.end() || piece->size() != part.size()) {
-        refuse("the first values of '{}' have the wrong size", contents.name(parameter));
-      }
-      cpu::cast(piece->type(), piece->bytes().data(), weights.type(),
-                part.of(weights, home.elements).writable().writable_data(), part.size());
-      ++piece;
-    }
+  for (const int piece : pieces) {
+    const auto [first, end] = layout.versioned(piece);
+    values.pieces.push_back({piece,
+                             {std::vector<std::int64_t>(end - first),
+                              std::vector<std::int64_t>(service.streams(), service.first_step())}});
   }
-  for (const proto::Catalog::Table& table : contents.wire().tables()) {
+  for (const proto::Catalog::Table& table : layout.contents().wire().tables()) {
     values.tables.emplace_back(table, layout.slots_of(table.optimizer()).size());
   }
-  values.versions.resize(contents.parameters() + values.tables.size());
   return values;
 }
 
-result<void> shard_store::reserve_rows(int trainer, const table_update& rows) {
-  const proto::Catalog::Table& table = layout_->contents.wire().tables(rows.table);
-  const row_store& store = tables_[rows.table];
-  if (table.memory_limit() == 0) {
+void shard_store::fill(const shard_layout& layout, std::span<const array> parts,
+                       shard_values<row_store>& values) {
+  const catalog& contents = layout.contents();
+  auto given = parts.begin();
+  for (piece_values& piece : values.pieces) {
+    for (const shard_layout::segment& home : layout.segments_of(piece.piece)) {
+      const array& weights = piece.segments.emplace_back().emplace_back(array::allocate(home.spec));
+      for (int parameter = home.first; parameter < home.end; ++parameter) {
+        const range part = contents.elements(parameter).within(home.elements);
+        if (part.size() == 0) {
+          continue;
+        }
+        if (given == parts.end() || given->size() != part.size()) {
+          refuse("the first values of '{}' have the wrong size", contents.name(parameter));
+        }
+        cpu::cast(given->type(), given->bytes().data(), weights.type(),
+                  part.of(weights, home.elements).writable().writable_data(), part.size());
+        ++given;
+      }
+    }
+  }
+}
+
+void shard_store::add(const piece_values& values, shard_work& work) {
+  pieces_.emplace(values.piece, values.progress);
+  work.load(values);
+  for (std::size_t table = 0; table < values.rows.size(); ++table) {
+    tables_[table].adopt(values.rows[table]);
+  }
+}
+
+void shard_store::drop(std::span<const int> pieces, shard_work& work) {
+  for (const int piece : pieces) {
+    pieces_.erase(piece);
+    work.release(piece);
+  }
+  if (std::ranges::any_of(pieces, [this](int piece) { return !layout_->is_dense(piece); })) {
+    std::ranges::for_each(
+        tables_, [is_dropped = layout_->keys_of(pieces)](row_store& rows) { rows.remove(is_dropped); });
+  }
+}
+
+piece_values shard_store::copy_out(int piece, bool with_rows, shard_work& work) const {
+  piece_values values{piece, pieces_.at(piece), work.read_slots(piece)};
+  if (with_rows && !layout_->is_dense(piece)) {
+    std::ranges::transform(
+        tables_, std::back_inserter(values.rows),
+        [is_in = layout_->keys_of({&piece, 1})](const row_store& rows) { return rows.copy_out(is_in); });
+  }
+  return values;
+}
+
+std::vector<row_pages> shard_store::share_rows() const {
+  std::vector<row_pages> shared;
+  std::ranges::transform(tables_, std::back_inserter(shared), &row_store::rows);
+  return shared;
+}
+
+void shard_store::own(std::span<const int> pieces) {
+  reserved_.clear();
+  if (is_owned_ && std::ranges::equal(pieces, owned_)) {
+    return;
+  }
+  owned_.assign(pieces.begin(), pieces.end());
+  is_owned_ = layout_->keys_of(pieces);
+  owned_rows_.clear();
+  for (int table = 0; table < std::ssize(tables_); ++table) {
+    count_owned_rows(table, 0);
+  }
+}
+
+void shard_store::count_owned_rows(int table, std::size_t first_place) {
+  if (layout_->contents().wire().tables(table).memory_limit() > 0) {
+    owned_rows_[table] += std::ranges::count_if(tables_[table].rows().keys().subspan(first_place), is_owned_);
+  }
+}
+
+result<void> shard_store::reserve_rows(int voter, int table, const array& keys) {
+  const proto::Catalog::Table& limits = layout_->contents().wire().tables(table);
+  const row_store& store = tables_[table];
+  if (limits.memory_limit() == 0) {
     return {};
   }
-  const std::int64_t added = store.count_missing(rows.sums.keys.values<std::uint64_t>());
-  std::int64_t count = std::ssize(store.rows().keys());
-  for (const auto& [other, reserved] : reserved_[rows.table]) {
+  const std::int64_t added = store.count_missing(keys.values<std::uint64_t>());
+  std::int64_t count = owned_rows_[table];
+  for (const auto& [other, reserved] : reserved_[table]) {
     count += reserved;
   }
-  if (added > 0 && count + added > table.memory_limit() / store.rows().row_bytes()) {
+  if (added > 0 && count + added > limits.memory_limit() / store.rows().row_bytes()) {
     return make_error(errc::out_of_memory,
-                      "table '{}' is full on shard {}: {} new rows beside {}, at {} bytes each, exceed its "
+                      "table '{}' is full on a shard: {} new rows beside {}, at {} bytes each, exceed its "
                       "'memory_limit' of {}; raise that, or add shards",
-                      table.name(), layout_->shard, added, count, store.rows().row_bytes(),
-                      table.memory_limit());
+                      limits.name(), added, count, store.rows().row_bytes(), limits.memory_limit());
   }
-  reserved_[rows.table][trainer] = added;
+  reserved_[table][voter] += added;
   return {};
 }
 
-std::function<proto::Vote()> shard_store::vote(const update_round& pushed, shard_work& work) {
+void shard_store::release(int voter) {
+  for (auto& [table, voters] : reserved_) {
+    voters.erase(voter);
+  }
+}
+
+std::function<proto::Vote()> shard_store::vote(std::span<const piece_update> updates, int voter,
+                                               shard_work& work) {
   proto::Vote own;
-  if (const proto::Failure* objection = objection_in(pushed)) {
-    *own.mutable_objection() = *objection;
-    return [own] { return own; };
-  }
-  const bool clipping = layout_->contents.wire().clip_norm() > 0;
-  const update_plan planned = plan(pushed);
+  const bool clipping = layout_->contents().wire().clip_norm() > 0;
   std::vector<array> blocks;
-  for (const stretch& part : planned.stretches) {
-    if (clipping && part.elements.size() > 0 && is_float(part.gradients.front().type())) {
-      blocks.push_back(work.measure(part));
+  for (const piece_update& update : updates) {
+    for (const stretch& part : update.stretches) {
+      if (clipping && part.elements.size() > 0 && is_float(part.gradients.front().type()) &&
+          std::ranges::binary_search(owned_, update.pieces.front())) {
+        blocks.push_back(work.measure(part));
+      }
     }
-  }
-  for (const table_update& rows : planned.tables) {
-    if (const result<void> room = reserve_rows(pushed.pushes.front()->body.trainer(), rows); !room) {
-      *own.mutable_objection() = to_proto(room.failure());
-    } else if (clipping && rows.sums.keys.size() > 0) {
-      blocks.push_back(work.measure(rows));
+    for (const auto& [table, sums, weight] : update.tables) {
+      const table_update rows{table, rows_where(sums, is_owned_), weight};
+      if (const result<void> room = reserve_rows(voter, table, rows.sums.keys); !room) {
+        *own.mutable_objection() = to_proto(room.failure());
+      } else if (clipping && rows.sums.keys.size() > 0) {
+        blocks.push_back(work.measure(rows));
+      }
     }
   }
   return [own, blocks]() mutable {
@@ -150,49 +230,47 @@ std::function<proto::Vote()> shard_store::vote(const update_round& pushed, shard
   };
 }
 
-std::function<void()> shard_store::apply(const update_round& decided, const result<proto::Outcome>& outcome,
+std::function<void()> shard_store::apply(const proto::Record& record, std::span<const piece_update> updates,
                                          std::span<exchange* const> readers, shard_work& work) {
-  const catalog& contents = layout_->contents;
-  const bool applies = !decided.pushes.empty() && outcome && !outcome.value().skipped();
-  const update_plan planned = applies ? plan(decided) : update_plan{};
-  const double clipping = applies ? clipping_divisor(outcome.value(), contents) : 1;
-  for (auto& [table, rounds] : reserved_) {
-    rounds.erase(decided.pushes.empty() ? -1 : decided.pushes.front()->body.trainer());
-  }
-
-  std::vector<const exchange*> filled = give_targets(readers, *layout_, buffers_);
-  const auto apart = std::ranges::partition(
-      filled, [&](const exchange* reader) { return rides_on_update(reader, planned, contents); });
-  for (const stretch& part : planned.stretches) {
-    std::for_each(&versions_[part.first], &versions_[part.end - 1] + 1,
-                  [](std::int64_t& version) { ++version; });
-    if (part.elements.size() == 0) {
-      continue;
+  for (const piece_update& update : updates) {
+    for (const int piece : update.pieces) {
+      std::ranges::for_each(record.streams(), [&, &ledger = pieces_.at(piece).ledger](int stream) {
+        ledger.at(stream) = record.number();
+      });
     }
-    std::vector<array> copies;
-    for (const auto& [push, span] : part.spans) {
-      if (std::find(filled.begin(), apart.begin(), push) != apart.begin()) {
-        copies.push_back(part.elements.of(
-            push->targets[span], contents.elements(push->body.pull().spans(span)).within(layout_->held)));
+  }
+  const double clipping = clipping_divisor(record.outcome(), layout_->contents());
+  std::vector<std::vector<read_target>> targets = give_targets(readers, layout_->contents(), buffers_);
+  std::vector<read_target> unfilled;
+  std::vector<std::pair<int, row_store::batch>> taken;
+  for (const piece_update& update : changes_values(record) ? updates : updates.first(0)) {
+    for (const stretch& part : update.stretches) {
+      const int piece = update.pieces.front();
+      const std::span versions = std::span{pieces_.at(piece).versions}.subspan(
+          part.first - layout_->parameters(piece).first, part.end - part.first);
+      std::ranges::for_each(versions, [](std::int64_t& version) { ++version; });
+      if (part.elements.size() > 0) {
+        work.update(part, {.divisor = part.weight * clipping, .number = versions.front()}, record,
+                    ride_along(part, targets, unfilled));
       }
     }
-    work.update(part, {.divisor = part.weight * clipping, .number = versions_[part.first]},
-                first_push(decided), copies);
-  }
-  for (const exchange* reader : apart) {
-    for (int span = 0; span < reader->body.pull().spans_size(); ++span) {
-      work.read(reader->body.pull().spans(span), reader->targets[span]);
+    for (const table_update& rows : update.tables) {
+      std::int64_t number = 0;
+      std::ranges::for_each(update.pieces,
+                            [&](int piece) { number = ++pieces_.at(piece).versions[rows.table]; });
+      if (rows.sums.keys.size() > 0) {
+        const std::size_t known = tables_[rows.table].rows().keys().size();
+        taken.emplace_back(rows.table, tables_[rows.table].take(rows.sums.keys.values<std::uint64_t>()));
+        count_owned_rows(rows.table, known);
+        work.update(rows, {.divisor = rows.weight * clipping, .number = number}, record, taken.back().second);
+      }
     }
   }
-
-  std::vector<std::pair<int, row_store::batch>> taken;
-  for (const table_update& rows : planned.tables) {
-    const std::int64_t number = ++table_version(rows.table);
-    if (rows.sums.keys.size() > 0) {
-      taken.emplace_back(rows.table, tables_[rows.table].take(rows.sums.keys.values<std::uint64_t>()));
-      work.update(rows, {.divisor = rows.weight * clipping, .number = number}, first_push(decided),
-                  taken.back().second);
-    }
+  std::ranges::for_each(targets,
+                        [&](const auto& own) { unfilled.insert(unfilled.end(), own.begin(), own.end()); });
+  for (const auto& [elements, memory, filled_until] : unfilled) {
+    const range rest{filled_until, elements.end};
+    work.read(rest, rest.of(memory, elements));
   }
   return [this, taken = std::move(taken)] {
     for (const auto& [table, rows] : taken) {
@@ -204,24 +282,35 @@ std::function<void()> shard_store::apply(const update_round& decided, const resu
 message<proto::Exchanged> shard_store::answer(const exchange& reader) const {
   const proto::Pull& pull = reader.body.pull();
   message<proto::Exchanged> made{{}, pull.in_place() ? std::vector<array>{} : reader.targets};
+  const auto lower = [](std::int64_t& least, std::int64_t version) {
+    least = least < 0 ? version : std::min(least, version);
+  };
+  auto& versions = *made.body.mutable_versions();
+  auto first_piece = pull.pieces().begin();
   for (const proto::Span& span : pull.spans()) {
-    made.body.mutable_versions()->Add(versions_.begin() + span.first(), versions_.begin() + span.end());
+    const int offset = versions.size() - span.first();
+    versions.Resize(offset + span.end(), -1);
+    first_piece = std::find_if(first_piece, pull.pieces().end(),
+                               [&](int piece) { return layout_->parameters(piece).second > span.first(); });
+    for (auto piece = first_piece;
+         piece != pull.pieces().end() && layout_->parameters(*piece).first < span.end(); ++piece) {
+      const auto [first, end] = layout_->parameters(*piece);
+      const std::vector<std::int64_t>& own = pieces_.at(*piece).versions;
+      for (int parameter = std::max(first, span.first()); parameter < std::min(end, span.end());
+           ++parameter) {
+        lower(versions[offset + parameter], own[parameter - first]);
+      }
+    }
   }
   if (pull.has_table()) {
-    made.body.add_versions(versions_[layout_->contents.parameters() + pull.table()]);
+    versions.Add(-1);
+    for (const int piece : owned_) {
+      layout_->is_dense(piece) ? void() : lower(versions[0], pieces_.at(piece).versions[pull.table()]);
+    }
     tables_[pull.table()].read(reader.keys.values<std::uint64_t>(),
                                reader.targets.at(0).writable().values<float>());
   }
   return made;
-}
-
-shard_values<row_pages> shard_store::dense_values(std::span<const array> variables) const {
-  shard_values<row_pages> values{.versions = versions_};
-  for (const shard_layout::segment& home : layout_->segments) {
-    values.segments.emplace_back(variables.begin(), variables.begin() + std::ssize(home.slots));
-    variables = variables.subspan(home.slots.size());
-  }
-  return values;
 }
 
 }  // namespace troupe

@@ -8,52 +8,61 @@
 
 namespace troupe {
 
-/// A shard's weights, state and versions. The dense ones are on its device, so each operation has two halves:
-/// one adds to the device's work, and the function that it returns is called when that is done. Nothing else
-/// may come between the two.
+/// The pieces that a shard holds: their weights, state, versions and ledgers. The dense values are on its
+/// device, so an operation may have two halves: one adds to the device's work, and the function that it
+/// returns is called when that is done. Nothing else may come between the two.
 class shard_store {
 public:
-  shard_store(std::shared_ptr<const shard_layout> layout, shared_tables tables,
-              std::vector<std::int64_t> versions)
-      : layout_{std::move(layout)},
-        shared_{std::move(tables)},
-        tables_{*shared_},
-        versions_{std::move(versions)} {}
+  shard_store(std::shared_ptr<const shard_layout> layout, std::vector<row_store> tables)
+      : layout_{std::move(layout)}, tables_{std::move(tables)} {}
 
-  /// What a new service starts with, from this shard's piece of each parameter.
-  [[nodiscard]] static shard_values<row_store> first_values(const shard_layout& layout,
-                                                            std::span<const array> pieces);
+  /// Pieces with no values yet that have applied nothing since `service` started, and empty tables.
+  [[nodiscard]] static shard_values<row_store> blank(const shard_layout& layout,
+                                                     const proto::Service& service,
+                                                     std::span<const int> pieces);
+  /// Gives the dense ones their weights from `parts`, which has each parameter's part in each of them in
+  /// turn.
+  static void fill(const shard_layout& layout, std::span<const array> parts, shard_values<row_store>& values);
 
-  /// Sets room aside for the round's new rows, until `apply`.
-  [[nodiscard]] std::function<proto::Vote()> vote(const update_round& pushed, shard_work& work);
+  [[nodiscard]] const std::map<int, piece_progress>& pieces() const noexcept { return pieces_; }
+  [[nodiscard]] bool has_applied(int piece, const proto::Record& record) const {
+    return pieces_.at(piece).ledger.at(record.streams(0)) >= record.number();
+  }
 
-  /// Applies a round unless its outcome forbids, and then reads for `readers`, which may hold its pushes.
-  [[nodiscard]] std::function<void()> apply(const update_round& decided,
-                                            const result<proto::Outcome>& outcome,
+  void add(const piece_values& values, shard_work& work);
+  void drop(std::span<const int> pieces, shard_work& work);
+  /// Its arrays are whole when the work is done.
+  [[nodiscard]] piece_values copy_out(int piece, bool with_rows, shard_work& work) const;
+  [[nodiscard]] std::vector<row_pages> share_rows() const;
+
+  /// Starts a generation. The tables' limits and this shard's votes count only these pieces.
+  void own(std::span<const int> pieces);
+
+  /// Sets room aside for the new rows, under `voter`, until that is given to `release`.
+  [[nodiscard]] std::function<proto::Vote()> vote(std::span<const piece_update> updates, int voter,
+                                                  shard_work& work);
+  void release(int voter);
+
+  /// Applies `updates` unless the record forbids, and then reads for `readers`.
+  [[nodiscard]] std::function<void()> apply(const proto::Record& record,
+                                            std::span<const piece_update> updates,
                                             std::span<exchange* const> readers, shard_work& work);
 
   /// The answer to a request whose pull `apply` has read for.
   [[nodiscard]] message<proto::Exchanged> answer(const exchange& reader) const;
 
-  /// From what `shard_work::read_everything` gave, and without the tables.
-  [[nodiscard]] shard_values<row_pages> dense_values(std::span<const array> variables) const;
-  [[nodiscard]] const shared_tables& tables() const noexcept { return shared_; }
-
 private:
-  [[nodiscard]] update_plan plan(const update_round& pushed) const {
-    return {pushed, layout_->contents, layout_->held, versions_};
-  }
-  [[nodiscard]] std::int64_t& table_version(int table) {
-    return versions_[layout_->contents.parameters() + table];
-  }
-  [[nodiscard]] result<void> reserve_rows(int trainer, const table_update& rows);
+  [[nodiscard]] result<void> reserve_rows(int voter, int table, const array& keys);
+  void count_owned_rows(int table, std::size_t first_place);
 
   std::shared_ptr<const shard_layout> layout_;
-  shared_tables shared_;
-  std::vector<row_store>& tables_;
-  std::vector<std::int64_t> versions_;
+  std::vector<row_store> tables_;
+  std::map<int, piece_progress> pieces_;
   buffer_pool buffers_;
-  std::map<int, std::map<int, std::int64_t>> reserved_;  // By table, then by a round's first trainer.
+  std::vector<int> owned_;
+  key_filter is_owned_;
+  std::map<int, std::int64_t> owned_rows_;               // Of the tables that have a limit.
+  std::map<int, std::map<int, std::int64_t>> reserved_;  // By table, then by voter.
 };
 
 }  // namespace troupe

@@ -53,20 +53,33 @@ std::vector<std::string> shard_work::bind_gradients(const stretch& part) {
   return names;
 }
 
-void shard_work::load(const shard_values<row_store>& values) {
-  for (std::size_t i = 0; i < layout_.segments.size(); ++i) {
-    const shard_layout::segment& home = layout_.segments[i];
+void shard_work::load(const piece_values& values) {
+  auto slots = values.segments.begin();
+  for (const shard_layout::segment& home : layout_.segments_of(values.piece)) {
     for (std::size_t slot = 0; slot < home.slots.size(); ++slot) {
-      if (slot < values.segments[i].size()) {
+      if (slot < slots->size()) {
         work_.body.add_write(home.variable(home.slots[slot]));
-        work_.arrays.push_back(values.segments[i][slot]);
+        work_.arrays.push_back(array_sharing::lend((*slots)[slot]));
       } else {
         proto::DeviceWork::Allocation& zeros = *work_.body.add_allocate();
         zeros.set_name(home.variable(home.slots[slot]));
         write_spec(home.spec, *zeros.mutable_spec());
       }
     }
+    ++slots;
   }
+}
+
+void shard_work::release(int piece) {
+  for (const shard_layout::segment& home : layout_.segments_of(piece)) {
+    std::ranges::for_each(home.slots,
+                          [&](const std::string& slot) { work_.body.add_release(home.variable(slot)); });
+  }
+}
+
+void shard_work::sum(const stretch& part, const array& target) {
+  *work_.body.add_operators() = operators_.describe(
+      "reduce", {{"X", bind_gradients(part)}, {"positions", part.positions}, {"Out", bind(target)}});
 }
 
 array shard_work::add_square_sums(std::vector<argument> arguments, std::int64_t blocks) {
@@ -92,14 +105,14 @@ array shard_work::measure(const table_update& rows) {
       {{"Gradients", bind(rows.sums.values)}, {"divisor", rows.weight}, {"block", shape[1]}}, shape[0]);
 }
 
-void shard_work::add_optimizer(int optimizer, const optimizer_step& step, const proto::Push& first) {
+void shard_work::add_optimizer(int optimizer, const optimizer_step& step, const proto::Record& record) {
   *work_.body.add_operators() = step.describe(
-      layout_.schemas[optimizer], layout_.contents.wire().optimizers(optimizer), first.settings(optimizer));
+      layout_.schema(optimizer), layout_.contents().wire().optimizers(optimizer), record.settings(optimizer));
 }
 
-void shard_work::update(const stretch& part, optimizer_step step, const proto::Push& first,
+void shard_work::update(const stretch& part, optimizer_step step, const proto::Record& record,
                         std::span<const array> copies) {
-  const shard_layout::segment& home = layout_.segments_from(part.first).front();
+  const shard_layout::segment& home = layout_.segments_in(part.elements).front();
   for (const std::string& slot : home.slots) {
     step.variables.push_back(bind_part(home, slot, part.elements));
   }
@@ -114,43 +127,36 @@ void shard_work::update(const stretch& part, optimizer_step step, const proto::P
   for (const array& copy : copies) {
     step.copies.push_back(bind(copy));
   }
-  add_optimizer(layout_.contents.wire().parameters(part.first).optimizer(), step, first);
+  add_optimizer(layout_.contents().wire().parameters(part.first).optimizer(), step, record);
 }
 
-void shard_work::update(const table_update& rows, optimizer_step step, const proto::Push& first,
+void shard_work::update(const table_update& rows, optimizer_step step, const proto::Record& record,
                         const row_store::batch& taken) {
   for (const array& slot : taken.slots) {
     step.variables.push_back(bind(slot));
   }
   step.gradients = {bind(rows.sums.values)};
-  add_optimizer(layout_.contents.wire().tables(rows.table).optimizer(), step, first);
+  add_optimizer(layout_.contents().wire().tables(rows.table).optimizer(), step, record);
 }
 
-void shard_work::read(const proto::Span& span, const array& target) {
-  const range piece = layout_.contents.elements(span).within(layout_.held);
-  for (const shard_layout::segment& home : layout_.segments_from(span.first())) {
-    if (home.first >= span.end()) {
-      break;
-    }
-    if (const range part = home.elements.within(piece); part.size() > 0) {
-      *work_.body.add_operators() = operators_.describe("cast", {{"X", bind_part(home, "Weights", part)},
-                                                                 {"Out", bind(part.of(target, piece))},
-                                                                 {"to", to_string(target.type())}});
-    }
+void shard_work::read(const range& elements, const array& target) {
+  for (const shard_layout::segment& home : layout_.segments_in(elements)) {
+    const range part = home.elements.within(elements);
+    *work_.body.add_operators() = operators_.describe("cast", {{"X", bind_part(home, "Weights", part)},
+                                                               {"Out", bind(part.of(target, elements))},
+                                                               {"to", to_string(target.type())}});
   }
 }
 
-std::vector<array> shard_work::read_everything(buffer_pool& buffers) {
-  std::vector<array_spec> specs;
-  for (const shard_layout::segment& home : layout_.segments) {
-    specs.insert(specs.end(), home.slots.size(), home.spec);
-  }
-  std::vector<array> copies = carve(specs, [&](array_spec all) { return buffers.take(std::move(all)); });
-  auto copy = copies.begin();
-  for (const shard_layout::segment& home : layout_.segments) {
+std::vector<std::vector<array>> shard_work::read_slots(int piece) {
+  std::vector<std::vector<array>> copies;
+  for (const shard_layout::segment& home : layout_.segments_of(piece)) {
+    std::vector<array>& slots = copies.emplace_back();
     for (const std::string& slot : home.slots) {
-      *work_.body.add_operators() = operators_.describe(
-          "cast", {{"X", home.variable(slot)}, {"Out", bind(*copy++)}, {"to", to_string(home.spec.type)}});
+      *work_.body.add_operators() =
+          operators_.describe("cast", {{"X", home.variable(slot)},
+                                       {"Out", bind(slots.emplace_back(array::allocate(home.spec)))},
+                                       {"to", to_string(home.spec.type)}});
     }
   }
   return copies;

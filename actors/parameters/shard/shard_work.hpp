@@ -19,25 +19,33 @@ public:
   /// The operators that these functions use, apart from the optimizers.
   [[nodiscard]] static std::vector<std::string> operator_types(const catalog& contents);
 
-  void load(const shard_values<row_store>& values);
+  void load(const piece_values& values);
+  void release(int piece);
+
+  /// Adds up a stretch's gradients in `target`, which has the type of the master weights.
+  void sum(const stretch& part, const array& target);
 
   /// Gives the array that will hold the blocks' sums of squares.
   [[nodiscard]] array measure(const stretch& part);
   [[nodiscard]] array measure(const table_update& rows);
 
   /// `copies` get the new values in the same pass.
-  void update(const stretch& part, optimizer_step step, const proto::Push& first,
+  void update(const stretch& part, optimizer_step step, const proto::Record& record,
               std::span<const array> copies);
-  void update(const table_update& rows, optimizer_step step, const proto::Push& first,
+  void update(const table_update& rows, optimizer_step step, const proto::Record& record,
               const row_store::batch& taken);
 
-  /// Fills `target` with this shard's piece of a span.
-  void read(const proto::Span& span, const array& target);
+  /// Fills `target` with the weights of those elements.
+  void read(const range& elements, const array& target);
 
-  /// Gives the arrays that will hold every slot of every segment.
-  [[nodiscard]] std::vector<array> read_everything(buffer_pool& buffers);
+  /// Gives the arrays that will hold every slot of each of a piece's segments.
+  [[nodiscard]] std::vector<std::vector<array>> read_slots(int piece);
 
-  [[nodiscard]] bool empty() const { return work_.body.operators().empty(); }
+  [[nodiscard]] bool empty() const {
+    const proto::DeviceWork& body = work_.body;
+    return body.operators().empty() && body.write().empty() && body.allocate().empty() &&
+           body.release().empty();
+  }
   [[nodiscard]] message<proto::DeviceWork> finish() && { return std::move(work_); }
 
 private:
@@ -46,7 +54,7 @@ private:
                                       const range& part);
   [[nodiscard]] std::vector<std::string> bind_gradients(const stretch& part);
   [[nodiscard]] array add_square_sums(std::vector<argument> arguments, std::int64_t blocks);
-  void add_optimizer(int optimizer, const optimizer_step& step, const proto::Push& first);
+  void add_optimizer(int optimizer, const optimizer_step& step, const proto::Record& record);
 
   const shard_layout& layout_;
   const operator_registry& operators_;

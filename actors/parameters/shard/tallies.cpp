@@ -40,12 +40,13 @@ result<proto::Tallied> sum_columns(const std::map<int, message<proto::Tally>>& t
 void tally_sheet::add(const message<proto::Tally>& tally, const deferred<proto::Tallied>& call) {
   tallies_.emplace(tally.body.trainer(), tally);
   calls_.push_back(call);
+  note_push(tally.body.trainer(), 0);
 }
 
-result<void> tally_sheet::check_in_step(const round_table& rounds, int trainers) const {
+result<void> tally_sheet::check_in_step() const {
   for (const auto& [evaluating, content] : tallies_) {
-    for (int other = 0; other < trainers; ++other) {
-      if (rounds.last_push(other) > rounds.last_push(evaluating)) {
+    for (const auto& [other, number] : pushes_) {
+      if (number > pushes_.at(evaluating)) {
         return make_error(errc::invalid_argument,
                           "trainer {} evaluates while trainer {} takes a step; all must evaluate between the "
                           "same two steps",
@@ -67,6 +68,7 @@ void tally_sheet::answer_if_complete(int trainers) {
 
 void tally_sheet::dismiss(const error& cause) {
   tallies_.clear();
+  pushes_.clear();
   for (const auto& waiting : std::exchange(calls_, {})) {
     waiting.fail(cause);
   }

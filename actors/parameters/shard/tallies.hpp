@@ -1,6 +1,5 @@
 #pragma once
 
-#include <troupe/actors/parameters/shard/round_table.hpp>
 #include <troupe/messages/error.hpp>
 #include <troupe/messages/message.hpp>
 #include <troupe/messages/schemas/parameters.pb.h>
@@ -18,14 +17,17 @@ namespace troupe {
 class tally_sheet {
 public:
   void add(const message<proto::Tally>& tally, const deferred<proto::Tallied>& call);
+  void note_push(int trainer, std::int64_t number) { pushes_[trainer] = std::max(pushes_[trainer], number); }
   /// Fails if one trainer evaluates while another has gone on to its next step.
-  [[nodiscard]] result<void> check_in_step(const round_table& rounds, int trainers) const;
+  [[nodiscard]] result<void> check_in_step() const;
   void answer_if_complete(int trainers);
+  /// At the end of a generation.
   void dismiss(const error& cause);
 
 private:
   std::map<int, message<proto::Tally>> tallies_;
   std::vector<deferred<proto::Tallied>> calls_;
+  std::map<int, std::int64_t> pushes_;  // The number of each trainer's newest.
 };
 
 }  // namespace troupe

@@ -17,50 +17,35 @@ namespace troupe {
 namespace {
 
 /// The partials of some pushes, as leaves of the fixed tree.
-struct leaves {
+class leaves {
+public:
   void add(const exchange& push) {
     for (const proto::Push::Partial& partial : push.body.push().partials()) {
-      positions.push_back(partial.position());
-      losses.push_back(partial.loss());
-      weights.push_back(partial.weight());
+      partials_.emplace(partial.position(), &partial);
     }
   }
 
-  [[nodiscard]] double sum(std::span<const double> values) const { return sum_tree{positions}.sum(values); }
+  [[nodiscard]] double loss() const { return sum(&proto::Push::Partial::loss); }
+  [[nodiscard]] double weight() const { return sum(&proto::Push::Partial::weight); }
 
-  std::vector<std::int64_t> positions;
-  std::vector<double> losses;
-  std::vector<double> weights;
+private:
+  [[nodiscard]] double sum(double (proto::Push::Partial::*field)() const) const {
+    std::vector<std::int64_t> positions;
+    std::vector<double> values;
+    for (const auto& [position, partial] : partials_) {
+      positions.push_back(position);
+      values.push_back((partial->*field)());
+    }
+    return sum_tree{positions}.sum(values);
+  }
+
+  std::map<std::int64_t, const proto::Push::Partial*> partials_;
 };
 
-/// The longest stretch from `first` up to `end`, without its arrays. `cursors` go forward through each push's
-/// spans.
-stretch find_stretch(int first, int end, const update_round& pushed, std::span<const std::int64_t> versions,
-                     std::vector<int>& cursors) {
-  stretch found{.first = first, .end = end};
-  for (std::size_t i = 0; i < cursors.size(); ++i) {
-    const auto& spans = pushed.pushes[i]->body.push().spans();
-    while (cursors[i] < spans.size() && spans[cursors[i]].end() <= first) {
-      ++cursors[i];
-    }
-    if (cursors[i] < spans.size()) {
-      const proto::Span& span = spans[cursors[i]];
-      found.end = std::min(found.end, span.first() <= first ? span.end() : span.first());
-      if (span.first() <= first) {
-        found.spans.emplace_back(pushed.pushes[i], cursors[i]);
-      }
-    }
-  }
-  const auto differs =
-      std::adjacent_find(versions.begin() + first, versions.begin() + found.end, std::not_equal_to{});
-  found.end = std::min(found.end, static_cast<int>(differs - versions.begin()) + 1);
-  return found;
-}
-
 /// The parameters for which no slice has a gradient, rising.
-std::vector<int> omitted_by_all(const update_round& pushed) {
+std::vector<int> omitted_by_all(push_list pushes) {
   std::optional<std::vector<int>> common;
-  for (const exchange* push : pushed.pushes) {
+  for (const exchange* push : pushes) {
     if (push->body.push().partials().empty()) {
       continue;
     }
@@ -73,15 +58,42 @@ std::vector<int> omitted_by_all(const update_round& pushed) {
   return std::move(common).value_or(std::vector<int>{});
 }
 
+/// Cuts a piece into stretches. `fill` gives each its gradients and its weight, and may shorten it.
+template <class Fill>
+piece_update cut_up(const piece_map& pieces, int piece, std::span<const std::int64_t> versions,
+                    const proto::Record& record, const Fill& fill) {
+  piece_update made{{piece}};
+  const auto [start, last] = pieces.parameters(piece);
+  for (int first = start; first < last;) {
+    const auto gap = std::ranges::lower_bound(record.omitted(), first);
+    if (gap != record.omitted().end() && *gap == first) {
+      ++first;
+      continue;
+    }
+    const int end =
+        std::min({pieces.contents().segment_end(first), last, gap != record.omitted().end() ? *gap : last});
+    stretch next{.first = first, .end = first + 1};
+    while (next.end < end && versions[next.end - start] == versions[first - start]) {
+      ++next.end;
+    }
+    fill(next);
+    first = next.end;
+    if (next.weight > 0) {
+      made.stretches.push_back(std::move(next));
+    }
+  }
+  return made;
+}
+
 /// What a round's pushes hold for one table.
 struct table_terms {
   leaves contributed;
   std::vector<std::pair<std::int64_t, row_batch>> batches;
 };
 
-std::map<int, table_terms> sort_by_table(const update_round& pushed) {
+std::map<int, table_terms> sort_by_table(push_list pushes) {
   std::map<int, table_terms> sorted;
-  for (const exchange* push : pushed.pushes) {
+  for (const exchange* push : pushes) {
     const proto::Push& body = push->body.push();
     for (const int table : std::set(body.tables().begin(), body.tables().end())) {
       sorted[table].contributed.add(*push);
@@ -121,76 +133,144 @@ void sum_terms(std::span<const row_term> terms, std::size_t first, std::span<flo
 
 }  // namespace
 
-update_plan::update_plan(const update_round& pushed, const catalog& contents, const range& held,
-                         std::span<const std::int64_t> versions) {
-  std::vector<int> cursors(pushed.pushes.size());
-  const std::vector<int> omitted = omitted_by_all(pushed);
-  for (int first = 0; first < contents.parameters();) {
-    const auto gap = std::ranges::lower_bound(omitted, first);
-    if (gap != omitted.end() && *gap == first) {
-      ++first;
-      continue;
-    }
-    const int end =
-        std::min(contents.segment_end(first), gap != omitted.end() ? *gap : contents.parameters());
-    stretch next = find_stretch(first, end, pushed, versions, cursors);
-    first = next.end;
-    next.elements = contents.elements(next.first, next.end).within(held);
-    leaves contributed;
-    for (const auto& [push, span] : next.spans) {
-      contributed.add(*push);
-      const range piece = contents.elements(push->body.push().spans(span)).within(held);
-      for (int partial = 0; partial < push->body.push().partials_size(); ++partial) {
-        next.gradients.push_back(next.elements.of(push->gradient(partial, span), piece));
-      }
-    }
-    next.weight = contributed.sum(contributed.weights);
-    next.positions = std::move(contributed.positions);
-    if (next.weight > 0) {
-      stretches.push_back(std::move(next));
-    }
-  }
-  for (auto& [table, terms] : sort_by_table(pushed)) {
-    if (const double weight = terms.contributed.sum(terms.contributed.weights); weight > 0) {
-      std::ranges::stable_sort(terms.batches, {}, [](const auto& batch) { return batch.first; });
-      tables.push_back({table, sum_rows(terms.batches, contents.wire().tables(table).width()), weight});
-    }
-  }
-}
-
-const proto::Failure* objection_in(const update_round& pushed) {
-  const auto found = std::ranges::find_if(
-      pushed.pushes, [](const exchange* push) { return push->body.push().has_objection(); });
-  return found == pushed.pushes.end() ? nullptr : &(*found)->body.push().objection();
-}
-
-result<proto::Outcome> judge(const update_round& decided, const catalog& contents) {
+proto::Record summarise(push_list pushes) {
+  const proto::Push& first = pushes.front()->body.push();
+  proto::Record record;
+  record.set_number(first.number());
+  *record.mutable_streams() = first.streams();
+  *record.mutable_settings() =
+      first.settings();  // One trainer's rates serve all: a cosine may differ by machine.
+  record.set_shared(first.shared());
   leaves all;
-  for (const exchange* push : decided.pushes) {
+  for (const exchange* push : pushes) {
     all.add(*push);
+    if (push->body.push().id() > 0) {
+      (*record.mutable_ids())[push->body.trainer()] = push->body.push().id();
+    }
+    if (push->body.push().has_objection() && !record.has_failure()) {
+      *record.mutable_failure() = push->body.push().objection();
+    }
   }
-  proto::Outcome outcome;
-  outcome.set_loss(all.sum(all.losses));
-  outcome.set_weight(all.sum(all.weights));
+  record.mutable_outcome()->set_loss(all.loss());
+  record.mutable_outcome()->set_weight(all.weight());
+  const std::vector<int> omitted = omitted_by_all(pushes);
+  record.mutable_omitted()->Add(omitted.begin(), omitted.end());
+  return record;
+}
 
-  const proto::Vote& verdict = decided.verdict.value();
-  const proto::Failure* raised = verdict.has_objection() ? &verdict.objection() : objection_in(decided);
-  std::optional<error> objection = raised != nullptr ? std::optional{from_proto(*raised)} : std::nullopt;
-  if (!objection && contents.wire().clip_norm() > 0) {
+void judge(proto::Record& record, const proto::Vote& verdict, const catalog& contents) {
+  *record.mutable_verdict() = verdict;
+  proto::Outcome& outcome = *record.mutable_outcome();
+  if (!record.has_failure() && verdict.has_objection()) {
+    *record.mutable_failure() = verdict.objection();
+  }
+  if (!record.has_failure() && contents.wire().clip_norm() > 0) {
     exact_sum squares;
     squares.add({verdict.squares().data(), static_cast<std::size_t>(verdict.squares_size())});
     outcome.set_norm(std::sqrt(squares.total()));
     const double divisor = outcome.weight() * clipping_divisor(outcome, contents);
     if ((!std::isfinite(outcome.norm()) || divisor > std::numeric_limits<float>::max()) &&
         contents.on_non_finite() != non_finite::ignore) {
-      objection = error{errc::not_finite, "the gradients are finite, but their sum or its norm is not"};
+      *record.mutable_failure() =
+          to_proto(error{errc::not_finite, "the gradients are finite, but their sum or its norm is not"});
     }
   }
-  if (objection && (objection->code() != errc::not_finite || contents.on_non_finite() != non_finite::skip)) {
-    return *objection;
+  if (record.has_failure() && from_proto(record.failure()).code() == errc::not_finite &&
+      contents.on_non_finite() == non_finite::skip) {
+    record.clear_failure();
+    outcome.set_skipped(true);
   }
-  outcome.set_skipped(objection.has_value());
-  return outcome;
+}
+
+piece_update plan_piece(const piece_map& pieces, int piece, std::span<const std::int64_t> versions,
+                        const proto::Record& record, push_list pushes) {
+  return cut_up(pieces, piece, versions, record, [&](stretch& part) {
+    std::vector<const exchange*> contributors;
+    leaves contributed;
+    for (const exchange* push : pushes) {
+      const span_list& spans = push->body.push().spans();
+      if (const auto span = std::ranges::upper_bound(spans, part.first, {}, &proto::Span::end);
+          span != spans.end()) {
+        part.end = std::min(part.end, span->first() <= part.first ? span->end() : span->first());
+        if (span->first() <= part.first) {
+          contributed.add(*contributors.emplace_back(push));
+        }
+      }
+    }
+    part.elements = pieces.contents().elements(part.first, part.end).within(pieces.elements(piece));
+    part.weight = contributed.weight();
+    add_terms(part, contributors);
+  });
+}
+
+piece_update plan_piece(const piece_map& pieces, int piece, std::span<const std::int64_t> versions,
+                        const proto::Record& record, const array& sum) {
+  return cut_up(pieces, piece, versions, record, [&](stretch& part) {
+    part.elements = pieces.contents().elements(part.first, part.end).within(pieces.elements(piece));
+    part.weight = record.outcome().weight();
+    if (part.elements.size() > 0) {
+      part.gradients = {part.elements.of(sum, pieces.elements(piece))};
+      part.positions = {0};
+    }
+  });
+}
+
+void add_terms(stretch& part, push_list pushes) {
+  std::map<std::int64_t, array> terms;
+  for (const exchange* push : part.elements.size() > 0 ? pushes : push_list{}) {
+    for (int partial = 0; partial < push->body.push().partials_size(); ++partial) {
+      terms.emplace(push->body.push().partials(partial).position(), push->gradient(partial, part.elements));
+    }
+  }
+  for (auto& [position, gradient] : terms) {
+    part.positions.push_back(position);
+    part.gradients.push_back(std::move(gradient));
+  }
+}
+
+std::vector<piece_update> plan_buckets(const piece_map& pieces, std::vector<std::vector<int>> groups,
+                                       push_list pushes) {
+  std::vector<piece_update> made;
+  std::vector<std::size_t> group_of(pieces.pieces(), groups.size());
+  for (std::vector<int>& buckets : groups) {
+    std::ranges::for_each(buckets, [&](int bucket) { group_of[bucket] = made.size(); });
+    made.push_back({std::move(buckets)});
+  }
+  for (auto& [table, terms] : sort_by_table(made.empty() ? push_list{} : pushes)) {
+    if (const double weight = terms.contributed.weight(); weight > 0) {
+      std::ranges::stable_sort(terms.batches, {}, [](const auto& batch) { return batch.first; });
+      const row_batch sums = sum_rows(terms.batches, pieces.contents().wire().tables(table).width());
+      for (std::size_t group = 0; group < made.size(); ++group) {
+        made[group].tables.push_back(
+            {table,
+             rows_where(sums, [&](std::uint64_t key) { return group_of[pieces.piece_of(key)] == group; }),
+             weight});
+      }
+    }
+  }
+  return made;
+}
+
+row_batch rows_where(const row_batch& all, const key_filter& is_wanted) {
+  const std::span keys = all.keys.values<std::uint64_t>();
+  const std::int64_t count = std::ranges::count_if(keys, is_wanted);
+  if (count == std::ssize(keys)) {
+    return all;
+  }
+  const std::int64_t width = all.values.shape().at(1);
+  std::vector<std::uint64_t> kept;
+  kept.reserve(count);
+  const array values = array::allocate({element_type::float32, {count, width}});
+  const float* source = all.values.values<float>().data();
+  float* target = values.writable().values<float>().data();
+  for (const std::uint64_t key : keys) {
+    if (is_wanted(key)) {
+      kept.push_back(key);
+      target = std::copy_n(source, width, target);
+    }
+    source += width;
+  }
+  return {std::move(kept), values};
 }
 
 double clipping_divisor(const proto::Outcome& outcome, const catalog& contents) {

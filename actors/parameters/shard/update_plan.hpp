@@ -1,8 +1,8 @@
 #pragma once
 
-// What the pushes of a round mean for one shard.
+// What pushes mean for the pieces of one shard.
 
-#include <troupe/actors/parameters/shard/round_table.hpp>
+#include <troupe/actors/parameters/shard/exchange.hpp>
 
 #include <span>
 #include <vector>
@@ -13,8 +13,7 @@ namespace troupe {
 struct stretch {
   int first;
   int end;
-  range elements;                                      ///< This shard's. May be empty.
-  std::vector<std::pair<const exchange*, int>> spans;  ///< Who pushed it, and in which of their spans.
+  range elements;  ///< Those in one piece. May be empty, and then there are no gradients.
   std::vector<array> gradients;
   std::vector<std::int64_t> positions;
   double weight;
@@ -26,24 +25,48 @@ struct table_update {
   double weight;
 };
 
-/// What nobody pushed, or pushed only with a weight of 0, is left out.
-struct update_plan {
-  update_plan() = default;
-  update_plan(const update_round& pushed, const catalog& contents, const range& held,
-              std::span<const std::int64_t> versions);
-
+/// The gradients of one dense piece, or of buckets that are alike in their versions and their holders. What
+/// nobody pushed, or pushed only with a weight of 0, is left out.
+struct piece_update {
+  std::vector<int> pieces;
   std::vector<stretch> stretches;
   std::vector<table_update> tables;
 };
 
-/// The first objection that rides on a push, or null.
-[[nodiscard]] const proto::Failure* objection_in(const update_round& pushed);
+using push_list = std::span<const exchange* const>;
 
-/// How a round ends, given its verdict. Every shard finds the same.
-[[nodiscard]] result<proto::Outcome> judge(const update_round& decided, const catalog& contents);
+/// The record of an update as far as its pushes give it: the loss and the weight, the first objection, what
+/// all have omitted, and the first push's settings and shared bytes. Every shard finds the same.
+[[nodiscard]] proto::Record summarise(push_list pushes);
+
+/// Completes a record, given the sum of all shards' votes.
+void judge(proto::Record& record, const proto::Vote& verdict, const catalog& contents);
+[[nodiscard]] inline bool changes_values(const proto::Record& record) {
+  return !record.has_failure() && !record.outcome().skipped();
+}
 
 /// By how much clipping shrinks the gradient of a step with this outcome: 1 or more.
 [[nodiscard]] double clipping_divisor(const proto::Outcome& outcome, const catalog& contents);
+
+/// `versions` are those of the piece's parameters.
+[[nodiscard]] piece_update plan_piece(const piece_map& pieces, int piece,
+                                      std::span<const std::int64_t> versions, const proto::Record& record,
+                                      push_list pushes);
+
+/// The same from the sum of all pushes over the whole piece.
+[[nodiscard]] piece_update plan_piece(const piece_map& pieces, int piece,
+                                      std::span<const std::int64_t> versions, const proto::Record& record,
+                                      const array& sum);
+
+/// Gives `part` the gradients that `pushes` have for its elements, in order of their positions.
+void add_terms(stretch& part, push_list pushes);
+
+/// An update for each group of buckets.
+[[nodiscard]] std::vector<piece_update> plan_buckets(const piece_map& pieces,
+                                                     std::vector<std::vector<int>> groups, push_list pushes);
+
+/// The batch itself, if it has no other rows.
+[[nodiscard]] row_batch rows_where(const row_batch& all, const key_filter& is_wanted);
 
 /// Sums each key's rows: those of one position in order, and the positions in the fixed tree. The batches
 /// come in order of their positions.

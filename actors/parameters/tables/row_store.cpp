@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
-#include <numeric>
 #include <utility>
 
 namespace troupe {
@@ -16,7 +15,7 @@ namespace {
 constexpr std::uint64_t least_page_bytes = std::uint64_t{4} << 20;
 
 /// How many keys ahead memory is fetched.
-constexpr std::size_t look_ahead = 8;
+constexpr std::size_t look_ahead = 24;
 
 }  // namespace
 
@@ -52,51 +51,16 @@ std::size_t row_pages::add(std::uint64_t key) {
   return keys_.size() - 1;
 }
 
-void row_pages::truncate(std::size_t rows) {
-  keys_.resize(rows);
-  pages_.resize(rows == 0 ? 0 : ((rows - 1) >> page_bits_) + 1);
-}
-
-row_changes row_pages::gather(std::span<const std::size_t> changed, std::span<const std::size_t> added,
-                              buffer_pool& buffers) const {
-  const row_changes made{
-      array::copy_of(changed), array::allocate({element_type::uint64, {std::ssize(added)}}),
-      buffers.take({element_type::float32, {std::ssize(changed) + std::ssize(added), stride_}})};
-  std::ranges::transform(added, made.keys.writable().values<std::uint64_t>().begin(),
-                         [this](std::size_t place) { return keys_[place]; });
-  float* next = made.values.writable().values<float>().data();
-  for (const std::span places : {changed, added}) {
-    for (std::size_t i = 0; i < places.size(); ++i) {
-      prefetch(row(places[std::min(i + look_ahead, places.size() - 1)]),
-               std::min<std::size_t>(row_bytes(), 1024));
-      next = std::copy_n(row(places[i]), stride_, next);
-    }
+void row_pages::remove(std::size_t place) {
+  const std::size_t last = keys_.size() - 1;
+  if (place != last) {
+    float* target = writable_row(place);
+    std::copy_n(row(last), stride_, target);
+    keys_[place] = keys_[last];
   }
-  return made;
-}
-
-void row_pages::apply(const row_changes& changes) {
-  const float* next = changes.values.values<float>().data();
-  const std::span places = changes.places.values<std::uint64_t>();
-  for (std::size_t i = 0; i < places.size(); ++i, next += stride_) {
-    prefetch(row(places[std::min(i + look_ahead, places.size() - 1)]),
-             std::min<std::size_t>(row_bytes(), 1024));
-    std::copy_n(next, stride_, writable_row(places[i]));
-  }
-  const std::size_t page_rows = std::size_t{1} << page_bits_;
-  for (std::span keys = changes.keys.values<std::uint64_t>(); !keys.empty();) {
-    // A page keeps all of that memory, so it takes none that mostly holds changes.
-    const bool takes_page = offset(keys_.size()) == 0 && keys.size() >= page_rows &&
-                            std::ssize(places) <= changes.keys.size() / 16;
-    const std::size_t rows = takes_page ? page_rows : 1;
-    if (takes_page) {
-      pages_.push_back({std::make_shared<array>(changes.values), const_cast<float*>(next)});
-      keys_.insert(keys_.end(), keys.begin(), keys.begin() + static_cast<std::ptrdiff_t>(rows));
-    } else {
-      std::copy_n(next, stride_, writable_row(add(keys.front())));
-    }
-    keys = keys.subspan(rows);
-    next += rows * stride_;
+  keys_.pop_back();
+  if (offset(last) == 0) {
+    pages_.pop_back();
   }
 }
 
@@ -159,8 +123,6 @@ row_store::batch row_store::take(std::span<const std::uint64_t> keys) {
       float* made = rows_.writable_row(place);
       first_values(keys[i], made);
       std::fill_n(made + width, (slots_ - 1) * width, 0.0F);
-    } else {
-      remember(place);
     }
     for (std::int64_t slot = 0; slot < slots_; ++slot) {
       std::copy_n(rows_.row(place) + (slot * width), width, starts[slot] + (i * width));
@@ -169,73 +131,43 @@ row_store::batch row_store::take(std::span<const std::uint64_t> keys) {
   return taken;
 }
 
-void row_store::adopt(const row_changes& added) {
+row_batch row_store::copy_out(const key_filter& is_wanted) const {
+  std::vector<std::uint64_t> keys;
+  std::vector<std::size_t> places;
+  for (std::size_t place = 0; place < rows_.keys().size(); ++place) {
+    if (is_wanted(rows_.keys()[place])) {
+      keys.push_back(rows_.keys()[place]);
+      places.push_back(place);
+    }
+  }
+  const std::int64_t stride = slots_ * rows_.width();
+  const array values = array::allocate({element_type::float32, {std::ssize(places), stride}});
+  float* next = values.writable().values<float>().data();
+  for (std::size_t i = 0; i < places.size(); ++i) {
+    fetch_ahead(places, i, slots_);
+    next = std::copy_n(rows_.row(places[i]), stride, next);
+  }
+  return {std::move(keys), values};
+}
+
+void row_store::remove(const key_filter& is_dropped) {
+  for (std::size_t place = rows_.keys().size(); place-- > 0;) {
+    if (const std::uint64_t key = rows_.keys()[place]; is_dropped(key)) {
+      places_[rows_.keys().back()] = place;
+      places_.erase(key);
+      rows_.remove(place);
+    }
+  }
+}
+
+void row_store::adopt(const row_batch& added) {
   const std::span keys = added.keys.values<std::uint64_t>();
-  const std::size_t first = rows_.keys().size();
-  rows_.apply(added);
-  places_.reserve(rows_.keys().size());
+  const std::span values = added.values.values<float>();
+  const std::size_t stride = slots_ * rows_.width();
   for (std::size_t i = 0; i < keys.size(); ++i) {
     places_.prefetch(keys[std::min(i + (2 * look_ahead), keys.size() - 1)]);
-    places_[keys[i]] = first + i;
-  }
-}
-
-void row_store::remember(std::size_t place) {
-  if (place < touched_.size() && !touched_[place]) {
-    touched_[place] = true;
-    journal& newest = journals_.back();
-    newest.places.push_back(place);
-    newest.values.insert(newest.values.end(), rows_.row(place), rows_.row(place) + (slots_ * rows_.width()));
-  }
-}
-
-void row_store::clear_touched() {
-  if (!journals_.empty()) {
-    std::ranges::for_each(journals_.back().places, [this](std::size_t place) { touched_[place] = false; });
-  }
-}
-
-std::int64_t row_store::mark() {
-  clear_touched();
-  journal& added = journals_.emplace_back(std::exchange(spare_, {}));
-  added.places.clear();
-  added.values.clear();
-  added.rows = rows_.keys().size();
-  touched_.resize(added.rows);
-  return added.mark = ++marks_;
-}
-
-row_changes row_store::changes(bool all) {
-  const std::size_t first_new = all ? 0 : journals_.back().rows;
-  std::vector<std::size_t> added(rows_.keys().size() - first_new);
-  std::iota(added.begin(), added.end(), first_new);
-  buffer_pool once;
-  return all ? rows_.gather({}, added, once) : rows_.gather(journals_.back().places, added, change_buffers_);
-}
-
-void row_store::roll_back(std::int64_t mark) {
-  clear_touched();
-  const std::int64_t stride = slots_ * rows_.width();
-  for (;; journals_.pop_back()) {
-    journal& newest = journals_.back();
-    for (std::size_t i = 0; i < newest.places.size(); ++i) {
-      std::copy_n(&newest.values[i * stride], stride, rows_.writable_row(newest.places[i]));
-    }
-    std::ranges::for_each(rows_.keys().subspan(newest.rows),
-                          [this](std::uint64_t key) { places_.erase(key); });
-    rows_.truncate(newest.rows);
-    if (newest.mark == mark) {
-      newest.places.clear();
-      newest.values.clear();
-      touched_.resize(newest.rows);
-      return;
-    }
-  }
-}
-
-void row_store::forget_before(std::int64_t mark) {
-  for (; journals_.front().mark < mark; journals_.pop_front()) {
-    spare_ = std::move(journals_.front());
+    const std::size_t place = places_[keys[i]] = rows_.add(keys[i]);
+    std::ranges::copy(values.subspan(i * stride, stride), rows_.writable_row(place));
   }
 }
 

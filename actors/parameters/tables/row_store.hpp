@@ -1,26 +1,25 @@
 #pragma once
 
 #include <troupe/messages/array.hpp>
-#include <troupe/messages/arrays/buffer_pool.hpp>
 #include <troupe/messages/arrays/huge_pages.hpp>
 #include <troupe/messages/schemas/parameters.pb.h>
 
 #include <absl/container/flat_hash_map.h>
 
 #include <cstdint>
-#include <deque>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
 
 namespace troupe {
 
-/// Rows with all their slots, on their way to a copy of a table.
-struct row_changes {
-  array places;  ///< uint64: of the rows that the copy has already.
-  array keys;    ///< uint64: of those that are new to it.
-  array values;  ///< float32: a row for each of both.
+struct row_batch {
+  array keys;    ///< uint64.
+  array values;  ///< float32, a row for each key.
 };
+
+using key_filter = std::function<bool(std::uint64_t)>;
 
 /// Rows in the order of their arrival, each with its optimizer's state behind it. A copy shares the pages
 /// until one side writes to them, so it is a cheap snapshot, which another thread may read.
@@ -40,14 +39,8 @@ public:
 
   /// The place of a new row, with any contents.
   std::size_t add(std::uint64_t key);
-  /// Drops all but the first rows.
-  void truncate(std::size_t rows);
-
-  /// The rows at `changed`, and as new ones those at `added`.
-  [[nodiscard]] row_changes gather(std::span<const std::size_t> changed, std::span<const std::size_t> added,
-                                   buffer_pool& buffers) const;
-  /// It may take the memory of the values for pages, so nothing else may use that.
-  void apply(const row_changes& changes);
+  /// The last row takes its place.
+  void remove(std::size_t place);
 
 private:
   struct page {
@@ -89,30 +82,15 @@ public:
   /// Copies rows out, after making those that are missing.
   [[nodiscard]] batch take(std::span<const std::uint64_t> keys);
   void put_back(const batch& changed);
-  /// Adds rows whose keys are new.
-  void adopt(const row_changes& added);
 
-  /// A *mark* is a state that the store can go back to. From the first on, it keeps the old values of each
-  /// row that is taken, once for each mark. So these cost in proportion to the rows that were touched.
-  [[nodiscard]] std::int64_t mark();
-  /// Since the newest mark, or all rows.
-  [[nodiscard]] row_changes changes(bool all);
-  /// It drops the later marks, and keeps this one.
-  void roll_back(std::int64_t mark);
-  void forget_before(std::int64_t mark);
+  /// These move rows between stores, with all slots in a row. The first two look at every key.
+  [[nodiscard]] row_batch copy_out(const key_filter& is_wanted) const;
+  void remove(const key_filter& is_dropped);
+  /// The keys must be new.
+  void adopt(const row_batch& added);
 
 private:
   static constexpr std::size_t absent = -1;
-
-  /// What has been overwritten since one mark, and before the next.
-  struct journal {
-    std::int64_t mark = 0;
-    std::size_t rows = 0;  // At the mark.
-    std::vector<std::size_t> places;
-    std::vector<float> values;
-  };
-  void remember(std::size_t place);
-  void clear_touched();
 
   /// Asks for huge pages: every lookup in a large index would otherwise miss the TLB too.
   template <class T>
@@ -136,11 +114,6 @@ private:
   float bound_;
   std::int64_t slots_;
   row_pages rows_;
-  std::deque<journal> journals_;
-  buffer_pool change_buffers_;
-  journal spare_;              // For its memory.
-  std::vector<bool> touched_;  // By place: whether the newest journal has it.
-  std::int64_t marks_ = 0;
   absl::flat_hash_map<std::uint64_t, std::size_t, absl::Hash<std::uint64_t>, std::equal_to<>,
                       index_allocator<std::pair<const std::uint64_t, std::size_t>>>
       places_;

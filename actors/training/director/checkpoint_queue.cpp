@@ -64,22 +64,12 @@ std::int64_t checkpoint_queue::last_due(std::int64_t step) const {
   return step == steps.steps() ? step : step - (step % steps.steps_between_saves());
 }
 
-bool checkpoint_queue::owes(std::int64_t step, bool is_ending) const {
-  return (is_ending ? step : last_due(step)) > std::max<std::int64_t>(writer_->newest_step(), 0);
-}
-
-future<proto::SavedCheckpoint> checkpoint_queue::finish(checkpoint_writer::draft started,
-                                                        std::vector<array> state) {
-  const std::int64_t step = started.step;
-  future<std::filesystem::path> saved = in_turn<std::filesystem::path>(
-      [writer = writer_, draft = std::make_shared<checkpoint_writer::draft>(std::move(started)),
-       state = std::move(state), is_sync = consistency_of(plan_->catalog()).is_sync()] {
-        // Without sync a replay comes to other weights, which replace those of the same step.
-        if (draft->step < writer->newest_step() + (is_sync ? 1 : 0)) {
-          return writer->discard(std::move(*draft)).then_result([](const result<void>&) {
-            return std::filesystem::path{};
-          });
-        }
+future<proto::SavedCheckpoint> checkpoint_queue::save(shard_set& shards, std::int64_t step,
+                                                      std::vector<array> state) {
+  const auto draft = std::make_shared<checkpoint_writer::draft>(
+      checkpoint_writer::start_save(shards, options_.folder, step, false));
+  future<std::filesystem::path> saved =
+      in_turn<std::filesystem::path>([writer = writer_, draft, state = std::move(state)] {
         return writer->finish_save(std::move(*draft), state);
       });
   return saved.then_result([step](const result<std::filesystem::path>& folder) {
@@ -92,20 +82,6 @@ future<proto::SavedCheckpoint> checkpoint_queue::finish(checkpoint_writer::draft
     }
     return outcome;
   });
-}
-
-future<proto::SavedCheckpoint> checkpoint_queue::save(shard_set& shards, std::int64_t step,
-                                                      std::vector<array> state) {
-  return finish(checkpoint_writer::start_save(shards, options_.folder, step, 0), std::move(state));
-}
-
-future<proto::SavedCheckpoint> checkpoint_queue::publish(const message<proto::DraftWritten>& written) {
-  const proto::DraftWritten& body = written.body;
-  using parts = std::vector<proto::Saved>;
-  return finish({body.step(), body.folder(),
-                 ready_future<parts>(body.has_failure() ? result<parts>{from_proto(body.failure())}
-                                                        : parts{body.shards().begin(), body.shards().end()})},
-                written.arrays);
 }
 
 future<void> checkpoint_queue::remove_drafts() {

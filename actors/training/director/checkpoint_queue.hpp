@@ -33,22 +33,16 @@ public:
     return writer_->check_seen_by({&shard, 1});
   }
   [[nodiscard]] std::int64_t newest_step() const { return writer_->newest_step(); }
-  /// Whether a save that was due by this step has not been made.
-  [[nodiscard]] bool owes(std::int64_t step, bool is_ending) const;
   /// The last step up to this one at which a save is due, or 0.
   [[nodiscard]] std::int64_t last_due(std::int64_t step) const;
-  /// Both say how it went. The first is for shards that are idle. A step that has been saved is not saved
-  /// again, and gives neither a folder nor a failure.
+  /// For shards that are at that step. It says how it went.
   [[nodiscard]] future<proto::SavedCheckpoint> save(shard_set& shards, std::int64_t step,
                                                     std::vector<array> state);
-  [[nodiscard]] future<proto::SavedCheckpoint> publish(const message<proto::DraftWritten>& written);
   [[nodiscard]] future<void> remove_drafts();
 
 private:
   template <class T>
   [[nodiscard]] future<T> in_turn(std::function<future<T>()> start);
-  [[nodiscard]] future<proto::SavedCheckpoint> finish(checkpoint_writer::draft started,
-                                                      std::vector<array> state);
 
   actor_context& self_;
   checkpoint_options options_;

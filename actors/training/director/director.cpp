@@ -1,6 +1,6 @@
 #include <troupe/actors/recovery/head_actors.hpp>
-#include <troupe/actors/training/director/direction.hpp>
 #include <troupe/actors/training/director/director.hpp>
+#include <troupe/actors/training/director/run_control.hpp>
 
 #include <map>
 #include <string>
@@ -22,31 +22,20 @@ public:
               run_.enrol(in.body, deferred<>{self_});
               return later<>;
             },
-            [this](const message<proto::Resume>& in) {
-              run_.resume(in.body, deferred<proto::Assignment>{self_});
-              return later<proto::Assignment>;
-            },
-            [this](const message<proto::SnapshotTaken>& in) {
-              run_.commit(in, deferred<>{self_});
+            [this](const message<proto::Ready>& in) { run_.note(in.body); },
+            [this](const message<proto::Meet>& in) {
+              run_.meet(in.body, deferred<>{self_});
               return later<>;
-            },
-            [this](const message<proto::DraftWritten>& in) {
-              run_.publish(in, deferred<proto::SavedCheckpoint>{self_});
-              return later<proto::SavedCheckpoint>;
             },
             [this](const message<proto::AtSlice>& in) { run_.note(in.body); },
             [this](const message<proto::FirstStepApplied>& in) { run_.note(in.body); },
-            [this](const message<proto::Finish>& in) {
-              run_.finish(in.body, deferred<>{self_});
-              return later<>;
-            },
             [this](const message<proto::Leave>& in) { run_.leave(in.body.node()); },
             [this](const message<proto::EndTraining>& in) { run_.end_part(in.body); }};
   }
 
 private:
   actor_context& self_;
-  direction run_;
+  run_control run_;
 };
 
 struct run_list {

@@ -6,24 +6,17 @@
 
 namespace troupe {
 
-/// One for each training run, beside membership. It knows the run's members, gives each generation its
-/// trainers and shards, and holds the folder of checkpoints. No step passes through it.
-///
-/// A call of a generation that is over fails with `errc::lost_peer`, and the trainer then resumes.
+/// One for each training run, beside membership. It knows the run's members, shares the slices among them,
+/// and holds the controller of their shards and the folder of checkpoints. No step passes through it.
 using director_actor = actor<
     // From each member, first. Answered when its part has ended, with the cause unless the run is finished.
     takes<proto::Enrol>,
-    // From a trainer that has no generation, or has seen a loss in its own. Answered when a later one is
-    // ready, and all of its trainers have asked.
-    takes<proto::Resume, proto::Assignment>,
-    // From the first trainer, when all shards have answered its Capture. Answered when the snapshot counts.
-    takes<proto::SnapshotTaken>,
-    // From the first trainer, when all shards have answered its Save.
-    takes<proto::DraftWritten, proto::SavedCheckpoint>,
-    // From a watched trainer before each slice, and from the first after the first step of a generation.
+    // From a newcomer whose loop has asked for its first step.
+    takes<proto::Ready>,
+    // From each trainer after a step that ends in a meeting. Answered when the run goes on, or is finished.
+    takes<proto::Meet>,
+    // From a watched trainer before each slice, and from the first when an assignment asks for it.
     takes<proto::AtSlice>, takes<proto::FirstStepApplied>,
-    // From each trainer that has the final weights. Answered when all have.
-    takes<proto::Finish>,
     // From a member that has to go. May be repeated.
     takes<proto::Leave>,
     // From a trainer, last. With a cause it ends the run for all.

@@ -1,4 +1,3 @@
-#include <troupe/actors/parameters/placement/catalog.hpp>
 #include <troupe/actors/training/director/run_members.hpp>
 #include <troupe/actors/training/loop/plan.hpp>
 #include <troupe/messages/device_name.hpp>
@@ -28,22 +27,21 @@ run_members::entry* run_members::find(std::uint64_t node) {
 
 int run_members::count_trainers(bool leaving) const {
   return static_cast<int>(std::ranges::count_if(entries_, [leaving](const auto& other) {
-    return other.second.trains() && other.second.leaving == leaving;
+    return other.second.trains() && other.second.stays() != leaving;
   }));
 }
 
 bool run_members::all_leaving() const {
   return !entries_.empty() &&
-         std::ranges::all_of(entries_, [](const auto& other) { return other.second.leaving; });
+         std::ranges::all_of(entries_, [](const auto& other) { return !other.second.stays(); });
 }
 
-std::vector<std::uint64_t> run_members::select(bool entry::* trait, bool wanted) const {
+std::vector<std::uint64_t> run_members::select(const std::function<bool(const entry&)>& is_wanted) const {
   std::vector<std::uint64_t> nodes;
   for (const auto& [node, other] : entries_) {
-    if (other.*trait == wanted) {
-      nodes.push_back(node);
-    }
+    is_wanted(other) ? nodes.push_back(node) : void();
   }
+  std::ranges::stable_sort(nodes, {}, [this](std::uint64_t node) { return entries_.at(node).rank(); });
   return nodes;
 }
 
@@ -67,14 +65,14 @@ std::map<std::uint64_t, error> run_members::settle() {
 int run_members::planned_trainers() const {
   int trainers = 0;
   for (int rank = 0; rank < size_; ++rank) {
-    const auto role = early_roles_.find(rank);
-    if (role == early_roles_.end()) {
+    const auto trains = early_roles_.find(rank);
+    if (trains == early_roles_.end()) {
       fail(errc::lost_peer,
            "rank {} has gone before the run started, and the number of slices depends on whether it trains; "
            "set 'slices'",
            rank);
     }
-    trainers += role->second ? 1 : 0;
+    trainers += trains->second ? 1 : 0;
   }
   return std::max({trainers, first()->plan().min_trainers(), 1});
 }
@@ -87,8 +85,9 @@ const proto::ActorAddress& run_members::source_of_first_weights() const {
   const bool first_is_known =
       std::distance(early_roles_.begin(), early_roles_.find(first()->member().rank())) >=
       std::min(first()->member().rank(), size_);
-  const auto source = std::ranges::find_if(
-      entries_, [&](const auto& other) { return is_like_first(other.second.enrolment); });
+  const auto source = std::ranges::find_if(entries_, [&](const auto& other) {
+    return other.second.has_slices() && !other.second.has_started && is_like_first(other.second.enrolment);
+  });
   if (source == entries_.end() ||
       (!first_is_known && !std::ranges::all_of(early_trainers_, [&](const auto& other) {
         return is_like_first(other.second);
@@ -100,28 +99,12 @@ const proto::ActorAddress& run_members::source_of_first_weights() const {
   return source->second.enrolment.trainer();
 }
 
-cast_list run_members::cast(bool with_leavers) const {
-  std::map<std::pair<int, std::uint64_t>, bool> by_rank;
-  for (const auto& [node, other] : entries_) {
-    if (with_leavers || !other.leaving) {
-      by_rank.emplace(std::pair{other.rank(), node}, other.trains());
-    }
-  }
-  cast_list made;
-  for (const auto& [key, trains] : by_rank) {
-    (trains ? made.trainers : made.nodes).push_back(key.second);
-  }
-  made.shards = static_cast<int>(made.nodes.empty() ? made.trainers.size() : made.nodes.size());
-  made.nodes.insert(made.nodes.end(), made.trainers.begin(), made.trainers.end());
-  if (const proto::Catalog& wire = first()->plan().catalog(); wire.tables().empty()) {
-    const std::int64_t blocks =
-        (catalog{wire}.all_elements().size() + catalog::block_size - 1) / catalog::block_size;
-    made.shards = static_cast<int>(std::min<std::int64_t>(std::max<std::int64_t>(blocks, 1), made.shards));
-  }
-  return made;
+bool run_members::trainers_stand_in() const {
+  return !select([](const entry& one) { return !one.trains() && one.stays() && one.is_vetted; }).empty();
 }
 
 void run_members::name_devices(proto::Service& service) const {
+  service.clear_own_devices();
   device_name common = device_name::parse(first()->setup().device());
   for (const auto& [node, other] : entries_) {
     if (other.trains()) {

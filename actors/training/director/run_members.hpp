@@ -4,6 +4,7 @@
 #include <troupe/messages/schemas/training.pb.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -12,27 +13,39 @@
 
 namespace troupe {
 
-/// Who does what in one generation, by node id and in order of rank.
-struct cast_list {
-  std::vector<std::uint64_t> trainers;
-  std::vector<std::uint64_t> nodes;  ///< All, with those that hold a shard first.
-  int shards = 0;
-};
-
 /// The members of a training run, and what follows from who they are. It has no actor and no clock.
 class run_members {
 public:
   /// A slice at which this many processes were lost, with no success between, ends the run.
   static constexpr int fatal_losses = 3;
 
+  enum class role : std::uint8_t {
+    waiting,   ///< A trainer that has no slices yet, or a node with only a shard.
+    admitted,  ///< It gets slices in the generation that is being started.
+    active,
+    retired,  ///< It has handed its slices over, and may still hold pieces.
+  };
+
+  enum class departure : std::uint8_t {
+    none,
+    asked,
+    overdue,  ///< It will not wait for a meeting.
+    forced,   ///< Its loop has ended, so it cannot come to one.
+  };
+
   struct entry {
     proto::Enrol enrolment;
-    bool leaving = false;
-    bool proven = false;  ///< It has been part of a generation that was built.
-    bool has_held_shard = false;
+    role part = role::waiting;
+    departure leaves = departure::none;
+    bool is_vetted = true;     ///< It has the device, and sees the folder.
+    bool is_ready = false;     ///< Its loop waits for a step.
+    bool has_started = false;  ///< Its first weights are gone.
+    bool sees_folder = false;
     std::optional<std::pair<std::int64_t, std::int64_t>> at;  ///< The step and slice that it is computing.
 
     [[nodiscard]] bool trains() const { return enrolment.has_trainer(); }
+    [[nodiscard]] bool stays() const { return leaves == departure::none; }
+    [[nodiscard]] bool has_slices() const { return part == role::admitted || part == role::active; }
     [[nodiscard]] int rank() const { return enrolment.member().rank(); }
   };
 
@@ -44,11 +57,14 @@ public:
   void remove(std::uint64_t node) { entries_.erase(node); }
   [[nodiscard]] std::map<std::uint64_t, entry>& entries() noexcept { return entries_; }
   [[nodiscard]] entry* find(std::uint64_t node);
+  /// Node ids, in order of rank.
+  [[nodiscard]] std::vector<std::uint64_t> select(const std::function<bool(const entry&)>& is_wanted) const;
+  [[nodiscard]] std::vector<std::uint64_t> in_role(role part) const {
+    return select([part](const entry& one) { return one.part == part; });
+  }
   [[nodiscard]] int count_trainers(bool leaving) const;
   [[nodiscard]] bool all_leaving() const;
   [[nodiscard]] bool has_had_trainer() const noexcept { return !early_trainers_.empty(); }
-  [[nodiscard]] std::vector<std::uint64_t> leavers() const { return select(&entry::leaving, true); }
-  [[nodiscard]] std::vector<std::uint64_t> newcomers() const { return select(&entry::proven, false); }
 
   /// Takes the first trainer's plan for the run's. Throws if that of a rank that the job started with
   /// differs, and gives the later ones whose does. Needs a trainer to have come.
@@ -60,11 +76,11 @@ public:
   /// The number of trainers that the run would have started with had none been lost. Throws if that is
   /// unknown.
   [[nodiscard]] int planned_trainers() const;
-  /// A trainer that has the first one's weights. Throws if none is sure to.
+  /// An admitted trainer that still has the first one's weights. Throws if none is sure to.
   [[nodiscard]] const proto::ActorAddress& source_of_first_weights() const;
 
-  /// Of those that stay, or of all. If any of them only hosts a shard, the trainers hold none.
-  [[nodiscard]] cast_list cast(bool with_leavers) const;
+  /// Whether a member's shard only stands in, because some node that stays has nothing but a shard.
+  [[nodiscard]] bool trainers_stand_in() const;
 
   /// A trainer's shard takes the device that this trainer has named. A node without a loop takes the first
   /// trainer's, and leaves out its number if the trainers have named different ones.
@@ -80,8 +96,6 @@ public:
   [[nodiscard]] const std::optional<error>& poison() const noexcept { return poison_; }
 
 private:
-  [[nodiscard]] std::vector<std::uint64_t> select(bool entry::* trait, bool wanted) const;
-
   int size_;
   std::map<std::uint64_t, entry> entries_;
   // Those that came before the plan was settled, by rank, whether or not they are still there.

@@ -48,4 +48,15 @@ void partial_sums::add(std::int64_t index, partial leaf) {
   sums_.emplace(done.first, std::move(grown));
 }
 
+partial_sums::outlook partial_sums::look_ahead(std::int64_t index, const array& buffer) const {
+  outlook made;
+  partial_sums trial{
+      nullptr, [&](const array& term, const array& total) { made.additions.emplace_back(term, total); }};
+  trial.slices_ = slices_;
+  trial.sums_ = sums_;
+  trial.add(index, {buffer});
+  made.sums = std::move(trial.sums_);
+  return made;
+}
+
 }  // namespace troupe

@@ -35,6 +35,13 @@ public:
 
   void add(std::int64_t index, partial leaf);
 
+  /// What `add` would do with that buffer: the additions as term and total, and then all sums by first slice.
+  struct outlook {
+    std::vector<std::pair<array, array>> additions;
+    std::map<std::int64_t, partial> sums;
+  };
+  [[nodiscard]] outlook look_ahead(std::int64_t index, const array& buffer) const;
+
   /// Says that the additions so far have ended, so that their terms' buffers can serve again.
   void reuse_terms();
 

@@ -26,6 +26,7 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   check_at_least("slices", options.slices, 0);
   check_at_least("checkpoint_every", options.checkpoint_every, 0);
   check_at_least("min_trainers", options.min_trainers, 0);
+  check_at_least("copies", options.copies, 1);
   if (options.alignment < 4 || options.alignment > 4096 ||
       !std::has_single_bit(static_cast<std::uint64_t>(options.alignment))) {
     refuse("the training option 'alignment' must be a power of two from 4 to 4096, not {}",
@@ -34,9 +35,6 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   if (options.drop_last && options.samples < options.batch) {
     refuse("'drop_last' leaves no step: there are {} samples, and a batch has {}", options.samples,
            options.batch);
-  }
-  if (options.snapshot_interval < duration{}) {
-    refuse("the training option 'snapshot_interval' cannot be negative");
   }
   if (options.checkpoints.folder.empty() && options.checkpoint_every > 0) {
     refuse("the training option 'checkpoint_every' needs a folder in 'checkpoints'");
@@ -59,6 +57,8 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   plan.set_checkpoint_every(options.checkpoint_every);
   plan.mutable_settings()->insert(options.checkpoints.settings.begin(), options.checkpoints.settings.end());
   plan.set_min_trainers(options.min_trainers);
+  plan.set_copies(options.copies);
+  plan.set_has_state(static_cast<bool>(options.save_state));
   catalog_builder builder{operators, options.optimizer, schedule{plan}.steps()};
   for (const auto& [name, initial, optimizer] : parameters) {
     if (initial.type() != element_type::float32) {

@@ -51,17 +51,19 @@ std::int64_t schedule::slices_in(std::int64_t step) const {
   return std::min(plan_.slices(), samples_in(step));
 }
 
-std::vector<slice_plan> schedule::slices_for(std::int64_t step, int trainer, int trainers) const {
+std::vector<slice_plan> schedule::slices_for(std::int64_t step, std::span<const int> indices) const {
   if (step < 0 || step >= steps()) {
     return {};
   }
   const std::int64_t epoch = step / steps_per_epoch_;
   const std::int64_t start = step % steps_per_epoch_ * plan_.batch();
   const shuffle order{plan_.samples(), mix(mix(plan_.seed(), for_order), epoch)};
-  const share mine{slices_in(step), trainers, trainer};
 
   std::vector<slice_plan> plans;
-  for (std::int64_t index = mine.first; index < mine.first + mine.count; ++index) {
+  for (const int index : indices) {
+    if (index >= slices_in(step)) {
+      continue;
+    }
     const share part{samples_in(step), slices_in(step), index};
     slice_plan& made = plans.emplace_back(index, epoch, mix(mix(mix(plan_.seed(), for_slices), step), index));
     made.samples.reserve(part.count);

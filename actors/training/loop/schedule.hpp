@@ -4,6 +4,7 @@
 #include <troupe/messages/schemas/training.pb.h>
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 namespace troupe {
@@ -48,8 +49,8 @@ public:
   /// without its empty leaves.
   [[nodiscard]] std::int64_t slices_in(std::int64_t step) const;
 
-  /// A run of consecutive slices.
-  [[nodiscard]] std::vector<slice_plan> slices_for(std::int64_t step, int trainer, int trainers) const;
+  /// Those of `indices` that the step has. None past the end.
+  [[nodiscard]] std::vector<slice_plan> slices_for(std::int64_t step, std::span<const int> indices) const;
 
 private:
   [[nodiscard]] std::int64_t samples_in(std::int64_t step) const;

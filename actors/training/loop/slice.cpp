@@ -12,7 +12,7 @@ void slice::check_open() const {
 const array& slice::buffer(bool zeroed) {
   check_open();
   if (!buffer_) {
-    buffer_ = owner_->sums_.take_buffer();
+    buffer_ = owner_->gradients_.take_buffer();
     if (zeroed) {
       owner_->given().carrier.zero(buffer_->writable());
     }
@@ -35,7 +35,7 @@ array_view slice::gradient(std::string_view parameter) {
 void slice::add_rows(const std::string& table, std::span<const std::uint64_t> keys,
                      const array_view& gradients) {
   check_open();
-  owner_->add_rows(index(), table, keys, gradients);
+  owner_->gradients_.add_rows(index(), table, keys, gradients);
 }
 
 void slice::skip_zeroing() {
@@ -47,19 +47,45 @@ void slice::omit(std::string_view parameter) {
   omitted_.insert(owner_->given().layout.parameter_named(parameter));
 }
 
+void slice::done(std::string_view parameter) {
+  check_open();
+  if (const int number = owner_->given().layout.parameter_named(parameter); leaves_early()) {
+    owner_->send_early(index(), buffer(true), number);
+  }
+}
+
+bool slice::leaves_early() const {
+  return owner_->far_pieces_ && std::ranges::all_of(owner_->step_.slices_, [this](const slice& other) {
+           return other.reported_ != (&other == this);
+         });
+}
+
 void slice::report(double loss_sum, std::optional<double> weight) {
   if (weight) {
     check_weight(fmt::format("slice {}", index()), *weight);
   }
-  owner_->report(index(), {buffer(true), loss_sum, weight.value_or(static_cast<double>(samples().size()))});
+  owner_->gradients_.report(
+      index(), {buffer(true), loss_sum, weight.value_or(static_cast<double>(samples().size()))}, omitted_);
   buffer_.reset();
   reported_ = true;
   owner_->announce_slice();
 }
 
-std::span<slice> training_step::slices() {
+bool slice_range::iterator::operator==(const iterator& other) const {
+  if ((ends_ == nullptr) == (other.ends_ == nullptr)) {
+    return at_ == other.at_;
+  }
+  const auto& [position, end] = ends_ == nullptr ? std::pair{at_, other} : std::pair{other.at_, *this};
+  return position >= end.at_ && !end.ends_->has_slice_at(position);
+}
+
+slice_range training_step::slices() {
   owner_->announce_slice();
-  return slices_;
+  return {slices_, *owner_};
+}
+
+const std::string& training_step::shared() const {
+  return owner_->sharing_;
 }
 
 std::span<const float> training_step::weights() const {

@@ -15,6 +15,7 @@
 #include <algorithm>
 #include <atomic>
 #include <limits>
+#include <mutex>
 
 namespace troupe {
 namespace {
@@ -73,7 +74,26 @@ message<proto::Tally> measure(std::int64_t samples, std::int64_t batch, const sh
 
 }  // namespace
 
-struct training::client {
+struct training::client : std::enable_shared_from_this<client> {
+  /// The runs of one node. A newcomer takes up the program where one run has admitted it, so each of the
+  /// others has to admit it at its next step.
+  struct run_list {
+    std::mutex mutex;
+    std::vector<client*> runs;
+
+    [[nodiscard]] static std::shared_ptr<run_list> of(node& home) {
+      static const node_local<std::shared_ptr<run_list>> lists;
+      const node_lock lock{home};
+      std::shared_ptr<run_list>& own = lists.on(home);
+      return own ? own : own = std::make_shared<run_list>();
+    }
+
+    [[nodiscard]] bool has_waiting_run() {
+      const std::lock_guard guard{mutex};
+      return std::ranges::any_of(runs, [](const client* run) { return !run->state.is_admitted(); });
+    }
+  };
+
   enum class phase : std::uint8_t { idle, waiting, failed };
 
   client(std::shared_ptr<node> owner, trainer_actor started, training_state::setup given,
@@ -88,6 +108,17 @@ struct training::client {
                                    watched->describe(status, here.now());
                                  })} {
     meter->resumed(state.progress(), home->now());
+    state.close_step = [this] { close_step(); };
+    const std::lock_guard guard{siblings->mutex};
+    siblings->runs.push_back(this);
+  }
+
+  client(const client&) = delete;
+  client& operator=(const client&) = delete;
+
+  ~client() {
+    const std::lock_guard guard{siblings->mutex};
+    std::erase(siblings->runs, this);
   }
 
   std::shared_ptr<node> home;
@@ -97,7 +128,11 @@ struct training::client {
   std::shared_ptr<step_meter> meter;
   std::shared_ptr<void> source;
   std::atomic<phase> now = phase::idle;
-  bool alone = false;  ///< A member was lost, so the others have no part in an evaluation.
+  bool alone = false;       ///< A member was lost, so the others have no part in an evaluation.
+  bool is_metered = false;  ///< The meter knows that the open step's slices have ended.
+  std::optional<error> closing_failure;
+  std::shared_ptr<run_list> siblings = run_list::of(*home);
+  std::vector<std::uint64_t> admissions;  ///< The newcomers of the other runs, under the list's mutex.
 
   void check_idle() const {
     if (now != phase::idle) {
@@ -128,33 +163,81 @@ struct training::client {
         });
   }
 
-  /// The first half of `next`.
-  static future<void> apply_step(const std::shared_ptr<client>& self) {
-    self->check_idle();
-    if (!self->state.has_open_step()) {
-      self->state.begin();
-      self->meter->resumed(self->state.progress(), self->home->now());
-      return ready_future();
+  void end_computing() {
+    if (!std::exchange(is_metered, true)) {
+      record("compute", meter->pushed(state.samples_in_step(), home->now()), state.progress().steps);
     }
-    message<proto::TakeStep> push = self->state.finish_step();
-    const std::int64_t step = self->state.progress().steps;
-    self->record("compute", self->meter->pushed(self->state.samples_in_step(), self->home->now()), step);
-    if (!self->state.is_adding()) {
-      return send_step(self, std::move(push), step);
-    }
-    self->now = phase::waiting;
-    return self->state.once_added(std::move(push)).then([self, step](auto whole) {
-      return send_step(self, std::move(whole), step);
+  }
+
+  /// Asks until the state is content with the answer.
+  static future<void> insist(const std::shared_ptr<client>& self,
+                             message<proto::TakeStep> (training_state::*make)()) {
+    return ask(self, (self->state.*make)(), [make](client& own, const message<proto::StepTaken>& taken) {
+      return own.state.take(taken) == training_state::turn::ask_again ? insist(own.shared_from_this(), make)
+                                                                      : ready_future();
     });
   }
 
-  static future<void> send_step(const std::shared_ptr<client>& self, message<proto::TakeStep> push,
-                                std::int64_t step) {
-    return ask(self, std::move(push), [step](client& own, const message<proto::StepTaken>& taken) {
-      own.alone = false;
-      own.state.applied(taken);
-      own.record("wait", own.meter->resumed(own.state.progress(), own.home->now()), step);
-    });
+  /// At the end of a step's slices. Its failure is left for `next`, where a loop expects one.
+  void close_step() {
+    if (now == phase::idle) {
+      end_computing();
+      if (const result<void> closed =
+              insist(shared_from_this(), &training_state::closing_request).get_result();
+          !closed) {
+        closing_failure = closed.failure();
+      }
+    }
+  }
+
+  void hear_of_admissions() {
+    const std::lock_guard guard{siblings->mutex};
+    state.expect(std::exchange(admissions, {}));
+  }
+
+  void tell_of_admissions() {
+    if (const std::vector<std::uint64_t> newcomers = state.take_admitted(); !newcomers.empty()) {
+      const std::lock_guard guard{siblings->mutex};
+      for (client* other : siblings->runs) {
+        if (other != this) {
+          other->admissions.insert(other->admissions.end(), newcomers.begin(), newcomers.end());
+        }
+      }
+    }
+  }
+
+  /// The first half of `next`.
+  static future<void> apply_step(const std::shared_ptr<client>& self) {
+    if (const std::optional<error> failure = std::exchange(self->closing_failure, std::nullopt)) {
+      throw error{*failure};
+    }
+    self->check_idle();
+    training_state& state = self->state;
+    const auto resume = [self, step = state.progress().steps] {
+      self->alone = false;
+      self->tell_of_admissions();
+      const step_meter::stretch waited = self->meter->resumed(self->state.progress(), self->home->now());
+      std::exchange(self->is_metered, false) ? self->record("wait", waited, step) : void();
+    };
+    if (!state.has_open_step()) {
+      state.begin();
+      const auto join = [](client& own, const message<proto::StepTaken>& taken) {
+        std::ignore = own.state.take(taken);
+      };
+      return (state.is_admitted() ? ready_future() : ask(self, message<proto::TakeStep>{}, join))
+          .then(resume);
+    }
+    self->hear_of_admissions();
+    state.finish_step();
+    self->end_computing();
+    if (!state.gradients().is_adding()) {
+      return insist(self, &training_state::applying_request).then(resume);
+    }
+    self->now = phase::waiting;
+    return state.gradients()
+        .once_added()
+        .then([self] { return insist(self, &training_state::applying_request); })
+        .then(resume);
   }
 };
 
@@ -182,17 +265,16 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
       }
       return made;
     };
-    training_state::setup setup{.plan = plan,
-                                .layout = layout,
-                                .operators = devices.operators(),
-                                .carrier = carrier,
-                                .stream = options.stream,
-                                .weights = allocate(true),
-                                .rank = home.rank(),
-                                .snapshot_interval = options.snapshot_interval,
-                                .now = [kept] { return kept->now(); },
-                                .save_state = options.save_state,
-                                .load_state = options.load_state};
+    training_state::setup setup{{.layout = layout,
+                                 .carrier = carrier,
+                                 .stream = options.stream,
+                                 .weights = allocate(true),
+                                 .rank = home.rank()},
+                                plan,
+                                devices.operators()};
+    setup.now = [kept] { return kept->now(); };
+    setup.save_state = options.save_state;
+    setup.load_state = options.load_state;
     for (const parameter& given : parameters) {
       carrier.copy(given.initial, layout.part(setup.weights, given.name).writable());
     }
@@ -212,7 +294,10 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
 
     const trainer_actor trainer = spawn_trainer(
         home, {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
-               checkpoints, setup.weights, director});
+               checkpoints, setup.weights, director, client::run_list::of(home)->has_waiting_run()});
+    setup.send_early = [kept, trainer](message<proto::TakeStep> push) {
+      send(*kept, trainer, std::move(push));
+    };
     return call_async(home, trainer, message<proto::StartTraining>{}, no_time_limit)
         .then_result([kept, trainer,
                       setup = std::move(setup)](const result<message<proto::StepTaken>>& started) mutable {
@@ -220,7 +305,7 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
             end_run(*kept, trainer, started.failure());
             throw started.failure().during("starting to train");
           }
-          const proto::Assignment& part = started.value().body.assignment();
+          const proto::Assignment& part = started.value().body.assignments(0);
           setup.plan.set_slices(part.service().slices());
           if (const int trainers = part.service().trainers();
               part.trainer() == 0 && trainers > setup.plan.slices()) {
@@ -242,7 +327,7 @@ training::~training() {
   const bool threw = std::uncaught_exceptions() > 0;
   end_run(
       *client_->home, client_->trainer,
-      reached.steps == reached.total_steps
+      reached.steps == reached.total_steps && client_->state.is_admitted()
           ? result<void>{}
           : make_error(threw ? errc::exception : errc::cancelled,
                        "the trainer on rank {} has gone: its loop {} after {} of {} steps",
@@ -285,7 +370,7 @@ future<std::vector<double>> training::start_evaluation(std::int64_t samples, std
     refuse("cannot evaluate {} samples in slices of {}", samples, batch);
   }
   const std::int64_t slices = samples == 0 ? 0 : ((samples - 1) / batch) + 1;
-  const bool was_alone = client_->alone;
+  const bool was_alone = client_->alone || client_->state.is_repeating();
   message<proto::Tally> tally = measure(
       samples, batch, was_alone ? share{slices, 1, 0} : share{slices, trainers(), trainer()}, metrics);
   if (was_alone) {

@@ -1,35 +1,33 @@
 #pragma once
 
-#include <troupe/actors/devices/client/gpu_reducer.hpp>
-#include <troupe/actors/parameters/shard/exchange.hpp>
-#include <troupe/actors/training/loop/partial_sums.hpp>
+#include <troupe/actors/training/loop/push_builder.hpp>
 #include <troupe/actors/training/loop/schedule.hpp>
-#include <troupe/actors/training/trainer/snapshot_pace.hpp>
+#include <troupe/actors/training/loop/slice_book.hpp>
 #include <troupe/actors/training/training.hpp>
 
 #include <optional>
 
 namespace troupe {
 
-/// A training loop's side of a run, with no actor in it: it hands out slices, and turns their reports into a
-/// push.
+/// A training loop's side of a run, with no actor in it: it hands out steps and slices, says what to ask of
+/// the trainer, and takes the answers.
 class training_state {
 public:
-  struct setup {
+  struct setup : push_builder::setup {
     proto::TrainingPlan plan;  ///< With the number of slices filled in.
-    catalog layout;
     operator_registry operators;
-    array_copier carrier;
-    std::uint64_t stream;
-    array weights;  ///< Others write them, between `finish_step` and `applied`.
-    int rank;
-    duration snapshot_interval;
     std::function<time_point()> now;
     /// Tells the director of a step and a slice, or -1, before the loop computes it.
     std::function<future<void>(std::int64_t, std::int64_t)> announce;
-    std::function<array()> allocate_gradients;
+    std::function<void(message<proto::TakeStep>)> send_early;
     std::function<std::string()> save_state;
     std::function<void(std::string_view)> load_state;
+  };
+
+  /// What the loop does after an answer.
+  enum class turn : std::uint8_t {
+    ask_again,  ///< Makes the same request in the new generation.
+    go_on,
   };
 
   /// `started` has the first assignment.
@@ -38,85 +36,115 @@ public:
   training_state(const training_state&) = delete;
   training_state& operator=(const training_state&) = delete;
 
-  /// Gives the user their state back, if that is due, and opens the next step. Null at the end.
+  /// Makes `closing_request`s until `take` says to go on, if the thread may block.
+  std::function<void()> close_step;
+
+  /// Gives the user their state back, if that is due, and opens the next step, or slices that are left. Null
+  /// at the end.
   [[nodiscard]] training_step* open_step();
-  [[nodiscard]] bool has_open_step() const noexcept { return open_; }
-
-  /// Closes the open step. Its gradients are lent to the push until `applied`. Throws, and leaves the step
-  /// open, if a slice has not been reported.
-  [[nodiscard]] message<proto::TakeStep> finish_step();
-  void applied(const message<proto::StepTaken>& taken);
-
-  /// Whether a GPU may still be adding this step's slices, as it may under a loop that cannot block. The push
-  /// must then wait for `once_added`, which gives it an objection if an addition has failed.
-  [[nodiscard]] bool is_adding() const noexcept { return adding_; }
-  [[nodiscard]] future<message<proto::TakeStep>> once_added(message<proto::TakeStep> push);
+  [[nodiscard]] bool has_open_step() const noexcept { return is_open_; }
+  [[nodiscard]] bool is_admitted() const noexcept { return trainer_ >= 0; }
+  /// Whether the open step has only slices that another trainer has left.
+  [[nodiscard]] bool is_repeating() const noexcept { return seal_.has_value(); }
 
   /// For a call of `next` that has no step to apply.
   void begin();
-  void interrupt() noexcept { interrupted_ = true; }
-  [[nodiscard]] bool interrupted() const noexcept { return interrupted_; }
-  [[nodiscard]] int trainer() const noexcept { return trainer_; }
-  [[nodiscard]] int trainers() const noexcept { return trainers_; }
+  /// For one that has. Throws, and leaves the step open, if a slice has not been reported.
+  void finish_step();
+
+  /// The gradients are lent to these until they are answered.
+  [[nodiscard]] message<proto::TakeStep> closing_request();
+  [[nodiscard]] message<proto::TakeStep> applying_request();
+  [[nodiscard]] turn take(const message<proto::StepTaken>& taken);
+
+  /// The newcomers that this run has admitted since the last call.
+  [[nodiscard]] std::vector<std::uint64_t> take_admitted() { return std::exchange(admitted_, {}); }
+  /// Makes the next step end in a meeting that admits them, unless they have been trainers here.
+  void expect(std::span<const std::uint64_t> nodes);
+
+  void interrupt() noexcept { is_interrupted_ = true; }
+  [[nodiscard]] bool interrupted() const noexcept { return is_interrupted_; }
+  /// A newcomer that waits counts as the next.
+  [[nodiscard]] int trainer() const noexcept { return is_admitted() ? trainer_ : trainers_; }
+  [[nodiscard]] int trainers() const noexcept { return trainers_ + (is_admitted() ? 0 : 1); }
 
   [[nodiscard]] std::vector<slice_plan> slices_for(std::int64_t step) const {
-    return schedule_.slices_for(step, trainer_, trainers_);
+    return schedule_.slices_for(step, book_.slices_in(step));
   }
 
   /// This trainer's, in the step that was opened last.
   [[nodiscard]] std::int64_t samples_in_step() const;
 
   [[nodiscard]] const setup& given() const noexcept { return setup_; }
+  [[nodiscard]] push_builder& gradients() noexcept { return gradients_; }
   [[nodiscard]] const training_progress& progress() const noexcept { return progress_; }
   [[nodiscard]] const std::vector<saved_checkpoint>& checkpoints() const noexcept { return checkpoints_; }
   [[nodiscard]] const std::string& shared() const noexcept { return shared_; }
 
 private:
   friend class slice;
+  friend class slice_range;
   friend class training_step;
 
-  /// Until the loop's own kernels have finished.
-  void wait_for_stream() const;
-  void go_to(const message<proto::StepTaken>& taken);
+  /// What the first call of `next` for a step has fixed.
+  struct seal {
+    std::vector<group_settings> changes;
+    std::optional<array> state;
+    bool meets = false;
+    std::vector<std::uint64_t> expected;
+    std::optional<proto::Outcome> outcome;  // Without sync: that of the trainer's own slices.
+  };
+
+  void take(const proto::Assignment& part);
+  void restart(const message<proto::StepTaken>& taken);
+  void add_slices(const std::vector<int>& indices);
+  [[nodiscard]] bool has_slice_at(const slice* position);
+  [[nodiscard]] message<proto::TakeStep> request_from(exchange push) const;
+  [[nodiscard]] bool is_sync() const noexcept { return mode_.is_sync(); }
   void announce_slice();
   void note(const proto::Outcome& outcome);
-  void object(std::int64_t index, const std::string& fault);
-  void add_rows(std::int64_t index, const std::string& table, std::span<const std::uint64_t> keys,
-                const array_view& gradients);
+  void send_early(std::int64_t index, const array& buffer, int parameter);
   void adjust(group_settings changes);
   void share(std::string bytes);
-  [[nodiscard]] std::set<int> omitted_in_step() const;
-  void add(const array& term, const array& total);
-  void report(std::int64_t index, partial_sums::partial leaf);
-  [[nodiscard]] std::optional<std::string> find_fault(const partial_sums::partial& leaf) const;
+  [[nodiscard]] std::optional<array> state_if_due(bool meets);
 
   setup setup_;
   schedule schedule_;
-  std::optional<gpu_reducer> reducer_;
-  partial_sums sums_;
-  buffer_pool row_buffers_;
+  consistency mode_;
+  push_builder gradients_{setup_};
+  slice_book book_;
   training_progress progress_;
   training_step step_{*this};
-  bool open_ = false;
   std::vector<saved_checkpoint> checkpoints_;
+  std::vector<saved_checkpoint> unreported_;  // Until the next step is opened.
   std::string shared_;
   std::optional<array> stored_state_;  // For the user to load.
   std::optional<array> first_state_;   // What they had before step 0.
+  time_point state_due_;
+  std::set<std::uint64_t> known_trainers_;  // It grows only at meetings, so all trainers agree on it.
+  std::vector<std::uint64_t> admitted_;
+  std::vector<std::uint64_t> expected_;
 
   // Of this generation.
-  int trainer_ = 0;
+  std::int64_t generation_ = 0;
+  int trainer_ = -1;
   int trainers_ = 0;
+  bool commits_steps_ = false;
+  std::optional<piece_map> far_pieces_;  // If gradients leave early.
   std::int64_t replay_until_ = 0;
-  std::optional<time_point> watched_until_;
-  std::optional<snapshot_pace> pace_;
+  std::int64_t watched_until_ = 0;
+  std::int64_t meeting_ = 0;
 
   // Of the open step.
-  bool interrupted_ = false;
-  bool adding_ = false;
+  bool is_open_ = false;
+  bool is_closed_ = false;
+  bool is_interrupted_ = false;
+  std::vector<int> streams_;
   std::int64_t announced_ = -1;
-  proto::Push push_;
-  std::vector<row_batch> rows_;
   std::vector<group_settings> changes_;
+  std::string sharing_;
+  bool has_news_to_share_ = false;  // The holders do not have those bytes.
+  std::optional<seal> seal_;
 };
 
 }  // namespace troupe

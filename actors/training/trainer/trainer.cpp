@@ -1,10 +1,10 @@
-#include <troupe/actors/recovery/image.hpp>
+#include <troupe/actors/checkpoints/format/manifest.hpp>
 #include <troupe/actors/training/loop/plan.hpp>
 #include <troupe/actors/training/trainer/enrolment.hpp>
-#include <troupe/actors/training/trainer/step_saver.hpp>
+#include <troupe/actors/training/trainer/step_sender.hpp>
+#include <troupe/actors/training/trainer/stored_outcome.hpp>
 #include <troupe/actors/training/trainer/trainer.hpp>
 #include <troupe/messages/schemas/failure.hpp>
-#include <troupe/runtime/links/data_plane.hpp>
 
 #include <functional>
 #include <optional>
@@ -19,90 +19,113 @@ public:
   static constexpr const char* name = "trainer";
 
   trainer_state(actor_context& self, trainer_setup setup)
-      : self_{self}, setup_{std::move(setup)}, total_steps_{schedule{setup_.plan}.steps()} {
-    report_.set_node(self_.node().id());
-    report_.set_handled(-1);
-  }
+      : self_{self},
+        setup_{std::move(setup)},
+        total_steps_{schedule{setup_.plan}.steps()},
+        sender_{self, setup_.weights, [this] { go_on(); }} {}
 
   interface::behavior_type make_behavior() {
-    return {[this](const message<proto::StartTraining>&) {
-              start(step_call{self_});
-              return later<proto::StepTaken>;
-            },
-            [this](message<proto::TakeStep>& step) {
-              take_step(std::move(step), step_call{self_});
-              return later<proto::StepTaken>;
-            },
-            [this](const message<proto::ReadRows>& asked) {
-              read_rows(asked, deferred<proto::RowsRead>{self_});
-              return later<proto::RowsRead>;
-            },
-            [this](message<proto::Tally>& own) {
-              evaluate(std::move(own), deferred<proto::Tallied>{self_});
-              return later<proto::Tallied>;
-            },
-            [this](const message<proto::Fetch>& asked) {
-              const range wanted{asked.body.first(), asked.body.end()};
-              const array part =
-                  array_copier{self_}.copy_of(wanted.of(setup_.weights, {0, setup_.weights.size()}));
-              return image{.pieces = {{wanted.first, {part}}}}.pack();
-            },
-            [this](const message<proto::Hurry>&) { hurry_ = true; },
-            [this](const message<proto::EndTraining>& end) {
-              tell_end(end.body);
-              last_call_.emplace(self_);
-              quit_if_done();
-              return later<>;
-            }};
+    return {
+        [this](const message<proto::StartTraining>&) {
+          start(step_call{self_});
+          return later<proto::StepTaken>;
+        },
+        [this](message<proto::TakeStep>& step) {
+          take_step(std::move(step), step_call{self_});
+          return later<proto::StepTaken>;
+        },
+        [this](const message<proto::ReadRows>& asked) {
+          read_rows(asked, deferred<proto::RowsRead>{self_});
+          return later<proto::RowsRead>;
+        },
+        [this](message<proto::Tally>& own) {
+          evaluate(std::move(own), deferred<proto::Tallied>{self_});
+          return later<proto::Tallied>;
+        },
+        [this](const message<proto::Fetch>& asked) {
+          const range wanted{asked.body.first(), asked.body.end()};
+          return message<proto::Fetched>{
+              {}, {array_copier{self_}.copy_of(wanted.of(setup_.weights, {0, setup_.weights.size()}))}};
+        },
+        [this](const message<proto::Pause>& order) {
+          is_paused_ = true;
+          order.body.halts() ? sender_.halt() : void();
+          message<proto::Paused> paused;
+          paused.body.set_steps(steps_);
+          return paused;
+        },
+        [this](message<proto::Assignment>& part) { take(std::move(part)); },
+        [this](const message<proto::CallMeeting>& order) {
+          meeting_ = order.body.steps();
+          is_paused_ = false;
+          go_on();
+        },
+        [this](const message<proto::AskState>&) { return state_; },
+        [this](const message<proto::SavedCheckpoint>& saved) { *news_.body.add_checkpoints() = saved.body; },
+        [this](const message<proto::EndTraining>& end) {
+          tell_end(end.body);
+          last_call_.emplace(self_);
+          quit_if_done();
+          return later<>;
+        }};
   }
 
 private:
   using step_call = deferred<proto::StepTaken>;
 
+  /// The loop's call, which waits for a generation or for a pause to end.
+  struct waiting_call {
+    std::function<void()> go_on;
+    std::function<void(const error&)> fail;
+  };
+
   [[nodiscard]] const director_actor& director() const { return *setup_.director; }
-  [[nodiscard]] std::int64_t generation() const { return report_.generation(); }
 
   void tell_end(proto::EndTraining end) {
-    if (enrolled_) {
+    if (is_enrolled_) {
       end.set_node(self_.node().id());
-      end.set_steps(report_.reached());
       send(self_, director(), message<proto::EndTraining>{std::move(end)});
     }
   }
 
   void quit_if_done() {
-    if (last_call_ && !enrolled_) {
+    if (last_call_ && !is_enrolled_) {
       last_call_->reply();
       self_.quit();
     }
   }
 
-  /// Returns whether the error only means that this generation is over. Else it ends the run.
-  bool take_failure(const error& cause) {
-    disturbed_ = true;
-    if (cause.code() != errc::lost_peer) {
-      proto::EndTraining end;
-      *end.mutable_cause() = to_proto(cause);
-      tell_end(std::move(end));
-    }
-    return cause.code() == errc::lost_peer;
-  }
-
   template <class Reply>
-  std::function<void(const error&)> on_loss(const deferred<Reply>& call, std::function<void()> go_on) {
-    return [this, call, go_on = std::move(go_on)](const error& cause) {
-      take_failure(cause) ? go_on() : call.fail(cause);
-    };
+  void when_ready(const deferred<Reply>& call, std::function<void()> work) {
+    waiting_ = waiting_call{std::move(work), [call](const error& cause) { call.fail(cause); }};
+    go_on();
   }
 
-  std::function<void(const error&)> or_resume(const step_call& call) {
-    return on_loss(call, [this, call] { resume(call); });
+  void go_on() {
+    if (waiting_ && dismissal_) {
+      std::exchange(waiting_, std::nullopt).value().fail(*dismissal_);
+    } else if (waiting_ && sender_.is_ready() && !is_paused_) {
+      std::exchange(waiting_, std::nullopt).value().go_on();
+    }
+  }
+
+  /// An error that is not a loss ends the run.
+  template <class Reply>
+  step_sender::otherwise or_again(const deferred<Reply>& call, std::function<void()> retry) {
+    return {[this, call, retry = std::move(retry)] { when_ready(call, retry); },
+            [this, call](const error& cause) {
+              proto::EndTraining end;
+              *end.mutable_cause() = to_proto(cause);
+              tell_end(std::move(end));
+              call.fail(cause);
+            }};
   }
 
   [[nodiscard]] proto::Enrol enrolment() const {
     proto::Enrol request;
     *request.mutable_trainer() = address_of(self_, own_handle<interface>(self_));
     *request.mutable_plan() = setup_.plan;
+    request.set_is_late(setup_.is_late);
     const array first =
         array_view{setup_.weights}.on_gpu() ? array_copier{self_}.copy_of(setup_.weights) : setup_.weights;
     request.set_first_weights(checksum_of(first.bytes()));
@@ -117,84 +140,177 @@ private:
   void start(const step_call& call) {
     const auto join = [this, call](const director_actor& found) {
       *setup_.director = found;
-      saver_.emplace(self_, shards_, found, [this](std::int64_t failed_in, const error& cause) {
-        std::ignore = failed_in == generation() && take_failure(cause);
-      });
-      const auto dismissed = [this](const auto&... cause) {
-        enrolled_ = false;
-        disturbed_ = true;
-        (dismissal_.emplace(cause), ...);
+      is_enrolled_ = true;
+      enrol(self_, found, enrolment()).then_result(self_, [this](const result<void>& outcome) {
+        is_enrolled_ = false;
+        dismissal_ = outcome ? error{errc::cancelled, "the run has ended"} : outcome.failure();
+        sender_.halt();
+        go_on();
         quit_if_done();
-      };
-      enrolled_ = true;
-      enrol(self_, found, enrolment()).then(self_, dismissed, dismissed);
-      resume(call);
+      });
+      first_call_ = call;
+      when_ready(call, [this, call] { restart(call); });
     };
     find_next_director(self_).then(self_, join, [call](const error& cause) { call.fail(cause); });
   }
 
-  /// Waits for a later generation, and turns to it.
-  template <class Reply>
-  void reassign(const deferred<Reply>& call, std::function<void(const message<proto::Assignment>&)> go_on) {
-    call_async(self_, director(), message<proto::Resume>{report_}, no_time_limit)
+  void take(message<proto::Assignment> part) {
+    proto::Assignment& body = part.body;
+    const std::optional<step_call> first_call = std::exchange(first_call_, std::nullopt);
+    if (body.trainer() < 0) {
+      *news_.body.add_assignments() = body;
+      waiting_.reset();
+      answer(proto::StepTaken::AGAIN, first_call.value());
+      return;
+    }
+    sender_.turn_to(body.service(), body.trainer(), body.safe_steps());
+    is_paused_ = false;
+    meeting_ = body.meeting();
+    calm_from_ = body.calm_from();
+    awaits_step_ = body.awaits_step() && body.trainer() == 0;
+    if (body.restarts()) {
+      restart_meets_ = body.meets_first() || body.step() == total_steps_;
+      steps_ = body.step();
+      state_ = {{}, part.arrays};
+      state_.body.set_steps(steps_);
+      state_.body.set_shared(body.shared());
+      news_.body.clear_assignments();
+      news_.arrays = part.arrays;
+    }
+    body.set_is_far(sender_.shards().is_far());
+    body.mutable_service()->clear_catalog();
+    *news_.body.add_assignments() = std::move(body);
+    go_on();
+  }
+
+  void answer(proto::StepTaken::Kind kind, const step_call& call) {
+    news_.body.set_kind(kind);
+    news_.body.set_meeting(meeting_);
+    call.reply(std::exchange(news_, {}));
+  }
+
+  void restart(const step_call& call) {
+    const auto pulled = [this, call](const message<proto::Exchanged>&) {
+      const auto give = [this, call] {
+        restart_meets_.reset();
+        answer(proto::StepTaken::RESTARTED, call);
+      };
+      restart_meets_.value() ? meet({}, call, give) : give();
+    };
+    sender_.pull_weights({}, pulled, or_again(call, [this, call] { restart(call); }));
+  }
+
+  /// Calls `done` when the meeting is over, unless the run has gone back meanwhile.
+  void meet(const proto::TakeStep& step, const step_call& call, const std::function<void()>& done) {
+    message<proto::Meet> request;
+    request.body.set_node(self_.node().id());
+    request.body.set_steps(step.has_push() ? step.push().number() : steps_);
+    *request.body.mutable_expected() = step.expected();
+    const std::uint64_t service = sender_.shards().service().body.generation().service();
+    call_async(self_, director(), std::move(request), no_time_limit)
         .then(
             self_,
-            [this, go_on = std::move(go_on)](const message<proto::Assignment>& part) {
-              report_.set_generation(part.body.service().generation());
-              shards_->move_to({part.body.service()}, part.body.trainer());
-              saver_.value().use_folder(part.body.folder());
-              go_on(part);
+            [this, call, done, service,
+             is_last = (step.has_push() ? step.push().number() : steps_) == total_steps_] {
+              const auto conclude = [this, call, done, service] {
+                service == sender_.shards().service().body.generation().service() ? done() : restart(call);
+              };
+              // At the end another trainer's loop may have ended already, and the run with it.
+              is_last&& service == sender_.shards().service().body.generation().service()
+                  ? done()
+                  : when_ready(call, conclude);
             },
             [this, call](const error& cause) { call.fail(dismissal_.value_or(cause)); });
   }
 
-  void resume(const step_call& call) {
-    saver_.value().abandon();
-    reassign(call, [this, call, is_first = generation() == 0](const message<proto::Assignment>& part) {
-      disturbed_ = hurry_ = false;
-      if (!is_first) {  // A shard that was dropped while it wrote the weights goes on with that if it wakes.
-        data_plane::of(self_).segments().renew(setup_.weights.bytes());
-      }
-      message<proto::StepTaken> taken{{}, part.arrays};
-      *taken.body.mutable_assignment() = part.body;
-      *taken.body.mutable_checkpoints() = part.body.checkpoints();
-      fetch_weights({}).then(
-          self_,
-          [this, call, taken](const message<proto::Exchanged>& answer) {
-            take_weights(answer);
-            // A trainer that ended at once, or pushed under async, would disturb those who are still
-            // fetching.
-            tally({{}, {array::zeros({element_type::float64, {0, 0}})}})
-                .then(
-                    self_,
-                    [this, call, taken](const auto&) {
-                      conclude(taken.body.assignment().service().first_step(), taken, call);
-                    },
-                    or_resume(call));
+  [[nodiscard]] bool is_current(const proto::TakeStep& step) const {
+    return step.generation() == sender_.shards().generation();
+  }
+
+  [[nodiscard]] static exchange request_in(message<proto::TakeStep> step) {
+    message<proto::Exchange> packed{{}, std::move(step.arrays)};
+    packed.body.mutable_push()->Swap(step.body.mutable_push());
+    return exchange::from(std::move(packed));
+  }
+
+  void take_step(message<proto::TakeStep> step, const step_call& call) {
+    if (step.body.push().stage() == proto::Push::EARLY) {
+      sender_.is_ready() && is_current(step.body) ? sender_.push_early(request_in(std::move(step))) : void();
+      call.reply(message<proto::StepTaken>{});
+      return;
+    }
+    if (!step.body.has_push()) {
+      message<proto::Ready> notice;
+      notice.body.set_node(self_.node().id());
+      send(self_, director(), std::move(notice));
+    }
+    when_ready(call, [this, step = std::move(step), call]() mutable { push(std::move(step), call); });
+  }
+
+  void push(message<proto::TakeStep> step, const step_call& call) {
+    const bool only_closes = step.body.push().stage() == proto::Push::CLOSING;
+    if (restart_meets_ && only_closes) {  // The loop may still read the weights.
+      message<proto::StepTaken> later;
+      later.body.set_kind(proto::StepTaken::INTERRUPTED);
+      call.reply(std::move(later));
+      return;
+    }
+    if (restart_meets_ || !is_current(step.body)) {
+      restart_meets_ ? restart(call) : answer(proto::StepTaken::AGAIN, call);
+      return;
+    }
+    // After an interruption there is a later generation, so only the stage and the generation are looked at.
+    message<proto::TakeStep> outline;
+    outline.body.set_generation(step.body.generation());
+    outline.body.mutable_push()->set_stage(step.body.push().stage());
+    outline.body.mutable_push()->set_number(step.body.push().number());
+    outline.body.set_ends_step(step.body.ends_step());
+    outline.body.set_meets(step.body.meets());
+    *outline.body.mutable_expected() = step.body.expected();
+    if (step.body.has_state()) {
+      outline.arrays = {step.arrays.back()};
+    }
+    const step_sender::otherwise rest = or_again(call, [this, outline, call] { push(outline, call); });
+    if (only_closes) {
+      sender_.close(
+          request_in(std::move(step)),
+          [this, call](const message<proto::Exchanged>& votes) {
+            news_.body.set_shared(votes.body.shared());
+            answer(proto::StepTaken::SAFE, call);
           },
-          or_resume(call));
-    });
-  }
-
-  future<message<proto::Exchanged>> fetch_weights(exchange request) {
-    if (const int parameters = shards_->contents()->parameters(); parameters > 0) {
-      request.body.mutable_pull()->add_spans()->set_end(parameters);
-      request.body.mutable_pull()->set_in_place(true);
-      request.targets = {setup_.weights};
-    }
-    return shards_->send(std::move(request));
-  }
-
-  void take_weights(const message<proto::Exchanged>& answer) const {
-    if (!answer.arrays.empty() && answer.arrays.front().bytes().data() != setup_.weights.bytes().data()) {
-      array_view{answer.arrays.front()}.copy_to(setup_.weights.writable());
+          rest);
+    } else {
+      sender_.apply(
+          request_in(std::move(step)),
+          [this, outline, call](const message<proto::Exchanged>& applied) {
+            on_applied(outline, applied.body, call);
+          },
+          rest);
     }
   }
 
-  future<message<proto::Tallied>> tally(message<proto::Tally> own) {
-    own.body.set_trainer(shards_->trainer());
-    own.body.set_service(shards_->service().body.id());
-    return call_async(self_, shards_->members().front().actor, std::move(own));
+  void on_applied(const message<proto::TakeStep>& step, const proto::Exchanged& applied,
+                  const step_call& call) {
+    if (std::exchange(awaits_step_, false)) {
+      send(self_, director(), message<proto::FirstStepApplied>{});
+    }
+    if (step.body.ends_step() && !step.arrays.empty()) {
+      state_ = {{}, {step.arrays.front(), store_outcome(applied.outcome())}};
+      state_.body.set_steps(step.body.push().number());
+      state_.body.set_shared(applied.shared());
+    }
+    const auto give = [this, call, outcome = applied.outcome(), shared = applied.shared(),
+                       steps = step.body.ends_step() ? step.body.push().number() : steps_] {
+      if (restart_meets_) {
+        restart(call);
+        return;
+      }
+      steps_ = steps;
+      *news_.body.mutable_outcome() = outcome;
+      news_.body.set_shared(shared);
+      answer(proto::StepTaken::APPLIED, call);
+    };
+    step.body.ends_step() && step.body.meets() ? meet(step.body, call, give) : when_ready(call, give);
   }
 
   void evaluate(message<proto::Tally> own, const deferred<proto::Tallied>& call) {
@@ -203,115 +319,57 @@ private:
       none.body.set_interrupted(true);
       call.reply(std::move(none));
     };
-    if (disturbed_) {
+    const shard_set& shards = sender_.shards();
+    if (!sender_.is_ready() || !news_.body.assignments().empty() || steps_ < calm_from_) {
       give_up();
       return;
     }
-    tally(std::move(own))
+    own.body.set_trainer(shards.trainer());
+    *own.body.mutable_generation() = shards.service().body.generation();
+    call_async(self_, shards.members().front().actor, std::move(own))
         .then(
             self_, [call](message<proto::Tallied> sums) { call.reply(std::move(sums)); },
-            on_loss(call, give_up));
+            [give_up, fail = or_again(call, nullptr).on_failure](const error& cause) {
+              cause.code() == errc::lost_peer ? give_up() : fail(cause);
+            });
   }
 
   void read_rows(const message<proto::ReadRows>& asked, const deferred<proto::RowsRead>& call) {
-    if (disturbed_ && !finished_) {
+    if (!sender_.shards().is_described()) {  // A newcomer before its first step.
       call.reply(message<proto::RowsRead>{});
       return;
     }
-    const auto again = [this, asked, call] {
-      // The last step has a snapshot of its own, so after it every generation has the same rows.
-      finished_ ? reassign(call, [this, asked, call](const auto&) { read_rows(asked, call); })
-                : read_rows(asked, call);
-    };
-    exchange request{.keys = asked.arrays.at(0)};
-    request.body.mutable_pull()->set_table(asked.body.table());
-    shards_->send(std::move(request))
-        .then(
-            self_, [call](const message<proto::Exchanged>& rows) { call.reply({{}, rows.arrays}); },
-            on_loss(call, again));
-  }
-
-  void take_step(message<proto::TakeStep> step, const step_call& call) {
-    const std::int64_t steps = step.body.push().id();
-    report_.set_handled(shards_->trainer() > 0 ? -1 : steps - (step.body.interrupted() ? 1 : 0));
-    if (!step.body.save() && !step.body.snapshot()) {
-      push(std::move(step), call);
-      return;
-    }
-    saver_.value().when_free(step.body.save(), steps == total_steps_, [this, step, call]() mutable {
-      if (!disturbed_) {
-        saver_.value().start(step.body, step.arrays.back());
+    when_ready(call, [this, asked, call] {
+      if (restart_meets_) {
+        call.reply(message<proto::RowsRead>{});
+        return;
       }
-      step.arrays.pop_back();
-      push(std::move(step), call);
-    });
-  }
-
-  void push(message<proto::TakeStep> step, const step_call& call) {
-    if (disturbed_) {
-      resume(call);
-      return;
-    }
-    const std::int64_t steps = step.body.push().id();
-    for (const array& lent : step.arrays) {  // A lost shard may have been left with a buffer of gradients.
-      array_view{lent}.on_gpu() ? void() : data_plane::of(self_).segments().renew_if_retired(lent.bytes());
-    }
-    message<proto::Exchange> packed{{}, std::move(step.arrays)};
-    packed.body.mutable_push()->Swap(step.body.mutable_push());
-    const auto applied = [this, call, steps](const message<proto::Exchanged>& answer) {
-      take_weights(answer);
-      saver_.value().finish(steps, answer.body.outcome());
-      if (shards_->trainer() == 0 && steps == shards_->service().body.first_step() + 1) {
-        message<proto::FirstStepApplied> notice;
-        notice.body.set_generation(generation());
-        send(self_, director(), std::move(notice));
-      }
-      message<proto::StepTaken> taken;
-      *taken.body.mutable_outcome() = answer.body.outcome();
-      taken.body.set_next_meeting(answer.body.next_meeting());
-      taken.body.set_hurry(hurry_);
-      taken.body.set_shared(answer.body.shared());
-      conclude(steps, std::move(taken), call);
-    };
-    fetch_weights(exchange::from(std::move(packed))).then(self_, applied, or_resume(call));
-  }
-
-  /// Gives the loop the weights after that many steps. After the last, it first waits for all to have them.
-  void conclude(std::int64_t steps, message<proto::StepTaken> taken, const step_call& call) {
-    if (steps < total_steps_) {
-      report_.set_reached(steps);
-      saver_.value().report(taken.body);
-      call.reply(std::move(taken));
-      return;
-    }
-    const auto finished = [this, taken, call]() mutable {
-      finished_ = true;
-      saver_.value().report(taken.body);
-      call.reply(std::move(taken));
-    };
-    saver_.value().when_free(true, true, [this, finished, call] {
-      message<proto::Finish> request;
-      request.body.set_node(self_.node().id());
-      request.body.set_generation(generation());
-      if (disturbed_) {
-        resume(call);
-      } else {
-        call_async(self_, director(), request, no_time_limit).then(self_, finished, or_resume(call));
-      }
+      exchange request{.keys = asked.arrays.at(0)};
+      request.body.mutable_pull()->set_table(asked.body.table());
+      sender_.send(
+          std::move(request),
+          [call](const message<proto::Exchanged>& rows) { call.reply({{}, rows.arrays}); },
+          or_again(call, [this, asked, call] { read_rows(asked, call); }));
     });
   }
 
   actor_context& self_;
   trainer_setup setup_;
   std::int64_t total_steps_;
-  std::shared_ptr<shard_set> shards_ =
-      std::make_shared<shard_set>(self_, std::vector<shard_set::member>{}, 0, 0);
-  std::optional<step_saver> saver_;
-  proto::Resume report_;
-  bool enrolled_ = false;
-  bool disturbed_ = false;  // This generation is over, or soon will be.
-  bool finished_ = false;
-  bool hurry_ = false;
+  step_sender sender_;
+  std::optional<step_call> first_call_;  // Until there is an assignment.
+  std::optional<waiting_call> waiting_;
+  bool is_paused_ = false;
+
+  std::int64_t steps_ = 0;  // That the loop has been told of, or that it restarts from.
+  message<proto::LoopState> state_;
+  message<proto::StepTaken> news_;     // What goes to the loop with the next answer.
+  std::optional<bool> restart_meets_;  // Set while a restart is due: whether it ends in a meeting.
+  std::int64_t meeting_ = 0;
+  std::int64_t calm_from_ = 0;
+  bool awaits_step_ = false;
+
+  bool is_enrolled_ = false;
   std::optional<error> dismissal_;
   std::optional<deferred<>> last_call_;
 };

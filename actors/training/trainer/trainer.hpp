@@ -10,20 +10,25 @@
 namespace troupe {
 
 /// One for each training loop. It takes the loop's pushes to the shards, and keeps the loop's copy of the
-/// weights. After a loss it asks the director where to go on. Any other error ends the run for all, with that
-/// cause.
+/// weights. It answers the director whatever the loop is doing, and passes its assignments on with the loop's
+/// next call. An error that is not a loss ends the run for all, with that cause.
 using trainer_actor = actor<
-    // Once, first. Answered with an assignment, when the weights are those of its step.
+    // Once, first. Answered with an assignment: one to wait, or one whose step the weights are at.
     takes<proto::StartTraining, proto::StepTaken>,
-    // One for each step, with whole gradients. Answered when the weights are those after the step, or those
-    // of a new assignment; and at the end, when every trainer has them and the last checkpoint is written.
+    // Any number of early pushes, perhaps a closing one, and then one with no stage, with whole gradients.
+    // That is answered when the weights are those after the step, and its meeting is over. Each but an early
+    // one is to be made again if the answer says so.
     takes<proto::TakeStep, proto::StepTaken>,
     // Between steps.
     takes<proto::ReadRows, proto::RowsRead>,
     // Between the same two steps on every trainer.
     takes<proto::Tally, proto::Tallied>,
-    // From the shards, for the first weights, and from the director, for a snapshot soon.
-    takes<proto::Fetch, proto::Image>, takes<proto::Hurry>,
+    // From the shards, for the first weights.
+    takes<proto::Fetch, proto::Fetched>,
+    // From the director. A pause is followed by one of the next two, and only a halt by an assignment that is
+    // not the trainer's first.
+    takes<proto::Pause, proto::Paused>, takes<proto::Assignment>, takes<proto::CallMeeting>,
+    takes<proto::AskState, proto::LoopState>, takes<proto::SavedCheckpoint>,
     // Last. Answered when the others need nothing more from this node.
     takes<proto::EndTraining>>;
 
@@ -36,6 +41,7 @@ struct trainer_setup {
   array weights;
   /// The trainer fills it in before it answers StartTraining.
   std::shared_ptr<director_actor> director;
+  bool is_late;  ///< As in proto::Enrol.
 };
 
 [[nodiscard]] trainer_actor spawn_trainer(node& home, trainer_setup setup);

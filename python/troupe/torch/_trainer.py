@@ -67,7 +67,7 @@ class Trainer:
         checkpoints: Checkpoints | None = None,
         checkpoint_every: int = 0,
         min_trainers: int = 0,
-        snapshot_interval: float = 1,
+        copies: int = 2,
         deterministic: bool = True,
     ) -> None:
         """Returns when all members have come.
@@ -106,6 +106,7 @@ class Trainer:
             "switches": self._weights,
         }
         self._has_left = False
+        self._was_loaded = False
         self._determinism = Determinism(deterministic)
 
         device = self._weights.device
@@ -131,7 +132,7 @@ class Trainer:
             save_state=self._save_state,
             load_state=self._load_state,
             min_trainers=min_trainers,
-            snapshot_interval=snapshot_interval,
+            copies=copies,
         )
         self._weights.attach(self._run)
         self._feed: Feed | None = Feed(self._run, Batches(dataset, self._collate), num_workers)
@@ -145,10 +146,10 @@ class Trainer:
         try:
             self._determinism.turn_on()
             while True:
-                finish_kernels(self._weights.device)  # The shards are about to write the weights.
-                step = self._run.next()
+                step = self._next(feed)
                 self._buffers.adopt(self._run.shared)
-                if (progress := self._run.progress).steps > 0:
+                progress = self._run.progress
+                if progress.steps > 0 or progress.is_replay:
                     yield progress
                 if step is None:
                     break
@@ -161,36 +162,50 @@ class Trainer:
             self._determinism.restore()
             self._weights.detach()
 
+    def _next(self, feed: Feed) -> Step | None:
+        """The slices of a trainer that leaves at once may come after this one's have ended."""
+        steps, self._was_loaded = self._run.progress.steps, False
+        while True:
+            finish_kernels(self._weights.device)  # The shards are about to write the weights.
+            step = self._run.next()
+            if not step or not step.is_replay or step.index != steps or self._was_loaded:
+                return step
+            self._compute_slices(step, feed)
+
     def _take(self, step: Step, feed: Feed, *, ends_epoch: bool) -> None:
         if changed := self._buffers.changes():
             raise Error(
                 f"the buffer '{min(changed)}' has changed between two steps, which could not be replayed"
             )
         self._rules.apply_to(step, self._groups)
-        changes = b""
-        with generators_kept(self._weights.device):
-            for part in step.slices:
-                self._report(step, part, feed)
-                left = self._buffers.take_changes()
-                changes = left if part.index == 0 else changes
-        self._weights.check_untouched()
-        # A snapshot is of the state after the step, and is taken before `next` returns.
-        self._buffers.adopt(changes)
-        step.share(changes)
+        self._compute_slices(step, feed)
         if ends_epoch or self._schedule_every == "step":
             self._rules.advance()
 
+    def _compute_slices(self, step: Step, feed: Feed) -> None:
+        with generators_kept(self._weights.device):
+            for part in step.slices:
+                self._report(step, part, feed)
+                changes = self._buffers.take_changes()
+                if part.index == 0:
+                    step.share(changes)
+        self._weights.check_untouched()
+        # The state that is kept is that after the step, and is taken before `next` returns.
+        self._buffers.adopt(step.shared)
+
     def _report(self, step: Step, part: Slice, feed: Feed) -> None:
+        sent: set[str] = set()
+
         def compute_again() -> tuple[float, float]:
             self._buffers.take_changes()
-            return self._compute(part, feed.batch_of(step, part))
+            return self._compute(part, feed.batch_of(step, part), sent)
 
         batch = feed.batch_of(step, part)
-        loss_sum, weight = self._determinism.run(lambda: self._compute(part, batch), compute_again)
+        loss_sum, weight = self._determinism.run(lambda: self._compute(part, batch, sent), compute_again)
         finish_kernels(self._weights.device)
         part.report(loss_sum, weight)
 
-    def _compute(self, part: Slice, batch: Any) -> tuple[float, float]:
+    def _compute(self, part: Slice, batch: Any, sent: set[str]) -> tuple[float, float]:
         """Writes the slice's gradients, and gives the sum of its losses and its weight."""
         seed_generators(part.seed, self._weights.device)
         self._weights.forget_gradients()
@@ -200,7 +215,7 @@ class Trainer:
         if not isinstance(mean, Tensor) or mean.numel() != 1:
             raise Error("the loss function must give a mean as a tensor of one element, or that and a count")
         weight = float(count)
-        differentiate(mean, weight, self._weights.trained, part)
+        differentiate(mean, weight, self._weights.trained, part, sent)
         self._weights.forget_gradients()
         return mean.item() * weight if weight else 0, weight
 
@@ -234,6 +249,11 @@ class Trainer:
                 module.training = mode
 
     @property
+    def step(self) -> int:
+        """The step that `loss` is called for, from 0. For whatever depends on it, such as a loss weight."""
+        return self._run.progress.steps
+
+    @property
     def trainer(self) -> int:
         """This one's number, from 0. It changes when members come or go, so let number 0 log, not rank 0."""
         return self._run.trainer
@@ -254,6 +274,7 @@ class Trainer:
         return pack({name: part.state_dict() for name, part in self._stateful.items()})
 
     def _load_state(self, data: bytes) -> None:
+        self._was_loaded = True
         state = unpack(data)
         for name, part in self._stateful.items():
             part.load_state_dict(state.get(name, {}))

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <troupe/actors/parameters/shard/replicator.hpp>
+#include <troupe/actors/parameters/shard/step_table.hpp>
+
+namespace troupe {
+
+/// A shard of a service that commits steps: it carries out what its step table allows. It outlives
+/// generations, with the sums of the step under way. All but the first two functions need the holder to be
+/// idle.
+class step_protocol {
+public:
+  explicit step_protocol(piece_holder& holder) : holder_{holder} {}
+
+  /// Throws to refuse.
+  void take(held_request arrived);
+  [[nodiscard]] const step_table& table() const noexcept { return table_; }
+
+  /// An owner's sums, which may be lent.
+  void take(std::vector<piece_update> sums);
+
+  /// Starts the next thing that is due, and returns whether there was one.
+  bool advance(replicator& followers);
+  void dismiss(const error& cause);
+  void describe(proto::Holdings& holdings) const;
+
+  /// A generation starts with these two. The first applies the last step to the pieces that still lack it.
+  void catch_up(std::int64_t steps, std::function<void()> done);
+  void resume(const proto::Resume& order);
+
+private:
+  [[nodiscard]] std::vector<piece_update> plan(const proto::Record& record) const;
+  void sum(const std::vector<int>& pieces, replicator& followers);
+  void answer_closings();
+  void apply();
+
+  piece_holder& holder_;
+  step_table table_;
+  std::vector<held_request> readers_;  // Their pushes, if any, are of steps that are applied.
+
+  // Of the step under way.
+  std::vector<held_request> early_;
+  std::map<int, held_request> closings_;  // These two by trainer.
+  std::map<int, held_request> seals_;
+  std::optional<proto::Record> record_;
+  std::optional<proto::Vote> vote_;
+  std::map<int, piece_update> sums_;  // By first piece. A dense piece has one stretch, over all its elements.
+};
+
+}  // namespace troupe

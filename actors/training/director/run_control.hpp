@@ -1,0 +1,184 @@
+#pragma once
+
+#include <troupe/actors/recovery/controller.hpp>
+#include <troupe/actors/recovery/launcher_hooks.hpp>
+#include <troupe/actors/training/director/checkpoint_queue.hpp>
+#include <troupe/actors/training/director/run_members.hpp>
+#include <troupe/actors/training/director/slice_dealer.hpp>
+#include <troupe/actors/training/trainer/trainer.hpp>
+
+#include <chrono>
+#include <functional>
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+namespace troupe {
+
+/// What a director actor does. The public functions are its handlers. Each notes what has happened and calls
+/// `reconsider`, which starts the next operation unless one is under way.
+///
+/// A loss starts a *generation* at once: the survivors keep their slices and take on those that are left. All
+/// else waits for a *meeting*, a step after which every trainer waits for the director. There it takes
+/// checkpoints, lets trainers come and go, shares the slices evenly, and ends the run.
+class run_control {
+public:
+  explicit run_control(actor_context& self);
+
+  void enrol(const proto::Enrol& request, const deferred<>& call);
+  void meet(const proto::Meet& request, const deferred<>& call);
+  void note(const proto::Ready& notice);
+  void note(const proto::AtSlice& notice);
+  void note(const proto::FirstStepApplied& notice);
+  void leave(std::uint64_t node);
+  void end_part(const proto::EndTraining& notice);
+
+private:
+  using role = run_members::role;
+  using departure = run_members::departure;
+  using node_list = std::vector<std::uint64_t>;
+  using steps_by_node = std::map<std::uint64_t, std::int64_t>;
+
+  enum class phase : std::uint8_t { gathering, idle, busy, over };
+  enum class stage : std::uint8_t { unstarted, training, finished };
+
+  /// Why the run ends before its last step.
+  struct stop {
+    enum class saving : std::uint8_t {
+      never,
+      at_meeting,
+      now_or_at_meeting,  ///< Now, if the first trainer has the state of the step that the shards are at.
+      now_or_never,
+    };
+
+    error cause;
+    saving saves;
+  };
+
+  /// A step that the shards are at, and from which no trainer goes on before the director lets it.
+  struct standstill {
+    std::int64_t steps;
+    bool is_level = true;  ///< Without sync, the slices of lost trainers may be further.
+  };
+
+  /// A member's calls that are unanswered.
+  struct open_calls {
+    deferred<> enrolment;
+    std::optional<std::pair<std::int64_t, deferred<>>> meeting;
+    bool is_told_to_wait = false;
+    bool has_ended = false;
+  };
+
+  /// How often a run with no trainer asks the launcher whether one may still come.
+  static constexpr duration replacement_poll = std::chrono::milliseconds{100};
+
+  // Members coming and going: run_control_members.cpp.
+  void watch(const proto::Member& member);
+  void vet(std::uint64_t node);
+  void on_gone(const proto::Member& member, const error& cause);
+  void on_failure(std::uint64_t node, const error& cause);
+  void start_if_gathered();
+  /// Returns whether the generation has needed that member.
+  bool dismiss(std::uint64_t node, const result<void>& outcome);
+  void drop(std::uint64_t node, const error& cause);
+  void end(const result<void>& outcome);
+  void recover(int rank);
+  void recover_ranks();
+  /// Whether a trainer may still read rows, once the run is finished.
+  [[nodiscard]] bool has_readers() const;
+  [[nodiscard]] error why_dismissed() const;
+  void tell(proto::RunEvent::Kind kind, proto::RunEvent event = {}) const;
+  [[nodiscard]] proto::RunEvent::Seat seat_of(std::uint64_t node);
+  [[nodiscard]] trainer_actor trainer_on(std::uint64_t node);
+  [[nodiscard]] shard_set::member shard_on(std::uint64_t node);
+
+  // What to do next, and meetings: run_control_meetings.cpp.
+  void reconsider();
+  void go_idle();
+  [[nodiscard]] std::optional<stop> reason_to_stop() const;
+  [[nodiscard]] bool expects_replacement() const {
+    return launcher_.may_replace(self_.node().now() - lost_at_);
+  }
+  void wait_for_trainers();
+  [[nodiscard]] bool is_enough(std::size_t trainers) const;
+  [[nodiscard]] node_list staying_trainers() const;
+  [[nodiscard]] node_list admissible() const;
+  void let_newcomers_wait();
+  [[nodiscard]] bool wants_meeting();
+  void call_meeting();
+  [[nodiscard]] std::int64_t meeting_after(const steps_by_node& paused, std::int64_t applied) const;
+  [[nodiscard]] std::optional<standstill> gathered() const;
+  void hold_meeting(const standstill& at);
+  /// Returns whether it has started a generation, or waits for trainers.
+  bool regroup();
+  void release();
+  void finish();
+  void save(std::int64_t steps);
+  void on_saved(const proto::SavedCheckpoint& saved);
+  void fetch_state(const std::function<void()>& go_on);
+  void after_drafts(const std::function<void()>& go_on);
+
+  // Generations: run_control_generations.cpp.
+  void change();
+  void pause_trainers(bool halts, const std::function<void(const std::function<void()>&)>& meanwhile,
+                      const std::function<void(const steps_by_node&)>& go_on);
+  void aim();
+  [[nodiscard]] bool can_retire_now(const run_members::entry& member);
+  [[nodiscard]] bool is_pressed();
+  [[nodiscard]] controller::terms terms(bool is_between_steps) const;
+  void go_on_or_back(const steps_by_node& paused);
+  /// For a run with no trainer that has started. Returns whether one could go on from what the shards hold.
+  bool stand_empty();
+  /// Whether a stop that was asked for needs no more steps. If not, it will save at the next meeting.
+  bool stops_where_halted();
+  void go_on(const steps_by_node& paused);
+  void go_back(const steps_by_node& paused);
+  void load(const checkpoint_queue::newest& found, const steps_by_node& paused);
+  void start_from(const checkpoint_queue::newest& found, const steps_by_node& paused,
+                  const node_list& trainers);
+  void assign(proto::Assignment common, const node_list& trainers, bool is_between_steps);
+  [[nodiscard]] error all_copies_gone() const;
+  [[nodiscard]] const proto::TrainingPlan& plan() const { return members_.first()->plan(); }
+  [[nodiscard]] bool is_sync() const { return consistency_of(plan().catalog()).is_sync(); }
+  [[nodiscard]] std::int64_t total_steps() const { return schedule{plan()}.steps(); }
+
+  actor_context& self_;
+  launcher_hooks& launcher_;
+  phase phase_ = phase::gathering;
+  stage stage_ = stage::unstarted;
+  std::optional<stop> stop_;
+  bool is_suspended_ = false;  // The launcher wants the run to stop.
+
+  run_members members_;
+  std::map<std::uint64_t, open_calls> calls_;
+  std::map<std::uint64_t, int> awaited_;  // The ranks of those that the start waits for.
+  std::set<std::uint64_t> watched_;
+  std::set<std::uint64_t> left_;
+  std::vector<int> unrecovered_;
+  int last_first_ = -1;  // The rank that was trainer 0 at the last step, or -1 once its loop has ended.
+  std::optional<error> last_loss_;
+  time_point lost_at_ = self_.node().now();
+  bool is_loss_new_ = false;  // No assignment has followed it yet.
+  std::function<void()> cancel_timer_ = [] {};
+  std::optional<int> reported_waiting_;  // With that many trainers.
+
+  controller control_;
+  slice_dealer dealer_;
+  node_list trainers_;  // Of the last assignment.
+  std::int64_t slices_ = 0;
+  std::int64_t replay_until_ = 0;
+  std::int64_t watched_until_ = 0;
+  std::optional<proto::RunEvent> resumed_;  // To be told after the next step.
+
+  std::int64_t next_meeting_ = 0;         // 0 for none.
+  std::optional<standstill> standstill_;  // Where it is not a meeting.
+  std::optional<message<proto::LoopState>> state_;
+
+  std::optional<checkpoint_queue> checkpoints_;
+  std::int64_t saved_until_ = 0;  // The step of the newest save that no loss has cut short, ended or not.
+  bool is_saving_ = false;
+  bool owes_save_ = false;
+};
+
+}  // namespace troupe

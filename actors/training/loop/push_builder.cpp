@@ -1,0 +1,170 @@
+#include <troupe/actors/training/loop/push_builder.hpp>
+#include <troupe/kernels/cpu/simd.hpp>
+#include <troupe/messages/arrays/array_sharing.hpp>
+#include <troupe/messages/schemas/failure.hpp>
+#include <troupe/messages/text/fail.hpp>
+
+#include <cmath>
+
+namespace troupe {
+namespace {
+
+void add_on_host(const array& term, const array& total, const range& part) {
+  const range all{0, total.size()};
+  const array target = part.of(total, all);
+  cpu::combine(reduce_op::sum, total.type(), part.of(term, all).bytes().data(), target.bytes().data(),
+               target.writable().writable_data(), part.size());
+}
+
+}  // namespace
+
+push_builder::push_builder(const setup& given)
+    : setup_{given}, sums_{setup_.allocate_gradients, std::bind_front(&push_builder::add, this)} {
+  if (const array_copier::place gpu = setup_.carrier.place_of(setup_.weights)) {
+    reducer_.emplace(setup_.carrier, *gpu);
+  }
+}
+
+void push_builder::start(std::int64_t slices) {
+  sums_.start(slices);
+  rest_ = {};
+  omitted_.reset();
+  early_.reset();
+}
+
+void push_builder::object(std::int64_t index, const std::string& fault) {
+  *rest_.body.mutable_push()->mutable_objection() =
+      to_proto(make_error(errc::not_finite,
+                          "{} in slice {} on rank {}; try a lower learning rate, and look for "
+                          "infinities, NaNs or unscaled values in the data",
+                          fault, index, setup_.rank));
+}
+
+void push_builder::add_rows(std::int64_t index, const std::string& table, std::span<const std::uint64_t> keys,
+                            const array_view& gradients) {
+  const int number = setup_.layout.table_named(table);
+  const row_batch& added = rest_.rows.emplace_back(
+      copy_rows(setup_.layout, number, keys, gradients, row_buffers_, setup_.carrier));
+  proto::Push::Rows& rows = *rest_.body.mutable_push()->add_rows();
+  rows.set_table(number);
+  rows.set_position(index);
+  if (!rest_.body.push().has_objection() && setup_.layout.on_non_finite() != non_finite::ignore) {
+    if (const auto found = setup_.carrier.find_non_finite(added.values)) {
+      object(index, fmt::format("the gradient of '{}' is not finite ({})", table, found->second));
+    }
+  }
+}
+
+std::optional<exchange> push_builder::finish_parameter(const piece_map& pieces, std::int64_t index,
+                                                       const array& buffer, int parameter) {
+  if (!early_) {
+    early_.emplace(early_pieces{pieces}, sums_.look_ahead(index, buffer));
+  }
+  const std::vector<int> complete = early_->pieces.finish(parameter);
+  if (complete.empty()) {
+    return std::nullopt;
+  }
+  for (const int piece : complete) {
+    std::ranges::for_each(early_->ahead.additions, [&](const auto& one) {
+      add_on_host(one.first, one.second, pieces.elements(piece));
+    });
+  }
+  exchange push;
+  push.body.mutable_push()->set_stage(proto::Push::EARLY);
+  push.body.mutable_push()->mutable_pieces()->Add(complete.begin(), complete.end());
+  add_partials(push, early_->ahead.sums);
+  return push;
+}
+
+std::optional<std::string> push_builder::find_fault(const partial_sums::partial& leaf) const {
+  if (!std::isfinite(leaf.loss)) {
+    return fmt::format("the loss is not finite ({})", leaf.loss);
+  }
+  const catalog& layout = setup_.layout;
+  if (const auto found = layout.on_non_finite() == non_finite::ignore
+                             ? std::nullopt
+                             : setup_.carrier.find_non_finite(leaf.gradients)) {
+    return fmt::format("the gradient of '{}' is not finite ({})",
+                       layout.name(layout.parameter_at(found->first)), found->second);
+  }
+  return std::nullopt;
+}
+
+void push_builder::wait_for_stream() const {
+  if (const array_view& weights = setup_.weights.writable(); weights.on_gpu()) {
+    setup_.carrier.wait_for(
+        {weights.writable_data(), weights.spec(), {.on_gpu = true, .stream = setup_.stream}});
+  }
+}
+
+void push_builder::add(const array& term, const array& total) {
+  if (reducer_) {
+    is_adding_ = true;
+    reducer_->start({.type = total.type(), .terms = {term, total}, .outputs = {total}});
+    return;
+  }
+  std::ranges::for_each(early_ ? early_->pieces.rest() : std::vector{range{0, total.size()}},
+                        [&](const range& part) { add_on_host(term, total, part); });
+}
+
+future<void> push_builder::once_added() {
+  is_adding_ = false;
+  return reducer_.value().idle().then_result([this](const result<void>& added) {
+    if (!added) {
+      *rest_.body.mutable_push()->mutable_objection() =
+          to_proto(added.failure().during(fmt::format("adding the slices on rank {}", setup_.rank)));
+    }
+  });
+}
+
+void push_builder::report(std::int64_t index, partial_sums::partial leaf, const std::set<int>& omitted) {
+  wait_for_stream();
+  if (const auto fault = rest_.body.push().has_objection() ? std::nullopt : find_fault(leaf)) {
+    object(index, *fault);
+  }
+  std::erase_if(omitted_ ? *omitted_ : omitted_.emplace(omitted),
+                [&](int parameter) { return !omitted.contains(parameter); });
+  try {
+    sums_.add(index, std::move(leaf));
+    early_.reset();
+    if (is_adding_ && detail::check_may_block()) {
+      reducer_.value().idle().get();
+      is_adding_ = false;
+    }
+    if (!is_adding_) {
+      sums_.reuse_terms();
+    }
+  } catch (const error& failure) {  // Other slices have gone with it, so the step must not be applied.
+    *rest_.body.mutable_push()->mutable_objection() =
+        to_proto(failure.during(fmt::format("adding slice {} on rank {}", index, setup_.rank)));
+    throw;
+  }
+}
+
+void push_builder::add_partials(exchange& push,
+                                const std::map<std::int64_t, partial_sums::partial>& sums) const {
+  proto::Push& body = *push.body.mutable_push();
+  if (setup_.layout.parameters() > 0) {
+    body.add_spans()->set_end(setup_.layout.parameters());
+  }
+  for (const auto& [first, sum] : sums) {
+    proto::Push::Partial& partial = *body.add_partials();
+    partial.set_position(first);
+    partial.set_loss(sum.loss);
+    partial.set_weight(sum.weight);
+    push.gradients.insert(push.gradients.end(), body.spans_size(), array_sharing::lend(sum.gradients));
+  }
+}
+
+exchange push_builder::whole_push() const {
+  exchange push = rest_;
+  add_partials(push, sums_.sums());
+  proto::Push& body = *push.body.mutable_push();
+  omitted_ ? body.mutable_omitted()->Add(omitted_->begin(), omitted_->end()) : void();
+  for (int table = 0; table < setup_.layout.wire().tables_size(); ++table) {
+    body.add_tables(table);
+  }
+  return push;
+}
+
+}  // namespace troupe

@@ -1,0 +1,119 @@
+#include <troupe/actors/training/trainer/step_sender.hpp>
+#include <troupe/runtime/links/data_plane.hpp>
+
+namespace troupe {
+
+void step_sender::turn_to(const proto::Service& service, int trainer, std::int64_t safe_steps) {
+  shards_->move_to({service}, trainer);
+  is_halted_ = false;
+  safe_steps_ = safe_steps;
+  pushed_early_.clear();
+  verdict_.reset();
+}
+
+void step_sender::halt() {
+  is_halted_ = true;
+  ++halts_;
+  abandoned_ += std::exchange(under_way_, 0);
+}
+
+void step_sender::send(exchange request, const on_answer& done, const otherwise& rest) {
+  // A lost shard may have been left with some of this memory, which is then not lent until it is renewed.
+  // That has to wait while the loop writes gradients.
+  for (const std::vector<array>* lent : {&request.gradients, &request.targets}) {
+    for (const array& memory : *lent) {
+      if (request.body.push().stage() != proto::Push::EARLY && !array_view{memory}.on_gpu()) {
+        data_plane::of(self_).segments().renew_if_retired(memory.bytes());
+      }
+    }
+  }
+  ++under_way_;
+  future_from([&] {
+    return shards_->send(std::move(request));
+  }).then_result(self_, [this, done, rest, halts = halts_](const shard_set::reply& answer) {
+    if (halts == halts_ && !answer && answer.failure().code() == errc::lost_peer) {
+      halt();  // The director will do the same.
+    }
+    if (halts != halts_) {
+      --abandoned_;
+      rest.on_interrupted();
+      on_change_();
+      return;
+    }
+    --under_way_;
+    answer ? done(answer.value()) : rest.on_failure(answer.failure());
+  });
+}
+
+void step_sender::push_early(exchange request) {
+  const proto::Push& push = request.body.push();
+  if (push.number() > safe_steps_) {
+    pushed_early_.insert(push.pieces().begin(), push.pieces().end());
+    send(std::move(request), [](const auto&) {},
+         {[] {}, [](const error&) {}});  // The closing push meets any failure too.
+  }
+}
+
+void step_sender::close(exchange request, const on_answer& done, const otherwise& rest) {
+  proto::Push& push = *request.body.mutable_push();
+  push.set_stage(proto::Push::CLOSING);
+  push.clear_settings();
+  push.mutable_pieces()->Assign(pushed_early_.begin(), pushed_early_.end());
+  pushed_early_.clear();
+  if (push.number() <= safe_steps_) {
+    push.clear_partials();
+    push.clear_rows();
+    request.gradients.clear();
+    request.rows.clear();
+  }
+  send(
+      std::move(request),
+      [this, done](const message<proto::Exchanged>& answer) {
+        verdict_ = answer.body.vote();
+        done(answer);
+      },
+      rest);
+}
+
+void step_sender::apply(exchange request, const on_answer& done, const otherwise& rest) {
+  if (!shards_->service().body.commits_steps()) {
+    pull_weights(std::move(request), done, rest);
+    return;
+  }
+  const proto::Push& push = request.body.push();
+  exchange seal;
+  proto::Push& record = *seal.body.mutable_push();
+  record.set_stage(proto::Push::SEAL);
+  record.set_number(push.number());
+  *record.mutable_streams() = push.streams();
+  *record.mutable_settings() = push.settings();
+  // Bytes that no closing push has taken. If the sums were kept, this one's are not looked at.
+  if (push.has_shared() && (verdict_ || push.number() <= safe_steps_)) {
+    record.set_shared(push.shared());
+  }
+  const auto finish = [this, seal = std::move(seal), done, rest](const auto&...) mutable {
+    *seal.body.mutable_push()->mutable_verdict() = std::exchange(verdict_, std::nullopt).value();
+    pull_weights(std::move(seal), done, rest);
+  };
+  on_answer go_on = finish;
+  verdict_ ? go_on({}) : close(std::move(request), go_on, rest);
+}
+
+void step_sender::pull_weights(exchange request, const on_answer& done, const otherwise& rest) {
+  if (const int parameters = shards_->contents().parameters(); parameters > 0) {
+    request.body.mutable_pull()->add_spans()->set_end(parameters);
+    request.body.mutable_pull()->set_in_place(true);
+    request.targets = {weights_};
+  }
+  send(
+      std::move(request),
+      [this, done](const message<proto::Exchanged>& answer) {
+        if (!answer.arrays.empty() && answer.arrays.front().bytes().data() != weights_.bytes().data()) {
+          array_view{answer.arrays.front()}.copy_to(weights_.writable());
+        }
+        done(answer);
+      },
+      rest);
+}
+
+}  // namespace troupe

@@ -1,0 +1,118 @@
+#include <troupe/actors/parameters/placement/piece_map.hpp>
+#include <troupe/actors/parameters/placement/placement.hpp>
+#include <troupe/actors/parameters/tables/row_store.hpp>
+
+#include <tests/support/checks.hpp>
+
+#include <map>
+#include <numeric>
+#include <set>
+
+namespace troupe::test {
+namespace {
+
+std::vector<candidate> on_hosts(int nodes, int hosts) {
+  std::vector<candidate> all;
+  all.reserve(nodes);
+  for (int node = 0; node < nodes; ++node) {
+    all.push_back({static_cast<std::uint64_t>(node + 1), std::to_string(node % hosts)});
+  }
+  return all;
+}
+
+std::map<std::uint64_t, int> loads_in(const placement& holders) {
+  std::map<std::uint64_t, int> loads;
+  for (const std::vector<std::uint64_t>& nodes : holders) {
+    std::ranges::for_each(nodes, [&](std::uint64_t node) { ++loads[node]; });
+  }
+  return loads;
+}
+
+int copies_made(const placement& before, const placement& after) {
+  int count = 0;
+  for (std::size_t piece = 0; piece < after.size(); ++piece) {
+    std::ranges::for_each(after[piece], [&](std::uint64_t node) {
+      count += std::ranges::count(before[piece], node) == 0 ? 1 : 0;
+    });
+  }
+  return count;
+}
+
+BOOST_AUTO_TEST_SUITE(placement_test)
+
+BOOST_AUTO_TEST_CASE(holders_are_on_different_hosts_and_a_placement_is_stable) {
+  CHECK_PROPERTY([] {
+    const int nodes = *rc::gen::inRange(1, 10);
+    const int hosts = *rc::gen::inRange(1, nodes + 1);
+    const int copies = *rc::gen::inRange(1, 4);
+    const int pieces = *rc::gen::inRange(1, 60);
+    const std::vector<candidate> all = on_hosts(nodes, hosts);
+    const placement first = place(placement(pieces), pieces, all, copies);
+    for (const std::vector<std::uint64_t>& holders : first) {
+      std::set<std::string> used;
+      std::ranges::for_each(holders, [&](std::uint64_t node) { used.insert(all[node - 1].host); });
+      RC_ASSERT(std::ssize(std::set(holders.begin(), holders.end())) == std::min(copies, nodes));
+      RC_ASSERT(std::ssize(used) == std::min(copies, hosts));
+    }
+    RC_ASSERT(copies_made(first, place(first, pieces, all, copies)) == 0);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_join_or_a_loss_copies_only_what_it_must) {
+  CHECK_PROPERTY([] {
+    const int nodes = *rc::gen::inRange(3, 9);
+    const int pieces = *rc::gen::inRange(20, 200);
+    const std::vector<candidate> more = on_hosts(nodes + 1, nodes + 1);
+    const placement before = place(placement(pieces), pieces, std::span{more}.first(nodes), 2);
+    const placement joined = place(before, pieces, more, 2);
+    RC_ASSERT(copies_made(before, joined) == loads_in(joined).at(nodes + 1));
+    const placement lost = place(joined, pieces, std::span{more}.subspan(1), 2);
+    RC_ASSERT(copies_made(joined, lost) <= loads_in(joined).at(1) + nodes);
+    for (const placement* even : {&joined, &lost}) {
+      const std::map<std::uint64_t, int> loads = loads_in(*even);
+      for (const auto& [node, load] : loads) {
+        RC_ASSERT(std::abs((load * std::ssize(loads)) - (std::int64_t{2} * pieces)) < std::ssize(loads));
+      }
+    }
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_trainer_stands_in_only_for_a_replica_that_has_no_other_host) {
+  const auto holders_with = [](const std::string& second_host) {
+    return place(placement(1), 1, std::vector<candidate>{{1, "b", true}, {2, "a"}, {3, second_host}}, 2)
+        .front();
+  };
+  BOOST_TEST(holders_with("c") == (std::vector<std::uint64_t>{2, 3}));
+  BOOST_TEST(holders_with("a") == (std::vector<std::uint64_t>{2, 1}));
+}
+
+BOOST_AUTO_TEST_CASE(rows_that_move_between_stores_keep_their_values_and_state) {
+  CHECK_PROPERTY([](const std::set<std::uint64_t>& distinct) {
+    proto::Catalog::Table table;
+    table.set_width(200'000);  // So that the rows take several pages.
+    row_store source{table, 2};
+    row_store target{table, 2};
+    const std::vector keys(distinct.begin(),
+                           std::next(distinct.begin(), std::min<std::ptrdiff_t>(std::ssize(distinct), 9)));
+    const row_store::batch taken = source.take(keys);
+    for (std::size_t row = 0; row < keys.size(); ++row) {
+      taken.slots[1].writable().values<float>()[row * table.width()] = static_cast<float>(row);
+    }
+    source.put_back(taken);
+    const auto moves = [](std::uint64_t key) { return bucket_of(key, 2) == 0; };
+    target.adopt(source.copy_out(moves));
+    source.remove(moves);
+    RC_ASSERT(source.rows().keys().size() + target.rows().keys().size() == keys.size());
+    for (std::size_t row = 0; row < keys.size(); ++row) {
+      const std::span key{&keys[row], 1};
+      RC_ASSERT((moves(keys[row]) ? source : target).count_missing(key) == 1);
+      RC_ASSERT((moves(keys[row]) ? target : source).take(key).slots[1].values<float>()[0] ==
+                static_cast<float>(row));
+    }
+  });
+}
+
+BOOST_AUTO_TEST_SUITE_END()
+
+}  // namespace
+}  // namespace troupe::test
