@@ -32,7 +32,7 @@ MUTANTS = {
     "discarding all of a failed attempt": (
         "actors/recovery/settlement.cpp",
         "are_prepared = are_prepared && std::ranges::all_of(",
-        "are_prepared = are_prepared && std::ranges::any_of(",
+        "are_prepared = std::ranges::all_of(",
     ),
     "owning a sum before the vote": (
         "actors/parameters/shard/step_protocol.cpp",
