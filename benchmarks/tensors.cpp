@@ -22,7 +22,9 @@ troupe::device_registry with_gated_gpu(const bool& runs_kernels) {
   registry.add("CPU", troupe::device_registry::built_in().factory("CPU"));
   registry.add("GPU", [&runs_kernels](const troupe::device_resources&) {
     const auto run_kernel = [&runs_kernels](const troupe::gpu::launch& work) {
-      runs_kernels ? troupe::gpu::run_on_host(work) : void();
+      if (runs_kernels) {
+        troupe::gpu::run_on_host(work);
+      }
     };
     std::vector<std::unique_ptr<troupe::device_backend>> found;
     found.push_back(std::make_unique<troupe::gpu::backend>(std::make_shared<troupe::gpu::fake_driver>(

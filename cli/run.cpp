@@ -37,7 +37,7 @@ public:
                                                     : std::nullopt;
       std::visit([this](const auto& event) { handle(event); }, job_.next_event(limit));
       std::ranges::for_each(job_.take_notices(), [this](const job_notice& notice) { heed(notice); });
-      if (!kill_at_ && job_.children().has_only_orphans() && !run_under_way_) {
+      if (!kill_at_ && job_.children().has_only_orphans() && !job_.has_run_under_way()) {
         kill_at_ = steady_clock::now() + orphan_grace;
       }
       if (kill_at_ && steady_clock::now() >= *kill_at_) {
@@ -107,10 +107,10 @@ private:
   [[nodiscard]] bool is_needed() {
     awaits_members_ = awaits_members_ && !job_.has_had_members() && !run_outcome_;
     if (ending_signal_ != 0 || stopping_) {
-      return run_under_way_ &&
+      return job_.has_run_under_way() &&
              (ending_signal_ == SIGTERM || (ending_signal_ == SIGINT && run_saves_));  // For its checkpoint.
     }
-    return job_.has_other_hosts() || awaits_members_ || run_under_way_ ||
+    return job_.has_other_hosts() || awaits_members_ || job_.has_run_under_way() ||
            (only_serves_ && job_.awaits_ranks());
   }
 
@@ -140,8 +140,6 @@ private:
     } else if (const auto* event = std::get_if<proto::RunEvent>(&notice)) {
       std::ranges::for_each(event->seats(),
                             [this](const auto& seat) { seated_.insert(seat.member().pid()); });
-      run_under_way_ = event->kind() == proto::RunEvent::STARTED ||
-                       (run_under_way_ && event->kind() != proto::RunEvent::ENDED);
       run_saves_ = event->kind() == proto::RunEvent::STARTED ? event->saves() : run_saves_;
       if (event->kind() == proto::RunEvent::ENDED) {
         run_outcome_ = event->has_failure() ? from_proto(event->failure()) : result<void>{};
@@ -192,7 +190,7 @@ private:
     ending_signal_ = signal.number;
     output_.hurry();
     job_.stop_replacing();
-    if (signal.number == SIGTERM || (signal.number == SIGINT && run_under_way_ && run_saves_)) {
+    if (signal.number == SIGTERM || (signal.number == SIGINT && job_.has_run_under_way() && run_saves_)) {
       suspend_runs(job_.home());
     }
     job_.children().stop_all(signal);
@@ -202,7 +200,6 @@ private:
   bool fail_fast_;
   bool only_serves_;
   bool awaits_members_;
-  bool run_under_way_ = false;
   bool run_saves_ = false;
   std::optional<result<void>> run_outcome_;  // Of the last training run.
   std::set<std::int64_t> seated_;            // The pids that have had a part in one.

@@ -120,8 +120,22 @@ void controller::ask_for_holdings(std::function<void()> go_on) {
       reports_.emplace(node, std::move(held.body));
     }
     found_ = is_loaded() ? settle(holders_, reports_, service_.commits_steps()) : settlement{};
-    go_on();
+    found_.behind.empty() ? go_on() : catch_up(go_on);
   });
+}
+
+void controller::catch_up(std::function<void()> go_on) {
+  parts_by_node levelled;
+  for (const auto& [node, pieces] : found_.behind) {
+    message<proto::CatchUp> order;
+    for (const int piece : pieces) {
+      proto::CatchUp::Source& source = *order.body.add_sources();
+      source.set_piece(piece);
+      *source.mutable_shard() = members_.at(found_.holders[piece].front()).shard;
+    }
+    levelled.emplace_back(node, call_async(self_, shard_on(node), std::move(order), no_time_limit));
+  }
+  then_all(std::move(levelled), [this, go_on = std::move(go_on)] { ask_for_holdings(go_on); });
 }
 
 void controller::resume(proto::Resume order, const terms& given, std::function<void()> go_on) {
@@ -150,9 +164,9 @@ void controller::load(proto::Resume order, const terms& given, std::function<voi
   placement holders = wanted_;
   // A stand-in need not see the folder, so it learns from the owner.
   for (const candidate& one : order.has_stored() ? candidates_ : std::vector<candidate>{}) {
-    std::ranges::for_each(holders, [&](auto& nodes) {
-      one.stands_in ? static_cast<void>(std::erase(nodes, one.node)) : void();
-    });
+    if (one.stands_in) {
+      std::ranges::for_each(holders, [&](auto& nodes) { std::erase(nodes, one.node); });
+    }
   }
   order.set_steps(service_.first_step());
   start(std::move(order), holders, wanted_, [this, holders, go_on = std::move(go_on)] {

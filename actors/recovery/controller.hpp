@@ -13,10 +13,10 @@ namespace troupe {
 /// Leads the shards of a training run or of a plain service from one generation to the next, and alone says
 /// who holds which piece. It is a part of an actor beside membership, and no update passes through it.
 ///
-/// A generation starts with `halt`, and then `resume` or `load`. None of them moves a piece, so they take a
-/// few messages. Where the members call for another placement, a generation names *learners*, to which the
-/// owners copy their pieces while updates go on. The one after it makes them holders, and drops the copies
-/// too many.
+/// A generation starts with `halt`, and then `resume` or `load`. They take a few messages, unless
+/// a replica has to catch up with another. Where the members call for another placement, a generation names
+/// *learners*, to which the owners copy their pieces while updates go on. The one after it makes them
+/// holders, and drops the copies too many.
 ///
 /// Each function calls `go_on` unless a later `halt` has come first. A lost peer ends an operation silently,
 /// since membership then drops a node, and the controller's actor starts again.
@@ -110,6 +110,8 @@ private:
   [[nodiscard]] shard_actor shard_on(std::uint64_t node) const;
   [[nodiscard]] bool needs_commits(const placement& holders, const terms& given) const;
   void ask_for_holdings(std::function<void()> go_on);
+  /// Without it such a piece would have a copy less than the losses account for, until it is copied again.
+  void catch_up(std::function<void()> go_on);
   void start(proto::Resume order, const placement& holders, const placement& wanted,
              std::function<void()> go_on);
 

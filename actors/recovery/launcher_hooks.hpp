@@ -18,6 +18,8 @@ struct launcher_hooks {
   std::function<void(const proto::RunEvent&)> on_event = [](const proto::RunEvent&) {};
   /// Whether a process may yet be started in place of one that was lost that long ago.
   std::function<bool(duration)> may_replace = [](duration) { return false; };
+  /// Whether a process may yet join the job, and take part in a later run of its program.
+  std::function<bool()> may_admit = [] { return true; };
   /// Whether a run with no trainer waits for one to join.
   bool awaits_trainers = false;
 };

@@ -51,7 +51,11 @@ private:
     });
   }
 
-  void improve() { !is_changing_&& control_.can_improve({}) ? change() : void(); }
+  void improve() {
+    if (!is_changing_ && control_.can_improve({})) {
+      change();
+    }
+  }
 
   void change() {
     is_changing_ = true;
@@ -64,8 +68,9 @@ private:
           std::ranges::any_of(control_.reports(), [](const auto& one) { return one.second.has_guests(); });
       std::vector<candidate> candidates;
       for (const std::uint64_t node : nodes_) {
-        !has_guests || control_.has_place(node) ? candidates.push_back(control_.as_candidate(node, false))
-                                                : void();
+        if (!has_guests || control_.has_place(node)) {
+          candidates.push_back(control_.as_candidate(node, false));
+        }
       }
       control_.aim_at(std::move(candidates));
       const proto::Resume order = merged_seats();
@@ -73,9 +78,9 @@ private:
         is_changing_ = false;
         for (const proto::Member& who : std::exchange(lost_, {})) {
           // Nobody makes the pushes of a trainer that was lost with the shard.
-          std::ranges::count(order.seats(), who.node(), &proto::Seat::node) == 0
-              ? self_.node().recovered(who.rank())
-              : void();
+          if (std::ranges::count(order.seats(), who.node(), &proto::Seat::node) == 0) {
+            self_.node().recovered(who.rank());
+          }
         }
         improve();
       });

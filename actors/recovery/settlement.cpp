@@ -24,7 +24,12 @@ std::int64_t furthest(const copy_list& copies) {
 
 void settle_rounds(std::vector<copy_list>& pieces, settlement& found) {
   for (copy_list& copies : pieces) {
-    std::erase_if(copies, [most = furthest(copies)](const piece_copy& one) { return one.progress() < most; });
+    std::erase_if(copies, [&, most = furthest(copies)](const piece_copy& one) {
+      if (one.progress() < most) {
+        found.behind[one.node].push_back(one.held->piece());
+      }
+      return one.progress() < most;
+    });
     if (copies.empty()) {
       continue;
     }

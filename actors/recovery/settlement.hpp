@@ -14,6 +14,9 @@ struct settlement {
   /// first.
   placement holders;
 
+  /// By node, the pieces of which it lacks the last round, since their owner was lost while passing that on.
+  std::map<std::uint64_t, std::vector<int>> behind;
+
   /// By stream, the least and the most that any piece has applied. They are equal if steps are committed.
   std::vector<std::int64_t> least;
   std::vector<std::int64_t> most;
@@ -33,12 +36,10 @@ struct settlement {
 ///
 /// Where steps are committed (step_table.hpp) it adds two invariants:
 ///
-/// - *No step is undone.* One that any survivor has applied is finished on all. They have its sums, by
-/// *prepared
-///   before applied*, and that survivor has its record.
-/// - *An attempt is whole or gone.* The sums of the next step stay if every copy has them. Otherwise no
-/// trainer
-///   has had all votes, no shard has applied it, and all discard theirs.
+/// - *No step is undone.* One that any survivor has applied is finished on all. That survivor has its
+///   record, and they have its sums, by *prepared before applied*.
+/// - *An attempt is whole or gone.* The sums of the next step stay if every copy has them. Otherwise all
+///   discard theirs: no trainer has had all votes, so no shard has applied it.
 [[nodiscard]] settlement settle(const placement& before,
                                 const std::map<std::uint64_t, proto::Holdings>& reports, bool commits_steps);
 

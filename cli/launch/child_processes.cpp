@@ -192,7 +192,9 @@ void child_processes::drain_outputs() {
       // A grandchild may hold the pipe open and write for ever, so read no more than a pipe can hold.
       for (int reads = 0; reads < 16 && read_output(source); ++reads) {
       }
-      orphans_.empty() ? close_output(source) : void();
+      if (orphans_.empty()) {
+        close_output(source);
+      }
     }
   }
 }
@@ -311,7 +313,9 @@ void child_processes::signal_all(int number) {
 
 void child_processes::stop_all(own_signal signal) {
   stop_ = signal;
-  signal.from_terminal ? void() : signal_all(signal.number);
+  if (!signal.from_terminal) {
+    signal_all(signal.number);
+  }
   adopt_orphans();
 }
 

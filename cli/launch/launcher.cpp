@@ -38,6 +38,10 @@ launcher::launcher(launch_flags flags, const std::string& command, int processes
       restarts_left_{flags_.max_restarts},
       home_{start_launcher_node(flags_, command, processes)} {
   listen_to_node();
+  const node_lock lock{home_};
+  launcher_hooks::of(home_).may_admit = [this, is_users_program = command == "run"] {
+    return is_users_program && (!flags_.listen.empty() || flags_.max_restarts > 0);
+  };
 }
 
 const proto::Reserved& launcher::take_ranks(int trainers) {
@@ -139,30 +143,57 @@ void launcher::die_of(int number) {
 }
 
 void launcher::write_off(child& dead) {
-  if (!std::exchange(dead.written_off, true) && !dead.is_last && restarts_left_ > 0) {
-    replacement_due_ = steady_clock::now() + start_limit;
-    --restarts_left_;
-    newest_replacement_ = spawn(dead.rank, dead.command);
-    running_.at(newest_replacement_).replaces = true;
+  if (!std::exchange(dead.written_off, true) && !dead.is_last) {
+    vacancies_.push_back(dead);
+    fill_vacancies();
+  }
+}
+
+void launcher::fill_vacancies() {
+  if (has_run_finished_ && !has_run_under_way()) {
+    return;
+  }
+  for (const child& dead : std::exchange(vacancies_, {})) {
+    if (restarts_left_ > 0) {
+      replacement_due_ = steady_clock::now() + start_limit;
+      --restarts_left_;
+      newest_replacement_ = spawn(dead.rank, dead.command);
+      running_.at(newest_replacement_).replaces = true;
+    }
+  }
+}
+
+launcher::child* launcher::own_child(const proto::Member& member) {
+  const auto found = running_.find(static_cast<pid_t>(member.pid()));
+  return found != running_.end() && found->second.rank == member.rank() ? &found->second : nullptr;
+}
+
+void launcher::take(const proto::RunEvent& event) {
+  if (event.kind() == proto::RunEvent::STARTED) {
+    ++runs_under_way_;
+    fill_vacancies();
+  } else if (event.kind() == proto::RunEvent::ENDED) {
+    runs_under_way_ -= event.has_started() ? 1 : 0;
+    has_run_finished_ = true;
+    if (event.has_failure()) {
+      stop_replacing();
+    }
+  } else if (event.kind() == proto::RunEvent::LEFT) {
+    if (child* last = own_child(event.seats(0).member())) {
+      last->is_last = true;
+    }
   }
 }
 
 void launcher::take(const job_notice& notice) {
-  const auto own = [this](const proto::Member& member) {
-    const auto found = running_.find(static_cast<pid_t>(member.pid()));
-    return found != running_.end() && found->second.rank == member.rank() ? &found->second : nullptr;
-  };
-  const auto* event = std::get_if<proto::RunEvent>(&notice);
   if (const auto* gone = std::get_if<proto::Departure>(&notice)) {
-    if (child* dropped = own(gone->member())) {
+    if (child* dropped = own_child(gone->member())) {
       dropped->stuck_at = steady_clock::now() + exit_limit;
     }
-  } else if (event == nullptr || event->kind() == proto::RunEvent::ENDED) {
+  } else if (const auto* event = std::get_if<proto::RunEvent>(&notice)) {
+    take(*event);
+  } else {
     stop_replacing();
-  } else if (event->kind() == proto::RunEvent::LEFT) {
-    if (child* last = own(event->seats(0).member())) {
-      last->is_last = true;
-    }
   }
   notices_.push_back(notice);
 }

@@ -51,6 +51,8 @@ public:
   [[nodiscard]] bool has_other_hosts();
   [[nodiscard]] bool has_had_members();
   [[nodiscard]] bool awaits_ranks();
+  /// As far as `next_event` has heard.
+  [[nodiscard]] bool has_run_under_way() const noexcept { return runs_under_way_ > 0; }
 
   /// In a job that is traced, gives the members a moment to leave by themselves.
   void await_timelines();
@@ -82,7 +84,10 @@ private:
   void take(const job_notice& notice);
   void take(child_event& event);
   void check_deadlines();
+  void take(const proto::RunEvent& event);
+  [[nodiscard]] child* own_child(const proto::Member& member);
   void write_off(child& dead);
+  void fill_vacancies();
 
   launch_flags flags_;
   int processes_;
@@ -94,6 +99,9 @@ private:
   node home_;
   std::vector<job_notice> notices_;
   std::map<pid_t, child> running_;
+  std::vector<child> vacancies_;  // After a run has finished, they wait for the program's next.
+  int runs_under_way_ = 0;
+  bool has_run_finished_ = false;
   pid_t newest_replacement_ = 0;
   proto::Reserved ranks_;
   int started_ = 0;

@@ -39,7 +39,9 @@ public:
   /// At the end of the output.
   template <class Emit>
   void finish(const Emit& emit) {
-    text_.empty() ? void() : end_line(emit);
+    if (!text_.empty()) {
+      end_line(emit);
+    }
   }
 
 private:

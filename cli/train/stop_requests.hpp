@@ -40,7 +40,9 @@ public:
     std::ignore = detail::attempt([&] {
       display.pause();
       display.failed(cause.what());
-      is_urgent_ ? void() : say(cause.what());
+      if (!is_urgent_) {
+        say(cause.what());
+      }
     });
     job_.die_of(signal_);
   }
@@ -48,7 +50,9 @@ public:
   /// Writes to standard output. Throws if that fails before any signal has come.
   void show(const std::string& text) {
     output_.put(STDOUT_FILENO, text);
-    signal_ == 0 ? output_.check() : void();
+    if (signal_ == 0) {
+      output_.check();
+    }
   }
 
 private:

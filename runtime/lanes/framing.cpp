@@ -209,7 +209,9 @@ void frame_reader::read_head(lane& pipe) {
   frame_.body = {head + sizes_[0], sizes_[1]};
   next_array_ = 0;
   for (const std::uint64_t segment : frame_.header.freed_segments()) {
-    pipe.segments() != nullptr ? pipe.segments()->forget(segment) : void();
+    if (pipe.segments() != nullptr) {
+      pipe.segments()->forget(segment);
+    }
   }
   for (const proto::ArrayHeader& entry : frame_.header.arrays()) {
     array_spec spec = read_spec(entry);

@@ -78,7 +78,11 @@ struct segment_loan {
       : home{std::move(lender)}, id{home->id()}, bytes{part} {}
 
   /// Does nothing if the segment has been renewed since.
-  void recall() const { home->id() == id ? home->recall(bytes) : void(); }
+  void recall() const {
+    if (home->id() == id) {
+      home->recall(bytes);
+    }
+  }
 
   std::shared_ptr<segment> home;
   std::uint64_t id;
@@ -100,7 +104,11 @@ public:
 
   /// `segment::renew`, if `bytes` are all of a segment.
   void renew(std::span<const std::byte> bytes);
-  void renew_if_retired(std::span<const std::byte> bytes) { is_retired(bytes) ? renew(bytes) : void(); }
+  void renew_if_retired(std::span<const std::byte> bytes) {
+    if (is_retired(bytes)) {
+      renew(bytes);
+    }
+  }
 
 private:
   [[nodiscard]] std::shared_ptr<segment> holder_of(std::span<const std::byte> bytes) const;

@@ -1,4 +1,4 @@
-// A training loop of a user's own, which prints a hash of its weights: test_looper [slow|lag|poison|unsaved]
+// A training loop of a user's own, which prints a hash of its weights: test_looper [MODE]
 
 #include <troupe/actors/training/training.hpp>
 
@@ -19,6 +19,16 @@ void loop(const std::string& mode) {
   using namespace std::chrono_literals;
   auto node = troupe::node::join();
   const std::vector<float> first(4 << 20);  // So that most of a step is the shards' writing.
+  if (mode == "second") {
+    troupe::training earlier{node, {{"w", std::vector<float>(1)}}, {.samples = 4, .batch = 4}};
+    while (troupe::training_step* step = earlier.next()) {
+      for (troupe::slice& part : step->slices()) {
+        part.gradients()[0] = 1;
+        part.report(0);
+      }
+    }
+    std::cout << "the first run has left " << earlier.weights()[0] << '\n';
+  }
   troupe::training run{
       node, {{"w", first}}, {.samples = 600, .batch = 4, .slices = 4, .optimizer = {.type = "momentum"}}};
   while (troupe::training_step* step = run.next()) {
@@ -31,6 +41,9 @@ void loop(const std::string& mode) {
     }
     if (mode == "lag" && step->index() == 30 && node.rank() == 1) {
       std::this_thread::sleep_for(5min);
+    }
+    if (mode == "second" && step->index() > 20 && run.trainers() < node.size()) {
+      std::this_thread::sleep_for(200ms);  // The replacement has time to come.
     }
     for (troupe::slice& part : step->slices()) {
       if (mode == "poison" && step->index() == 30 && part.index() == 2) {

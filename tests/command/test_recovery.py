@@ -319,6 +319,19 @@ def test_a_replacement_that_comes_too_late_is_no_failure(tmp_path):
     assert done.stderr.count("the run has ended") == 1
 
 
+def test_a_process_that_is_lost_in_the_second_run_of_a_program_is_replaced():
+    with started(TROUPE, "run", "-n", 3, "--max-restarts", 1, "--", LOOPER, "second") as launcher:
+        lines = [launcher.stdout.readline() for _ in range(6)]
+        os.kill(int(next(line for line in lines if "under way" in line).split()[-1]), signal.SIGKILL)
+        output, errors = launcher.communicate(timeout=300)
+    assert launcher.returncode == 0, errors
+    assert re.findall(r"weights (\d+) on (\d)", output) == [(loop_weights(), "3")] * 3
+    results = re.findall(r"the first run has left (\S+)", "".join(lines) + output)
+    assert len(results) == 4
+    assert len(set(results)) == 1
+    assert float(results[0]) < 0
+
+
 def test_a_handler_that_outlasts_the_timeout_is_no_death():
     done = run(TROUPE, "run", "-n", 2, "--failure-timeout", 1, "--", LOOPER, "slow")
     assert re.findall(r"weights (\d+) on (\d)", done.stdout) == [(loop_weights(), "2")] * 2

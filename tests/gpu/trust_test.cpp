@@ -66,7 +66,9 @@ BOOST_AUTO_TEST_CASE(every_family_of_kernels_is_checked_and_named) {
       "loss"};
   for (std::size_t family = 0; family < names.size(); ++family) {
     const auto skip_family = [family](const gpu::launch& work) {
-      work.index() == family ? void() : run_rightly(work);
+      if (work.index() != family) {
+        run_rightly(work);
+      }
     };
     with_new_card(skip_family, [&](node& home, const device_manager& devices, gpu::fake_driver&) {
       const std::string named =

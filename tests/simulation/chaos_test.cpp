@@ -120,7 +120,9 @@ public:
     std::vector<const life*> lost;
     for (const proto::Departure& one : gone.departures()) {
       const auto found = std::ranges::find(lives_, one.member().pid(), &life::pid);
-      found != lives_.end() ? lost.push_back(&*found) : void();
+      if (found != lives_.end()) {
+        lost.push_back(&*found);
+      }
     }
     return std::ranges::any_of(lost, [&](const life* last) {
       const auto is_near = [&](const life* other) {
@@ -171,7 +173,9 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
   std::vector<std::weak_ptr<void>> living(plan.trainers + plan.hosts);
   std::function<void()> heal = [&] {
     for (int rank = 0; rank < std::ssize(living) && ending.empty(); ++rank) {
-      living[rank].expired() ? job.restart(rank) : void();
+      if (living[rank].expired()) {
+        job.restart(rank);
+      }
     }
     if (ending.empty() && job.elapsed() < 20s) {
       job.at(job.elapsed() + 150ms, heal);
@@ -182,9 +186,11 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
   bool is_excused = false;
   const auto check_excuse = [&](node& home) {
     if (!is_excused) {
+      // Asking takes a second, in which a lone trainer that has been dropped may wake and go on.
+      const loss_record so_far = losses;
       const proto::Departures gone = list_departures(home);
       is_excused = true;
-      BOOST_CHECK_MESSAGE(losses.excuses(gone, plan.options.copies),
+      BOOST_CHECK_MESSAGE(so_far.excuses(gone, plan.options.copies),
                           "the run has lost steps, though a copy of everything was left");
     }
   };
@@ -200,7 +206,9 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
         return;
       }
       calm.seen.train(home, plan.options, [&](training& run, training_step* step) {
-        losses.note_step(*life, run.progress().steps) || calm.seen.setbacks > 0 ? check_excuse(home) : void();
+        if (losses.note_step(*life, run.progress().steps) || calm.seen.setbacks > 0) {
+          check_excuse(home);
+        }
         has_begun = true;
         ending = step == nullptr ? "finished" : ending;
         // Long enough, now and then, to sleep through a whole recovery.

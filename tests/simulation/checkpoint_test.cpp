@@ -291,7 +291,9 @@ BOOST_AUTO_TEST_CASE(any_trainer_saves_and_the_newest_values_are_in_the_newest_c
       BOOST_TEST(verify_checkpoint(home.disk(), saved).contents.parameters.at(0).version == 5 + home.rank());
       BOOST_TEST(list_checkpoints(home.disk(), "saved").front() == saved);
       home.sleep(job.seed() % 2 * 2s);
-      home.rank() == 0 ? job.crash(0) : void();
+      if (home.rank() == 0) {
+        job.crash(0);
+      }
     });
   });
 }

@@ -35,7 +35,9 @@ BOOST_AUTO_TEST_CASE(the_waiting_push_of_a_trainer_that_has_gone_keeps_its_value
         if (home.rank() == 1) {
           std::ignore = client.push_async({{"w", spread(10)}});
           home.sleep(50ms);
-          crashes ? job.crash(1) : void();
+          if (crashes) {
+            job.crash(1);
+          }
           return;
         }
         home.sleep(1s);

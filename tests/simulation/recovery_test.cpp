@@ -1,4 +1,5 @@
 #include <troupe/actors/checkpoints/saving/folder.hpp>
+#include <troupe/actors/training/trainer/result_keeper.hpp>
 #include <troupe/messages/hashing/mix.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
@@ -112,12 +113,18 @@ BOOST_AUTO_TEST_CASE(bytes_that_are_shared_before_the_slices_end_outlive_the_fir
         BOOST_TEST(run.shared() ==
                    (step->index() == 0 ? "" : "slice 0 of " + std::to_string(step->index() - 1)));
         for (slice& part : step->slices()) {
-          part.index() == 0 ? step->share("slice 0 of " + std::to_string(step->index())) : void();
-          step->index() == 1 && home.rank() == 0 && job.seed() % 2 == 0 ? job.crash(0) : void();
+          if (part.index() == 0) {
+            step->share("slice 0 of " + std::to_string(step->index()));
+          }
+          if (step->index() == 1 && home.rank() == 0 && job.seed() % 2 == 0) {
+            job.crash(0);
+          }
           part.report(0);
         }
         BOOST_TEST(step->shared() == "slice 0 of " + std::to_string(step->index()));
-        step->index() == 1 && home.rank() == 0 ? job.crash(0) : void();
+        if (step->index() == 1 && home.rank() == 0) {
+          job.crash(0);
+        }
       }
     });
   });
@@ -155,6 +162,71 @@ BOOST_AUTO_TEST_CASE(two_runs_in_turn_keep_their_bits_through_a_loss_and_a_newco
   });
 }
 
+// The second run needs the first one's weights and state. Each rank is replaced in turn, at any moment from
+// the first run's last steps on, so the last newcomer has that result from another newcomer.
+BOOST_AUTO_TEST_CASE(a_newcomer_gets_the_result_of_a_finished_run_and_enters_the_next) {
+  const auto both = [](node& home) {
+    std::string losses;
+    std::vector<float> teacher;
+    {
+      training first = start_toy(home, {.samples = 30,
+                                        .batch = 3,
+                                        .slices = 3,
+                                        .save_state = [&] { return losses; },
+                                        .load_state = [&](std::string_view stored) { losses = stored; }});
+      while (training_step* step = first.next()) {
+        losses += step->is_replay() ? "" : std::to_string(first.progress().loss_sum);
+        take_toy_step(*step);
+      }
+      teacher.assign(first.weights().begin(), first.weights().end());
+      teacher[0] += static_cast<float>(
+          first.evaluate(5, 2, [](auto start, auto) { return std::vector{static_cast<double>(start)}; })
+              .at(0));
+    }
+    training second{home, {{"w", teacher}}, {.samples = 300, .batch = 3, .slices = 3}};
+    while (training_step* step = second.next()) {
+      for (slice& part : step->slices()) {
+        part.report(toy_backward(teacher, part.samples(), part.gradients()));
+      }
+      home.sleep(1ms);
+    }
+    return std::tuple{losses, second.weights()[0], second.trainers()};
+  };
+  std::tuple<std::string, float, int> expected;
+  cluster{{.nodes = 3}}.run([&](node& home) { expected = both(home); });
+  explore({.nodes = 3}, 60, [&](cluster& job) {
+    for (int turn = 0; turn < 4; ++turn) {
+      job.at(8ms + (job.seed() * 200us) + (turn * 25ms), [&job, turn] { job.restart(turn % 3); });
+    }
+    int finished = 0;
+    job.run([&](node& home) { finished += both(home) == expected ? 1 : 0; });
+    BOOST_TEST(finished == 3);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_newcomer_is_told_when_it_has_missed_rows_or_too_many_runs) {
+  for (const int runs : {max_kept_results, max_kept_results + 1}) {
+    cluster job{{.nodes = 2}};
+    std::string told;
+    job.at(1s, [&] { job.restart(1); });
+    job.run([&](node& home) {
+      const bool is_newcomer = job.elapsed() >= 1s;
+      const std::string outcome = thrown_by([&] {
+        for (int count = 0; count < runs; ++count) {
+          training run = start_toy(home, {.samples = 2, .batch = 2, .tables = {{.name = "t", .width = 1}}});
+          while (training_step* step = run.next()) {
+            take_toy_step(*step);
+          }
+          std::ignore = run.rows("t", std::vector<std::uint64_t>{1});
+        }
+      });
+      told = is_newcomer ? outcome : told;
+      home.sleep(2s);
+    });
+    CHECK_CONTAINS(told, runs == max_kept_results ? "it has no rows here" : "no member has kept its result");
+  }
+}
+
 BOOST_AUTO_TEST_CASE(a_trainer_leaves_two_runs_in_turn_that_have_one_copy) {
   const training_options options{
       .samples = 60, .batch = 3, .slices = 3, .optimizer = {.type = "adam"}, .copies = 1};
@@ -172,7 +244,9 @@ BOOST_AUTO_TEST_CASE(a_trainer_leaves_two_runs_in_turn_that_have_one_copy) {
             take_toy_step(*step);
           }
           more = step != nullptr;
-          more ? take_toy_step(*step) : void();
+          if (more) {
+            take_toy_step(*step);
+          }
         }
         leave(runs[0]);
       }
@@ -454,99 +528,6 @@ BOOST_AUTO_TEST_CASE(without_sync_every_sample_is_trained_once_in_what_is_kept) 
         });
         BOOST_TEST(finished >= 3);
       });
-}
-
-BOOST_AUTO_TEST_CASE(a_service_goes_on_down_to_its_last_shard_and_names_the_loss_that_ends_it) {
-  explore({.nodes = 5}, 12, [](cluster& job) {
-    with_service(job, 1, [&](node& home, parameter_client& client) {
-      const std::vector<std::uint64_t> keys{1, 2, 3, 4, 5, 6, 7};
-      BOOST_TEST_REQUIRE(client.begin_init());
-      client.init("w", spread(0), optimizer_options{.rate = 1});
-      client.init({.name = "t", .width = 1, .bound = 0, .optimizer = optimizer_options{.rate = 1}});
-      client.finish_init({.checkpoints = {"saved"}});
-      const auto crash = [&](int turn) { job.crash(1 + static_cast<int>((job.seed() + turn) % 4)); };
-      for (int pushes = 1; pushes <= 3; ++pushes) {
-        client.push({{"w", spread(1)}, {"t", std::vector(7, 1.0F), keys}});
-        crash(pushes);
-        BOOST_TEST(verify_checkpoint(home.disk(), client.save()).contents.tables.at(0).version == pushes);
-        BOOST_TEST(level(client.pull({"w"}).at(0)) == static_cast<float>(-pushes));
-        BOOST_TEST(level(client.pull_rows("t", keys)) == static_cast<float>(-pushes));
-        home.sleep(1s);
-      }
-      crash(4);
-      CHECK_THROWS("was lost", client.pull({"w"}));
-    });
-  });
-}
-
-BOOST_AUTO_TEST_CASE(a_service_fails_when_both_copies_of_a_piece_go_together) {
-  cluster job{{.nodes = 4}};
-  with_service(job, 1, [&](node&, parameter_client& client) {
-    init_plain(client);
-    job.crash(1), job.crash(2);
-    CHECK_THROWS("every copy of a part of the parameters is gone", client.pull({"w"}));
-  });
-}
-
-// Each rank has a shard and a client, so a replacement takes both places.
-BOOST_AUTO_TEST_CASE(the_ranks_of_a_service_are_replaced_one_after_another) {
-  explore({.nodes = 2}, 30, [](cluster& job) {
-    const consistency mode = consistency::parse(std::array{"sync", "stale:1", "async"}.at(job.seed() % 3));
-    job.at(20ms + (job.seed() * 30us), [&] { job.restart(0); });
-    job.at(60ms, [&] { job.restart(1); });
-    int elected = 0;
-    std::array<std::int64_t, 2> answered{};
-    job.run([&](node& home) {
-      const future<void> deserted = serve_parameters_async(home);
-      parameter_client client{home};
-      if (client.begin_init()) {
-        ++elected;
-        client.init("0", std::vector{0});
-        client.init("1", std::vector{0});
-        client.init("w", spread(0));
-        client.finish_init({.consistency = mode});
-      }
-      const std::string own = std::to_string(home.rank());
-      // The last push of the client before may have been applied with no answer.
-      const int found = client.pull({own}).at(0).values.values<int>()[0];
-      BOOST_TEST((found == answered.at(home.rank()) || found == answered.at(home.rank()) + 1));
-      for (int count = found + 1; job.elapsed() < 100ms; ++count) {
-        const round_trip made = client.push_pull({{own, std::vector{1}}, {"w", spread(1)}}, {own});
-        BOOST_TEST((answered.at(home.rank()) = made.parameters.at(0).values.values<int>()[0]) == count);
-        home.sleep(1ms);
-      }
-      client.leave();
-      home.sleep(50ms);
-    });
-    BOOST_TEST((elected == 1 && std::ranges::min(answered) > 30));
-  });
-}
-
-// The service is one piece, so its replica has seen no push but through the owner.
-BOOST_AUTO_TEST_CASE(a_replacement_client_learns_from_a_replica_how_far_the_lost_one_had_come) {
-  cluster job{{.nodes = 3}};
-  bool is_replacement = false;
-  job.run([&](node& home) {
-    if (home.rank() > 0) {
-      std::ignore = serve_parameters_async(home);
-      home.sleep(1min);
-      return;
-    }
-    parameter_client client{home, {.ranks = {1, 2}}};
-    if (client.begin_init()) {
-      client.init("count", std::vector{0});
-      client.finish_init({.consistency = consistency::async()});
-    }
-    BOOST_TEST(client.last_push() == (is_replacement ? 3 : 0));
-    for (int push = 0; push < 3; ++push) {
-      client.push({{"count", std::vector{1}}});
-    }
-    if (!std::exchange(is_replacement, true)) {
-      job.at(job.elapsed() + 1s, [&] { job.restart(0); });
-      job.crash(1), job.crash(0);
-    }
-    BOOST_TEST(client.pull({"count"}).at(0).values.values<int>()[0] == 6);
-  });
 }
 
 BOOST_AUTO_TEST_CASE(trainers_stand_in_for_the_only_shard_on_a_device_of_their_own) {

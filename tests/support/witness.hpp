@@ -100,7 +100,9 @@ private:
 
   static void learn(training& run, const training_step& step, slice& part, bool with_table) {
     double loss = toy_backward(step.weights(), part.samples(), part.gradients());
-    step.index() % 2 == 0 ? part.done("w") : void();
+    if (step.index() % 2 == 0) {
+      part.done("w");
+    }
     if (with_table) {  // An old row, and one that is new in this step.
       const std::vector keys{static_cast<std::uint64_t>(part.samples()[0] % 5),
                              static_cast<std::uint64_t>(step.index() + part.index() + 5)};

@@ -18,7 +18,9 @@ void push_to(round_table& table, int trainer, std::int64_t number, std::optional
   proto::Push& push = *content->body.mutable_push();
   push.set_number(number);
   push.add_streams(lead ? trainer : 0);
-  lead ? push.set_lead(*lead) : void();
+  if (lead) {
+    push.set_lead(*lead);
+  }
   table.add({content, nullptr});
 }
 

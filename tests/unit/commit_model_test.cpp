@@ -176,12 +176,17 @@ private:
       std::ranges::for_each(copy.followers, [&](int other) {
         now.letters.insert({letter::kind::sum, self, other, piece, copy.sum});
       });
-      copy.followers.empty() ? own.table.acknowledge(piece) : void();
+      if (copy.followers.empty()) {
+        own.table.acknowledge(piece);
+      }
     }
     own.voted_to = own.table.is_prepared() ? own.closed_by : 0;
     if (own.table.is_sealed()) {
-      std::ranges::for_each(
-          own.pieces, [&](model_piece& copy) { copy.is_held&& copy.steps == 0 ? apply(copy) : void(); });
+      std::ranges::for_each(own.pieces, [&](model_piece& copy) {
+        if (copy.is_held && copy.steps == 0) {
+          apply(copy);
+        }
+      });
       own.has_final_record = true;
       own.has_open_record = false;
       own.table.next();
@@ -210,7 +215,9 @@ private:
       copy.sum = mail.slices;
       own.table.hold(mail.piece);
       model_node& owner = now.nodes.at(mail.from);
-      --owner.pieces.at(mail.piece).unacknowledged == 0 ? owner.table.acknowledge(mail.piece) : void();
+      if (--owner.pieces.at(mail.piece).unacknowledged == 0) {
+        owner.table.acknowledge(mail.piece);
+      }
       advance(now, mail.from);
     }
     advance(now, mail.to);
@@ -232,7 +239,9 @@ private:
           held.set_has_sums(own.table.has_sum(piece));
         }
       }
-      own.has_open_record ? report.mutable_open()->set_number(1) : void();
+      if (own.has_open_record) {
+        report.mutable_open()->set_number(1);
+      }
       if (own.has_final_record) {
         report.add_records()->add_streams(0);
       }
@@ -279,7 +288,9 @@ private:
     for (int piece = 0; piece < model_pieces; ++piece) {
       for (const std::uint64_t holder : found.holders[piece]) {
         model_piece& copy = now.nodes.at(holder).pieces.at(piece);
-        copy.steps < steps ? apply(copy) : void();
+        if (copy.steps < steps) {
+          apply(copy);
+        }
         now.nodes.at(holder).has_final_record = steps == 1;
       }
     }
@@ -311,7 +322,9 @@ private:
       const bool must_wait =
           mail.sort == letter::kind::sum && !now.nodes.at(mail.to).pieces.at(mail.piece).is_held;
       if (now.nodes.at(mail.to).is_alive) {
-        must_wait ? void() : branch([&](world& next) { deliver(next, mail); });
+        if (!must_wait) {
+          branch([&](world& next) { deliver(next, mail); });
+        }
         is_quiet = is_quiet && (mail.sort < letter::kind::copy || !now.nodes.at(mail.from).is_alive);
       }
     }
@@ -321,7 +334,9 @@ private:
         continue;
       }
       is_quiet = false;
-      now.is_recovering ? branch([&](world& next) { next.nodes.at(self).is_halted = true; }) : void();
+      if (now.is_recovering) {
+        branch([&](world& next) { next.nodes.at(self).is_halted = true; });
+      }
       if (!own.has_sealed && std::ranges::all_of(now.shards, [&](int shard) {
             return (now.nodes.at(shard).voted_to & bit(self)) != 0;
           })) {
@@ -343,7 +358,9 @@ private:
     }
     if (now.is_recovering && is_quiet) {
       world next = now;
-      recover(next) ? add(next) : void();
+      if (recover(next)) {
+        add(next);
+      }
     } else if (!can_move) {
       check_end(now);
     }

@@ -73,7 +73,9 @@ BOOST_AUTO_TEST_CASE(each_forked_child_keeps_the_values_of_its_fork) {
   std::vector<pid_t> children;
   for (const int value : {1, 2, 3}) {
     fill(own, value);
-    value == 3 ? home->recall(own.last(1)) : void();
+    if (value == 3) {
+      home->recall(own.last(1));
+    }
     if (children.emplace_back(fork()) == 0) {
       close(go[1]);
       char ignored = 0;

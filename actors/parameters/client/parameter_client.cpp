@@ -127,7 +127,9 @@ round_trip parameter_client::push_pull(const std::vector<gradient>& gradients,
   });
   if (has_borrowed || !made) {
     const node_lock lock{own().home()};
-    !made ? own().connection().copy_newest_gradients() : void();
+    if (!made) {
+      own().connection().copy_newest_gradients();
+    }
     own().shards().end_borrowing(static_cast<bool>(made));
   }
   return std::move(made).value();

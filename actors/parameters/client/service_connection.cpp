@@ -78,7 +78,9 @@ future<message<proto::Exchanged>> service_connection::send(exchange request,
   future<message<proto::Exchanged>> answer = added.done.get_future();
   added.done.set_default_limit(shards_->home().options().timeout,
                                [activity = added.activity] { return (*activity)(); });
-  loss_ ? void() : start(std::prev(unanswered_.end()));
+  if (!loss_) {
+    start(std::prev(unanswered_.end()));
+  }
   return answer;
 }
 
@@ -138,8 +140,11 @@ void service_connection::reconnect_if_quiet() {
     self->attached_in_ = self->shards_->generation();
     self->attach().on_ready([self](const result<void>& attached) {
       self->is_reconnecting_ = false;
-      !attached&& attached.failure().code() == errc::lost_peer ? self->reconnect_if_quiet()
-                                                               : self->end_recovery(attached);
+      if (!attached && attached.failure().code() == errc::lost_peer) {
+        self->reconnect_if_quiet();
+      } else {
+        self->end_recovery(attached);
+      }
     });
   });
 }

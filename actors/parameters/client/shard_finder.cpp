@@ -123,7 +123,9 @@ future<found_shards> find_shards(node& given_home, const client_options& options
           if (shard && std::ranges::count(shards, shard->node, &shard_set::member::node) > 0) {
             refuse("the shard on {} is listed twice", shard->label);
           }
-          shard ? shards.push_back(*shard) : void();
+          if (shard) {
+            shards.push_back(*shard);
+          }
         }
         if (shards.empty()) {
           throw error{missing->value()};

@@ -178,7 +178,9 @@ future<void> shard_set::follow() {
             const bool says_more =
                 !*cause || self->link_to(shard) != nullptr || shard.node == self->home_->id();
             *cause = says_more ? described.failure() : *cause;
-            --*silent == 0 ? done.complete(**cause) : void();
+            if (--*silent == 0) {
+              done.complete(**cause);
+            }
           } else if (!std::exchange(*is_over, true)) {
             done.complete(detail::attempt([&] { self->adopt(std::move(described).value()); }));
           }
@@ -212,9 +214,9 @@ future<void> shard_set::install(proto::Service service, std::span<const proto::M
       const range whole = planned.contents().elements(parameter);
       const range part = whole.within(planned.elements(piece));
       for (const int shard : service.placement(piece).holders()) {
-        part.size() > 0
-            ? requests[shard].arrays.push_back(array_sharing::lend(part.of(from.values[parameter], whole)))
-            : void();
+        if (part.size() > 0) {
+          requests[shard].arrays.push_back(array_sharing::lend(part.of(from.values[parameter], whole)));
+        }
       }
     }
   }

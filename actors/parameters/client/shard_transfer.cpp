@@ -178,8 +178,12 @@ std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<co
   for (int shard = 0; shard < shards; ++shard) {
     exchange& part = parts.emplace_back(content.body);
     part.body.set_shard(shard);
-    content.body.has_push() ? add_push(part, shard, *moving) : void();
-    content.body.has_pull() ? add_pull(part, shard, *moving) : void();
+    if (content.body.has_push()) {
+      add_push(part, shard, *moving);
+    }
+    if (content.body.has_pull()) {
+      add_pull(part, shard, *moving);
+    }
     moving->shares[shard].is_awaited = concerns(part, shard);
   }
   moving->missing = std::ranges::count(moving->shares, true, &transfer::share::is_awaited);
@@ -207,7 +211,9 @@ std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<co
           if (!answer && answer.failure().code() == errc::lost_peer && self->service_.body.has_controller()) {
             moving->loss = moving->loss.value_or(answer.failure());
           } else if (!answer) {
-            moving->on_end ? std::exchange(moving->on_end, nullptr)(answer.failure()) : void();
+            if (moving->on_end) {
+              std::exchange(moving->on_end, nullptr)(answer.failure());
+            }
           } else if (moving->content.body.generation().number() != self->generation()) {
             moving->loss = generation_over();  // Its targets have other uses by now.
           } else {
@@ -289,8 +295,12 @@ message<proto::Exchanged> shard_set::join(const transfer& whole) const {
     if (body.has_outcome() && !joined.body.has_outcome()) {
       *joined.body.mutable_outcome() = body.outcome();
     }
-    body.shared().empty() ? void() : joined.body.set_shared(body.shared());
-    body.has_vote() ? add_vote(*joined.body.mutable_vote(), body.vote()) : void();
+    if (!body.shared().empty()) {
+      joined.body.set_shared(body.shared());
+    }
+    if (body.has_vote()) {
+      add_vote(*joined.body.mutable_vote(), body.vote());
+    }
     take_least_versions(joined.body, body);
     for (std::size_t i = 0; i < own.pulled.size() && !arrived.empty(); ++i) {
       const auto& [span, elements] = own.pulled[i];

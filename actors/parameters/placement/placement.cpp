@@ -139,7 +139,9 @@ placement place(placement before, int dense_pieces, std::span<const candidate> c
 placement first_placement(proto::Service& service, std::span<const candidate> candidates) {
   std::vector<std::uint64_t> owners;
   for (const candidate& one : candidates) {
-    one.stands_in ? void() : owners.push_back(one.node);
+    if (!one.stands_in) {
+      owners.push_back(one.node);
+    }
   }
   const catalog contents{service.catalog()};
   const auto shards = static_cast<int>(owners.size());
@@ -163,7 +165,9 @@ void write_placement(proto::Service& service, const placement& holders, const pl
     proto::Service::Holders& entry = *service.add_placement();
     std::ranges::for_each(holders[piece], [&](std::uint64_t node) { entry.add_holders(places.at(node)); });
     for (const std::uint64_t node : wanted[piece]) {
-      std::ranges::count(holders[piece], node) > 0 ? void() : entry.add_learners(places.at(node));
+      if (std::ranges::count(holders[piece], node) == 0) {
+        entry.add_learners(places.at(node));
+      }
     }
   }
 }

@@ -72,7 +72,9 @@ void client_desk::open(shard_engine& engine) {
   for (int trainer = 0; trainer < service.trainer_ranks_size(); ++trainer) {
     const result<std::uint64_t> node = job_view::of(self_).node_of_rank(service.trainer_ranks(trainer));
     table_.expect({trainer, service.trainers()}, node ? node.value() : 0);
-    node ? watch(node.value()) : void();
+    if (node) {
+      watch(node.value());
+    }
   }
   std::ignore = table_.lose(0);
   pass_on_departures();
@@ -82,8 +84,12 @@ void client_desk::resume(const proto::Resume& order, shard_engine& engine, bool 
   trainers_ = order.service().trainers();
   for (const proto::Seat& known : order.seats()) {
     engine.records().note_push(known.trainer(), {known.left_at(), known.last_id()});
-    is_new ? table_.adopt(known, *trainers_) : void();
-    is_new&& known.node() != 0 ? watch(known.node()) : void();
+    if (is_new) {
+      table_.adopt(known, *trainers_);
+    }
+    if (is_new && known.node() != 0) {
+      watch(known.node());
+    }
   }
   for (int trainer = 0; trainer < *trainers_; ++trainer) {
     if (const proto::Seat own = table_.seat(trainer); own.has_left()) {
@@ -113,9 +119,13 @@ void client_desk::give_up() {
 void client_desk::pass_on_departures() {
   if (trainers_) {
     for (const auto& [who, last_number] : table_.take_departures()) {
-      engine_ != nullptr ? engine_->rounds().leave(who.trainer, last_number) : void();
+      if (engine_ != nullptr) {
+        engine_->rounds().leave(who.trainer, last_number);
+      }
     }
-    engine_ != nullptr ? engine_->advance() : void();
+    if (engine_ != nullptr) {
+      engine_->advance();
+    }
   }
   if (table_.clients().empty() &&
       (has_given_up_ || (trainers_ ? table_.all_absent(*trainers_) : table_.all_departed()))) {

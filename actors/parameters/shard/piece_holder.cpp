@@ -97,7 +97,9 @@ void piece_holder::serve(const proto::Record& record, std::span<const piece_upda
                          std::vector<held_request> requests, std::function<void(answers)> done) {
   std::vector<exchange*> readers;
   for (const held_request& request : requests) {
-    request.content->body.has_pull() ? readers.push_back(request.content.get()) : void();
+    if (request.content->body.has_pull()) {
+      readers.push_back(request.content.get());
+    }
   }
   shard_work work = start_work();
   std::function<void()> finish = store_.apply(record, updates, readers, work);

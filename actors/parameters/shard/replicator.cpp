@@ -13,12 +13,7 @@ constexpr std::size_t lot_bytes = std::size_t{4} << 20U;
 /// training.
 constexpr int rest_factor = 2;
 
-// The arrays are lent, so that they do not count as a backlog, which would pause the shard.
-void pack(const row_batch& rows, std::vector<array>& arrays) {
-  arrays.insert(arrays.end(), {array_sharing::lend(rows.keys), array_sharing::lend(rows.values)});
-}
-
-void pack(const piece_update& update, message<proto::Sums>& sums) {
+void add_update(const piece_update& update, message<proto::Sums>& sums) {
   proto::Sums::Update& entry = *sums.body.add_updates();
   entry.mutable_pieces()->Add(update.pieces.begin(), update.pieces.end());
   for (const stretch& part : update.stretches) {
@@ -26,31 +21,14 @@ void pack(const piece_update& update, message<proto::Sums>& sums) {
     added.set_first(part.first);
     added.set_end(part.end);
     added.set_weight(part.weight);
-    std::ranges::transform(part.gradients, std::back_inserter(sums.arrays), array_sharing::lend);
+    sums.arrays.insert(sums.arrays.end(), part.gradients.begin(), part.gradients.end());
   }
   for (const table_update& rows : update.tables) {
     proto::Sums::Table& added = *entry.add_tables();
     added.set_table(rows.table);
     added.set_weight(rows.weight);
-    pack(rows.sums, sums.arrays);
+    sums.arrays.insert(sums.arrays.end(), {rows.sums.keys, rows.sums.values});
   }
-}
-
-/// Returns the bytes of its arrays.
-std::size_t pack(const piece_values& values, message<proto::Copy>& copy) {
-  proto::Copy::Piece& entry = *copy.body.add_pieces();
-  entry.set_piece(values.piece);
-  entry.mutable_versions()->Add(values.progress.versions.begin(), values.progress.versions.end());
-  entry.mutable_ledger()->Add(values.progress.ledger.begin(), values.progress.ledger.end());
-  const std::size_t first = copy.arrays.size();
-  for (const std::vector<array>& slots : values.segments) {
-    std::ranges::transform(slots, std::back_inserter(copy.arrays), array_sharing::lend);
-  }
-  std::ranges::for_each(values.rows, [&](const row_batch& rows) { pack(rows, copy.arrays); });
-  std::size_t bytes = 0;
-  std::ranges::for_each(std::span{copy.arrays}.subspan(first),
-                        [&](const array& one) { bytes += one.bytes().size(); });
-  return bytes;
 }
 
 }  // namespace
@@ -65,7 +43,9 @@ replicator::replicator(actor_context& self, piece_holder& holder, const proto::S
   for (int piece = 0; piece < service.placement_size(); ++piece) {
     if (const proto::Service::Holders& entry = service.placement(piece); entry.holders(0) == place) {
       followers_[piece].assign(entry.holders().begin() + 1, entry.holders().end());
-      entry.learners().empty() ? void() : uncopied_.push_back(piece);
+      if (!entry.learners().empty()) {
+        uncopied_.push_back(piece);
+      }
     }
   }
 }
@@ -73,6 +53,8 @@ replicator::replicator(actor_context& self, piece_holder& holder, const proto::S
 template <class Request>
 void replicator::call(int place, message<Request> request, std::function<void()> done) {
   *request.body.mutable_generation() = service_.generation();
+  // Lent arrays do not count as a backlog, which would pause the shard.
+  std::ranges::transform(request.arrays, request.arrays.begin(), array_sharing::lend);
   ++calls_;
   call_async(self_, handle_at<follower_actor>(self_, service_.places(place).shard()), std::move(request),
              no_time_limit)
@@ -108,10 +90,14 @@ void replicator::forward(std::span<const piece_update> updates, const proto::Rec
   std::map<int, message<proto::Sums>> by_place;
   for (const piece_update& update : updates) {
     std::ranges::for_each(followers_[update.pieces.front()],
-                          [&](int place) { pack(update, by_place[place]); });
+                          [&](int place) { add_update(update, by_place[place]); });
   }
   const auto count_down = [missing = std::make_shared<std::size_t>(by_place.size() + 1),
-                           done = std::move(done)] { --*missing == 0 ? done() : void(); };
+                           done = std::move(done)] {
+    if (--*missing == 0) {
+      done();
+    }
+  };
   for (auto& [place, sums] : by_place) {
     if (record != nullptr) {
       *sums.body.mutable_record() = *record;
@@ -141,8 +127,9 @@ bool replicator::copy_some(const std::function<bool(int)>& may_copy) {
     for (auto& [place, copy] : by_place) {
       holder_.records().write_to(*copy.body.mutable_records());
       call(place, std::move(copy), [this, start] {
-        --copies_under_way_ == 0 && !uncopied_.empty() ? rest(rest_factor * (self_.node().now() - start))
-                                                       : void();
+        if (--copies_under_way_ == 0 && !uncopied_.empty()) {
+          rest(rest_factor * (self_.node().now() - start));
+        }
       });
     }
   });
@@ -155,6 +142,24 @@ void replicator::rest(duration length) {
     is_resting_ = false;
     on_change_();
   });
+}
+
+std::size_t replicator::pack(const piece_values& values, message<proto::Copy>& copy) {
+  proto::Copy::Piece& entry = *copy.body.add_pieces();
+  entry.set_piece(values.piece);
+  entry.mutable_versions()->Add(values.progress.versions.begin(), values.progress.versions.end());
+  entry.mutable_ledger()->Add(values.progress.ledger.begin(), values.progress.ledger.end());
+  const std::size_t first = copy.arrays.size();
+  for (const std::vector<array>& slots : values.segments) {
+    copy.arrays.insert(copy.arrays.end(), slots.begin(), slots.end());
+  }
+  for (const row_batch& rows : values.rows) {
+    copy.arrays.insert(copy.arrays.end(), {rows.keys, rows.values});
+  }
+  std::size_t bytes = 0;
+  std::ranges::for_each(std::span{copy.arrays}.subspan(first),
+                        [&](const array& one) { bytes += one.bytes().size(); });
+  return bytes;
 }
 
 std::vector<piece_update> replicator::unpack(const message<proto::Sums>& sums, const piece_map& pieces) {

@@ -37,7 +37,9 @@ public:
   bool copy_some(const std::function<bool(int piece)>& may_copy);
   [[nodiscard]] bool has_copied_all() const noexcept { return uncopied_.empty() && copies_under_way_ == 0; }
 
-  /// The other end of those two.
+  /// Returns the bytes that it has added.
+  static std::size_t pack(const piece_values& values, message<proto::Copy>& copy);
+  /// For the followers.
   [[nodiscard]] static std::vector<piece_update> unpack(const message<proto::Sums>& sums,
                                                         const piece_map& pieces);
   [[nodiscard]] static std::vector<piece_values> unpack(const message<proto::Copy>& copy,

@@ -96,7 +96,9 @@ std::vector<held_request> round_table::take_answerable() {
   std::vector<held_request> taken;
   std::erase_if(onlookers_, [&](const entry& one) {
     const bool is_due = is_answerable(one);
-    is_due ? taken.push_back(one.held) : void();
+    if (is_due) {
+      taken.push_back(one.held);
+    }
     return is_due;
   });
   for (seat& own : trainers_) {

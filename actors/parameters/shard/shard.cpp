@@ -22,7 +22,9 @@ public:
       clients_.emplace(self_, std::move(on_deserted));
       self_.hold_until(take_lost_place(self_, address_of(self_, own_handle<interface>(self_)))
                            .then(self_, [this](std::optional<service_controller> found) {
-                             found ? follow(ready_future<service_controller>(*found)) : void();
+                             if (found) {
+                               follow(ready_future<service_controller>(*found));
+                             }
                            }));
     }
   }
@@ -36,7 +38,9 @@ public:
             [this](const message<proto::Detach>& in) {
               clients_.value().detach(in.body);
               return serve_in<void>(in.body.generation(), [this](const auto& call) {
-                is_committed() ? static_cast<void>(running()) : void();
+                if (is_committed()) {
+                  std::ignore = running();
+                }
                 call.reply();
               });
             },
@@ -102,6 +106,17 @@ public:
             [this](const message<proto::Resume>& in) {
               return reply_with(self_, resume(in), other_messages::wait);
             },
+            [this](const message<proto::CatchUp>& in) {
+              return serve<void>([&](const auto& call) { engine_->catch_up(in.body, call); });
+            },
+            [this](const message<proto::AskCopy>& in) {
+              return serve<proto::Copy>([&](const auto& call) {
+                if (phase_ != phase::reported || !engine_) {  // The asker has been dropped since.
+                  throw generation_over();
+                }
+                engine_->hand_out(in.body.piece(), call);
+              });
+            },
             [this](const message<proto::AwaitCopies>& in) {
               return serve_in<void>(in.body.generation(),
                                     [this](const auto& call) { running().await_copies(call); });
@@ -152,7 +167,9 @@ private:
       if (number != generation_) {
         throw broken_.value_or(generation_over());
       }
-      service ? commit(*service) : void();
+      if (service) {
+        commit(*service);
+      }
       work(call);
     };
     if (number <= generation_ || broken_) {
@@ -198,7 +215,9 @@ private:
   [[nodiscard]] shard_engine::loader loader_of(const proto::Resume& order) const {
     return [stored = order.stored(), owned = shard_engine::pieces_at(order.service(), order.shard(), true),
             &files = self_.node().disk()](const shard_layout& layout, shard_values<row_store>& values) {
-      values.pieces.empty() ? void() : read_shard(files, layout, stored, owned, values);
+      if (!values.pieces.empty()) {
+        read_shard(files, layout, stored, owned, values);
+      }
     };
   }
 
@@ -242,8 +261,9 @@ private:
     if (!is_committed()) {
       phase_ = phase::running;
       clients_->open(*engine_);
-      engine_->service().has_controller() ? follow(find_service_controller(self_, engine_->service()))
-                                          : void();
+      if (engine_->service().has_controller()) {
+        follow(find_service_controller(self_, engine_->service()));
+      }
       answer_describers();
     }
   }
@@ -261,7 +281,7 @@ private:
             [this](const error& cause) {
               broken_ = cause;
               halt(cause, [] {});
-              catch_up();
+              take_waiting();
               clients_.value().give_up();
             });
   }
@@ -287,7 +307,9 @@ private:
 
   void halt(const error& cause, std::function<void()> done) {
     tallies_.dismiss(cause);
-    clients_ ? clients_->serve_with(nullptr) : void();
+    if (clients_) {
+      clients_->serve_with(nullptr);
+    }
     phase_ = phase_ == phase::running ? phase::halted : phase_;
     engine_ ? engine_->halt(cause, std::move(done)) : done();
   }
@@ -295,7 +317,9 @@ private:
   void report(const deferred<proto::Holdings>& call) {
     phase_ = phase::reported;
     const auto send = [this, call](proto::Holdings holdings) {
-      clients_&& engine_ ? clients_->describe(holdings, engine_->records()) : void();
+      if (clients_ && engine_) {
+        clients_->describe(holdings, engine_->records());
+      }
       call.reply({std::move(holdings), state_});
     };
     engine_ ? engine_->report(send) : send({});
@@ -349,19 +373,24 @@ private:
       generation_ = order.service().generation().number();
       phase_ = outcome && engine_ ? phase::running : phase::reported;
       if (phase_ == phase::running) {
-        clients_ ? clients_->resume(order, *engine_, is_new) : void();
+        if (clients_) {
+          clients_->resume(order, *engine_, is_new);
+        }
         engine_->advance();
       }
-      catch_up();
+      take_waiting();
       return outcome;
     });
   }
 
   /// Takes the requests that have waited for this generation.
-  void catch_up() {
+  void take_waiting() {
     for (auto& [number, retry] : std::exchange(ahead_, {})) {
-      number <= generation_ || broken_ ? retry()
-                                       : static_cast<void>(ahead_.emplace_back(number, std::move(retry)));
+      if (number <= generation_ || broken_) {
+        retry();
+      } else {
+        ahead_.emplace_back(number, std::move(retry));
+      }
     }
     answer_describers();
   }

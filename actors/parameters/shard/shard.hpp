@@ -43,6 +43,8 @@ using shard_actor = actor<
     // when the shard writes to no trainer any more, and its followers have what it has sent. It may come
     // again at any point.
     takes<proto::Halt>, takes<proto::AskHoldings, proto::Holdings>, takes<proto::Resume>,
+    // From the controller, between two AskHoldings. The shard then asks others for their copies.
+    takes<proto::CatchUp>, takes<proto::AskCopy, proto::Copy>,
     // From the controller. The first is answered when the learners of this shard's pieces have their copies.
     takes<proto::AwaitCopies>, takes<proto::Vet>>;
 

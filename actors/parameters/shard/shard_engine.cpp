@@ -99,13 +99,17 @@ void shard_engine::take(const message<proto::Sums>& sums, const deferred<>& call
 }
 
 void shard_engine::take(const message<proto::Copy>& copy, const deferred<>& call) {
-  inbox_.emplace_back([this, copy, call] {
+  take_copy(copy, [call] { call.reply(); });
+}
+
+void shard_engine::take_copy(const message<proto::Copy>& copy, std::function<void()> done) {
+  inbox_.emplace_back([this, copy, done = std::move(done)] {
     shard_work work = holder_.start_work();
     for (const piece_values& values : replicator::unpack(copy, holder_.layout())) {
       holder_.store().add(values, work);
     }
     holder_.records().add(copy.body.records());
-    holder_.submit(std::move(work), [call] { call.reply(); });
+    holder_.submit(std::move(work), done);
   });
   advance();
 }
@@ -136,7 +140,7 @@ bool shard_engine::start_next() {
   }
   replicator& followers = followers_.value();
   if (halted_by_) {
-    if (followers.is_quiet() && !after_halt_.empty()) {
+    if (followers.is_quiet() && !is_catching_up_ && !after_halt_.empty()) {
       rounds_ ? rounds_->dismiss(*halted_by_) : steps_.dismiss(*halted_by_);
       std::ranges::for_each(std::exchange(awaiting_copies_, {}),
                             [this](const deferred<>& call) { call.fail(*halted_by_); });
@@ -185,13 +189,49 @@ void shard_engine::report(std::function<void(proto::Holdings)> done) {
   advance();
 }
 
+void shard_engine::catch_up(proto::CatchUp order, const deferred<>& call) {
+  is_catching_up_ = !order.sources().empty();
+  if (!is_catching_up_) {
+    call.reply();
+    return;
+  }
+  const proto::CatchUp::Source source = *order.sources().rbegin();
+  order.mutable_sources()->RemoveLast();
+  message<proto::AskCopy> request;
+  request.body.set_piece(source.piece());
+  call_async(self_, handle_at<actor<takes<proto::AskCopy, proto::Copy>>>(self_, source.shard()), request,
+             no_time_limit)
+      .then(
+          self_,
+          [this, order, call](const message<proto::Copy>& copy) {
+            take_copy(copy, [this, order, call] { catch_up(order, call); });
+          },
+          [this, call](const error& cause) {
+            is_catching_up_ = false;
+            call.fail(cause);
+            advance();
+          });
+}
+
+void shard_engine::hand_out(int piece, const deferred<proto::Copy>& call) {
+  inbox_.emplace_back([this, piece, call] {
+    shard_work work = holder_.start_work();
+    message<proto::Copy> copy;
+    replicator::pack(holder_.store().copy_out(piece, true, work), copy);
+    holder_.submit(std::move(work), [call, copy = std::move(copy)] { call.reply(copy); });
+  });
+  advance();
+}
+
 future<void> shard_engine::resume(const proto::Resume& order) {
   const promise<> done{self_};
   inbox_.emplace_back([this, order, done] {
     const std::vector<int> kept = pieces_at(order.service(), order.shard(), false);
     std::vector<int> dropped;
     for (const auto& [piece, progress] : holder_.store().pieces()) {
-      std::ranges::binary_search(kept, piece) ? void() : dropped.push_back(piece);
+      if (!std::ranges::binary_search(kept, piece)) {
+        dropped.push_back(piece);
+      }
     }
     shard_work work = holder_.start_work();
     holder_.store().drop(dropped, work);

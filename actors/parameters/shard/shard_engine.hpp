@@ -44,12 +44,16 @@ public:
   /// Starts nothing more of its own. When all that it has started has ended, it fails the requests that wait
   /// and calls `done`, in a turn of its own. It still takes sums and copies.
   void halt(const error& cause, std::function<void()> done);
-  /// After a halt. From now on the actor must give it nothing before `resume`.
+  /// After a halt. From now on the actor must give it no sums or copies before `resume`.
   void report(std::function<void(proto::Holdings)> done);
+  /// Between the two. A halt waits until it has caught up, or failed to.
+  void catch_up(proto::CatchUp order, const deferred<>& call);
+  void hand_out(int piece, const deferred<proto::Copy>& call);
   [[nodiscard]] future<void> resume(const proto::Resume& order);
 
 private:
   bool start_next();
+  void take_copy(const message<proto::Copy>& copy, std::function<void()> done);
   void enter(const proto::Resume& order);
 
   actor_context& self_;
@@ -64,6 +68,7 @@ private:
   std::optional<round_protocol> rounds_;  // Unless it commits steps.
   std::vector<deferred<>> awaiting_copies_;
   std::optional<error> halted_by_;
+  bool is_catching_up_ = false;
   std::vector<std::function<void()>> after_halt_;
 };
 

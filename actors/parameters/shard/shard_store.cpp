@@ -118,7 +118,7 @@ void shard_store::fill(const shard_layout& layout, std::span<const array> parts,
 }
 
 void shard_store::add(const piece_values& values, shard_work& work) {
-  pieces_.emplace(values.piece, values.progress);
+  pieces_.insert_or_assign(values.piece, values.progress);
   work.load(values);
   for (std::size_t table = 0; table < values.rows.size(); ++table) {
     tables_[table].adopt(values.rows[table]);
@@ -305,7 +305,9 @@ message<proto::Exchanged> shard_store::answer(const exchange& reader) const {
   if (pull.has_table()) {
     versions.Add(-1);
     for (const int piece : owned_) {
-      layout_->is_dense(piece) ? void() : lower(versions[0], pieces_.at(piece).versions[pull.table()]);
+      if (!layout_->is_dense(piece)) {
+        lower(versions[0], pieces_.at(piece).versions[pull.table()]);
+      }
     }
     tables_[pull.table()].read(reader.keys.values<std::uint64_t>(),
                                reader.targets.at(0).writable().values<float>());

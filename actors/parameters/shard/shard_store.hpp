@@ -29,6 +29,7 @@ public:
     return pieces_.at(piece).ledger.at(record.streams(0)) >= record.number();
   }
 
+  /// It may replace an older copy of a piece that the shard does not own.
   void add(const piece_values& values, shard_work& work);
   void drop(std::span<const int> pieces, shard_work& work);
   /// Its arrays are whole when the work is done.

@@ -36,7 +36,9 @@ void step_protocol::take(held_request arrived) {
     early_.push_back(std::move(arrived));
   } else if (push.stage() == proto::Push::CLOSING) {
     for (const int piece : holder_.owned()) {
-      holder_.layout().is_dense(piece) ? void() : table_.push(piece);
+      if (!holder_.layout().is_dense(piece)) {
+        table_.push(piece);
+      }
     }
     table_.close();
     closings_.emplace(body.trainer(), std::move(arrived));
@@ -51,7 +53,7 @@ void step_protocol::take(std::vector<piece_update> sums) {
     end_loans(update);
     for (stretch& part : update.stretches) {
       if (!part.gradients.empty() && array_sharing::is_lent(part.gradients.front())) {
-        const array own = holder_.room_for_sum(part.elements, element_type::float32);
+        const array own = holder_.room_for_sum(part.elements, part.gradients.front().type());
         copy_bytes(own.writable().writable_data(), part.gradients.front().bytes().data(), own.bytes().size());
         part.gradients = {own};
       }
@@ -92,10 +94,14 @@ void step_protocol::sum(const std::vector<int>& pieces, replicator& followers) {
   const auto pushes_with = [this](std::optional<int> piece) {
     std::vector<const exchange*> pushes;
     for (const held_request& request : early_) {
-      piece&& has_piece(request, *piece) ? pushes.push_back(request.content.get()) : void();
+      if (piece && has_piece(request, *piece)) {
+        pushes.push_back(request.content.get());
+      }
     }
     for (const auto& [trainer, request] : closings_) {
-      !piece || has_piece(request, *piece) ? pushes.push_back(request.content.get()) : void();
+      if (!piece || has_piece(request, *piece)) {
+        pushes.push_back(request.content.get());
+      }
     }
     return pushes;
   };
@@ -121,7 +127,9 @@ void step_protocol::sum(const std::vector<int>& pieces, replicator& followers) {
     std::erase_if(early_, [this](const held_request& request) {
       const bool is_summed = std::ranges::all_of(request.content->body.push().pieces(),
                                                  [this](int piece) { return table_.has_sum(piece); });
-      is_summed ? request.reply(message<proto::Exchanged>{}) : void();
+      if (is_summed) {
+        request.reply(message<proto::Exchanged>{});
+      }
       return is_summed;
     });
   });
@@ -201,7 +209,9 @@ void step_protocol::catch_up(std::int64_t steps, std::function<void()> done) {
         rows.sums = rows_where(rows.sums, holder_.layout().keys_of(sum.pieces));
       }
     }
-    sum.pieces.empty() ? void() : static_cast<void>(sums_.emplace(sum.pieces.front(), sum));
+    if (!sum.pieces.empty()) {
+      sums_.emplace(sum.pieces.front(), sum);
+    }
   }
   if (table_.steps() == steps || sums_.empty()) {
     done();

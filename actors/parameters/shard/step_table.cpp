@@ -22,7 +22,9 @@ void step_table::resume(std::int64_t steps, int trainers, std::span<const int> o
 std::vector<int> step_table::take_complete() {
   std::vector<int> complete;
   std::erase_if(unsummed_, [&](const auto& entry) {
-    entry.second == 0 ? complete.push_back(entry.first) : void();
+    if (entry.second == 0) {
+      complete.push_back(entry.first);
+    }
     return entry.second == 0;
   });
   return complete;

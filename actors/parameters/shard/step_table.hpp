@@ -31,7 +31,11 @@ public:
   [[nodiscard]] std::int64_t steps() const noexcept { return steps_; }
 
   /// Each trainer does each of these once in a generation and step, and pushes each piece once.
-  void push(int piece) { unsummed_.contains(piece) ? static_cast<void>(--unsummed_[piece]) : void(); }
+  void push(int piece) {
+    if (unsummed_.contains(piece)) {
+      --unsummed_[piece];
+    }
+  }
   void close() noexcept { unclosed_ -= unclosed_ > 0 ? 1 : 0; }
   void seal() noexcept { --unsealed_; }
 

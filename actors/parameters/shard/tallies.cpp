@@ -40,7 +40,8 @@ result<proto::Tallied> sum_columns(const std::map<int, message<proto::Tally>>& t
 void tally_sheet::add(const message<proto::Tally>& tally, const deferred<proto::Tallied>& call) {
   tallies_.emplace(tally.body.trainer(), tally);
   calls_.push_back(call);
-  note_push(tally.body.trainer(), 0);
+  // Its last push may have been of the generation before, while another trainer had to make that again.
+  note_push(tally.body.trainer(), 2 * tally.body.steps());
 }
 
 result<void> tally_sheet::check_in_step() const {

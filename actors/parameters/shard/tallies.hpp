@@ -17,6 +17,7 @@ namespace troupe {
 class tally_sheet {
 public:
   void add(const message<proto::Tally>& tally, const deferred<proto::Tallied>& call);
+  /// A step is closed and then sealed, so `number` counts two for each.
   void note_push(int trainer, std::int64_t number) { pushes_[trainer] = std::max(pushes_[trainer], number); }
   /// Fails if one trainer evaluates while another has gone on to its next step.
   [[nodiscard]] result<void> check_in_step() const;

@@ -166,8 +166,9 @@ void row_store::adopt(const row_batch& added) {
   const std::size_t stride = slots_ * rows_.width();
   for (std::size_t i = 0; i < keys.size(); ++i) {
     places_.prefetch(keys[std::min(i + (2 * look_ahead), keys.size() - 1)]);
-    const std::size_t place = places_[keys[i]] = rows_.add(keys[i]);
-    std::ranges::copy(values.subspan(i * stride, stride), rows_.writable_row(place));
+    const auto [place, is_new] = places_.try_emplace(keys[i]);
+    place->second = is_new ? rows_.add(keys[i]) : place->second;
+    std::ranges::copy(values.subspan(i * stride, stride), rows_.writable_row(place->second));
   }
 }
 

@@ -86,7 +86,7 @@ public:
   /// These move rows between stores, with all slots in a row. The first two look at every key.
   [[nodiscard]] row_batch copy_out(const key_filter& is_wanted) const;
   void remove(const key_filter& is_dropped);
-  /// The keys must be new.
+  /// Replaces the rows that it has already.
   void adopt(const row_batch& added);
 
 private:

@@ -29,6 +29,8 @@ public:
             },
             [this](const message<proto::AtSlice>& in) { run_.note(in.body); },
             [this](const message<proto::FirstStepApplied>& in) { run_.note(in.body); },
+            [this](const message<proto::Keepers>& in) { run_.note(in.body); },
+            [this](const message<proto::AskKeepers>&) { return message<proto::Keepers>{run_.keepers()}; },
             [this](const message<proto::Leave>& in) { run_.leave(in.body.node()); },
             [this](const message<proto::EndTraining>& in) { run_.end_part(in.body); }};
   }

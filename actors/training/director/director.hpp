@@ -17,6 +17,9 @@ using director_actor = actor<
     takes<proto::Meet>,
     // From a watched trainer before each slice, and from the first when an assignment asks for it.
     takes<proto::AtSlice>, takes<proto::FirstStepApplied>,
+    // From a trainer that keeps the run's result, before its last meeting, and from one that has missed the
+    // run.
+    takes<proto::Keepers>, takes<proto::AskKeepers, proto::Keepers>,
     // From a member that has to go. May be repeated.
     takes<proto::Leave>,
     // From a trainer, last. With a cause it ends the run for all.

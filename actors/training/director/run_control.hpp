@@ -31,6 +31,8 @@ public:
   void note(const proto::Ready& notice);
   void note(const proto::AtSlice& notice);
   void note(const proto::FirstStepApplied& notice);
+  void note(const proto::Keepers& added) { keepers_.MergeFrom(added); }
+  [[nodiscard]] const proto::Keepers& keepers() const noexcept { return keepers_; }
   void leave(std::uint64_t node);
   void end_part(const proto::EndTraining& notice);
 
@@ -100,6 +102,8 @@ private:
   [[nodiscard]] bool expects_replacement() const {
     return launcher_.may_replace(self_.node().now() - lost_at_);
   }
+  /// While the shards hold nothing.
+  [[nodiscard]] bool can_load() const;
   void wait_for_trainers();
   [[nodiscard]] bool is_enough(std::size_t trainers) const;
   [[nodiscard]] node_list staying_trainers() const;
@@ -133,6 +137,8 @@ private:
   /// Whether a stop that was asked for needs no more steps. If not, it will save at the next meeting.
   bool stops_where_halted();
   void go_on(const steps_by_node& paused);
+  /// Whether a trainer that has not started, and so has them, may still come.
+  [[nodiscard]] bool awaits_first_weights() const;
   void go_back(const steps_by_node& paused);
   void load(const checkpoint_queue::newest& found, const steps_by_node& paused);
   void start_from(const checkpoint_queue::newest& found, const steps_by_node& paused,
@@ -141,6 +147,9 @@ private:
   [[nodiscard]] error all_copies_gone() const;
   [[nodiscard]] const proto::TrainingPlan& plan() const { return members_.first()->plan(); }
   [[nodiscard]] bool is_sync() const { return consistency_of(plan().catalog()).is_sync(); }
+  [[nodiscard]] int slices_in_step() const {
+    return static_cast<int>(std::min({slices_, plan().batch(), plan().samples()}));
+  }
   [[nodiscard]] std::int64_t total_steps() const { return schedule{plan()}.steps(); }
 
   actor_context& self_;
@@ -174,6 +183,7 @@ private:
   std::int64_t next_meeting_ = 0;         // 0 for none.
   std::optional<standstill> standstill_;  // Where it is not a meeting.
   std::optional<message<proto::LoopState>> state_;
+  proto::Keepers keepers_;
 
   std::optional<checkpoint_queue> checkpoints_;
   std::int64_t saved_until_ = 0;  // The step of the newest save that no loss has cut short, ended or not.

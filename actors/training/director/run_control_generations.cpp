@@ -3,6 +3,7 @@
 #include <troupe/actors/training/director/run_control.hpp>
 #include <troupe/actors/training/trainer/stored_outcome.hpp>
 #include <troupe/messages/text/fail.hpp>
+#include <troupe/runtime/node/job_view.hpp>
 
 #include <algorithm>
 #include <limits>
@@ -171,7 +172,9 @@ void run_control::go_on(const steps_by_node& paused) {
     }
     const bool admits = !members_.in_role(role::admitted).empty();
     assign(std::move(common), trainers, is_between_steps);
-    admits ? release() : void();
+    if (admits) {
+      release();
+    }
     go_idle();
   });
 }
@@ -179,6 +182,14 @@ void run_control::go_on(const steps_by_node& paused) {
 error run_control::all_copies_gone() const {
   return last_loss_.value_or(generation_over())
       .during("every copy of a part of the weights is gone, and there is no checkpoint to go back to");
+}
+
+bool run_control::awaits_first_weights() const {
+  return expects_replacement() || !members_
+                                       .select([](const run_members::entry& one) {
+                                         return one.trains() && one.part == role::waiting && one.stays();
+                                       })
+                                       .empty();
 }
 
 void run_control::go_back(const steps_by_node& paused) {
@@ -199,9 +210,7 @@ void run_control::go_back(const steps_by_node& paused) {
 
 void run_control::load(const checkpoint_queue::newest& found, const steps_by_node& paused) {
   slices_ = found.slices;
-  for (auto& [node, member] : members_.entries()) {
-    member.part = member.has_slices() && !member.stays() ? role::retired : member.part;
-  }
+  members_.retire_leavers();
   // The survivors have lost their first weights, and one that has not started has them.
   if (!found.step && !members_.in_role(role::active).empty()) {
     std::ranges::for_each(members_.entries(), [](auto& entry) { entry.second.is_ready = true; });
@@ -220,7 +229,11 @@ void run_control::load(const checkpoint_queue::newest& found, const steps_by_nod
   if (found.stored.stored) {
     *order.mutable_stored() = *found.stored.stored;
   } else if (members_.in_role(role::admitted).empty()) {
-    throw all_copies_gone();
+    if (!awaits_first_weights()) {
+      throw all_copies_gone();
+    }
+    go_idle();
+    return;
   } else {
     *order.mutable_first_weights() = members_.source_of_first_weights();
   }
@@ -229,8 +242,7 @@ void run_control::load(const checkpoint_queue::newest& found, const steps_by_nod
   service.set_trainers(static_cast<int>(trainers.size()));
   service.set_first_step(found.step.value_or(0));
   service.set_slices(slices_);
-  service.set_streams(is_sync() ? 1
-                                : static_cast<int>(std::min({slices_, plan().batch(), plan().samples()})));
+  service.set_streams(is_sync() ? 1 : slices_in_step());
   service.set_copies(plan().copies());
   members_.name_devices(service);
 
@@ -260,6 +272,7 @@ void run_control::start_from(const checkpoint_queue::newest& found, const steps_
   state_ = message<proto::LoopState>{{}, found.stored.state};
   saved_until_ = steps;
   next_meeting_ = 0;
+  keepers_.Clear();
 
   // A step is a replay if the first trainer has got to its end, as it will have when it hears of this. One
   // in which rows were read may have been interrupted.
@@ -316,6 +329,7 @@ void run_control::assign(proto::Assignment common, const node_list& trainers, bo
     resumed_->set_trainers(static_cast<int>(trainers.size()));
   }
   const node_list admitted = members_.in_role(role::admitted);
+  common.set_keeps_result(launcher_.may_admit() && !job_view::of(self_).settings().holds_head);
   common.set_deals_anew(is_between_steps);
   common.set_meeting(next_meeting_);
   common.set_replay_until(replay_until_);
@@ -324,9 +338,7 @@ void run_control::assign(proto::Assignment common, const node_list& trainers, bo
   common.mutable_trainer_nodes()->Add(trainers.begin(), trainers.end());
   common.mutable_admitted()->Add(admitted.begin(), admitted.end());
   slice_dealer::hands hands =
-      is_between_steps
-          ? dealer_.deal(static_cast<int>(std::min({slices_, plan().batch(), plan().samples()})), trainers)
-          : dealer_.hand_on(trainers);
+      is_between_steps ? dealer_.deal(slices_in_step(), trainers) : dealer_.hand_on(trainers);
   for (std::size_t trainer = 0; trainer < trainers.size(); ++trainer) {
     run_members::entry& member = members_.entries().at(trainers[trainer]);
     message<proto::Assignment> part{common};

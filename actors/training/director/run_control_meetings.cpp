@@ -40,19 +40,28 @@ void run_control::reconsider() {
   aim();
   for (const std::uint64_t node :
        members_.select([](const auto& one) { return !one.stays() && !one.has_slices(); })) {
-    control_.has_place(node) && control_.is_loaded() ? void()
-                                                     : static_cast<void>(dismiss(node, why_dismissed()));
+    if (!control_.has_place(node) || !control_.is_loaded()) {
+      dismiss(node, stage_ == stage::finished ? result<void>{} : why_dismissed());
+    }
   }
   if (stage_ == stage::finished) {
-    has_readers() && !members_.all_leaving() ? static_cast<void>(regroup()) : end({});
+    if (has_readers() && !members_.all_leaving()) {
+      regroup();
+    } else {
+      end({});
+    }
     return;
   }
   stop_ = stop_ ? stop_ : reason_to_stop();
-  is_enough(staying_trainers().size()) ? let_newcomers_wait() : void();
+  if (is_enough(staying_trainers().size())) {
+    let_newcomers_wait();
+  }
   if (stop_ && (stop_->saves == stop::saving::never || !checkpoints_ || !control_.is_loaded())) {
-    is_saving_ ? void() : finish();
+    if (!is_saving_) {
+      finish();
+    }
   } else if (!control_.is_loaded()) {
-    is_enough(admissible().size()) ? change() : wait_for_trainers();
+    can_load() ? change() : wait_for_trainers();
   } else if (const std::optional<standstill> at = gathered()) {
     hold_meeting(*at);
   } else if (is_pressed()) {
@@ -62,13 +71,21 @@ void run_control::reconsider() {
   }
 }
 
+bool run_control::can_load() const {
+  if (members_.in_role(role::active).empty()) {
+    return is_enough(admissible().size());
+  }
+  return !admissible().empty() || !awaits_first_weights();
+}
+
 void run_control::wait_for_trainers() {
   if (const int count = members_.count_trainers(false); std::exchange(reported_waiting_, count) != count) {
     proto::RunEvent event;
     event.set_trainers(count);
     tell(proto::RunEvent::WAITING, std::move(event));
   }
-  if (plan().min_trainers() == 0 && !launcher_.awaits_trainers) {
+  if ((plan().min_trainers() == 0 && !launcher_.awaits_trainers) ||
+      (!control_.is_loaded() && !staying_trainers().empty())) {
     cancel_timer_ = self_.after(replacement_poll, [this] { reconsider(); });
   }
 }
@@ -198,9 +215,7 @@ bool run_control::regroup() {
   const node_list newcomers = stage_ == stage::finished ? node_list{} : admissible();
   std::ranges::for_each(newcomers,
                         [this](std::uint64_t node) { members_.find(node)->part = role::admitted; });
-  for (auto& [node, member] : members_.entries()) {
-    member.part = member.has_slices() && !member.stays() ? role::retired : member.part;
-  }
+  members_.retire_leavers();
   const node_list staying = staying_trainers();
   if (staying != trainers_ || control_.can_improve(terms(true)) ||
       (stage_ != stage::finished && !dealer_.is_even(staying))) {
@@ -208,7 +223,9 @@ bool run_control::regroup() {
     return true;
   }
   const bool waits = at && !is_enough(staying.size());
-  waits ? wait_for_trainers() : void();
+  if (waits) {
+    wait_for_trainers();
+  }
   return waits;
 }
 
@@ -247,7 +264,9 @@ void run_control::finish() {
     last_first_ = members_.find(members_.in_role(role::active).front())->rank();
     release();
     for (const std::uint64_t node : members_.in_role(role::waiting)) {
-      members_.find(node)->trains() ? leave(node) : void();
+      if (members_.find(node)->trains()) {
+        leave(node);
+      }
     }
     phase_ = phase::idle;
   });
@@ -281,8 +300,9 @@ void run_control::save(std::int64_t steps) {
   phase_ = phase::busy;
   std::vector<future<void>> seen;
   for (const shard_set::member& owner : control_.shards().owners()) {
-    members_.find(owner.node)->sees_folder ? void()
-                                           : seen.push_back(checkpoints_.value().check_seen_by(owner));
+    if (!members_.find(owner.node)->sees_folder) {
+      seen.push_back(checkpoints_.value().check_seen_by(owner));
+    }
   }
   const auto write = [this, steps](const std::optional<error>& blind) {
     saved_until_ = steps;
@@ -310,7 +330,9 @@ void run_control::save(std::int64_t steps) {
   };
   control_.then(
       when_all(std::move(seen)).then_result([](const result<void>& outcome) -> std::optional<error> {
-        outcome || outcome.failure().code() == errc::invalid_argument ? void() : outcome.value();
+        if (!outcome && outcome.failure().code() != errc::invalid_argument) {
+          outcome.value();
+        }
         return outcome ? std::nullopt : std::optional{outcome.failure()};
       }),
       write);

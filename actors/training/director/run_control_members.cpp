@@ -71,9 +71,13 @@ error run_control::why_dismissed() const {
 
 void run_control::enrol(const proto::Enrol& request, const deferred<>& call) {
   const std::uint64_t node = request.member().node();
-  const result<void> added = phase_ == phase::over || stage_ == stage::finished
-                                 ? why_dismissed()
-                                 : detail::attempt([&] { members_.add(request); });
+  if (stage_ == stage::finished) {
+    const result<void> fits = detail::attempt([&] { members_.check(request); });
+    fits ? call.reply() : call.fail(fits.failure());
+    return;
+  }
+  const result<void> added =
+      phase_ == phase::over ? why_dismissed() : detail::attempt([&] { members_.add(request); });
   if (!added) {
     call.fail(added.failure());
     return;
@@ -86,7 +90,9 @@ void run_control::enrol(const proto::Enrol& request, const deferred<>& call) {
           self_, [] {},
           [this, node](const error& cause) {
             const auto give_up = [this, node, cause] {
-              calls_.contains(node) ? on_failure(node, cause) : void();
+              if (calls_.contains(node)) {
+                on_failure(node, cause);
+              }
             };
             cause.code() == errc::lost_peer ? control_.after_grace(give_up) : give_up();
           });
@@ -95,8 +101,8 @@ void run_control::enrol(const proto::Enrol& request, const deferred<>& call) {
       proto::RunEvent event;
       *event.add_seats() = seat_of(node);
       tell(proto::RunEvent::JOINED, std::move(event));
-      vet(node);
     }
+    vet(node);
     reconsider();
     return;
   }
@@ -168,6 +174,11 @@ void run_control::start_if_gathered() {
   if (plan().checkpoints()) {
     checkpoints_.emplace(self_, *members_.first());
   }
+  // The first trainer's fault would be everyone's.
+  std::ranges::for_each(members_.select([this](const run_members::entry& one) {
+    return one.rank() >= self_.node().size() && one.rank() != members_.first()->member().rank();
+  }),
+                        std::bind_front(&run_control::vet, this));
   change();
 }
 
@@ -266,7 +277,9 @@ void run_control::end_part(const proto::EndTraining& notice) {
   if (!notice.has_cause() || stage_ == stage::finished) {
     calls_.at(notice.node()).has_ended = true;
     last_first_ = member->rank() == last_first_ ? -1 : last_first_;
-    has_readers() ? void() : end({});
+    if (!has_readers()) {
+      end({});
+    }
     return;
   }
   const error cause = from_proto(notice.cause());
@@ -280,7 +293,9 @@ void run_control::end_part(const proto::EndTraining& notice) {
     leave(notice.node());
   } else {
     stop_ = stop{stop_ ? stop_->cause : cause, stop::saving::never};
-    is_saving_ ? void() : end(error{stop_->cause});
+    if (!is_saving_) {
+      end(error{stop_->cause});
+    }
   }
 }
 
@@ -296,10 +311,12 @@ bool run_control::has_readers() const {
 bool run_control::dismiss(std::uint64_t node, const result<void>& outcome) {
   const run_members::entry& member = members_.entries().at(node);
   if (!member.stays() && (outcome || outcome.failure().code() == errc::cancelled)) {
-    proto::RunEvent event;
-    *event.add_seats() = seat_of(node);
     left_.insert(node);
-    tell(proto::RunEvent::LEFT, std::move(event));
+    if (stage_ != stage::finished) {  // Else it may be on its way to the program's next run.
+      proto::RunEvent event;
+      *event.add_seats() = seat_of(node);
+      tell(proto::RunEvent::LEFT, std::move(event));
+    }
   }
   const bool had_slices = member.has_slices();
   members_.remove(node);
@@ -327,6 +344,7 @@ void run_control::end(const result<void>& outcome) {
   if (stage_ == stage::finished) {
     recover_ranks();
   }
+  event.set_has_started(stage_ != stage::unstarted);
   tell(proto::RunEvent::ENDED, std::move(event));
   while (!calls_.empty()) {
     const bool may_read = !outcome && members_.entries().at(calls_.begin()->first).has_slices() &&

@@ -7,15 +7,20 @@
 
 namespace troupe {
 
+void run_members::check(const proto::Enrol& enrolment) const {
+  if (settled_ && enrolment.has_trainer()) {
+    check_same(first()->plan(), first()->member().rank(), enrolment.plan(), enrolment.member().rank());
+  }
+}
+
 void run_members::add(const proto::Enrol& enrolment) {
+  check(enrolment);
   const int rank = enrolment.member().rank();
   if (!settled_) {
     early_roles_.emplace(rank, enrolment.has_trainer());
     if (enrolment.has_trainer()) {
       early_trainers_.emplace(rank, enrolment);
     }
-  } else if (enrolment.has_trainer()) {
-    check_same(first()->plan(), first()->member().rank(), enrolment.plan(), rank);
   }
   entries_.emplace(enrolment.member().node(), entry{enrolment});
 }
@@ -23,6 +28,12 @@ void run_members::add(const proto::Enrol& enrolment) {
 run_members::entry* run_members::find(std::uint64_t node) {
   const auto found = entries_.find(node);
   return found == entries_.end() ? nullptr : &found->second;
+}
+
+void run_members::retire_leavers() {
+  for (auto& [node, member] : entries_) {
+    member.part = member.has_slices() && !member.stays() ? role::retired : member.part;
+  }
 }
 
 int run_members::count_trainers(bool leaving) const {
@@ -39,7 +50,9 @@ bool run_members::all_leaving() const {
 std::vector<std::uint64_t> run_members::select(const std::function<bool(const entry&)>& is_wanted) const {
   std::vector<std::uint64_t> nodes;
   for (const auto& [node, other] : entries_) {
-    is_wanted(other) ? nodes.push_back(node) : void();
+    if (is_wanted(other)) {
+      nodes.push_back(node);
+    }
   }
   std::ranges::stable_sort(nodes, {}, [this](std::uint64_t node) { return entries_.at(node).rank(); });
   return nodes;
@@ -50,7 +63,9 @@ std::map<std::uint64_t, error> run_members::settle() {
   std::map<std::uint64_t, error> misfits;
   for (const auto& [node, other] : entries_) {
     try {
-      other.trains() ? check_same(model.plan(), first_rank, other.enrolment.plan(), other.rank()) : void();
+      if (other.trains()) {
+        check_same(model.plan(), first_rank, other.enrolment.plan(), other.rank());
+      }
     } catch (const error& difference) {
       if (other.rank() < size_) {
         throw;

@@ -52,7 +52,8 @@ public:
   /// `size` is the number of ranks that the job started with.
   explicit run_members(int size) : size_{size} {}
 
-  /// Throws if the plan is settled, and the newcomer has another.
+  /// Both throw if the plan is settled, and the newcomer has another.
+  void check(const proto::Enrol& enrolment) const;
   void add(const proto::Enrol& enrolment);
   void remove(std::uint64_t node) { entries_.erase(node); }
   [[nodiscard]] std::map<std::uint64_t, entry>& entries() noexcept { return entries_; }
@@ -62,6 +63,7 @@ public:
   [[nodiscard]] std::vector<std::uint64_t> in_role(role part) const {
     return select([part](const entry& one) { return one.part == part; });
   }
+  void retire_leavers();
   [[nodiscard]] int count_trainers(bool leaving) const;
   [[nodiscard]] bool all_leaving() const;
   [[nodiscard]] bool has_had_trainer() const noexcept { return !early_trainers_.empty(); }

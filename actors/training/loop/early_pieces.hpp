@@ -26,7 +26,9 @@ public:
          piece < pieces_.dense_pieces() && pieces_.elements(piece).first < whole.end; ++piece) {
       const std::int64_t common = whole.within(pieces_.elements(piece)).size();
       missing_[piece] -= common;
-      common > 0 && missing_[piece] == 0 ? complete.push_back(piece) : void();
+      if (common > 0 && missing_[piece] == 0) {
+        complete.push_back(piece);
+      }
     }
     return complete;
   }
@@ -35,7 +37,9 @@ public:
   [[nodiscard]] std::vector<range> rest() const {
     std::vector<range> found;
     for (int piece = 0; piece < pieces_.dense_pieces(); ++piece) {
-      missing_[piece] > 0 ? found.push_back(pieces_.elements(piece)) : void();
+      if (missing_[piece] > 0) {
+        found.push_back(pieces_.elements(piece));
+      }
     }
     return found;
   }

@@ -160,7 +160,9 @@ exchange push_builder::whole_push() const {
   exchange push = rest_;
   add_partials(push, sums_.sums());
   proto::Push& body = *push.body.mutable_push();
-  omitted_ ? body.mutable_omitted()->Add(omitted_->begin(), omitted_->end()) : void();
+  if (omitted_) {
+    body.mutable_omitted()->Add(omitted_->begin(), omitted_->end());
+  }
   for (int table = 0; table < setup_.layout.wire().tables_size(); ++table) {
     body.add_tables(table);
   }

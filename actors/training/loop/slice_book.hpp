@@ -21,7 +21,9 @@ public:
   };
 
   void take(const proto::Assignment& part) {
-    part.deals_anew() ? due_.clear() : void();
+    if (part.deals_anew()) {
+      due_.clear();
+    }
     for (const proto::Assignment::Share& added : part.shares()) {
       due_.insert_or_assign(static_cast<int>(added.slice()), entry{added.from(), added.is_torn()});
     }
@@ -30,7 +32,9 @@ public:
   [[nodiscard]] std::vector<int> slices_in(std::int64_t step) const {
     std::vector<int> found;
     for (const auto& [slice, next] : due_) {
-      next.first_step <= step ? found.push_back(slice) : void();
+      if (next.first_step <= step) {
+        found.push_back(slice);
+      }
     }
     return found;
   }

@@ -217,7 +217,9 @@ struct training::client : std::enable_shared_from_this<client> {
       self->alone = false;
       self->tell_of_admissions();
       const step_meter::stretch waited = self->meter->resumed(self->state.progress(), self->home->now());
-      std::exchange(self->is_metered, false) ? self->record("wait", waited, step) : void();
+      if (std::exchange(self->is_metered, false)) {
+        self->record("wait", waited, step);
+      }
     };
     if (!state.has_open_step()) {
       state.begin();

@@ -77,7 +77,9 @@ training_state::turn training_state::take(const message<proto::StepTaken>& taken
   switch (body.kind()) {
     case proto::StepTaken::AGAIN:
       if (is_sync() && book_.owes_by(progress_.steps)) {
-        is_open_ ? add_slices(book_.draw(progress_.steps)) : void();
+        if (is_open_) {
+          add_slices(book_.draw(progress_.steps));
+        }
         return turn::go_on;
       }
       return turn::ask_again;
@@ -256,7 +258,9 @@ message<proto::TakeStep> training_state::request_from(exchange push) const {
 message<proto::TakeStep> training_state::closing_request() {
   message<proto::TakeStep> step = request_from(gradients_.whole_push());
   step.body.mutable_push()->set_stage(proto::Push::CLOSING);
-  trainer_ == 0 && !sharing_.empty() ? step.body.mutable_push()->set_shared(sharing_) : void();
+  if (trainer_ == 0 && !sharing_.empty()) {
+    step.body.mutable_push()->set_shared(sharing_);
+  }
   return step;
 }
 
@@ -265,7 +269,9 @@ message<proto::TakeStep> training_state::applying_request() {
   message<proto::TakeStep> step = request_from(gradients_.whole_push());
   proto::Push& push = *step.body.mutable_push();
   add_settings(push, setup_.layout, step_.index_, sealed.changes, setup_.operators);
-  trainer_ == 0 && has_news_to_share_ ? push.set_shared(sharing_) : void();
+  if (trainer_ == 0 && has_news_to_share_) {
+    push.set_shared(sharing_);
+  }
   // Only a trainer that owes no more slices may wait for the others, or they would wait for each other.
   step.body.set_ends_step(!book_.owes_by(progress_.steps));
   if (const bool waits_for_all = sealed.meets || (progress_.steps + 1) % progress_.steps_per_epoch == 0;
@@ -275,7 +281,9 @@ message<proto::TakeStep> training_state::applying_request() {
   step.body.set_meets(sealed.meets);
   step.body.mutable_expected()->Add(sealed.expected.begin(), sealed.expected.end());
   step.body.set_has_state(sealed.state.has_value());
-  sealed.state ? step.arrays.push_back(*sealed.state) : void();
+  if (sealed.state) {
+    step.arrays.push_back(*sealed.state);
+  }
   return step;
 }
 

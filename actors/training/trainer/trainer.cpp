@@ -1,6 +1,7 @@
 #include <troupe/actors/checkpoints/format/manifest.hpp>
 #include <troupe/actors/training/loop/plan.hpp>
 #include <troupe/actors/training/trainer/enrolment.hpp>
+#include <troupe/actors/training/trainer/result_keeper.hpp>
 #include <troupe/actors/training/trainer/step_sender.hpp>
 #include <troupe/actors/training/trainer/stored_outcome.hpp>
 #include <troupe/actors/training/trainer/trainer.hpp>
@@ -49,7 +50,9 @@ public:
         },
         [this](const message<proto::Pause>& order) {
           is_paused_ = true;
-          order.body.halts() ? sender_.halt() : void();
+          if (order.body.halts()) {
+            sender_.halt();
+          }
           message<proto::Paused> paused;
           paused.body.set_steps(steps_);
           return paused;
@@ -101,6 +104,14 @@ private:
     go_on();
   }
 
+  /// The same for a trainer that has had no part yet, and may find the run finished.
+  void when_admitted(const step_call& call, std::function<void()> work) {
+    waiting_ = waiting_call{std::move(work), [this, call](const error& cause) {
+                              has_missed_run_ ? take_result(call) : call.fail(cause);
+                            }};
+    go_on();
+  }
+
   void go_on() {
     if (waiting_ && dismissal_) {
       std::exchange(waiting_, std::nullopt).value().fail(*dismissal_);
@@ -144,12 +155,13 @@ private:
       enrol(self_, found, enrolment()).then_result(self_, [this](const result<void>& outcome) {
         is_enrolled_ = false;
         dismissal_ = outcome ? error{errc::cancelled, "the run has ended"} : outcome.failure();
+        has_missed_run_ = outcome && !sender_.shards().is_described();
         sender_.halt();
         go_on();
         quit_if_done();
       });
       first_call_ = call;
-      when_ready(call, [this, call] { restart(call); });
+      when_admitted(call, [this, call] { restart(call); });
     };
     find_next_director(self_).then(self_, join, [call](const error& cause) { call.fail(cause); });
   }
@@ -166,6 +178,7 @@ private:
     sender_.turn_to(body.service(), body.trainer(), body.safe_steps());
     is_paused_ = false;
     meeting_ = body.meeting();
+    keeps_result_ = body.keeps_result() && body.trainer() < 2;
     calm_from_ = body.calm_from();
     awaits_step_ = body.awaits_step() && body.trainer() == 0;
     if (body.restarts()) {
@@ -200,6 +213,33 @@ private:
     sender_.pull_weights({}, pulled, or_again(call, [this, call] { restart(call); }));
   }
 
+  /// Whoever takes it counts as one more trainer, so that it never does the first one's work.
+  void keep_own_result() {
+    message<proto::Assignment> last{{}, state_.arrays};
+    last.arrays.push_back(array_copier{self_}.copy_of(setup_.weights));
+    const proto::Service& service = sender_.shards().service().body;
+    last.body.mutable_service()->set_slices(service.slices());
+    last.body.mutable_service()->set_trainers(service.trainers() + 1);
+    last.body.set_trainer(service.trainers());
+    last.body.set_restarts(true);
+    last.body.set_step(total_steps_);
+    last.body.set_shared(state_.body.shared());
+    keep_result(self_, director(), std::move(last));
+  }
+
+  void take_result(const step_call& call) {
+    fetch_result(self_, director())
+        .then(self_,
+              [this, call](const message<proto::Assignment>& last) {
+                array_copier{self_}.copy(last.arrays.back(), setup_.weights.writable());
+                keep_result(self_, director(), last);
+                news_ = {{}, {last.arrays.begin(), last.arrays.end() - 1}};
+                *news_.body.add_assignments() = last.body;
+                answer(proto::StepTaken::RESTARTED, call);
+              })
+        .then(self_, [] {}, [call](const error& cause) { call.fail(cause); });
+  }
+
   /// Calls `done` when the meeting is over, unless the run has gone back meanwhile.
   void meet(const proto::TakeStep& step, const step_call& call, const std::function<void()>& done) {
     message<proto::Meet> request;
@@ -207,18 +247,24 @@ private:
     request.body.set_steps(step.has_push() ? step.push().number() : steps_);
     *request.body.mutable_expected() = step.expected();
     const std::uint64_t service = sender_.shards().service().body.generation().service();
+    const bool is_last = request.body.steps() == total_steps_;
+    if (is_last && keeps_result_) {
+      keep_own_result();
+    }
     call_async(self_, director(), std::move(request), no_time_limit)
         .then(
             self_,
-            [this, call, done, service,
-             is_last = (step.has_push() ? step.push().number() : steps_) == total_steps_] {
-              const auto conclude = [this, call, done, service] {
-                service == sender_.shards().service().body.generation().service() ? done() : restart(call);
+            [this, call, done, service, is_last] {
+              const auto has_gone_back = [this, service] {
+                return service != sender_.shards().service().body.generation().service();
               };
               // At the end another trainer's loop may have ended already, and the run with it.
-              is_last&& service == sender_.shards().service().body.generation().service()
-                  ? done()
-                  : when_ready(call, conclude);
+              if (is_last && !has_gone_back()) {
+                done();
+              } else {
+                when_ready(call,
+                           [this, call, done, has_gone_back] { has_gone_back() ? restart(call) : done(); });
+              }
             },
             [this, call](const error& cause) { call.fail(dismissal_.value_or(cause)); });
   }
@@ -235,16 +281,20 @@ private:
 
   void take_step(message<proto::TakeStep> step, const step_call& call) {
     if (step.body.push().stage() == proto::Push::EARLY) {
-      sender_.is_ready() && is_current(step.body) ? sender_.push_early(request_in(std::move(step))) : void();
+      if (sender_.is_ready() && is_current(step.body)) {
+        sender_.push_early(request_in(std::move(step)));
+      }
       call.reply(message<proto::StepTaken>{});
       return;
     }
-    if (!step.body.has_push()) {
-      message<proto::Ready> notice;
-      notice.body.set_node(self_.node().id());
-      send(self_, director(), std::move(notice));
+    if (step.body.has_push()) {
+      when_ready(call, [this, step = std::move(step), call]() mutable { push(std::move(step), call); });
+      return;
     }
-    when_ready(call, [this, step = std::move(step), call]() mutable { push(std::move(step), call); });
+    message<proto::Ready> notice;
+    notice.body.set_node(self_.node().id());
+    send(self_, director(), std::move(notice));
+    when_admitted(call, [this, call] { restart(call); });
   }
 
   void push(message<proto::TakeStep> step, const step_call& call) {
@@ -325,6 +375,7 @@ private:
       return;
     }
     own.body.set_trainer(shards.trainer());
+    own.body.set_steps(steps_);
     *own.body.mutable_generation() = shards.service().body.generation();
     call_async(self_, shards.members().front().actor, std::move(own))
         .then(
@@ -335,6 +386,11 @@ private:
   }
 
   void read_rows(const message<proto::ReadRows>& asked, const deferred<proto::RowsRead>& call) {
+    if (has_missed_run_) {
+      call.fail(
+          {errc::invalid_state, "the run had finished when this process joined, so it has no rows here"});
+      return;
+    }
     if (!sender_.shards().is_described()) {  // A newcomer before its first step.
       call.reply(message<proto::RowsRead>{});
       return;
@@ -370,6 +426,8 @@ private:
   bool awaits_step_ = false;
 
   bool is_enrolled_ = false;
+  bool keeps_result_ = false;
+  bool has_missed_run_ = false;
   std::optional<error> dismissal_;
   std::optional<deferred<>> last_call_;
 };
