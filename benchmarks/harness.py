@@ -17,6 +17,11 @@ TROUPE = BIN / "troupe"
 LIMIT = 1800
 
 
+# With these, malloc keeps what a step frees for the next, as it does in Troupe's PyTorch loops. Every
+# contender gets them.
+KEEPS_MEMORY = ("env", "MALLOC_TRIM_THRESHOLD_=2000000000", "MALLOC_MMAP_THRESHOLD_=33554432")
+
+
 def peer(script: str) -> tuple[object, ...]:
     return sys.executable, HERE / "peers" / script
 

@@ -2,12 +2,11 @@
 
 import math
 import statistics
-import sys
 from collections.abc import Callable
 from typing import Any
 
 from harness import (
-    HERE,
+    KEEPS_MEMORY,
     TROUPE,
     compare,
     on_loopback_only,
@@ -24,7 +23,7 @@ SIZES = {"4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 <<
 
 
 def job(*words: object) -> list[dict[str, Any]]:
-    program = ("env", "GLOO_SOCKET_IFNAME=lo", sys.executable, HERE / "peers/torch_job.py", *words)
+    program = (*KEEPS_MEMORY, "GLOO_SOCKET_IFNAME=lo", *peer("torch_job.py"), *words)
     return records_of(*on_loopback_only(TROUPE, "run", "-n", 2, "--", *program))
 
 
@@ -68,7 +67,7 @@ def ddp() -> None:
 
 def transformer_on(count: int, mode: str) -> list[dict[str, Any]]:
     """On that many hosts with links of 1 Gbit/s, or with 1 as two processes of this host."""
-    program = peer("torch_transformer.py")
+    program = (*KEEPS_MEMORY, *peer("torch_transformer.py"))
     if count == 1:
         words = (TROUPE, "run", "-n", 2, "--", "env", "GLOO_SOCKET_IFNAME=lo", *program, mode, 4, 14)
         return records_of(*on_loopback_only(*words))
@@ -84,19 +83,21 @@ def transformer_on(count: int, mode: str) -> list[dict[str, Any]]:
 
 def transformer() -> None:
     """a transformer of 25 M parameters on one host, and on 2 and 4 at 1 Gbit/s, beside DDP on Gloo"""
-    print("\n| Job | Trainer, s a step | DDP | DDP / Trainer | Trainer, MB | DDP | Trainer / DDP |")
-    print("|---|---|---|---|---|---|---|")
+    print(
+        "\n| Job | Loop | Seconds a step | DDP's / its | Peak MB | Its / DDP's |\n|---|---|---|---|---|---|"
+    )
     layouts = {"2 processes": 1, "2 hosts at 1 Gbit/s": 2, "4 hosts at 1 Gbit/s": 4}
+    loops = {"ddp": "DDP", "run": "`Run`", "trainer": "`Trainer`"}
     for label, count in layouts.items() if available() else [("2 processes", 1)]:
-        runs: dict[str, list[dict[str, Any]]] = {"trainer": [], "ddp": []}
+        runs: dict[str, list[dict[str, Any]]] = {mode: [] for mode in loops}
         for _ in range(3 if count == 1 else 2):
             for mode, records in runs.items():
                 records.append(max(transformer_on(count, mode), key=lambda record: record["megabytes"]))
-        if not math.isclose(runs["trainer"][0]["loss"], runs["ddp"][0]["loss"], rel_tol=1e-3):
-            raise RuntimeError(f"the two have learnt different things: {runs}")
-        ours, theirs = ([record["seconds"] for record in own] for own in runs.values())
-        used, usual = (max(record["megabytes"] for record in own) for own in runs.values())
-        times = (
-            f"{spread(ours)} | {spread(theirs)} | {statistics.median(theirs) / statistics.median(ours):.2f}"
-        )
-        print(f"| {label} | {times} | {used:.0f} | {usual:.0f} | {used / usual:.2f} |", flush=True)
+        seconds = {mode: [record["seconds"] for record in own] for mode, own in runs.items()}
+        peaks = {mode: max(record["megabytes"] for record in own) for mode, own in runs.items()}
+        for mode, name in loops.items():
+            if not math.isclose(runs[mode][0]["loss"], runs["ddp"][0]["loss"], rel_tol=1e-3):
+                raise RuntimeError(f"they have learnt different things: {runs}")
+            speed = statistics.median(seconds["ddp"]) / statistics.median(seconds[mode])
+            memory = f"{peaks[mode]:.0f} | {peaks[mode] / peaks['ddp']:.2f}"
+            print(f"| {label} | {name} | {spread(seconds[mode])} | {speed:.2f} | {memory} |", flush=True)

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from endurance import JOB, run_with_kills
-from harness import BIN, HERE, TROUPE, compare, on_loopback_only, peer, records_of, spread
+from harness import BIN, HERE, KEEPS_MEMORY, TROUPE, compare, on_loopback_only, peer, records_of, spread
 
 ROUNDS = 3
 Figures = dict[str, float]
@@ -132,11 +132,12 @@ def kills() -> None:
 
 def torchft() -> None:
     """the longest wait for a step around a kill, with 16 Mi parameters on 3 processes, beside torchft"""
-    script = peer("torch_kill.py")
-    commands = (TROUPE, "run", "-n", 3, "--", *script, "troupe"), (*script, "torchft")
-    runs = in_turn([partial(first_record, *command) for command in commands], ROUNDS)
-    print("\n| Seconds | Troupe | torchft | Troupe / torchft |\n|---|---|---|---|")
+    script = (*KEEPS_MEMORY, *peer("torch_kill.py"))
+    commands = [(TROUPE, "run", "-n", 3, "--", *script, loop) for loop in ("run", "trainer")]
+    runs = in_turn([partial(first_record, *command) for command in (*commands, (*script, "torchft"))], ROUNDS)
+    print("\n| Seconds | Troupe | `Trainer` | torchft | Troupe / torchft | `Trainer` / torchft |")
+    print("|---|---|---|---|---|---|")
     for label, name in (("A step", "usual"), ("The longest wait around the kill", "longest")):
-        ours, theirs = (column(own, name) for own in runs)
-        ratio = statistics.median(ours) / statistics.median(theirs)
-        print(f"| {label} | {spread(ours)} | {spread(theirs)} | {ratio:.2f} |")
+        times = [column(own, name) for own in runs]
+        ratios = [f"{statistics.median(ours) / statistics.median(times[-1]):.2f}" for ours in times[:-1]]
+        print(f"| {label} | {' | '.join([*map(spread, times), *ratios])} |")

@@ -1,13 +1,11 @@
 // `troupe checkpoint inspect` and `export`.
 
-#include <troupe/actors/checkpoints/format/stored_tensors.hpp>
+#include <troupe/actors/checkpoints/format/stored_model.hpp>
 #include <troupe/actors/checkpoints/saving/folder.hpp>
-#include <troupe/actors/parameters/placement/catalog.hpp>
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/data/holding_disk.hpp>
 #include <troupe/cli/data/weights_file.hpp>
 #include <troupe/cli/output.hpp>
-#include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/loop/future_state.hpp>
 
@@ -26,10 +24,7 @@ constexpr std::int64_t chunk_size = std::int64_t{1} << 18;
 
 /// Newest first. `given` is one checkpoint, or a folder of them.
 std::vector<path> checkpoints_at(disk& files, const path& given) {
-  const std::vector<std::string> names = files.list(given);
-  if (std::ranges::any_of(names, [](const std::string& name) {
-        return name == manifest::file_name || name == manifest::state_file;
-      })) {
+  if (is_checkpoint(files, given)) {
     return {given};
   }
   std::vector<path> found = list_checkpoints(files, given);
@@ -95,18 +90,17 @@ void print_checkpoint(const checkpoint& whole, bool in_full) {
   }
 }
 
-tensor_source export_parameter(const stored_tensors& stored, const manifest::entry& parameter) {
-  return {parameter.name, parameter.spec, [&](const byte_sink& sink) {
-            const element_type type = parameter.spec.type;
-            for (std::int64_t first = 0; first < parameter.spec.size(); first += chunk_size) {
-              const std::int64_t count = std::min(chunk_size, parameter.spec.size() - first);
-              const array master = array::allocate({master_type(type), {count}});
-              stored.read("Weights", parameter.name, first, master);
-              const array values = array::allocate({type, {count}});
-              cpu::cast(master.type(), master.bytes().data(), type, values.writable().writable_data(), count);
-              sink(values.bytes());
-            }
-          }};
+tensor_source export_weight(const stored_model& stored, const std::string& name,
+                            const stored_model::weight& entry) {
+  const auto produce = [&](const byte_sink& sink) {
+    for (std::int64_t first = 0; first < entry.spec.size(); first += chunk_size) {
+      const array values =
+          array::allocate({entry.spec.type, {std::min(chunk_size, entry.spec.size() - first)}});
+      stored.read("Weights", entry, first, values);
+      sink(values.bytes());
+    }
+  };
+  return {name, entry.spec, produce, entry.code};
 }
 
 /// Goes through the rows of one tensor, a chunk at a time.
@@ -137,8 +131,8 @@ private:
   std::span<const std::byte> unread_;
 };
 
-/// Merges one tensor of a table from all shards' files, in order of the keys.
-void merge_rows(const stored_tensors& stored, const std::string& table, const std::string& tensor,
+/// Merges the keys or the weights of a table from all shards' files, in order of the keys.
+void merge_rows(const stored_model& stored, const std::string& table, bool gives_keys,
                 const byte_sink& sink) {
   std::vector<row_cursor> keys;
   std::vector<row_cursor> rows;
@@ -149,9 +143,9 @@ void merge_rows(const stored_tensors& stored, const std::string& table, const st
       heads.emplace(*reinterpret_cast<const std::uint64_t*>(key.data()), file);
     }
   };
-  for (const tensor_file& file : stored.files()) {
-    keys.emplace_back(file, stored_tensors::keys_name(table));
-    rows.emplace_back(file, tensor);
+  for (const stored_tensors::row_source& source : stored.rows_of(table)) {
+    keys.emplace_back(*source.file, source.keys);
+    rows.emplace_back(*source.file, gives_keys ? source.keys : source.rows("Weights"));
     advance(keys.size() - 1);
   }
   while (!heads.empty()) {
@@ -210,18 +204,16 @@ int export_checkpoint(const std::string& folder, const std::string& file) {
     warn(warning);
   }
   const auto& [own_folder, contents] = survey.newest.value();
-  const stored_tensors stored{files, contents.shard_files(own_folder)};
+  const stored_model stored{files, own_folder};
   std::vector<tensor_source> tensors;
-  std::ranges::transform(contents.parameters, std::back_inserter(tensors),
-                         std::bind_front(export_parameter, std::cref(stored)));
-  for (const auto& [name, spec, version] : contents.tables) {
-    tensors.push_back(
-        {name + ".keys",
-         {element_type::uint64, {spec.shape.at(0)}},
-         std::bind_front(merge_rows, std::cref(stored), name, stored_tensors::keys_name(name))});
-    tensors.push_back(
-        {name, spec,
-         std::bind_front(merge_rows, std::cref(stored), name, stored_tensors::rows_name("Weights", name))});
+  for (const auto& [name, entry] : stored.weights()) {
+    tensors.push_back(export_weight(stored, name, entry));
+  }
+  for (const auto& [name, entry] : stored.tables()) {
+    tensors.push_back({name + ".keys",
+                       {element_type::uint64, {entry.spec.shape.at(0)}},
+                       std::bind_front(merge_rows, std::cref(stored), name, true)});
+    tensors.push_back({name, entry.spec, std::bind_front(merge_rows, std::cref(stored), name, false)});
   }
   save_weights(file, std::move(tensors));
   fmt::print(stderr, "wrote the weights of step {} to {}\n", contents.step, printable(file));

@@ -83,6 +83,8 @@ struct train_flags {
   std::string consistency = "sync";
   std::string checkpoint;
   std::int64_t checkpoint_every = 0;
+  std::string start_from;
+  bool with_optimizer_state = false;
   int min_trainers = 0;
   int copies = 2;
   launch_flags launch;

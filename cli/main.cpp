@@ -105,6 +105,12 @@ CLI::App* add_train(CLI::App& app, train_flags& flags) {
   add_count<std::int64_t>(command, "--checkpoint-every", flags.checkpoint_every, 1,
                           "Steps between checkpoints [default: an epoch]")
       ->needs("--checkpoint");
+  add_text(command, "--start-from", flags.start_from, "PATH",
+           "Take the first weights from another run's checkpoint, or from a safetensors file");
+  command
+      .add_flag("--with-optimizer-state", flags.with_optimizer_state,
+                "Take that checkpoint's optimizer state too")
+      ->needs("--start-from");
   add_count(command, "--min-trainers", flags.min_trainers, 1,
             "With fewer, the job waits for more [default: it ends when none is left]");
   add_count(command, "--copies", flags.copies, 1,

@@ -5,8 +5,8 @@ find_package(nanobind CONFIG REQUIRED)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${TROUPE_INCLUDE_DIR}/troupe/python SYMBOLIC)
 
 nanobind_add_module(troupe_python NB_SUPPRESS_WARNINGS NOMINSIZE STABLE_ABI
-  native/arrays.cpp native/devices.cpp native/group.cpp native/interpreter.cpp native/loader_worker.cpp native/module.cpp native/node.cpp
-  native/options.cpp native/parameters.cpp native/training.cpp)
+  native/arrays.cpp native/devices.cpp native/group.cpp native/heap.cpp native/interpreter.cpp native/loader_worker.cpp native/module.cpp native/node.cpp
+  native/options.cpp native/parameters.cpp native/stored_model.cpp native/training.cpp)
 troupe_compile_flags(troupe_python)
 target_link_libraries(troupe_python PRIVATE troupe::layers)
 target_compile_definitions(troupe_python PRIVATE TROUPE_VERSION="${PROJECT_VERSION}")
@@ -26,4 +26,8 @@ else()
   foreach(entry IN LISTS entries)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/troupe/${entry} ${package}/${entry} SYMBOLIC)
   endforeach()
+  # What pip makes of the entry point in pyproject.toml.
+  file(WRITE ${package}-${PROJECT_VERSION}.dist-info/METADATA "Name: troupe\nVersion: ${PROJECT_VERSION}\n")
+  file(WRITE ${package}-${PROJECT_VERSION}.dist-info/entry_points.txt
+    "[torch.distributed.backends]\ntroupe = troupe.torch._backend:register\n")
 endif()

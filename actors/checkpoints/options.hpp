@@ -17,4 +17,12 @@ struct checkpoint_options {
   std::map<std::string, std::string> settings;
 };
 
+/// Other weights for a new run to start from. It only reads them.
+struct warm_start {
+  /// A folder of checkpoints, one checkpoint, or a safetensors file. Every shard must see it. Empty means
+  /// none.
+  std::filesystem::path source;
+  bool optimizer_state = false;
+};
+
 }  // namespace troupe

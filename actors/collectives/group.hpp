@@ -121,10 +121,12 @@ public:
   /// The next `lengths[r]` elements go to rank r.
   [[nodiscard]] unequal_parts all_to_allv(const array_view& input, std::span<const std::int64_t> lengths);
 
-  /// A send waits for its receive, which has the same type and length. Those from one rank to another match
-  /// in order, and are independent of all other calls.
-  void send(const array_view& values, int receiver);
-  void receive(const array_view& values, int sender);
+  /// A send waits for its receive, which has the same type and length. Those from one rank to another with
+  /// the same tag match in order, and are independent of all other calls.
+  void send(const array_view& values, int receiver, int tag = 0);
+  void receive(const array_view& values, int sender, int tag = 0);
+  /// Takes a send with that tag which no other receive waits for, and returns its sender. A star lacks it.
+  int receive_any(const array_view& values, int tag = 0);
 
   // These keep their arrays until the call has ended, even if its future is dropped, cancelled or timed out.
   // Until then, do not change an input or use an output.
@@ -142,8 +144,9 @@ public:
   [[nodiscard]] future<void> all_to_all_async(const array& input, const array& output);
   [[nodiscard]] future<unequal_parts> all_to_allv_async(const array& input,
                                                         std::span<const std::int64_t> lengths);
-  [[nodiscard]] future<void> send_async(const array& values, int receiver);
-  [[nodiscard]] future<void> receive_async(const array& values, int sender);
+  [[nodiscard]] future<void> send_async(const array& values, int receiver, int tag = 0);
+  [[nodiscard]] future<void> receive_async(const array& values, int sender, int tag = 0);
+  [[nodiscard]] future<int> receive_any_async(const array& values, int tag = 0);
 
 private:
   friend class group_client;

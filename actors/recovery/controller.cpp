@@ -45,6 +45,9 @@ void controller::aim_at(std::vector<candidate> candidates) {
 }
 
 bool controller::needs_commits(const placement& holders, const terms& given) const {
+  if (service_.catalog().returns_sums()) {
+    return true;
+  }
   std::set<std::uint64_t> indispensable;
   for (const std::vector<std::uint64_t>& nodes : holders) {
     if (nodes.size() > 1) {
@@ -119,7 +122,9 @@ void controller::ask_for_holdings(std::function<void()> go_on) {
       state_ = held.arrays.empty() ? state_ : held.arrays;
       reports_.emplace(node, std::move(held.body));
     }
-    found_ = is_loaded() ? settle(holders_, reports_, service_.commits_steps()) : settlement{};
+    found_ = is_loaded() && !service_.catalog().returns_sums()
+                 ? settle(holders_, reports_, service_.commits_steps())
+                 : settlement{};
     found_.behind.empty() ? go_on() : catch_up(go_on);
   });
 }
@@ -136,6 +141,17 @@ void controller::catch_up(std::function<void()> go_on) {
     levelled.emplace_back(node, call_async(self_, shard_on(node), std::move(order), no_time_limit));
   }
   then_all(std::move(levelled), [this, go_on = std::move(go_on)] { ask_for_holdings(go_on); });
+}
+
+void controller::settle_at(std::int64_t steps) {
+  std::vector<candidate> among = candidates_;
+  for (const auto& [node, one] : candidates_.empty() ? members_ : decltype(members_){}) {
+    among.push_back(as_candidate(node, false));
+  }
+  if (!among.empty()) {
+    wanted_ = place(std::move(wanted_), service_.dense_pieces(), among, 1);
+    found_ = {.holders = wanted_, .least = {steps}, .most = {steps}};
+  }
 }
 
 void controller::resume(proto::Resume order, const terms& given, std::function<void()> go_on) {
@@ -163,7 +179,8 @@ void controller::load(proto::Resume order, const terms& given, std::function<voi
   service_.set_commits_steps(needs_commits(wanted_, given));
   placement holders = wanted_;
   // A stand-in need not see the folder, so it learns from the owner.
-  for (const candidate& one : order.has_stored() ? candidates_ : std::vector<candidate>{}) {
+  for (const candidate& one :
+       order.has_stored() || order.has_warm_start() ? candidates_ : std::vector<candidate>{}) {
     if (one.stands_in) {
       std::ranges::for_each(holders, [&](auto& nodes) { std::erase(nodes, one.node); });
     }

@@ -63,6 +63,9 @@ public:
   /// For generation 0, whose shards a client has initialised.
   void adopt(proto::Service service);
   void halt(std::function<void()> go_on);
+  /// After a halt of shards that only return sums: the trainers have those of `steps`. Such shards lose
+  /// nothing, and any can take another's pieces.
+  void settle_at(std::int64_t steps);
   /// Needs what was found to be whole. `order` may have seats.
   void resume(proto::Resume order, const terms& given, std::function<void()> go_on);
   /// Starts afresh from the source that `order` names. It needs candidates.

@@ -39,6 +39,16 @@ public:
   /// Never empty.
   [[nodiscard]] std::span<const std::int64_t> samples() const noexcept { return plan_.samples; }
 
+  /// Where this slice's stream is: the bytes that were last given to `move_to` for this index in a step that
+  /// counts, on whichever trainer. Empty at first.
+  [[nodiscard]] const std::string& position() const;
+  /// Says where the stream is after these samples. The position commits with the step. It needs sync.
+  void move_to(std::string position);
+
+  /// Replaces a parameter's weights on the shards, before this step's update. Call it before `done`. It needs
+  /// sync, and slices that overwrite the same parameter must give the same values.
+  void overwrite(std::string_view parameter, const array_view& values);
+
   /// All parameters' gradients, laid out like the weights. They start as zeros, and are valid until `report`.
   [[nodiscard]] std::span<float> gradients();
 
@@ -68,6 +78,7 @@ public:
 
 private:
   friend class training_state;
+  friend struct training_access;
   slice(training_state& owner, slice_plan plan) : owner_{&owner}, plan_{std::move(plan)} {}
 
   void check_open() const;
@@ -93,12 +104,13 @@ public:
     using difference_type = std::ptrdiff_t;
 
     iterator() = default;
-    iterator(slice* at, training_state* ends) : at_{at}, ends_{ends} {}
+    iterator(std::vector<slice>& all, difference_type at, training_state* ends)
+        : all_{&all}, at_{at}, ends_{ends} {}
 
-    [[nodiscard]] slice& operator*() const { return *at_; }
-    [[nodiscard]] slice* operator->() const { return at_; }
-    [[nodiscard]] slice& operator[](difference_type offset) const { return at_[offset]; }
-    iterator& operator+=(difference_type offset) { return *this = {at_ + offset, nullptr}; }
+    [[nodiscard]] slice& operator*() const { return (*all_)[at_]; }
+    [[nodiscard]] slice* operator->() const { return &**this; }
+    [[nodiscard]] slice& operator[](difference_type offset) const { return (*all_)[at_ + offset]; }
+    iterator& operator+=(difference_type offset) { return *this = {*all_, at_ + offset, nullptr}; }
     iterator& operator-=(difference_type offset) { return *this += -offset; }
     iterator& operator++() { return *this += 1; }
     iterator& operator--() { return *this -= 1; }
@@ -112,17 +124,33 @@ public:
     [[nodiscard]] bool operator==(const iterator& other) const;
 
   private:
-    slice* at_ = nullptr;
+    std::vector<slice>* all_ = nullptr;
+    difference_type at_ = 0;
     training_state* ends_ = nullptr;  // Set in the end of the range, which may move.
   };
 
-  slice_range(std::span<slice> now, training_state& owner) : std::span<slice>{now}, owner_{&owner} {}
+  slice_range(std::vector<slice>& now, training_state& owner)
+      : std::span<slice>{now}, all_{&now}, owner_{&owner} {}
 
-  [[nodiscard]] iterator begin() const { return {data(), nullptr}; }
-  [[nodiscard]] iterator end() const { return {data() + size(), owner_}; }
+  [[nodiscard]] iterator begin() const { return {*all_, 0, nullptr}; }
+  [[nodiscard]] iterator end() const { return {*all_, std::ssize(*this), owner_}; }
 
 private:
+  std::vector<slice>* all_;
   training_state* owner_;
+};
+
+/// The sums over all slices of a step, for a loop that has its own optimizer. Every trainer gets the same
+/// bits.
+struct step_sums {
+  /// Laid out like a slice's. Divide them by `weight` for the mean. The loop may change them.
+  array gradients;
+  double loss_sum = 0;
+  double weight = 0;
+  std::vector<int> omitted;  ///< The numbers of the parameters that every slice has omitted.
+  /// The first parameter whose sum has an infinity or a NaN, unless the option `non_finite` is `ignore`. It
+  /// is for the loop to stop, or to skip the update.
+  std::optional<int> non_finite;
 };
 
 /// This trainer's part in one step.
@@ -141,6 +169,13 @@ public:
 
   /// May be empty. Reporting each before starting the next needs the least memory. One thread at a time.
   [[nodiscard]] slice_range slices();
+
+  /// With `own_optimizer`, once a loop over `slices` has reached their end. That may hand a slice out again,
+  /// if a trainer was lost. These are valid until `next`.
+  [[nodiscard]] const step_sums& sums() const;
+  [[nodiscard]] array_view sum(std::string_view parameter) const;
+  /// As `slice::position`, of any slice. With the sums, it is that after this step.
+  [[nodiscard]] const std::string& position(int slice) const;
 
   /// Changes the settings of a group of optimizers for this step. The first trainer's changes count.
   void adjust(group_settings changes);

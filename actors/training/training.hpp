@@ -24,9 +24,11 @@ struct parameter {
 
 /// Every trainer must give the same, apart from the devices and the stream.
 struct training_options {
+  /// 0 means streams with no length, which need `steps`. A slice's `samples` then only say how many to read.
   std::int64_t samples = 0;
   std::int64_t batch = 0;  ///< Samples in a step, over all trainers. An epoch's last step takes what is left.
   std::int64_t epochs = 1;
+  std::int64_t steps = 0;  ///< In place of `epochs`.
 
   /// Into how many slices a batch is cut. The weights depend on this, and not on the number of trainers. 0
   /// means one for each trainer.
@@ -36,6 +38,9 @@ struct training_options {
   bool shuffle = true;
   bool drop_last = false;  ///< Leaves out an epoch's last step if that would be short.
   optimizer_options optimizer;
+  /// The loop keeps the weights and updates them itself, from each step's `sums`, and they are a part of its
+  /// state. It needs `save_state`, sync and the blocking `next`, and has no tables and no `clip_norm`.
+  bool own_optimizer = false;
   std::vector<table_options> tables;
 
   /// Unless it is sync, each trainer's slices of a step are an update of their own, and the trainers meet
@@ -63,16 +68,24 @@ struct training_options {
   /// It is a power of two from 4 to 4,096. The gaps are zeros; leave them so.
   std::int64_t alignment = 4;
 
-  /// The run resumes if the folder has a checkpoint. It saves one every so many steps, or with 0 after every
-  /// epoch, and at its end.
+  /// The run resumes if the folder has a checkpoint. It saves one at its end, and every so many steps. 0
+  /// means after every epoch, or every 1,000 steps of streams.
   checkpoint_options checkpoints;
   std::int64_t checkpoint_every = 0;
+
+  /// Unless it resumes, the run takes from there each parameter and table that has the same name and shape.
+  warm_start start_from;
 
   /// Your own state, for checkpoints and for trainers that join. `next` calls the first before the first
   /// step, and before it applies a step that may be kept. A trainer that resumes, joins or goes back to a
   /// checkpoint gets the first trainer's bytes in the second. Under `next_async` the second may not block.
   std::function<std::string()> save_state;
   std::function<void(std::string_view)> load_state;
+
+  /// For a large state: the blocking `next` saves it only on the one trainer whose state is needed, when the
+  /// step has been applied. A run that must stop at once then writes no checkpoint, and one that has no
+  /// checkpoint cannot start afresh with the same trainers. `own_optimizer` implies it.
+  bool state_on_demand = false;
 
   /// With fewer trainers than this, the run waits for more. With 0 it ends when the last has gone.
   int min_trainers = 0;
@@ -175,6 +188,9 @@ public:
   /// What the first trainer gave to `share` in the step that `next` has just applied. Empty if it has applied
   /// none.
   [[nodiscard]] const std::string& shared() const;
+
+  /// What `start_from` has left out or lacks, a sentence each.
+  [[nodiscard]] const std::vector<std::string>& unmatched() const;
 
   /// On the first trainer, the saves that the last call of `next` has learnt of.
   [[nodiscard]] const std::vector<saved_checkpoint>& checkpoints() const;

@@ -1,6 +1,6 @@
 """Three processes train 16 Mi parameters with Adam, and the last dies in the middle of a step.
 
-`torch_kill.py troupe` is one process of a `troupe run`. `torch_kill.py torchft` starts its own.
+`torch_kill.py trainer|run` is one process of a `troupe run`. `torch_kill.py torchft` starts its own.
 The first prints the usual time from one step to the next, and the longest.
 """
 
@@ -26,7 +26,7 @@ LIGHTHOUSE = "127.0.0.1:29510"
 Loss = Callable[[Tensor], Tensor]
 
 
-def with_troupe(model: nn.Module, samples: Tensor, loss: Loss) -> Iterator[int]:
+def with_trainer(model: nn.Module, samples: Tensor, loss: Loss) -> Iterator[int]:
     import troupe.torch
 
     optimizer = torch.optim.Adam(model.parameters())
@@ -35,6 +35,18 @@ def with_troupe(model: nn.Module, samples: Tensor, loss: Loss) -> Iterator[int]:
             node, model, optimizer, samples, loss, batch=PROCESSES * OWN_BATCH
         ):
             yield progress.steps
+
+
+def with_run(model: nn.Module, samples: Tensor, loss: Loss) -> Iterator[int]:
+    import troupe.torch
+
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    with troupe.join() as node:
+        for step in troupe.torch.Run(node, model, samples, batch=PROCESSES * OWN_BATCH, state=[optimizer]):
+            for batch in step:
+                step.backward(loss(batch))
+            optimizer.step()
+            yield step.index + 1
 
 
 def with_torchft(model: nn.Module, samples: Tensor, loss: Loss) -> Iterator[int]:
@@ -85,7 +97,7 @@ def train(rank: int) -> None:
             os.kill(os.getpid(), signal.SIGKILL)
         return mean
 
-    loop = with_troupe if sys.argv[1] == "troupe" else with_torchft
+    loop = {"trainer": with_trainer, "run": with_run, "torchft": with_torchft}[sys.argv[1]]
     for steps in loop(model, torch.randn(PROCESSES * OWN_BATCH * STEPS, WIDTH), loss):
         reached.setdefault(steps, time.perf_counter())
     waits = {later: reached[later] - reached[earlier] for earlier, later in itertools.pairwise(reached)}

@@ -1,4 +1,4 @@
-"""A process that trains a transformer of 25 M parameters: torch_transformer.py trainer|ddp SEQUENCES STEPS
+"""A process that trains a transformer of 25 M parameters: torch_transformer.py trainer|run|ddp SEQUENCES STEPS
 
 SEQUENCES counts those of one process in a step.
 The memory is its peak proportional set, above that after importing.
@@ -55,6 +55,15 @@ def with_trainer(model: nn.Module, texts: Tensor, batch: int) -> Iterator[object
         )
 
 
+def with_run(model: nn.Module, texts: Tensor, batch: int) -> Iterator[object]:
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+    with troupe.join() as node:
+        for step in troupe.torch.Run(node, model, texts, batch=batch, shuffle=False, state=[optimizer]):
+            for own in step:
+                step.backward(next_token_loss(model, own))
+            yield optimizer.step()
+
+
 def with_ddp(model: nn.Module, texts: Tensor, batch: int) -> Iterator[object]:
     distributed.init_process_group("gloo")
     wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
@@ -74,7 +83,7 @@ def main() -> None:
     model = transformer()
     batch = int(sys.argv[2]) * int(os.environ["WORLD_SIZE"])
     texts = torch.randint(TOKENS, (batch * int(sys.argv[3]), LENGTH + 1))
-    train = with_trainer if sys.argv[1] == "trainer" else with_ddp
+    train = {"trainer": with_trainer, "run": with_run, "ddp": with_ddp}[sys.argv[1]]
     # The last step is left out, since it ends the run.
     moments = [time.perf_counter() for _ in train(model, texts, batch)][WARM_UP:-1]
     seconds = statistics.mean(later - earlier for earlier, later in itertools.pairwise(moments))

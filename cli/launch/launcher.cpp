@@ -40,7 +40,7 @@ launcher::launcher(launch_flags flags, const std::string& command, int processes
   listen_to_node();
   const node_lock lock{home_};
   launcher_hooks::of(home_).may_admit = [this, is_users_program = command == "run"] {
-    return is_users_program && (!flags_.listen.empty() || flags_.max_restarts > 0);
+    return is_users_program && (flags_.max_restarts > 0 || (!flags_.listen.empty() && flags_.hosts <= 1));
   };
 }
 

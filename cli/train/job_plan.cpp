@@ -1,4 +1,5 @@
 #include <troupe/actors/checkpoints/saving/folder.hpp>
+#include <troupe/actors/checkpoints/saving/warm_start.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/actors/parameters/shard/optimizer.hpp>
 #include <troupe/actors/training/loop/plan.hpp>
@@ -92,6 +93,8 @@ std::map<std::string, std::string> shared_flags(const train_flags& flags) {
           {"--consistency", flags.consistency},
           {"--checkpoint", flags.checkpoint},
           {"--checkpoint-every", std::to_string(flags.checkpoint_every)},
+          {"--start-from", flags.start_from},
+          {"--with-optimizer-state", fmt::format("{}", flags.with_optimizer_state)},
           {"--min-trainers", std::to_string(flags.min_trainers)},
           {"--copies", std::to_string(flags.copies)},
           {"--data", std::filesystem::absolute(flags.data)},
@@ -189,6 +192,12 @@ proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const op
     refuse("-n: 0 needs --slices, since no more trainers than that can share the work");
   }
   job.set_slices(flags.slices > 0 || resumes ? flags.slices : std::max(flags.min_trainers, 1));
+  if (!flags.start_from.empty() && !resumes) {
+    job.set_start_from(
+        explain_failure([] { return "--start-from"; },
+                        [&] { return locate_weights(files, files.resolve(flags.start_from)); }));
+    job.set_with_optimizer_state(flags.with_optimizer_state);
+  }
   job.set_batch(flags.batch);
   job.set_epochs(flags.epochs);
   job.set_optimizer(flags.optimizer);

@@ -50,6 +50,9 @@ training start_training(node& home, const proto::TrainJob& job, std::int64_t sam
     });
     parameters.push_back({entry.name(), made});
   }
+  const checkpoint_options checkpoints{.folder = job.checkpoint(),
+                                       .settings = {job.settings().begin(), job.settings().end()}};
+  const warm_start source{job.start_from(), job.with_optimizer_state()};
   return {home,
           parameters,
           {.samples = sample_count,
@@ -61,9 +64,9 @@ training start_training(node& home, const proto::TrainJob& job, std::int64_t sam
            .consistency = consistency::parse(job.consistency()),
            .shard_device = job.shard_device(),
            .arrays_on = to_string(on.info().name),
-           .checkpoints = {.folder = job.checkpoint(),
-                           .settings = {job.settings().begin(), job.settings().end()}},
+           .checkpoints = checkpoints,
            .checkpoint_every = job.checkpoint_every(),
+           .start_from = source,
            .save_state =
                [&totals] { return fmt::format("{} {} {}", totals.loss, totals.weight, totals.seconds); },
            .load_state =

@@ -27,13 +27,17 @@ void reduce_on_cpu(const combination& how, operands<array_view>& views, device_b
   const array_view& output = views.output("Out");
   std::vector<const std::byte*> starts;
   std::ranges::transform(views.all_inputs, std::back_inserter(starts), &array_view::data);
+  std::vector<std::byte*> copies;
+  std::ranges::transform(std::span{views.all_outputs}.subspan(1), std::back_inserter(copies),
+                         &array_view::writable_data);
   const sum_tree tree{how.positions};
   const cpu::reduction work{.op = how.op,
                             .type = output.type(),
                             .tree = tree,
                             .inputs = starts,
                             .output = output.writable_data(),
-                            .leaves = static_cast<std::size_t>(how.divisor)};
+                            .leaves = static_cast<std::size_t>(how.divisor),
+                            .copies = copies};
   device.for_each_part(output.size(), cpu::part_size,
                        [&](std::int64_t first, std::int64_t count) { cpu::reduce(work, first, count); });
 }
@@ -41,6 +45,10 @@ void reduce_on_cpu(const combination& how, operands<array_view>& views, device_b
 void reduce_on_gpu(const combination& how, operands<array_view>& views, device_backend& device) {
   gpu::reduce(gpu::backend::of(device), how.op, {pointers_to(views.all_inputs), how.positions}, how.divisor,
               views.output("Out"));
+  for (const array_view& copy : std::span{views.all_outputs}.subspan(1)) {
+    gpu::reduce(gpu::backend::of(device), reduce_op::sum,
+                {pointers_to(std::span{views.all_outputs}.first(1)), std::vector<std::int64_t>{0}}, 0, copy);
+  }
 }
 
 /// Gives each input in `slot` the gradient of the output "Out", times `factor`.
@@ -85,7 +93,7 @@ void infer_reduce(operands<array_spec>& specs) {
   }
   check_positions(specs);
   cpu::check_reduction(combination_of(specs.op).op, specs.input("X").type);
-  specs.output("Out") = specs.input("X");
+  std::ranges::fill(specs.all_outputs, specs.input("X"));
 }
 
 void derive_reduce(derivation& pass) {
@@ -102,6 +110,7 @@ operator_definition define_reduce() {
                         "combined as float32 and rounded once. Integers wrap; min and max pass NaN on."};
   schema.input("X", "Arrays of one type and shape.", {.list = true})
       .output("Out", "The combination.")
+      .output("Copies", "Each gets it too, on the CPU in the same pass.", {.list = true, .optional = true})
       .attribute("op", Attribute::STRING,
                  "Average is for floats; and, or and xor are for integers. Sum and average have a gradient.",
                  {.default_value = "sum",

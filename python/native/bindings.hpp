@@ -18,6 +18,8 @@ void bind_node(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_parameters(nb::module_& module);
 void bind_training(nb::module_& module);
+void bind_stored_model(nb::module_& module);
+void bind_heap(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_loader_worker(nb::module_& module);
 

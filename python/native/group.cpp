@@ -7,6 +7,8 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <variant>
+
 namespace troupe::python {
 namespace {
 
@@ -24,6 +26,8 @@ struct group_call {
   bool sending = false;
   reduce_op op = reduce_op::sum;
   int peer = 0;  ///< The root, or the other end of a transfer.
+  bool from_anyone = false;
+  int tag = 0;
   std::vector<std::int64_t> lengths;
   std::optional<error> refusal;
 
@@ -48,7 +52,8 @@ struct group_call {
       case collective::transfer: break;
         // clang-format on
     }
-    return sending ? maker.send(in, peer) : maker.receive(in, peer);
+    return sending ? maker.send(in, peer, tag)
+                   : maker.receive(in, from_anyone ? std::nullopt : std::optional{peer}, tag);
   }
 
   [[nodiscard]] request make_or_refuse(const request_maker& maker, const array_view& in,
@@ -60,7 +65,8 @@ struct group_call {
     return {.call = {.kind = kind, .refused = true},
             .refusal = refusal,
             .partner = made.partner,
-            .sending = sending};
+            .sending = sending,
+            .tag = tag};
   }
 };
 
@@ -72,15 +78,18 @@ reduce_op read_op(std::string_view name) {
                                  {detail::reduce_op_names.begin(), detail::reduce_op_names.end()});
 }
 
-/// What a call gives, if the ranks declare lengths.
-using parts = std::optional<std::pair<loan, std::vector<std::int64_t>>>;
+/// What a call gives: the parts if the ranks declare lengths, or the sender of a receive from any.
+using parts = std::variant<std::monostate, std::pair<loan, std::vector<std::int64_t>>, int>;
 
 parts lend_parts(node& home, const unequal_parts& received) {
   return std::pair{lend(home, received.values), received.offsets};
 }
 
-nb::object parts_to_python(const parts& received) {
-  return received ? nb::make_tuple(to_python(received->first), received->second) : nb::object{nb::none()};
+nb::object parts_to_python(const parts& given) {
+  if (const auto* received = std::get_if<1>(&given)) {
+    return nb::make_tuple(to_python(received->first), received->second);
+  }
+  return std::holds_alternative<int>(given) ? nb::cast(std::get<int>(given)) : nb::object{nb::none()};
 }
 
 /// A call that has been started. Unlike a future, any number of threads may wait for it, and often.
@@ -100,9 +109,13 @@ std::shared_ptr<started_call> start(group_client& client, const group_call& call
     launch<unequal_parts>(client, make).on_ready([started](const auto& ended) {
       started->outcome = detail::attempt([&] { return lend_parts(*started->home, ended.value()); });
     });
+  } else if (call.from_anyone) {
+    launch<int>(client, make).on_ready([started](const result<int>& ended) {
+      started->outcome = detail::attempt([&] { return parts{ended.value()}; });
+    });
   } else {
     launch(client, make).on_ready([started](const result<void>& ended) {
-      started->outcome = ended ? result<parts>{std::nullopt} : ended.failure();
+      started->outcome = ended ? result<parts>{parts{}} : ended.failure();
     });
   }
   return started;
@@ -113,19 +126,22 @@ parts carry_out(group_client& client, const group_call& call) {
   if (call.has_parts()) {
     return lend_parts(client.home(), finish<unequal_parts>(client, std::move(made)));
   }
-  finish(client, std::move(made));
-  return std::nullopt;
+  const int partner = finish<int>(client, std::move(made));
+  return call.from_anyone ? parts{partner} : parts{};
 }
 
 nb::object call_group(const held_group& self, std::string_view name, nb::handle input, nb::handle output,
-                      std::string_view op, int peer, std::vector<std::int64_t> lengths, bool returns_early) {
-  const auto* known = std::ranges::find(collective_names, name);  // Else it is "send" or "receive".
+                      std::string_view op, int peer, int tag, std::vector<std::int64_t> lengths,
+                      bool returns_early) {
+  const auto* known = std::ranges::find(collective_names, name);  // Else it is a transfer.
   group_call call{.kind = known != collective_names.end()
                               ? static_cast<collective>(known - collective_names.begin())
                               : collective::transfer,
                   .in_place = output.is_none(),
                   .sending = name == "send",
                   .peer = peer,
+                  .from_anyone = name == "receive_any",
+                  .tag = tag,
                   .lengths = std::move(lengths)};
   try {
     call.op = read_op(op);
@@ -184,7 +200,7 @@ void bind_group(nb::module_& module) {
              return self.use(
                  [](group& own) { return std::tuple{own.rank(), own.members(), own.generation()}; });
            })
-      .def("call", call_group, arg(), arg().none(), arg().none(), arg(), arg(), arg(), arg())
+      .def("call", call_group, arg(), arg().none(), arg().none(), arg(), arg(), arg(), arg(), arg())
       .def("shrink",
            [](const held_group& self) {
              return held_group{self.use([](group& own) { return std::make_shared<group>(own.shrink()); })};

@@ -27,6 +27,8 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_group(module);
   bind_parameters(module);
   bind_training(module);
+  bind_stored_model(module);
+  bind_heap(module);
   bind_devices(module);
   bind_loader_worker(module);
 }

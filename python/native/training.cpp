@@ -6,6 +6,8 @@ namespace troupe {
 struct training_access {
   /// It keeps the weights and the gradients' buffers, and does not keep the run from ending.
   static std::shared_ptr<const void> memory_of(const training& run) { return run.client_; }
+  /// On a GPU too.
+  static array_view gradients_of(slice& part) { return part.buffer(true).writable(); }
 };
 
 namespace python {
@@ -19,8 +21,17 @@ struct run_state {
     if (has_state) {  // A blocking `next` calls them on its own thread, without the loop lock.
       options.save_state = [this] {
         const nb::gil_scoped_acquire gil;
-        const auto bytes = nb::cast<nb::bytes>(save());
-        return std::string{bytes.c_str(), bytes.size()};
+        std::vector<loan> parts;
+        std::size_t size = 0;
+        for (const nb::object made = save(); const nb::handle part : made) {
+          size += parts.emplace_back(borrow(part)).view.size_bytes();
+        }
+        std::string joined;
+        joined.reserve(size);
+        for (const loan& part : parts) {
+          joined.append(reinterpret_cast<const char*>(part.view.data()), part.view.size_bytes());
+        }
+        return joined;
       };
       options.load_state = [this](std::string_view bytes) {
         const nb::gil_scoped_acquire gil;
@@ -71,26 +82,40 @@ auto in_run(const held_run& self, const Work& work) {
   });
 }
 
+std::string bytes_in(nb::handle given) {
+  const auto bytes = nb::cast<nb::bytes>(given);
+  return {bytes.c_str(), bytes.size()};
+}
+
+nb::bytes to_bytes(const std::string& text) {
+  return nb::bytes{text.data(), text.size()};
+}
+
 training_options read_training_options(nb::handle given) {
-  training_options options{.samples = field<std::int64_t>(given, "samples"),
-                           .batch = field<std::int64_t>(given, "batch"),
-                           .epochs = field<std::int64_t>(given, "epochs"),
-                           .slices = field<std::int64_t>(given, "slices"),
-                           .seed = field<std::uint64_t>(given, "seed"),
-                           .shuffle = field<bool>(given, "shuffle"),
-                           .drop_last = field<bool>(given, "drop_last"),
-                           .optimizer = read_optimizer(given.attr("optimizer")).value_or(optimizer_options{}),
-                           .consistency = consistency::parse(field<std::string>(given, "consistency")),
-                           .clip_norm = field<std::optional<double>>(given, "clip_norm"),
-                           .non_finite = read_non_finite(given),
-                           .shard_device = field<std::string>(given, "shard_device"),
-                           .arrays_on = field<std::string>(given, "arrays_on"),
-                           .stream = field<std::uint64_t>(given, "stream"),
-                           .alignment = field<std::int64_t>(given, "alignment"),
-                           .checkpoints = read_checkpoints(given.attr("checkpoints")),
-                           .checkpoint_every = field<std::int64_t>(given, "checkpoint_every"),
-                           .min_trainers = field<int>(given, "min_trainers"),
-                           .copies = field<int>(given, "copies")};
+  training_options options{
+      .samples = field<std::int64_t>(given, "samples"),
+      .batch = field<std::int64_t>(given, "batch"),
+      .epochs = field<std::int64_t>(given, "epochs"),
+      .steps = field<std::int64_t>(given, "steps"),
+      .slices = field<std::int64_t>(given, "slices"),
+      .seed = field<std::uint64_t>(given, "seed"),
+      .shuffle = field<bool>(given, "shuffle"),
+      .drop_last = field<bool>(given, "drop_last"),
+      .optimizer = read_optimizer(given.attr("optimizer")).value_or(optimizer_options{}),
+      .own_optimizer = field<bool>(given, "own_optimizer"),
+      .consistency = consistency::parse(field<std::string>(given, "consistency")),
+      .clip_norm = field<std::optional<double>>(given, "clip_norm"),
+      .non_finite = read_non_finite(given),
+      .shard_device = field<std::string>(given, "shard_device"),
+      .arrays_on = field<std::string>(given, "arrays_on"),
+      .stream = field<std::uint64_t>(given, "stream"),
+      .alignment = field<std::int64_t>(given, "alignment"),
+      .checkpoints = read_checkpoints(given.attr("checkpoints")),
+      .checkpoint_every = field<std::int64_t>(given, "checkpoint_every"),
+      .start_from = {bytes_in(given.attr("start_from")), field<bool>(given, "with_optimizer_state")},
+      .state_on_demand = field<bool>(given, "state_on_demand"),
+      .min_trainers = field<int>(given, "min_trainers"),
+      .copies = field<int>(given, "copies")};
   for (const nb::handle table : given.attr("tables")) {
     options.tables.push_back(read_table(table));
   }
@@ -162,7 +187,14 @@ auto next_step(const held_run& self, nb::handle save, nb::handle load) {
 nb::object gradient_of(const held_run& self, std::size_t position, const std::optional<std::string>& name) {
   return to_python(in_run(self, [&](run_state& state) {
     slice& part = state.slice_at(position);
-    return state.lend_own(name ? part.gradient(*name) : array_view{part.gradients()});
+    return state.lend_own(name ? part.gradient(*name) : training_access::gradients_of(part));
+  }));
+}
+
+nb::object sum_of(const held_run& self, const std::optional<std::string>& name) {
+  return to_python(in_run(self, [&](run_state& state) {
+    const training_step& step = state.open_step();
+    return state.lend_own(name ? step.sum(*name) : step.sums().gradients.writable());
   }));
 }
 
@@ -197,9 +229,32 @@ void bind_slices(nb::class_<held_run>& type) {
       .def("more_slices", more_slices)
       .def("sharing",
            [](const held_run& self) {
-             const std::string bytes =
-                 in_run(self, [](run_state& state) { return state.open_step().shared(); });
-             return nb::bytes{bytes.data(), bytes.size()};
+             return to_bytes(in_run(self, [](run_state& state) { return state.open_step().shared(); }));
+           })
+      .def("position",
+           [](const held_run& self, int slice) {
+             return to_bytes(
+                 in_run(self, [&](run_state& state) { return state.open_step().position(slice); }));
+           })
+      .def("move_to",
+           [](const held_run& self, std::size_t position, const nb::bytes& bytes) {
+             in_run(self, [&, text = bytes_in(bytes)](run_state& state) {
+               state.slice_at(position).move_to(text);
+             });
+           })
+      .def("overwrite",
+           [](const held_run& self, std::size_t position, const std::string& name, nb::handle values) {
+             in_run(self, [&, memory = borrow(values)](run_state& state) {
+               state.slice_at(position).overwrite(name, memory.view);
+             });
+           })
+      .def("sum", sum_of, nb::arg().none())
+      .def("sums",
+           [](const held_run& self) {
+             return in_run(self, [](run_state& state) {
+               const step_sums& sums = state.open_step().sums();
+               return std::tuple{sums.loss_sum, sums.weight, sums.omitted, sums.non_finite};
+             });
            })
       .def("add_rows",
            [](const held_run& self, std::size_t position, const std::string& table, nb::handle keys,
@@ -221,9 +276,7 @@ void bind_slices(nb::class_<held_run>& type) {
              });
            })
       .def("share", [](const held_run& self, const nb::bytes& bytes) {
-        in_run(self, [text = std::string{bytes.c_str(), bytes.size()}](run_state& state) {
-          state.open_step().share(text);
-        });
+        in_run(self, [text = bytes_in(bytes)](run_state& state) { state.open_step().share(text); });
       });
 }
 
@@ -242,8 +295,7 @@ nb::list saved_checkpoints(const held_run& self) {
   for (const saved_checkpoint& saved :
        in_run(self, [](run_state& state) { return state.run.checkpoints(); })) {
     const std::string text = saved.path ? saved.path.value().string() : saved.path.failure().what();
-    all.append(
-        nb::make_tuple(saved.step, static_cast<bool>(saved.path), nb::bytes{text.data(), text.size()}));
+    all.append(nb::make_tuple(saved.step, static_cast<bool>(saved.path), to_bytes(text)));
   }
   return all;
 }
@@ -289,8 +341,11 @@ void bind_training(nb::module_& module) {
            })
       .def("shared",
            [](const held_run& self) {
-             const std::string bytes = in_run(self, [](run_state& state) { return state.run.shared(); });
-             return nb::bytes{bytes.data(), bytes.size()};
+             return to_bytes(in_run(self, [](run_state& state) { return state.run.shared(); }));
+           })
+      .def("unmatched",
+           [](const held_run& self) {
+             return in_run(self, [](run_state& state) { return state.run.unmatched(); });
            })
       .def("close", &held_run::close);
 }

@@ -14,7 +14,7 @@ from ._group import Group, Parts, Work
 from ._node import Node, join
 from ._options import Checkpoints, Optimizer, Table
 from ._parameters import Outcome, ParameterClient, Pulled, Rows, StartingPoint, serve_parameters
-from ._slices import Slice, SlicePlan, Step
+from ._slices import Slice, SlicePlan, Step, Sums
 from ._training import Progress, SavedCheckpoint, Training, host_shard
 
 __version__: str = _native.version
@@ -39,6 +39,7 @@ __all__ = [
     "SlicePlan",
     "StartingPoint",
     "Step",
+    "Sums",
     "Table",
     "Training",
     "Work",

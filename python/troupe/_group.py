@@ -29,12 +29,12 @@ class Work:
     def done(self) -> bool:
         return self._native.wait(0)
 
-    def wait(self, timeout: float | None = None) -> Parts | None:
+    def wait(self, timeout: float | None = None) -> Parts | int | None:
         """Returns or raises what the blocking call would. After `timeout` seconds the call goes on."""
         if not self._native.wait(timeout):
             raise Error(f"the call has not ended within {timeout} s", "timed_out")
-        parts = self._native.result()
-        return parts and Parts(*parts)
+        given = self._native.result()
+        return Parts(*given) if isinstance(given, tuple) else given
 
 
 class Group:
@@ -75,14 +75,15 @@ class Group:
         *,
         op: Op = "sum",
         peer: int = 0,
+        tag: int = 0,
     ) -> Work | None:
-        made = self._native.call(kind, input, output, op, peer, (), bool(async_op))
+        made = self._native.call(kind, input, output, op, peer, tag, (), bool(async_op))
         return Work(made) if async_op else None
 
     def _call_for_parts(
         self, kind: str, async_op: bool, input: Array, lengths: Iterable[int]
     ) -> Parts | Work:
-        made = self._native.call(kind, input, None, "sum", 0, list(lengths), bool(async_op))
+        made = self._native.call(kind, input, None, "sum", 0, 0, list(lengths), bool(async_op))
         return Work(made) if async_op else Parts(*made)
 
     def barrier(self, *, async_op: bool = False) -> Work | None:
@@ -140,12 +141,21 @@ class Group:
         """The next `lengths[r]` elements go to rank r. Gives what has come."""
         return self._call_for_parts("all_to_allv", async_op, input, lengths)
 
-    def send(self, values: Array, receiver: int, *, async_op: bool = False) -> Work | None:
-        """Waits for its `receive`. Those from one rank to another match in order."""
-        return self._call("send", async_op, values, peer=receiver)
+    def send(self, values: Array, receiver: int, *, tag: int = 0, async_op: bool = False) -> Work | None:
+        """Waits for its `receive`. Those from one rank to another with the same tag match in order."""
+        return self._call("send", async_op, values, peer=receiver, tag=tag)
 
-    def receive(self, values: Array, sender: int, *, async_op: bool = False) -> Work | None:
-        return self._call("receive", async_op, values, peer=sender)
+    def receive(self, values: Array, sender: int, *, tag: int = 0, async_op: bool = False) -> Work | None:
+        return self._call("receive", async_op, values, peer=sender, tag=tag)
+
+    @overload
+    def receive_any(self, values: Array, *, tag: int = 0, async_op: Literal[False] = False) -> int: ...
+    @overload
+    def receive_any(self, values: Array, *, tag: int = 0, async_op: Literal[True]) -> Work: ...
+    def receive_any(self, values: Array, *, tag: int = 0, async_op: bool = False) -> int | Work:
+        """Takes a send with that tag which no other receive waits for, and gives its sender."""
+        made = self._native.call("receive_any", values, None, "sum", 0, tag, (), bool(async_op))
+        return Work(made) if async_op else int(made)
 
     def allocate(self, shape: int | Iterable[int], dtype: DTypeLike = "float32") -> Array:
         """Zeros that ranks on this host use in place, which saves a copy. Each takes a file descriptor."""

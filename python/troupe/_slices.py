@@ -22,6 +22,20 @@ class SlicePlan:
     samples: list[int]
 
 
+@dataclass(frozen=True)
+class Sums:
+    """Over all slices of a step, for a loop that has its own optimizer. Every trainer gets the same bits."""
+
+    gradients: Array
+    """All of them in a row. Divide them by `weight` for the mean."""
+    loss_sum: float
+    weight: float
+    omitted: list[int]
+    """The numbers of the parameters that every slice has omitted."""
+    non_finite: int | None
+    """The first parameter whose sum has an infinity or a NaN, unless the run's `non_finite` is "ignore"."""
+
+
 class _Lease:
     """The way to the run, for as long as a step is open."""
 
@@ -54,6 +68,19 @@ class Slice:
     def gradients(self) -> Array:
         """All of them in a row."""
         return self._run().gradient(self._position, None)
+
+    @property
+    def position(self) -> bytes:
+        """Where this slice's stream is: what `move_to` was last given for this index, on whichever trainer."""
+        return self._run().position(self.index)
+
+    def move_to(self, position: bytes) -> None:
+        """Says where the stream is after these samples. That commits with the step."""
+        self._run().move_to(self._position, position)
+
+    def overwrite(self, name: str, values: Array) -> None:
+        """Replaces a parameter's weights on the shards, before this step's update. Call it before `done`."""
+        self._run().overwrite(self._position, name, values)
 
     def skip_zeroing(self) -> None:
         """Call it first, if every gradient will be overwritten."""
@@ -109,6 +136,19 @@ class Step:
         self.is_replay = is_replay
         """This step has come before, as after a return to a checkpoint. Compute it, but do not log again."""
         self.slices: list[Slice] = _Slices(self._run, plans)
+
+    @property
+    def sums(self) -> Sums:
+        """With `own_optimizer`, once a loop over the slices has reached their end."""
+        return Sums(self._run().sum(None), *self._run().sums())
+
+    def sum(self, name: str) -> Array:
+        """One parameter's part of the summed gradients."""
+        return self._run().sum(name)
+
+    def position(self, index: int) -> bytes:
+        """That of any slice's stream. With the sums, it is that after this step."""
+        return self._run().position(index)
 
     def adjust(self, group: str = "", /, **settings: Argument) -> None:
         """Changes a group of optimizers for this step, as in `step.adjust(rate=0.3)`."""

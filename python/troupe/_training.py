@@ -69,15 +69,17 @@ class Training:
         node: Node,
         parameters: Mapping[str, Array],
         *,
-        samples: int,
+        samples: int = 0,
         batch: int,
         epochs: int = 1,
+        steps: int = 0,
         slices: int = 0,
         seed: int = 0,
         shuffle: bool = True,
         drop_last: bool = False,
         optimizer: Optimizer | None = None,
         optimizers: Mapping[str, Optimizer] | None = None,
+        own_optimizer: bool = False,
         tables: Iterable[Table] = (),
         consistency: str = "sync",
         clip_norm: float | None = None,
@@ -88,12 +90,18 @@ class Training:
         alignment: int = 4,
         checkpoints: Checkpoints | None = None,
         checkpoint_every: int = 0,
-        save_state: Callable[[], bytes] | None = None,
+        start_from: str | os.PathLike[str] = "",
+        with_optimizer_state: bool = False,
+        save_state: Callable[[], bytes | list[Array]] | None = None,
         load_state: Callable[[bytes], object] | None = None,
+        state_on_demand: bool = False,
         min_trainers: int = 0,
         copies: int = 2,
     ) -> None:
-        """`parameters` are float32, and the first trainer's count. `optimizers` has exceptions, by name."""
+        """`parameters` are float32, and the first trainer's count. `optimizers` has exceptions, by name.
+
+        `save_state` may give a list of bytes and contiguous arrays, which count as joined.
+        """
         own = optimizers or {}
         if unknown := own.keys() - parameters.keys():
             raise Error(f"'optimizers' has '{min(unknown)}', which is no parameter")
@@ -103,11 +111,13 @@ class Training:
             samples=samples,
             batch=batch,
             epochs=epochs,
+            steps=steps,
             slices=slices,
             seed=seed,
             shuffle=shuffle,
             drop_last=drop_last,
             optimizer=optimizer,
+            own_optimizer=own_optimizer,
             tables=tables,
             consistency=consistency,
             clip_norm=clip_norm,
@@ -118,6 +128,9 @@ class Training:
             alignment=alignment,
             checkpoints=checkpoints,
             checkpoint_every=checkpoint_every,
+            start_from=os.fsencode(start_from),
+            with_optimizer_state=with_optimizer_state,
+            state_on_demand=state_on_demand,
             min_trainers=min_trainers,
             copies=copies,
         )
@@ -139,11 +152,11 @@ class Training:
         self._step = opened and Step(self._native, *opened[:2], [SlicePlan(*plan) for plan in opened[2]])
         return self._step
 
-    def _save(self) -> bytes:
+    def _save(self) -> list[Array]:
         state = self._save_state and self._save_state()
-        if not isinstance(state, bytes):
+        if not isinstance(state, bytes | list):
             raise Error(f"'save_state' must give bytes, not {type(state).__name__}")
-        return state
+        return [state] if isinstance(state, bytes) else state
 
     def __iter__(self) -> Iterator[Step]:
         while step := self.next():
@@ -198,6 +211,11 @@ class Training:
     def shared(self) -> bytes:
         """What the first trainer has shared in the step just applied. Empty if none was."""
         return self._native.shared()
+
+    @property
+    def unmatched(self) -> list[str]:
+        """What `start_from` has left out or lacks, a sentence each."""
+        return self._native.unmatched()
 
     @property
     def checkpoints(self) -> list[SavedCheckpoint]:

@@ -59,30 +59,29 @@ def check_the_groups_own_methods():
     assert torch.cat([largest, second, *parts]).tolist() == [2, 1, 0, 1, 2]
 
 
+def check_averages_of_integers():
+    counts = torch.tensor([4, -4, 7]) * dist.get_rank() - 1
+    dist.all_reduce(counts, dist.ReduceOp.AVG)
+    assert counts.tolist() == [3, -5, 6]
+
+
 def check_what_it_lacks():
     values = torch.ones(2)
-    other = (dist.get_rank() + 1) % 3
     for call, named in (
-        (lambda: dist.recv(values), "any source"),
-        (lambda: dist.send(values, other, tag=3), "tags"),
-        (lambda: dist.all_reduce(values.to_sparse()), "sparse"),
+        (lambda: dist.all_reduce(values.to_sparse(), dist.ReduceOp.MAX), "sparse"),
         (lambda: dist.all_reduce(values, dist._make_nccl_premul_sum(2.0)), "PREMUL_SUM"),
         (lambda: dist.reduce(values * 1j, 0, dist.ReduceOp.PRODUCT), "PRODUCT of torch.complex64"),
         (lambda: dist.all_reduce(torch.ones(dist.get_rank())), "the ranks disagree"),
     ):
         with pytest.raises(troupe.Error, match=named):
             call()
-    # Older ones refuse it themselves.
-    with pytest.raises(
-        troupe.Error if torch.__version__ >= (2, 14) else ValueError, match="monitored_barrier"
-    ):
-        dist.monitored_barrier()
     with pytest.raises(troupe.Error, match="the ranks disagree"):
         dist.all_reduce(torch.ones(dist.get_rank()), async_op=True).get_future().wait()
 
 
 def main():
-    import troupe.torch  # noqa: F401
+    if torch.__version__ < (2, 14):  # Later ones find the package's entry point.
+        import troupe.torch  # noqa: F401
 
     dist.init_process_group("troupe")
     pairs = [
@@ -101,6 +100,7 @@ def main():
     check_calls_that_end_on_another_thread()
     check_uneven_inputs_and_coalescing()
     check_the_groups_own_methods()
+    check_averages_of_integers()
     check_what_it_lacks()
     dist.destroy_process_group()
     print("all agree")

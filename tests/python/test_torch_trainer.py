@@ -100,6 +100,13 @@ def compare(
     assert model.head.weight is model.embed.weight and (model.unused == 1).all()
 
 
+def stepped(optimizer):
+    for parameter in optimizer.param_groups[0]["params"]:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    return optimizer
+
+
 SGD = in_groups(optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.05)
 
 
@@ -115,6 +122,13 @@ SGD = in_groups(optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.05)
         in_groups(optim.Adagrad, lr=0.1, eps=1e-3),
         in_groups(optim.Adadelta, rho=0.8),
         in_groups(optim.RMSprop, alpha=0.9, eps=1e-3),
+        # The shards lack these.
+        in_groups(optim.NAdam, lr=0.01, eps=1e-3),
+        in_groups(optim.Adafactor, lr=0.01),
+        in_groups(optim.Adam, lr=0.01, eps=1e-3, amsgrad=True),
+        in_groups(optim.SGD, lr=0.1, momentum=0.9, dampening=0.1),
+        in_groups(optim.RMSprop, eps=1e-3, momentum=0.5, centered=True),
+        lambda model: stepped(in_groups(optim.AdamW, lr=0.01, eps=1e-3)(model)),
     ],
 )
 def test_groups_and_frozen_tied_and_unused_parameters(node, make):
@@ -123,6 +137,7 @@ def test_groups_and_frozen_tied_and_unused_parameters(node, make):
 
 def test_clipping(node):
     compare(node, SGD, clip=0.5)
+    compare(node, in_groups(optim.SGD, lr=0.1, maximize=True), clip=0.5)
 
 
 @pytest.mark.filterwarnings("error")
@@ -224,37 +239,21 @@ def test_a_ported_loop_that_steps_the_scheduler_stops_early_or_samples(node):
     assert len(drawn) == 3
 
 
-def stepped(optimizer):
-    for parameter in optimizer.param_groups[0]["params"]:
-        parameter.grad = torch.ones_like(parameter)
-    optimizer.step()
-    return optimizer
-
-
 @pytest.mark.parametrize(
     ("named", "change"),
     [
-        ("NAdam", lambda m: {"optimizer": optim.NAdam(m.parameters())}),
-        ("amsgrad", lambda m: {"optimizer": optim.Adam(m.parameters(), amsgrad=True)}),
-        ("dampening", lambda m: {"optimizer": optim.SGD(m.parameters(), momentum=0.9, dampening=0.1)}),
-        ("'momentum'", lambda m: {"optimizer": optim.RMSprop(m.parameters(), momentum=0.9)}),
-        ("earlier steps", lambda m: {"optimizer": stepped(optim.SGD(m.parameters(), momentum=0.9))}),
-        (
-            "ReduceLROnPlateau",
-            lambda m: {"scheduler": schedules.ReduceLROnPlateau(optim.SGD(m.parameters()))},
-        ),
+        ("LBFGS", lambda m: {"optimizer": optim.LBFGS(m.parameters())}),
         ("another optimizer", lambda m: {"scheduler": schedules.StepLR(optim.SGD(m.parameters()), 1)}),
         ("'weight' is torch.float64", lambda m: {"model": m.double()}),
         ("cannot be replayed", lambda m: {"dataset": iter([1])}),
         ("one element", lambda m: {"loss": m}),
-        ("'weight' was changed in place", lambda m: setattr(m, "max_norm", 0.1)),
+        ("'weight' was changed", lambda m: {"loss": lambda x: m(x).mean() + 0 * m.weight.data.mul_(2).sum()}),
         ("or moved", lambda m: {"loss": lambda x: m.double().float()(x).mean()}),
         ("no parameter of this model", lambda m: {"model": copy.deepcopy(m)}),
         ("no gradient", lambda m: {"loss": lambda x: m(x).mean().detach()}),
         ("troupe.Checkpoints", lambda m: {"checkpoints": "folder"}),
         ("plain data", lambda m: {"optimizer": optim.SGD([{"params": m.parameters(), "note": Network}])}),
         ("'weight' is sparse", lambda m: setattr(m, "sparse", True)),
-        ("'late' has come", lambda m: {"loss": lambda x: m.register_buffer("late", x) or m(x).mean()}),
         ("not finite", lambda m: {"loss": lambda x: m(x).mean() / 0}),
     ],
 )

@@ -12,6 +12,7 @@
 
 #include <array>
 #include <chrono>
+#include <climits>
 #include <cmath>
 #include <cstdlib>
 #include <deque>
@@ -33,6 +34,10 @@ constexpr int chaos_seeds = 1000;
 std::optional<std::uint64_t> seed_in(const char* variable) {
   const char* given = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
   return given != nullptr ? std::optional{std::stoull(given)} : std::nullopt;
+}
+
+std::array<training_options, 3> loops() {
+  return {witnessed_options(false), witnessed_options(true), with_own_optimizer(witnessed_options(false))};
 }
 
 /// One cluster's layout, faults and options, which all follow from its seed.
@@ -60,16 +65,15 @@ struct ordeal {
   kind sort = static_cast<kind>(pick(3));
   int trainers = 2 + pick(3);
   int hosts = pick(4) % 3;
-  bool with_table = pick(2) == 0;
+  std::size_t loop = pick(3);  // Among `loops`.
   bool takes_span = pick(4) == 0;
-  training_options options = witnessed_options(with_table);
+  training_options options = loops().at(loop);
   random_faults faults{.until = pick(4) == 0 ? 15ms : 120ms, .longest = 80ms};
 };
 
 /// What an undisturbed run saw, and its first checkpoint.
 struct calm_run {
-  explicit calm_run(bool with_table) {
-    training_options options = witnessed_options(with_table);
+  explicit calm_run(training_options options) {
     options.checkpoints = {.folder = "saved", .keep = 100};
     options.checkpoint_every = 1;
     cluster job{{}};
@@ -190,7 +194,7 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
       const loss_record so_far = losses;
       const proto::Departures gone = list_departures(home);
       is_excused = true;
-      BOOST_CHECK_MESSAGE(so_far.excuses(gone, plan.options.copies),
+      BOOST_CHECK_MESSAGE(so_far.excuses(gone, plan.options.own_optimizer ? INT_MAX : plan.options.copies),
                           "the run has lost steps, though a copy of everything was left");
     }
   };
@@ -230,7 +234,7 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
 BOOST_FIXTURE_TEST_SUITE(chaos_test, testing::boost_fixture)
 
 BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
-  std::array calm{calm_run{false}, calm_run{true}};
+  std::array calm{calm_run{loops()[0]}, calm_run{loops()[1]}, calm_run{loops()[2]}};
   std::map<std::string, int> endings;
   const bool is_replay = seed_in("TROUPE_SEED").has_value();
   const std::uint64_t first = seed_in("TROUPE_SEED").value_or(seed_in("CHAOS_FIRST_SEED").value_or(1));
@@ -244,7 +248,7 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
              .max_events = 3'000'000,
              .shared_memory = seed % 2 == 0},
             1, [&](cluster& job) {
-              const std::string ending = endure(job, plan, calm.at(plan.with_table ? 1 : 0));
+              const std::string ending = endure(job, plan, calm.at(plan.loop));
               ++endings[ending];
               const bool finished = ending == "finished" || ending == "the run has ended";
               BOOST_CHECK_MESSAGE(

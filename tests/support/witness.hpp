@@ -30,6 +30,11 @@ inline training_options witnessed_options(bool with_table) {
   return options;
 }
 
+inline training_options with_own_optimizer(training_options options) {
+  options.own_optimizer = true;
+  return options;
+}
+
 class witness {
 public:
   /// A loop that takes its slices as a plain span gets those of a lost trainer in a step of their own.
@@ -40,11 +45,14 @@ public:
   /// The first run that it sees is the undisturbed one. Later ones are checked against that.
   void train(node& home, training_options options,
              const std::function<void(training&, training_step*)>& after_next = nullptr) {
-    double losses = 0;
+    std::vector<float> state(toy_size + 1, 0.5F);  // An own optimizer's weights, and then the losses.
+    const std::span own_weights = std::span{state}.first(toy_size);
     bool has_begun = false;
-    options.save_state = [&] { return std::string{reinterpret_cast<const char*>(&losses), sizeof losses}; };
+    options.save_state = [&] {
+      return std::string{reinterpret_cast<const char*>(state.data()), 4 * state.size()};
+    };
     options.load_state = [&](std::string_view bytes) {
-      bytes.copy(reinterpret_cast<char*>(&losses), sizeof losses);
+      bytes.copy(reinterpret_cast<char*>(state.data()), bytes.size());
       setbacks += has_begun ? 1 : 0;
     };
     const bool with_table = !options.tables.empty();
@@ -53,20 +61,23 @@ public:
       training_step* step = run.next();
       more = step != nullptr;
       has_begun = true;
-      losses += run.progress().loss_sum;
+      state.back() += static_cast<float>(run.progress().loss_sum);
+      const std::span<const float> weights = options.own_optimizer ? own_weights : run.weights();
       const std::string when = " after step " + std::to_string(run.progress().steps);
-      check("the weights" + when, run.weights());
-      check("the user's state" + when, std::vector{losses});
+      check("the weights" + when, weights);
+      check("the user's state" + when, state);
       if (after_next) {
         after_next(run, step);
       }
       if (run.progress().ended_epoch() && (!more || !step->is_replay())) {
-        evaluate(run, with_table, when);
+        evaluate(run, weights, with_table, when);
       }
       if (more) {
-        const auto take = [&](slice& part) { learn(run, *step, part, with_table); };
-        takes_span ? static_cast<void>(std::ranges::for_each(step->slices().subspan(0), take))
-                   : static_cast<void>(std::ranges::for_each(step->slices(), take));
+        take_step(run, *step, weights, options);
+      }
+      if (more && options.own_optimizer) {
+        std::ranges::transform(own_weights, step->sums().gradients.values<float>(), own_weights.begin(),
+                               [](float weight, float sum) { return weight - (sum / 64); });
       }
     }
     if (with_table) {
@@ -85,11 +96,10 @@ private:
     BOOST_CHECK_MESSAGE(same_bits(first->second, values), what << " differ from the undisturbed run's");
   }
 
-  void evaluate(training& run, bool with_table, const std::string& when) {
+  void evaluate(training& run, std::span<const float> weights, bool with_table, const std::string& when) {
     const std::vector<double> sums = run.evaluate(9, 2, [&](std::int64_t first, std::int64_t /*count*/) {
       const std::vector key{static_cast<std::uint64_t>(first)};
-      return std::vector{(run.weights()[first] / 3.0) +
-                         (with_table ? run.rows("t", key).values<float>()[0] : 0)};
+      return std::vector{(weights[first] / 3.0) + (with_table ? run.rows("t", key).values<float>()[0] : 0)};
     });
     if (run.interrupted()) {
       BOOST_CHECK(with_table && std::isnan(sums.at(0)));
@@ -98,8 +108,28 @@ private:
     }
   }
 
-  static void learn(training& run, const training_step& step, slice& part, bool with_table) {
-    double loss = toy_backward(step.weights(), part.samples(), part.gradients());
+  void take_step(training& run, training_step& step, std::span<const float> weights,
+                 const training_options& options) {
+    const auto take = [&](slice& part) {
+      const std::string where =
+          " of slice " + std::to_string(part.index()) + " in step " + std::to_string(step.index());
+      check("the position" + where, part.position());
+      part.move_to(part.position() + std::to_string(part.samples()[0]));
+      if (!options.own_optimizer && step.index() % 5 == 3 && part.index() == 1) {
+        part.overwrite("w", std::vector(toy_size, weights[7]));
+      }
+      learn(run, step, weights, part, !options.tables.empty());
+    };
+    if (takes_span && !options.own_optimizer) {
+      std::ranges::for_each(step.slices().subspan(0), take);
+    } else {
+      std::ranges::for_each(step.slices(), take);
+    }
+  }
+
+  static void learn(training& run, const training_step& step, std::span<const float> weights, slice& part,
+                    bool with_table) {
+    double loss = toy_backward(weights, part.samples(), part.gradients());
     if (step.index() % 2 == 0) {
       part.done("w");
     }

@@ -94,6 +94,16 @@ manifest manifest::decode(std::string_view text) {
   return read;
 }
 
+manifest manifest::read(disk& files, const std::filesystem::path& own_folder) {
+  const std::filesystem::path listing = own_folder / file_name;
+  if (const std::int64_t size = files.size(listing); size > max_json_bytes) {
+    refuse("{}: it has {} bytes, and the limit is {}", listing.string(), size, max_json_bytes);
+  }
+  const std::vector<std::byte> text = files.read_all(listing);
+  return explain_failure([&] { return listing.string(); },
+                         [&] { return decode({reinterpret_cast<const char*>(text.data()), text.size()}); });
+}
+
 void check_same_settings(const run_settings& stored, const run_settings& wanted) {
   constexpr std::size_t most_named = 3;
   std::set<std::string> names;

@@ -40,7 +40,14 @@ struct manifest {
 
   /// Throws `errc::invalid_state` if it is whole but of a later format, and another error if it is damaged.
   [[nodiscard]] static manifest decode(std::string_view text);
+  /// The same from a checkpoint's folder. It blocks.
+  [[nodiscard]] static manifest read(disk& files, const std::filesystem::path& own_folder);
 };
+
+/// Whether that is one checkpoint, whole or not, rather than the folder that holds some.
+[[nodiscard]] inline bool is_checkpoint(disk& files, const std::filesystem::path& place) {
+  return files.exists(place / manifest::file_name) || files.exists(place / manifest::state_file);
+}
 
 /// Throws, naming the settings, if those of a checkpoint and those of this run differ.
 void check_same_settings(const run_settings& stored, const run_settings& wanted);

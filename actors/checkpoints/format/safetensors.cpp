@@ -16,6 +16,15 @@ namespace {
 constexpr std::array<std::string_view, detail::element_type_count> type_codes{
     "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64", "F16", "BF16", "F32", "F64"};
 
+std::optional<element_type> type_for(std::string_view code) {
+  if (code == "BOOL" || code == "F8_E4M3" || code == "F8_E5M2") {
+    return element_type::uint8;
+  }
+  const auto* found = std::ranges::find(type_codes, code == "C64" ? "U64" : code);
+  return found != type_codes.end() ? std::optional{static_cast<element_type>(found - type_codes.begin())}
+                                   : std::nullopt;
+}
+
 constexpr std::size_t piece_size = std::size_t{4} << 20;
 
 class digester {
@@ -38,14 +47,14 @@ std::string header_of(std::span<const tensor_source> tensors) {
   std::set<std::string_view> names;
   std::string header = "{";
   std::int64_t offset = 0;
-  for (const auto& [name, spec, produce] : tensors) {
+  for (const auto& [name, spec, produce, code] : tensors) {
     if (!names.insert(name).second) {
       refuse("two tensors are named '{}'", name);
     }
     header += fmt::format(R"({}{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
                           names.size() > 1 ? "," : "", nlohmann::json(name).dump(),
-                          type_codes.at(static_cast<std::size_t>(spec.type)), fmt::join(spec.shape, ","),
-                          offset, offset + spec.size_bytes());
+                          code.empty() ? type_code(spec.type) : code, fmt::join(spec.shape, ","), offset,
+                          offset + spec.size_bytes());
     offset += spec.size_bytes();
   }
   header += '}';
@@ -56,6 +65,10 @@ std::string header_of(std::span<const tensor_source> tensors) {
 }
 
 }  // namespace
+
+std::string_view type_code(element_type type) {
+  return type_codes.at(static_cast<std::size_t>(type));
+}
 
 tensor_source tensor_of(std::string name, const array& values) {
   return {std::move(name), values.spec(), [values](const byte_sink& sink) { sink(values.bytes()); }};
@@ -120,34 +133,47 @@ file_digest save_tensors(disk& files, const std::filesystem::path& file, std::ve
   return whole.digest();
 }
 
-tensor_file::tensor_file(disk& files, std::filesystem::path file) : files_{&files}, file_{std::move(file)} {
-  const std::int64_t size = files.size(file_);
+tensor_file::tensor_file(disk& files, std::filesystem::path file, std::int64_t first, std::int64_t size)
+    : files_{&files}, file_{std::move(file)} {
   std::int64_t length = 0;
-  files.read(file_, 0, std::as_writable_bytes(std::span{&length, 1}));
+  files.read(file_, first, std::as_writable_bytes(std::span{&length, 1}));
   if (length < 0 || length > std::min(max_json_bytes, size - 8)) {
-    refuse("{}: its header claims {} bytes", file_.string(), length);
+    refuse("{} is no safetensors file: its header claims {} bytes", file_.string(), length);
   }
   std::string header(length, '\0');
-  files.read(file_, 8, std::as_writable_bytes(std::span{header}));
-  explain_failure([&] { return file_.string(); }, [&] { read_entries(header, size); });
+  files.read(file_, first + 8, std::as_writable_bytes(std::span{header}));
+  explain_failure([&] { return file_.string(); },
+                  [&] { read_entries(header, first + 8 + length, size - 8 - length); });
 }
 
-void tensor_file::read_entries(std::string_view header, std::int64_t file_size) {
-  const std::int64_t start = 8 + std::ssize(header);
+std::optional<tensor_file> tensor_file::inner(const std::string& name, std::string_view mark) const {
+  const entry& found = at(name);
+  std::string start(mark.size(), '\0');
+  if (found.spec.size_bytes() >= 8 + std::ssize(mark)) {
+    files_->read(file_, found.offset + 8, std::as_writable_bytes(std::span{start}));
+  }
+  return start == mark ? std::optional{tensor_file{*files_, file_, found.offset, found.spec.size_bytes()}}
+                       : std::nullopt;
+}
+
+void tensor_file::read_entries(std::string_view header, std::int64_t start, std::int64_t size) {
   const nlohmann::json parsed = parse_json_object(header);
   for (const auto& [name, fields] : parsed.items()) {
     if (name == "__metadata__") {
+      for (const auto& [key, value] : fields.items()) {
+        metadata_.emplace(key, value.is_string() ? value.get<std::string>() : "");
+      }
       continue;
     }
-    const auto* code = std::ranges::find(type_codes, fields.at("dtype").get<std::string>());
+    const auto code = fields.at("dtype").get<std::string>();
+    const std::optional<element_type> type = type_for(code);
     const extents offsets = read_integers(fields.at("data_offsets"), "data_offsets");
-    const array_spec spec{static_cast<element_type>(code - type_codes.begin()),
-                          read_integers(fields.at("shape"), "shape")};
-    if (code == type_codes.end() || offsets.size() != 2 || offsets[0] < 0 || offsets[1] < offsets[0] ||
-        offsets[1] > file_size - start || offsets[1] - offsets[0] != spec.size_bytes()) {
+    const array_spec spec{type.value_or(element_type::uint8), read_integers(fields.at("shape"), "shape")};
+    if (!type || offsets.size() != 2 || offsets[0] < 0 || offsets[1] < offsets[0] || offsets[1] > size ||
+        offsets[1] - offsets[0] != spec.size_bytes()) {
       refuse("tensor '{}' has an unknown type, or offsets that do not fit", name);
     }
-    entries_.emplace(name, entry{spec, start + offsets[0]});
+    entries_.emplace(name, entry{spec, start + offsets[0], code});
   }
 }
 

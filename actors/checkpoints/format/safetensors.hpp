@@ -9,6 +9,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,11 @@ struct tensor_source {
   std::string name;
   array_spec spec;
   std::function<void(const byte_sink&)> produce;  ///< Gives all its bytes, in pieces of any size.
+  std::string code;                               ///< The type's name in the file, if not the spec's.
 };
+
+/// Such as "F32".
+[[nodiscard]] std::string_view type_code(element_type type);
 
 [[nodiscard]] tensor_source tensor_of(std::string name, const array& values);
 
@@ -41,11 +46,18 @@ file_digest save_tensors(disk& files, const std::filesystem::path& file, std::ve
 class tensor_file {
 public:
   /// Reads the header. Throws if it is malformed.
-  tensor_file(disk& files, std::filesystem::path file);
+  tensor_file(disk& files, const std::filesystem::path& file)
+      : tensor_file{files, file, 0, files.size(file)} {}
+
+  /// The file that a tensor's bytes are, if their header starts with `mark`.
+  [[nodiscard]] std::optional<tensor_file> inner(const std::string& name, std::string_view mark) const;
 
   [[nodiscard]] std::vector<std::string> names() const;
+  [[nodiscard]] const std::map<std::string, std::string>& metadata() const noexcept { return metadata_; }
 
-  /// These throw if there is no such tensor.
+  /// These throw if there is no such tensor. A type that Troupe lacks, such as BOOL, is read as unsigned
+  /// integers of its size.
+  [[nodiscard]] std::string_view code(const std::string& name) const { return at(name).code; }
   [[nodiscard]] const array_spec& spec(const std::string& name) const { return at(name).spec; }
   [[nodiscard]] array read(const std::string& name) const;
 
@@ -56,14 +68,17 @@ private:
   struct entry {
     array_spec spec;
     std::int64_t offset;
+    std::string code;
   };
 
-  void read_entries(std::string_view header, std::int64_t file_size);
+  tensor_file(disk& files, std::filesystem::path file, std::int64_t first, std::int64_t size);
+  void read_entries(std::string_view header, std::int64_t start, std::int64_t size);
   [[nodiscard]] const entry& at(const std::string& name) const;
 
   disk* files_;
   std::filesystem::path file_;
   std::map<std::string, entry> entries_;
+  std::map<std::string, std::string> metadata_;
 };
 
 }  // namespace troupe

@@ -1,4 +1,5 @@
 #include <troupe/actors/checkpoints/format/shard_file.hpp>
+#include <troupe/actors/checkpoints/format/stored_model.hpp>
 #include <troupe/actors/checkpoints/format/stored_tensors.hpp>
 #include <troupe/messages/text/fail.hpp>
 
@@ -49,24 +50,24 @@ std::int64_t add_rows(std::vector<tensor_source>& tensors, const std::string& ta
   return std::ssize(*order);
 }
 
-/// Calls `on_chunk` with the keys of each lot that it has read.
-void read_rows(const tensor_file& file, const shard_layout& layout, const proto::Catalog::Table& table,
+/// Reads the first of a row's slots. It calls `on_chunk` with the keys of each lot.
+void read_rows(const stored_tensors::row_source& source, std::span<const std::string> slots,
                const key_filter& is_held, row_store& store,
                const std::function<void(std::span<const std::uint64_t>)>& on_chunk) {
-  const std::vector<std::string> slots = layout.slots_of(table.optimizer());
-  const std::int64_t width = table.width();
-  const std::int64_t count = file.spec(stored_tensors::keys_name(table.name())).size();
+  const tensor_file& file = *source.file;
+  const std::int64_t width = store.rows().width();
+  const std::int64_t count = file.spec(source.keys).size();
   const std::int64_t chunk = std::max<std::int64_t>((std::int64_t{1} << 20) / width, 1);
   std::vector<float> values;
   for (std::int64_t first = 0; first < count; first += chunk) {
     std::vector<std::uint64_t> keys(std::min(chunk, count - first));
-    file.read(stored_tensors::keys_name(table.name()), first, keys);
+    file.read(source.keys, first, keys);
     std::vector<std::uint64_t> own;
     std::ranges::copy_if(keys, std::back_inserter(own), is_held);
     const row_store::batch taken = store.take(own);
     values.resize(keys.size() * width);
     for (std::size_t slot = 0; slot < slots.size() && !own.empty(); ++slot) {
-      file.read(stored_tensors::rows_name(slots[slot], table.name()), first * width, values);
+      file.read(source.rows(slots[slot]), first * width, values);
       float* next = taken.slots[slot].writable().values<float>().data();
       for (std::size_t row = 0; row < keys.size(); ++row) {
         next = is_held(keys[row]) ? std::copy_n(&values[row * width], width, next) : next;
@@ -81,6 +82,45 @@ std::vector<int> pieces_in(std::span<const piece_values> values) {
   std::vector<int> pieces;
   std::ranges::transform(values, std::back_inserter(pieces), &piece_values::piece);
   return pieces;
+}
+
+void read_table(std::span<const stored_tensors::row_source> sources, const shard_layout& layout, int number,
+                std::span<const std::string> slots, std::span<const int> owned,
+                shard_values<row_store>& values) {
+  const proto::Catalog::Table& table = layout.contents().wire().tables(number);
+  row_store& store = values.tables[number];
+  const key_filter is_held = layout.keys_of(pieces_in(values.pieces));
+  const key_filter is_owned = layout.keys_of(owned);
+  std::int64_t count = 0;
+  const auto check_limit = [&](std::span<const std::uint64_t> keys) {
+    count += std::ranges::count_if(keys, is_owned);
+    if (table.memory_limit() > 0 && count > table.memory_limit() / store.rows().row_bytes()) {
+      fail(errc::out_of_memory,
+           "the stored rows of table '{}' exceed its 'memory_limit' of {} on a shard; raise that, or add "
+           "shards",
+           table.name(), table.memory_limit());
+    }
+  };
+  for (const stored_tensors::row_source& source : sources) {
+    read_rows(source, slots, is_held, store, check_limit);
+  }
+}
+
+void warm_up_segment(const stored_model& stored, const proto::WarmStart& plan, const catalog& contents,
+                     const shard_layout::segment& home, std::vector<array>& variables) {
+  variables.front() = array::copy_of(variables.front());
+  while (plan.optimizer_state() && variables.size() < home.slots.size()) {
+    variables.push_back(array::zeros(home.spec));
+  }
+  for (std::size_t slot = 0; slot < variables.size(); ++slot) {
+    const int least_use = slot == 0 ? proto::WarmStart::WEIGHTS : proto::WarmStart::ALL_SLOTS;
+    for_each_part(contents, home, variables[slot],
+                  [&](const std::string& name, std::int64_t first, const array& part) {
+                    if (plan.uses(contents.parameter_named(name)) >= least_use) {
+                      stored.read(home.slots[slot], stored.weights().at(name), first, part);
+                    }
+                  });
+  }
 }
 
 }  // namespace
@@ -140,22 +180,36 @@ void read_shard(disk& files, const shard_layout& layout, const proto::StoredValu
       }
     }
   }
-  const key_filter is_held = layout.keys_of(pieces_in(values.pieces));
-  const key_filter is_owned = layout.keys_of(owned);
   for (int i = 0; i < contents.wire().tables_size(); ++i) {
     const proto::Catalog::Table& table = contents.wire().tables(i);
-    std::int64_t count = 0;
-    const auto check_limit = [&](std::span<const std::uint64_t> keys) {
-      count += std::ranges::count_if(keys, is_owned);
-      if (table.memory_limit() > 0 && count > table.memory_limit() / values.tables[i].rows().row_bytes()) {
-        fail(errc::out_of_memory,
-             "the stored rows of table '{}' exceed its 'memory_limit' of {} on a shard; raise that, or add "
-             "shards",
-             table.name(), table.memory_limit());
+    read_table(stored.rows_of(table.name()), layout, i, layout.slots_of(table.optimizer()), owned, values);
+  }
+}
+
+void warm_up_shard(disk& files, const shard_layout& layout, const proto::WarmStart& plan,
+                   std::span<const int> owned, shard_values<row_store>& values) {
+  const catalog& contents = layout.contents();
+  const stored_model stored{files, plan.source()};
+  for (piece_values& piece : values.pieces) {
+    const auto [first, end] = layout.versioned(piece.piece);
+    for (int number = first; number < end; ++number) {
+      if (plan.uses(number) == proto::WarmStart::ALL_SLOTS) {
+        const int table = number - contents.parameters();
+        piece.progress.versions[number - first] =
+            table < 0 ? stored.weights().at(contents.name(number)).version
+                      : stored.tables().at(contents.wire().tables(table).name()).version;
       }
-    };
-    for (const tensor_file& file : stored.files()) {
-      read_rows(file, layout, table, is_held, values.tables[i], check_limit);
+    }
+    auto variables = piece.segments.begin();
+    for (const shard_layout::segment& home : layout.segments_of(piece.piece)) {
+      warm_up_segment(stored, plan, contents, home, *variables++);
+    }
+  }
+  for (int i = 0; i < contents.wire().tables_size(); ++i) {
+    const proto::Catalog::Table& table = contents.wire().tables(i);
+    if (const int use = plan.uses(contents.parameters() + i); use != proto::WarmStart::NOTHING) {
+      read_table(stored.rows_of(table.name()), layout, i,
+                 layout.slots_of(use == proto::WarmStart::ALL_SLOTS ? table.optimizer() : -1), owned, values);
     }
   }
 }

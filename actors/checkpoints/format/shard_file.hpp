@@ -1,6 +1,6 @@
 #pragma once
 
-// A shard's part in a checkpoint. Both functions block.
+// A shard's part in a checkpoint. The functions block.
 
 #include <troupe/actors/parameters/placement/shard_layout.hpp>
 #include <troupe/runtime/disk.hpp>
@@ -15,5 +15,9 @@ namespace troupe {
 /// tables' limits count the rows of the pieces that are `owned`.
 void read_shard(disk& files, const shard_layout& layout, const proto::StoredValues& source,
                 std::span<const int> owned, shard_values<row_store>& values);
+
+/// The same for what a warm start uses, over the first weights in `values`.
+void warm_up_shard(disk& files, const shard_layout& layout, const proto::WarmStart& plan,
+                   std::span<const int> owned, shard_values<row_store>& values);
 
 }  // namespace troupe

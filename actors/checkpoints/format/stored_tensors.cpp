@@ -29,6 +29,16 @@ stored_tensors::stored_tensors(disk& files, const std::vector<std::string>& path
   }
 }
 
+std::vector<stored_tensors::row_source> stored_tensors::rows_of(const std::string& table) const {
+  std::vector<row_source> sources;
+  sources.reserve(files_.size());
+  for (const tensor_file& file : files_) {
+    sources.push_back(
+        {&file, keys_name(table), [table](const std::string& slot) { return rows_name(slot, table); }});
+  }
+  return sources;
+}
+
 void stored_tensors::read(const std::string& slot, const std::string& parameter, std::int64_t first,
                           const array& target) const {
   const auto known = pieces_.find(parameter);

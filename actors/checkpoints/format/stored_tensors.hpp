@@ -11,6 +11,13 @@ namespace troupe {
 /// Reads parameters and rows from the files of a checkpoint's shards, however many wrote them.
 class stored_tensors {
 public:
+  /// Where one file has some of a table's rows.
+  struct row_source {
+    const tensor_file* file;
+    std::string keys;
+    std::function<std::string(const std::string& slot)> rows;
+  };
+
   /// The names of the tensors in those files.
   [[nodiscard]] static std::string piece_name(const std::string& slot, std::int64_t first,
                                               const std::string& parameter);
@@ -19,7 +26,7 @@ public:
 
   stored_tensors(disk& files, const std::vector<std::string>& paths);
 
-  [[nodiscard]] const std::vector<tensor_file>& files() const noexcept { return files_; }
+  [[nodiscard]] std::vector<row_source> rows_of(const std::string& table) const;
 
   /// Fills `target` with one slot of a parameter, from element `first` on. Throws if an element is missing.
   void read(const std::string& slot, const std::string& parameter, std::int64_t first,

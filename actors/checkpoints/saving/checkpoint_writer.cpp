@@ -15,14 +15,21 @@ constexpr duration lock_patience = std::chrono::seconds{3};
 
 constexpr const char* lock_name = "lock";
 constexpr const char* probe_name = "probe";
-constexpr std::array<const char*, 2> state_names{"user", "progress"};
+
+std::string state_name(std::size_t number) {
+  return number < 2 ? std::array{"user", "progress"}.at(number) : fmt::format("position/{}", number - 2);
+}
 
 std::string shard_name(std::size_t shard) {
   return fmt::format("shard-{:05}.safetensors", shard);
 }
 
 void add_catalog(run_settings& settings, const proto::Catalog& wire) {
-  const auto optimizer = [&](int index) { return index < 0 ? "" : "; " + to_string(wire.optimizers(index)); };
+  const auto optimizer = [&](int index) {
+    return index < 0 ? ""
+                     : "; " + (wire.returns_sums() ? "the loop's own optimizer"
+                                                   : to_string(wire.optimizers(index)));
+  };
   std::string order;
   for (const proto::Catalog::Parameter& entry : wire.parameters()) {
     settings[fmt::format("parameter '{}'", entry.name())] =
@@ -50,7 +57,7 @@ std::vector<std::int64_t> versions_for(const proto::Catalog& wanted, const manif
     }
   }
   std::vector<std::int64_t> versions;
-  const auto version = [&](const auto& entry) { return by_name.at(entry.name()); };
+  const auto version = [&](const auto& entry) { return by_name[entry.name()]; };
   std::ranges::transform(wanted.parameters(), std::back_inserter(versions), version);
   std::ranges::transform(wanted.tables(), std::back_inserter(versions), version);
   return versions;
@@ -234,8 +241,10 @@ future<shard_set::source> checkpoint_writer::resume(std::vector<array> first_val
                                 [&](const std::string& file) { stored.add_files(file); });
           stored.mutable_versions()->Add(self->versions_.begin(), self->versions_.end());
           const tensor_file state{files, newest->folder / manifest::state_file};
-          std::ranges::transform(state_names, std::back_inserter(from.state),
-                                 [&](const char* name) { return state.read(name); });
+          for (const std::size_t count = state.names().size();
+               from.state.size() < std::max<std::size_t>(count, 2);) {
+            from.state.push_back(state.read(state_name(from.state.size())));
+          }
         }
         for (const std::string& warning : self->survey_.warnings()) {
           self->home_->log(log_level::warning, warning, "checkpoints");
@@ -275,7 +284,7 @@ manifest checkpoint_writer::describe(std::int64_t step, std::span<const proto::S
   manifest made{.step = step, .slices = slices_, .settings = settings_};
   const std::vector<std::int64_t> versions = versions_in(saved);
   auto version = versions.begin();
-  for (int parameter = 0; parameter < contents.parameters(); ++parameter) {
+  for (int parameter = 0; parameter < contents.parameters() && !contents.wire().returns_sums(); ++parameter) {
     made.parameters.push_back({contents.name(parameter), contents.spec(parameter), *version++});
   }
   for (const proto::Catalog::Table& table : contents.wire().tables()) {
@@ -316,9 +325,11 @@ future<path> checkpoint_writer::finish_save(draft started, std::vector<array> st
       claimed.value();
       manifest contents =
           self->describe(self->step_to_publish(files, step, is_last, saved.value()), saved.value());
-      contents.files.emplace(manifest::state_file, save_tensors(files, folder / manifest::state_file,
-                                                                {tensor_of(state_names[0], state.at(0)),
-                                                                 tensor_of(state_names[1], state.at(1))}));
+      std::vector<tensor_source> tensors;
+      std::ranges::for_each(
+          state, [&](const array& one) { tensors.push_back(tensor_of(state_name(tensors.size()), one)); });
+      contents.files.emplace(manifest::state_file,
+                             save_tensors(files, folder / manifest::state_file, std::move(tensors)));
       path published = publish_checkpoint(files, folder, contents);
       self->newest_updates_ = count_updates(versions_in(saved.value()));
       self->newest_step_ = contents.step;

@@ -57,8 +57,8 @@ public:
   [[nodiscard]] static draft start_save(shard_set& shards, const std::filesystem::path& folder,
                                         std::int64_t step, bool when_all_have_left);
 
-  /// `state` has the user's bytes, and a list of float64 of Troupe's own. Gives the checkpoint's folder.
-  /// After a failure the draft is gone, and the earlier checkpoints are as they were.
+  /// `state` has the user's bytes, a list of float64 of Troupe's own, and any streams' positions. Gives the
+  /// checkpoint's folder. After a failure the draft is gone, and the earlier checkpoints are as they were.
   [[nodiscard]] future<std::filesystem::path> finish_save(draft started, std::vector<array> state);
 
 private:

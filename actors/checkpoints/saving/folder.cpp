@@ -64,16 +64,8 @@ checkpoint verify_checkpoint(disk& files, const path& own_folder) {
     }
     return own_folder / name;
   };
-  const path listing = demand(manifest::file_name);
-  if (const std::int64_t size = files.size(listing); size > max_json_bytes) {
-    refuse("{}: it has {} bytes, and the limit is {}", listing.string(), size, max_json_bytes);
-  }
-  const std::vector<std::byte> text = files.read_all(listing);
-  checkpoint found{
-      own_folder,
-      explain_failure(
-          [&] { return listing.string(); },
-          [&] { return manifest::decode({reinterpret_cast<const char*>(text.data()), text.size()}); })};
+  demand(manifest::file_name);
+  checkpoint found{own_folder, manifest::read(files, own_folder)};
   for (const auto& [name, wanted] : found.contents.files) {
     const path file = demand(name);
     check_size(files, file, wanted);

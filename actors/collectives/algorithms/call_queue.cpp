@@ -11,7 +11,9 @@
 namespace troupe {
 
 call_port call_queue::port(chunk_transport& transport) const {
-  return {transport, members_, {.sequence = sequence_, .queue = id_, .sender = position_}};
+  return {transport,
+          members_,
+          {.sequence = sequence_, .queue = id_, .sender = static_cast<std::uint16_t>(position_)}};
 }
 
 std::string call_queue::describe(const signature& call) const {

@@ -38,6 +38,9 @@ public:
   [[nodiscard]] std::uint64_t submitted() const noexcept { return sequence_ + queue_.size(); }
   [[nodiscard]] std::uint64_t progress() const noexcept { return pipeline_.progress(); }
 
+  /// Whether another rank has opened the next call, and this one has not made it.
+  [[nodiscard]] bool is_awaited() const noexcept { return queue_.empty() && !inbox_.empty(); }
+
   /// Whether others may have finished the current call.
   [[nodiscard]] bool is_under_way() const noexcept {
     return position_ == members_.hub() ? phase_ == phase::flowing : phase_ != phase::idle;

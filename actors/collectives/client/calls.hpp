@@ -18,7 +18,9 @@ Result result_of(request& done) {
   if (done.staging != nullptr) {
     done.staging->finish(done);
   }
-  if constexpr (!std::is_void_v<Result>) {
+  if constexpr (std::is_same_v<Result, int>) {
+    return done.partner;
+  } else if constexpr (!std::is_void_v<Result>) {
     return {std::move(done.received).value(), std::move(done.offsets)};
   }
 }

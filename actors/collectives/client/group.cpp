@@ -171,21 +171,32 @@ future<unequal_parts> group::all_to_allv_async(const array& input, std::span<con
       *this, [&](owning_request& own) { return client().make().all_to_allv(own.keep(input), lengths); });
 }
 
-void group::send(const array_view& values, int receiver) {
-  finish(client(), client().make().send(values, receiver));
+void group::send(const array_view& values, int receiver, int tag) {
+  finish(client(), client().make().send(values, receiver, tag));
 }
 
-future<void> group::send_async(const array& values, int receiver) {
-  return launch(*this, [&](owning_request& own) { return client().make().send(own.keep(values), receiver); });
-}
-
-void group::receive(const array_view& values, int sender) {
-  finish(client(), client().make().receive(values, sender));
-}
-
-future<void> group::receive_async(const array& values, int sender) {
+future<void> group::send_async(const array& values, int receiver, int tag) {
   return launch(*this,
-                [&](owning_request& own) { return client().make().receive(own.keep(values), sender); });
+                [&](owning_request& own) { return client().make().send(own.keep(values), receiver, tag); });
+}
+
+void group::receive(const array_view& values, int sender, int tag) {
+  finish(client(), client().make().receive(values, sender, tag));
+}
+
+future<void> group::receive_async(const array& values, int sender, int tag) {
+  return launch(*this,
+                [&](owning_request& own) { return client().make().receive(own.keep(values), sender, tag); });
+}
+
+int group::receive_any(const array_view& values, int tag) {
+  return finish<int>(client(), client().make().receive(values, std::nullopt, tag));
+}
+
+future<int> group::receive_any_async(const array& values, int tag) {
+  return launch<int>(*this, [&](owning_request& own) {
+    return client().make().receive(own.keep(values), std::nullopt, tag);
+  });
 }
 
 }  // namespace troupe

@@ -43,6 +43,9 @@ group_options completed(const node& home, group_options options) {
     ranks.resize(home.size());
     std::iota(ranks.begin(), ranks.end(), 0);
   }
+  if (std::ssize(ranks) > max_group_size) {
+    refuse("a group can have up to {} members, not {}", max_group_size, ranks.size());
+  }
   if (options.timeout && *options.timeout <= duration{}) {
     refuse("a group's timeout must be above 0");
   }

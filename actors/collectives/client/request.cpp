@@ -153,24 +153,29 @@ request request_maker::all_to_allv(const array_view& input, std::span<const std:
                  });
 }
 
-request request_maker::transfer(const array_view& values, int partner, bool sending) const {
-  if (partner < 0 || partner >= ranks_ || partner == rank_) {
-    refuse("rank {} of a group of {} cannot {} rank {}", rank_, ranks_, sending ? "send to" : "receive from",
-           partner);
+request request_maker::transfer(const array_view& values, std::optional<int> partner, bool sending,
+                                int tag) const {
+  if (partner ? *partner < 0 || *partner >= ranks_ || *partner == rank_ : ranks_ == 1) {
+    refuse("rank {} of a group of {} cannot {} {}", rank_, ranks_, sending ? "send to" : "receive from",
+           partner ? fmt::format("rank {}", *partner) : "another");
+  }
+  if (tag < 0) {
+    refuse("a tag cannot be negative, as {} is", tag);
   }
   request made = checked({.kind = collective::transfer, .type = values.type(), .count = values.size()},
                          sending ? &values : nullptr, sending ? nullptr : &values, [](request&) {});
-  made.partner = partner;
+  made.partner = partner.value_or(request::anyone);
   made.sending = sending;
+  made.tag = tag;
   return made;
 }
 
-request request_maker::send(const array_view& values, int partner) const {
-  return transfer(values, partner, true);
+request request_maker::send(const array_view& values, int partner, int tag) const {
+  return transfer(values, partner, true, tag);
 }
 
-request request_maker::receive(const array_view& values, int partner) const {
-  return transfer(values, partner, false);
+request request_maker::receive(const array_view& values, std::optional<int> partner, int tag) const {
+  return transfer(values, partner, false, tag);
 }
 
 }  // namespace troupe

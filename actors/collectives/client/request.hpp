@@ -16,13 +16,16 @@ class gpu_staging;
 /// One rank's call, from its checked arguments to its outcome. It refers to the caller's views, and stays
 /// where it is until it has an outcome.
 struct request {
+  static constexpr int anyone = -2;
+
   signature call;
   const array_view* input = nullptr;   ///< Null if this rank gives nothing.
   const array_view* output = nullptr;  ///< Null if it gets nothing, or gets `received`.
   std::vector<std::int64_t> lengths;   ///< Those that it declares.
   std::optional<error> refusal;        ///< Why `call.refused` is set.
-  int partner = -1;                    ///< The other rank of a transfer.
+  int partner = -1;  ///< The other rank of a transfer. The engine fills in the sender for `anyone`.
   bool sending = false;
+  int tag = 0;
   gpu_staging* staging = nullptr;  ///< If the views are mirrors of a GPU's memory.
 
   /// Where the ranks declare lengths: what came, and where each rank's part of it starts.
@@ -51,11 +54,13 @@ public:
   [[nodiscard]] request all_to_allv(const array_view& input, std::span<const std::int64_t> lengths) const;
 
   /// These two throw if `partner` is not another rank, since nobody could be told.
-  [[nodiscard]] request send(const array_view& values, int partner) const;
-  [[nodiscard]] request receive(const array_view& values, int partner) const;
+  [[nodiscard]] request send(const array_view& values, int partner, int tag) const;
+  /// With no partner, from any.
+  [[nodiscard]] request receive(const array_view& values, std::optional<int> partner, int tag) const;
 
 private:
-  [[nodiscard]] request transfer(const array_view& values, int partner, bool sending) const;
+  [[nodiscard]] request transfer(const array_view& values, std::optional<int> partner, bool sending,
+                                 int tag) const;
   void check_root(int root) const;
   void check_part(const array_view& part, const array_view& whole) const;
   [[nodiscard]] std::int64_t part_of(const array_view& whole) const;

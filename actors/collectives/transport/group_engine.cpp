@@ -11,8 +11,11 @@
 namespace troupe {
 namespace {
 
-queue_id transfer_queue(int sender, int receiver, int group_size) {
-  return 1 + (static_cast<queue_id>(sender) * group_size) + receiver;
+constexpr unsigned tag_shift = 32;
+
+queue_id transfer_queue(int sender, int receiver, int group_size, int tag) {
+  return (static_cast<queue_id>(tag) << tag_shift) + 1 + (static_cast<queue_id>(sender) * group_size) +
+         receiver;
 }
 
 void announce(request& done) {
@@ -41,7 +44,8 @@ void end_queue(call_queue& calls, queue_id id, const proto::LeaveGroup& notice) 
 
 std::vector<int> ranks_in_queue(queue_id id, int group_size) {
   if (id > 0) {
-    return {static_cast<int>((id - 1) / group_size), static_cast<int>((id - 1) % group_size)};
+    const queue_id pair = static_cast<std::uint32_t>(id) - 1;
+    return {static_cast<int>(pair / group_size), static_cast<int>(pair % group_size)};
   }
   std::vector<int> all(group_size);
   std::iota(all.begin(), all.end(), 0);
@@ -118,10 +122,14 @@ void group_engine::submit(request& call) {
     announce(call);
     return;
   }
+  if (call.partner == request::anyone) {
+    await_sender(call);
+    return;
+  }
   queue_id id = 0;
   if (call.partner >= 0) {
-    id = call.sending ? transfer_queue(rank_, call.partner, formed_.participants_size())
-                      : transfer_queue(call.partner, rank_, formed_.participants_size());
+    id = call.sending ? transfer_queue(rank_, call.partner, formed_.participants_size(), call.tag)
+                      : transfer_queue(call.partner, rank_, formed_.participants_size(), call.tag);
   }
   if (call.staging != nullptr) {
     call.staging->watch_gpu([id, engine = weak_from_this()] {
@@ -134,6 +142,45 @@ void group_engine::submit(request& call) {
   timed_queue& entry = queue_for(id);
   entry.calls.submit(call);
   drive(id, entry);
+}
+
+void group_engine::await_sender(request& call) {
+  if (formed_.hub_box() != 0) {
+    call.outcome = error{errc::invalid_argument, "in a star, a receive needs its sender's rank"};
+    announce(call);
+    return;
+  }
+  const auto give_up_waiting = [this, &call] {
+    std::erase_if(open_receives_, [&](const open_receive& one) { return one.call == &call; });
+    call.outcome = make_error(errc::timed_out, "no rank has sent anything with tag {} within {:g} s",
+                              call.tag, std::chrono::duration<double>{timeout()}.count());
+    announce(call);
+    check_idle();
+  };
+  open_receives_.push_back({&call, environment_->after(timeout(), give_up_waiting,
+                                                       timeout_ ? event_loop::timer_kind::ordinary
+                                                                : event_loop::timer_kind::backstop)});
+  const int tag = call.tag;  // A match may end the call.
+  for (int sender = 0; sender < formed_.participants_size(); ++sender) {
+    match_open_receive(transfer_queue(sender, rank_, formed_.participants_size(), tag));
+  }
+}
+
+void group_engine::match_open_receive(queue_id id) {
+  const auto open = std::ranges::find(open_receives_, id >> tag_shift, [](const open_receive& one) {
+    return static_cast<queue_id>(one.call->tag);
+  });
+  if (open == open_receives_.end() || id == 0 || !queues_.contains(id) ||
+      !queues_.at(id).calls.is_awaited()) {
+    return;
+  }
+  if (const std::vector<int> pair = ranks_in_queue(id, formed_.participants_size()); pair.back() == rank_) {
+    request& call = *open->call;
+    environment_->loop().cancel(open->deadline);
+    open_receives_.erase(open);
+    call.partner = pair.front();
+    submit(call);
+  }
 }
 
 void group_engine::on_parcel(parcel received) {
@@ -185,6 +232,7 @@ void group_engine::drive(queue_id id, timed_queue& entry) {
   }
   entry.driving = false;
   if (entry.calls.current() == nullptr) {
+    match_open_receive(id);
     check_idle();
   } else if (!entry.deadline) {
     start_deadline(id, entry);
@@ -228,8 +276,9 @@ void group_engine::when_idle(std::function<void()> action) {
 }
 
 bool group_engine::is_idle() const {
-  return std::ranges::all_of(queues_,
-                             [](const auto& entry) { return entry.second.calls.current() == nullptr; });
+  return open_receives_.empty() && std::ranges::all_of(queues_, [](const auto& entry) {
+           return entry.second.calls.current() == nullptr;
+         });
 }
 
 void group_engine::check_idle() {
@@ -300,6 +349,11 @@ void group_engine::fail(const error& cause) {
     stop_deadline(entry);
     std::ranges::copy(entry.calls.abandon(cause), std::back_inserter(abandoned));
   }
+  for (const auto& [call, deadline] : std::exchange(open_receives_, {})) {
+    environment_->loop().cancel(deadline);
+    call->outcome = cause.during(to_string(call->call));
+    abandoned.push_back(call);
+  }
   for (request* call : abandoned) {
     announce(*call);
   }
@@ -335,6 +389,9 @@ void group_engine::leave(const error& reason) {
 }
 
 void group_engine::list_waits(std::vector<std::string>& lines) const {
+  for (const open_receive& open : open_receives_) {
+    lines.push_back(fmt::format("any rank to send with tag {}", open.call->tag));
+  }
   for (const auto& [id, entry] : queues_) {
     if (const request* call = entry.calls.current()) {
       lines.push_back(fmt::format("the others in its call {}, {}", entry.calls.completed() + 1,

@@ -66,6 +66,16 @@ private:
     bool driving = false;
   };
 
+  /// A receive from any sender, until one sends.
+  struct open_receive {
+    request* call;
+    event_loop::timer deadline;
+  };
+
+  void await_sender(request& call);
+  /// Gives a queue on which a sender waits to the first open receive of its tag.
+  void match_open_receive(queue_id id);
+
   void on_parcel(parcel received) override;
   [[nodiscard]] std::byte* landing_for(const parcel& head, std::size_t size) override;
   void on_room() override;
@@ -101,6 +111,7 @@ private:
   std::optional<chunk_transport> transport_;  // Set from `start` to `fail`.
   std::vector<parcel> early_;                 // What came before `start`.
   std::map<queue_id, timed_queue> queues_;
+  std::vector<open_receive> open_receives_;
   std::vector<proto::LeaveGroup> departures_;
   std::map<int, error> lost_links_;  // By rank.
   std::optional<error> failure_;

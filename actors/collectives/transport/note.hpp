@@ -11,12 +11,15 @@
 namespace troupe {
 
 /// Calls happen in order within a *queue*. Queue 0 has a group's collectives, and each sender and receiver
-/// have another.
-using queue_id = std::uint32_t;
+/// have another for each tag, which is the upper half.
+using queue_id = std::uint64_t;
+
+/// So that a note can name each, and a star's hub.
+inline constexpr int max_group_size = 65535;
 
 struct note {
   // NOLINTNEXTLINE(performance-enum-size): a narrower one would leave padding on the wire.
-  enum class kind : std::uint32_t {
+  enum class kind : std::uint16_t {
     agreement,     ///< A block of ranks all passed `call`. What rides with their signatures follows.
     disagreement,  ///< They did not. The signature of each follows.
     chunk,         ///< The next chunk of a flow follows.
@@ -27,7 +30,7 @@ struct note {
 
   std::uint64_t sequence;  ///< Counts the calls of the queue.
   queue_id queue;
-  std::int32_t sender;  ///< A position in the queue's participants.
+  std::uint16_t sender;  ///< A position in the queue's participants.
   kind what;
   std::uint32_t flow;
   signature call;

@@ -118,6 +118,7 @@ private:
   void take_service(message<proto::Service> next);
   [[nodiscard]] array pick_rows(const array& all, std::span<const std::int64_t> rows);
   void add_push(exchange& part, int shard, transfer& whole);
+  void add_overwrites(exchange& part, const exchange& all) const;
   void add_pull(exchange& part, int shard, transfer& whole);
   [[nodiscard]] bool concerns(const exchange& part, int shard) const;
   void carry_votes(const proto::Push& push);

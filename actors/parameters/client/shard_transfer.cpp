@@ -113,10 +113,29 @@ void shard_set::add_push(exchange& part, int shard, transfer& whole) {
     }
   }
   part.gradients = stage(shards_[shard], std::move(part.gradients), whole);
+  add_overwrites(part, all);
   for (std::size_t i = 0; i < all.rows.size(); ++i) {
     const row_numbers& rows = whole.dealt[i][shard];
     part.rows.push_back({pick_rows(all.rows[i].keys, rows),
                          array_sharing::lend(whole.loans.emplace_back(pick_rows(all.rows[i].values, rows)))});
+  }
+}
+
+void shard_set::add_overwrites(exchange& part, const exchange& all) const {
+  proto::Push& push = *part.body.mutable_push();
+  push.clear_overwritten();
+  for (int i = 0; i < all.body.push().overwritten_size(); ++i) {
+    const range whole{all.body.push().overwritten(i).first(), all.body.push().overwritten(i).end()};
+    for (int piece = pieces_->piece_at(whole.first);
+         piece < pieces_->dense_pieces() && pieces_->elements(piece).first < whole.end; ++piece) {
+      if (const range common = whole.within(pieces_->elements(piece));
+          common.size() > 0 && part.has_piece(piece)) {
+        proto::Elements& added = *push.add_overwritten();
+        added.set_first(common.first);
+        added.set_end(common.end);
+        part.overwrites.push_back(array_sharing::lend(common.of(all.overwrites[i], whole)));
+      }
+    }
   }
 }
 
@@ -125,8 +144,12 @@ void shard_set::add_pull(exchange& part, int shard, transfer& whole) {
   proto::Pull& pull = *part.body.mutable_pull();
   transfer::share& own = whole.shares[shard];
   if (!pull.spans().empty()) {
-    pull.mutable_pieces()->Assign(pulls_.dense[shard].begin(), pulls_.dense[shard].end());
-    own.pulled = pieces_->cuts(pull.spans(), pulls_.dense[shard]);
+    const auto& pushed = part.body.push().pieces();
+    const std::span<const int> pieces =
+        contents().wire().returns_sums() ? std::span{pushed.data(), static_cast<std::size_t>(pushed.size())}
+                                         : std::span<const int>{pulls_.dense[shard]};
+    pull.mutable_pieces()->Assign(pieces.begin(), pieces.end());
+    own.pulled = pieces_->cuts(pull.spans(), pieces);
   }
   pull.set_in_place(pull.in_place() && can_lend(shards_[shard], all.targets) &&
                     std::ranges::all_of(all.targets, [&](const array& target) {
@@ -298,6 +321,9 @@ message<proto::Exchanged> shard_set::join(const transfer& whole) const {
     if (!body.shared().empty()) {
       joined.body.set_shared(body.shared());
     }
+    joined.body.mutable_positions()->insert(body.positions().begin(), body.positions().end());
+    joined.body.mutable_omitted()->MergeFrom(body.omitted());
+    joined.body.mutable_non_finite()->MergeFrom(body.non_finite());
     if (body.has_vote()) {
       add_vote(*joined.body.mutable_vote(), body.vote());
     }

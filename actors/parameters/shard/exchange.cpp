@@ -1,5 +1,6 @@
 #include <troupe/actors/parameters/shard/exchange.hpp>
 #include <troupe/kernels/arithmetic/exact_sum.hpp>
+#include <troupe/messages/arrays/array_sharing.hpp>
 #include <troupe/messages/text/fail.hpp>
 
 #include <cmath>
@@ -70,6 +71,7 @@ void take_arrays(exchange& opened, std::vector<array> arrays, std::size_t pushed
     return std::move(*next++);
   };
   std::generate_n(std::back_inserter(opened.gradients), push.partials_size() * pushed, take);
+  std::generate_n(std::back_inserter(opened.overwrites), push.overwritten_size(), take);
   std::generate_n(std::back_inserter(opened.rows), push.rows_size(),
                   [&] { return row_batch{take(), take()}; });
   std::generate_n(std::back_inserter(opened.targets),
@@ -98,23 +100,50 @@ exchange exchange::from(message<proto::Exchange> packed, const piece_map& pieces
   check_arrays(push.spans(), opened.pushed, opened.gradients, contents);
   check_arrays(opened.body.pull().spans(), opened.pulled, opened.targets, contents);
   check_rows(opened, contents);
-  expect(!opened.body.has_push() || push.stage() == proto::Push::EARLY ||
+  for (int i = 0; i < push.overwritten_size(); ++i) {
+    const range part{push.overwritten(i).first(), push.overwritten(i).end()};
+    expect(part.size() > 0 && contents.all_elements().within(part).size() == part.size() &&
+               opened.overwrites[i].spec() == array_spec{element_type::float32, {part.size()}},
+           "the weights that it overwrites have the wrong type or size");
+  }
+  expect(!opened.body.has_push() || contents.wire().returns_sums() || push.stage() == proto::Push::EARLY ||
              push.stage() == proto::Push::CLOSING ||
              push.settings_size() == contents.wire().optimizers_size(),
          "it lacks an optimizer's settings");
   return opened;
 }
 
-array exchange::gradient(int partial, const range& elements) const {
+bool exchange::can_take_in_place() const {
+  return body.pull().in_place() && std::ranges::all_of(targets, [](const array& target) {
+           return target.size() == 0 || array_sharing::is_lent(target);
+         });
+}
+
+std::size_t cut_with(std::span<const cut> cuts, const range& elements) {
   const auto found =
-      std::ranges::upper_bound(pushed, elements.first, {}, [](const cut& part) { return part.elements.end; });
-  expect(found != pushed.end() && found->elements.within(elements).size() == elements.size(),
+      std::ranges::upper_bound(cuts, elements.first, {}, [](const cut& part) { return part.elements.end; });
+  expect(found != cuts.end() && found->elements.within(elements).size() == elements.size(),
          "it lacks a piece that this shard owns");
-  return elements.of(gradients[(partial * pushed.size()) + (found - pushed.begin())], found->elements);
+  return found - cuts.begin();
+}
+
+array exchange::gradient(int partial, const range& elements) const {
+  const std::size_t position = cut_with(pushed, elements);
+  return elements.of(gradients[(partial * pushed.size()) + position], pushed[position].elements);
+}
+
+void tell_record(const proto::Record& record, const proto::Exchange& request, proto::Exchanged& answer) {
+  *answer.mutable_outcome() = record.outcome();
+  if (request.shard() == 0) {
+    answer.set_shared(record.shared());
+    *answer.mutable_positions() = record.positions();
+    *answer.mutable_omitted() = record.omitted();
+  }
 }
 
 message<proto::Exchange> exchange::pack() && {
   message<proto::Exchange> packed{std::move(body), std::move(gradients)};
+  std::ranges::move(overwrites, std::back_inserter(packed.arrays));
   for (row_batch& batch : rows) {
     packed.arrays.push_back(std::move(batch.keys));
     packed.arrays.push_back(std::move(batch.values));

@@ -17,6 +17,7 @@ namespace troupe {
 struct exchange {
   proto::Exchange body;
   std::vector<array> gradients;
+  std::vector<array> overwrites;
   std::vector<row_batch> rows;
   std::vector<array> targets;
   array keys;
@@ -29,6 +30,12 @@ struct exchange {
   [[nodiscard]] static exchange from(message<proto::Exchange> packed, const piece_map& pieces);
   [[nodiscard]] message<proto::Exchange> pack() &&;
 
+  [[nodiscard]] bool has_piece(int piece) const {
+    return std::ranges::binary_search(body.push().pieces(), piece);
+  }
+  /// Whether its pull is in place, and its targets are the caller's own memory and no copies of that.
+  [[nodiscard]] bool can_take_in_place() const;
+
   /// One partial's gradient of `elements`, which lie within one cut.
   [[nodiscard]] array gradient(int partial, const range& elements) const;
 };
@@ -38,6 +45,12 @@ struct held_request {
   std::shared_ptr<exchange> content;
   std::function<void(result<message<proto::Exchanged>>)> reply;
 };
+
+/// The position of the cut that `elements` lie in. Throws if there is none.
+[[nodiscard]] std::size_t cut_with(std::span<const cut> cuts, const range& elements);
+
+/// Gives the answer to a push what its caller needs of the update's record.
+void tell_record(const proto::Record& record, const proto::Exchange& request, proto::Exchanged& answer);
 
 [[nodiscard]] bool same_spans(const span_list& left, const span_list& right);
 

@@ -87,8 +87,7 @@ result<message<proto::Exchanged>> piece_holder::answer(const exchange& request) 
   }
   message<proto::Exchanged> made = store_.answer(request);
   if (record != nullptr) {
-    *made.body.mutable_outcome() = record->outcome();
-    made.body.set_shared(request.body.shard() == 0 ? record->shared() : "");
+    tell_record(*record, request.body, made.body);
   }
   return made;
 }

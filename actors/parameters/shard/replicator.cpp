@@ -29,6 +29,12 @@ void add_update(const piece_update& update, message<proto::Sums>& sums) {
     added.set_weight(rows.weight);
     sums.arrays.insert(sums.arrays.end(), {rows.sums.keys, rows.sums.values});
   }
+  for (const auto& [elements, values] : update.overwrites) {
+    proto::Elements& added = *entry.add_overwritten();
+    added.set_first(elements.first);
+    added.set_end(elements.end);
+    sums.arrays.push_back(values);
+  }
 }
 
 }  // namespace
@@ -181,6 +187,9 @@ std::vector<piece_update> replicator::unpack(const message<proto::Sums>& sums, c
       update.tables.push_back(
           {rows.table(), {sums.arrays.at(next), sums.arrays.at(next + 1)}, rows.weight()});
       next += 2;
+    }
+    for (const proto::Elements& part : entry.overwritten()) {
+      update.overwrites.emplace_back(range{part.first(), part.end()}, sums.arrays.at(next++));
     }
   }
   return updates;

@@ -63,6 +63,9 @@ std::vector<piece_update> round_protocol::plan(const proto::Record& record, cons
       updates.push_back(
           plan_piece(layout, piece, holder_.store().pieces().at(piece).versions, record, pushed.pushes));
     }
+    if (layout.is_dense(piece)) {
+      updates.back().overwrites = overwrites_in(layout.elements(piece), pushed.pushes);
+    }
   }
   if (changes_values(record) && layout.buckets() > 0) {
     std::ranges::move(plan_buckets(layout, followers_.group_buckets(pieces), pushed.pushes),

@@ -17,6 +17,7 @@ public:
 
   [[nodiscard]] round_table& rounds() noexcept { return rounds_; }
 
+  void take(held_request arrived) { rounds_.add(std::move(arrived)); }
   void take(const proto::AskVote& asked, const deferred<proto::Vote>& call);
 
   /// Starts the next thing that is due, and returns whether there was one. The holder must be idle.

@@ -339,16 +339,21 @@ private:
     }
     return when_all(std::move(fetched))
         .then(self_, [this, order](std::vector<message<proto::Fetched>> weights) {
-          return shard_engine::start(
-              self_, order, [weights = std::move(weights)](const shard_layout& layout, auto& values) {
-                for (std::size_t i = 0; i < weights.size(); ++i) {
-                  piece_values& piece = values.pieces[i];
-                  for (const shard_layout::segment& home : layout.segments_of(piece.piece)) {
-                    piece.segments.push_back(
-                        {home.elements.of(weights[i].arrays.at(0), layout.elements(piece.piece))});
-                  }
-                }
-              });
+          const auto load = [order, weights = std::move(weights), &files = self_.node().disk()](
+                                const shard_layout& layout, shard_values<row_store>& values) {
+            for (std::size_t i = 0; i < weights.size(); ++i) {
+              piece_values& piece = values.pieces[i];
+              for (const shard_layout::segment& home : layout.segments_of(piece.piece)) {
+                piece.segments.push_back(
+                    {home.elements.of(weights[i].arrays.at(0), layout.elements(piece.piece))});
+              }
+            }
+            if (order.has_warm_start() && !values.pieces.empty()) {
+              warm_up_shard(files, layout, order.warm_start(),
+                            shard_engine::pieces_at(order.service(), order.shard(), true), values);
+            }
+          };
+          return shard_engine::start(self_, order, load);
         });
   }
 
@@ -356,7 +361,9 @@ private:
     const proto::Resume& order = in.body;
     state_ = in.arrays;
     const bool is_new = !engine_;
-    if (order.has_stored() || order.has_first_weights() || (order.shard() < 0 && !clients_)) {
+    if (!clients_ && engine_ &&
+        (order.shard() < 0 ||
+         engine_->service().generation().service() != order.service().generation().service())) {
       engine_.reset();
     }
     future<void> ready = future_from([&] {

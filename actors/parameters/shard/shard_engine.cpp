@@ -71,6 +71,13 @@ future<std::shared_ptr<shard_engine>> shard_engine::start(actor_context& self, c
 shard_engine::shard_engine(actor_context& self, piece_holder::setup given)
     : self_{self}, holder_{self, std::move(given), [this] { advance(); }} {}
 
+decltype(auto) shard_engine::with_protocol(const auto& work) {
+  if (sums_) {
+    return work(*sums_);
+  }
+  return rounds_ ? work(*rounds_) : work(steps_);
+}
+
 void shard_engine::take(message<proto::Exchange> arrived, const deferred<proto::Exchanged>& call) {
   if (arrived.body.shard() != place_) {
     refuse("this client takes shard {} for shard {}; every client must list the shards in the same order",
@@ -80,7 +87,7 @@ void shard_engine::take(message<proto::Exchange> arrived, const deferred<proto::
                     [call](result<message<proto::Exchanged>> outcome) {
                       outcome ? call.reply(std::move(outcome).value()) : call.fail(outcome.failure());
                     }};
-  rounds_ ? rounds_->rounds().add(std::move(held)) : steps_.take(std::move(held));
+  with_protocol([&](auto& protocol) { protocol.take(std::move(held)); });
   advance();
 }
 
@@ -141,7 +148,7 @@ bool shard_engine::start_next() {
   replicator& followers = followers_.value();
   if (halted_by_) {
     if (followers.is_quiet() && !is_catching_up_ && !after_halt_.empty()) {
-      rounds_ ? rounds_->dismiss(*halted_by_) : steps_.dismiss(*halted_by_);
+      with_protocol([this](auto& protocol) { protocol.dismiss(halted_by_.value()); });
       std::ranges::for_each(std::exchange(awaiting_copies_, {}),
                             [this](const deferred<>& call) { call.fail(*halted_by_); });
       std::ranges::for_each(std::exchange(after_halt_, {}), self_.mailbox());
@@ -154,7 +161,7 @@ bool shard_engine::start_next() {
   // A learner whose copy came after a piece's sum would lack that sum, though the trainers take it to be
   // safe.
   return followers.copy_some([this](int piece) { return !steps_.table().has_sum(piece); }) ||
-         (rounds_ ? rounds_->advance() : steps_.advance(followers));
+         with_protocol([](auto& protocol) { return protocol.advance(); });
 }
 
 void shard_engine::advance() {
@@ -252,14 +259,18 @@ void shard_engine::enter(const proto::Resume& order) {
   halted_by_.reset();
   service_ = order.service();
   place_ = order.shard();
-  holder_.own(pieces_at(service_, place_, true),
+  const std::vector<int> owned = pieces_at(service_, place_, true);
+  const bool returns_sums = service_.catalog().returns_sums();
+  holder_.own(returns_sums ? std::vector<int>{} : owned,
               std::ranges::any_of(service_.places(), [this](const auto& other) {
                 const link* route = data_plane::of(self_).link_to(other.shard().node());
                 return route != nullptr && route->shares_memory();
               }));
   followers_.emplace(self_, holder_, service_, place_, [this] { advance(); });
-  steps_.resume(order);
-  if (!service_.commits_steps()) {
+  steps_.resume(order, *followers_);
+  if (returns_sums) {
+    sums_.emplace(holder_, order, owned);
+  } else if (!service_.commits_steps()) {
     rounds_.emplace(holder_, *followers_, service_);
   }
 }

@@ -2,6 +2,7 @@
 
 #include <troupe/actors/parameters/shard/round_protocol.hpp>
 #include <troupe/actors/parameters/shard/step_protocol.hpp>
+#include <troupe/actors/parameters/shard/sum_protocol.hpp>
 
 #include <deque>
 
@@ -52,6 +53,8 @@ public:
   [[nodiscard]] future<void> resume(const proto::Resume& order);
 
 private:
+  /// Calls `work` with the protocol of this generation.
+  decltype(auto) with_protocol(const auto& work);
   bool start_next();
   void take_copy(const message<proto::Copy>& copy, std::function<void()> done);
   void enter(const proto::Resume& order);
@@ -66,6 +69,7 @@ private:
   int place_ = -1;
   std::optional<replicator> followers_;
   std::optional<round_protocol> rounds_;  // Unless it commits steps.
+  std::optional<sum_protocol> sums_;      // If it returns them.
   std::vector<deferred<>> awaiting_copies_;
   std::optional<error> halted_by_;
   bool is_catching_up_ = false;

@@ -1,7 +1,6 @@
 #include <troupe/actors/parameters/shard/shard_store.hpp>
 #include <troupe/kernels/arithmetic/exact_sum.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
-#include <troupe/messages/arrays/array_sharing.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/messages/text/fail.hpp>
 
@@ -23,9 +22,7 @@ std::vector<std::vector<read_target>> give_targets(std::span<exchange* const> re
   std::vector<std::vector<read_target>> targets;
   for (exchange* reader : readers) {
     proto::Pull& pull = *reader->body.mutable_pull();
-    pull.set_in_place(pull.in_place() && std::ranges::all_of(reader->targets, [](const array& target) {
-                        return target.size() == 0 || array_sharing::is_lent(target);
-                      }));
+    pull.set_in_place(reader->can_take_in_place());
     if (!pull.in_place()) {
       reader->targets.clear();
       if (pull.has_table()) {
@@ -237,6 +234,9 @@ std::function<void()> shard_store::apply(const proto::Record& record, std::span<
       std::ranges::for_each(record.streams(), [&, &ledger = pieces_.at(piece).ledger](int stream) {
         ledger.at(stream) = record.number();
       });
+    }
+    for (const auto& [elements, values] : update.overwrites) {
+      work.write(elements, values);
     }
   }
   const double clipping = clipping_divisor(record.outcome(), layout_->contents());

@@ -38,6 +38,11 @@ std::string shard_work::bind_part(const shard_layout::segment& home, const std::
   return added.name();
 }
 
+void shard_work::cast(const std::string& source, const std::string& target, element_type type) {
+  *work_.body.add_operators() =
+      operators_.describe("cast", {{"X", source}, {"Out", target}, {"to", to_string(type)}});
+}
+
 std::vector<std::string> shard_work::bind_gradients(const stretch& part) {
   std::vector<std::string> names;
   for (const array& gradient : part.gradients) {
@@ -45,8 +50,7 @@ std::vector<std::string> shard_work::bind_gradients(const stretch& part) {
     if (const element_type wide = master_type(gradient.type()); wide != gradient.type()) {
       // One name for each place in the list, so that the next stretch reuses or frees the memory.
       const std::string widened = fmt::format("gradient {}", names.size());
-      *work_.body.add_operators() =
-          operators_.describe("cast", {{"X", name}, {"Out", widened}, {"to", to_string(wide)}});
+      cast(name, widened, wide);
       name = widened;
     }
   }
@@ -77,9 +81,21 @@ void shard_work::release(int piece) {
   }
 }
 
-void shard_work::sum(const stretch& part, const array& target) {
-  *work_.body.add_operators() = operators_.describe(
-      "reduce", {{"X", bind_gradients(part)}, {"positions", part.positions}, {"Out", bind(target)}});
+void shard_work::sum(const stretch& part, const array& target, std::span<const array> copies) {
+  std::vector<argument> arguments{
+      {"X", bind_gradients(part)}, {"positions", part.positions}, {"Out", bind(target)}};
+  std::vector<std::string> names;
+  std::ranges::transform(copies, std::back_inserter(names), [this](const array& copy) { return bind(copy); });
+  arguments.push_back({"Copies", names});
+  *work_.body.add_operators() = operators_.describe("reduce", arguments);
+}
+
+array shard_work::find_non_finite(const array& values) {
+  array position = array::allocate({element_type::int64, {1}});
+  const std::string name = bind(values);
+  *work_.body.add_operators() =
+      operators_.describe("find_non_finite", {{"X", name}, {"Out", bind(position)}});
+  return position;
 }
 
 array shard_work::add_square_sums(std::vector<argument> arguments, std::int64_t blocks) {
@@ -142,9 +158,16 @@ void shard_work::update(const table_update& rows, optimizer_step step, const pro
 void shard_work::read(const range& elements, const array& target) {
   for (const shard_layout::segment& home : layout_.segments_in(elements)) {
     const range part = home.elements.within(elements);
-    *work_.body.add_operators() = operators_.describe("cast", {{"X", bind_part(home, "Weights", part)},
-                                                               {"Out", bind(part.of(target, elements))},
-                                                               {"to", to_string(target.type())}});
+    const std::string weights = bind_part(home, "Weights", part);
+    cast(weights, bind(part.of(target, elements)), target.type());
+  }
+}
+
+void shard_work::write(const range& elements, const array& values) {
+  for (const shard_layout::segment& home : layout_.segments_in(elements)) {
+    const range part = home.elements.within(elements);
+    const std::string weights = bind_part(home, "Weights", part);
+    cast(bind(part.of(values, elements)), weights, home.spec.type);
   }
 }
 
@@ -153,10 +176,7 @@ std::vector<std::vector<array>> shard_work::read_slots(int piece) {
   for (const shard_layout::segment& home : layout_.segments_of(piece)) {
     std::vector<array>& slots = copies.emplace_back();
     for (const std::string& slot : home.slots) {
-      *work_.body.add_operators() =
-          operators_.describe("cast", {{"X", home.variable(slot)},
-                                       {"Out", bind(slots.emplace_back(array::allocate(home.spec)))},
-                                       {"to", to_string(home.spec.type)}});
+      cast(home.variable(slot), bind(slots.emplace_back(array::allocate(home.spec))), home.spec.type);
     }
   }
   return copies;

@@ -23,7 +23,9 @@ public:
   void release(int piece);
 
   /// Adds up a stretch's gradients in `target`, which has the type of the master weights.
-  void sum(const stretch& part, const array& target);
+  void sum(const stretch& part, const array& target, std::span<const array> copies = {});
+  /// Gives the array that will hold the position of the first infinity or NaN, or else the size of `values`.
+  [[nodiscard]] array find_non_finite(const array& values);
 
   /// Gives the array that will hold the blocks' sums of squares.
   [[nodiscard]] array measure(const stretch& part);
@@ -37,6 +39,9 @@ public:
 
   /// Fills `target` with the weights of those elements.
   void read(const range& elements, const array& target);
+
+  /// The reverse.
+  void write(const range& elements, const array& values);
 
   /// Gives the arrays that will hold every slot of each of a piece's segments.
   [[nodiscard]] std::vector<std::vector<array>> read_slots(int piece);
@@ -54,6 +59,7 @@ private:
                                       const range& part);
   [[nodiscard]] std::vector<std::string> bind_gradients(const stretch& part);
   [[nodiscard]] array add_square_sums(std::vector<argument> arguments, std::int64_t blocks);
+  void cast(const std::string& source, const std::string& target, element_type type);
   void add_optimizer(int optimizer, const optimizer_step& step, const proto::Record& record);
 
   const shard_layout& layout_;

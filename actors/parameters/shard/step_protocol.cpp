@@ -6,17 +6,17 @@
 namespace troupe {
 namespace {
 
-bool has_piece(const held_request& request, int piece) {
-  return std::ranges::binary_search(request.content->body.push().pieces(), piece);
+void end_loan(array& part) {
+  part = array_sharing::is_lent(part) ? array::copy_of(part) : part;
 }
 
-/// For *sums are owned*: the sum of a single push's rows is that push's own array.
+/// For *sums are owned*: the sum of a single push's rows is that push's own array, as are new weights.
 void end_loans(piece_update& update) {
   for (table_update& rows : update.tables) {
-    for (array* part : {&rows.sums.keys, &rows.sums.values}) {
-      *part = array_sharing::is_lent(*part) ? array::copy_of(*part) : *part;
-    }
+    end_loan(rows.sums.keys);
+    end_loan(rows.sums.values);
   }
+  std::ranges::for_each(update.overwrites, [](auto& entry) { end_loan(entry.second); });
 }
 
 }  // namespace
@@ -28,8 +28,9 @@ void step_protocol::take(held_request arrived) {
     readers_.push_back(std::move(arrived));
     return;
   }
-  if (push.number() != table_.steps() + 1 || push.stage() == proto::Push::WHOLE) {
-    refuse("a push for step {} has come to a shard that commits step {}", push.number() - 1, table_.steps());
+  table_.check_number(push.number());
+  if (push.stage() == proto::Push::WHOLE) {
+    refuse("a whole push has come to a shard that commits steps");
   }
   std::ranges::for_each(push.pieces(), [this](int piece) { table_.push(piece); });
   if (push.stage() == proto::Push::EARLY) {
@@ -63,19 +64,16 @@ void step_protocol::take(std::vector<piece_update> sums) {
   }
 }
 
-bool step_protocol::advance(replicator& followers) {
+bool step_protocol::advance() {
   if (!readers_.empty()) {
     holder_.serve({}, {}, std::exchange(readers_, {}), [](const piece_holder::answers& send) { send(); });
     return true;
   }
   if (table_.is_closed() && !record_ && !closings_.empty()) {
-    std::vector<const exchange*> pushes;
-    std::ranges::for_each(closings_,
-                          [&](const auto& entry) { pushes.push_back(entry.second.content.get()); });
-    record_ = summarise(pushes);
+    record_ = summarise(closings_);
   }
   if (const std::vector<int> complete = table_.take_complete(); !complete.empty()) {
-    sum(complete, followers);
+    sum(complete);
   } else if (table_.is_prepared() && !closings_.empty() && !vote_ &&
              holder_.layout().contents().needs_votes()) {
     holder_.vote(plan(record_.value()), 0, [this](proto::Vote own) { vote_ = std::move(own); });
@@ -89,17 +87,17 @@ bool step_protocol::advance(replicator& followers) {
   return true;
 }
 
-void step_protocol::sum(const std::vector<int>& pieces, replicator& followers) {
+void step_protocol::sum(const std::vector<int>& pieces) {
   const shard_layout& layout = holder_.layout();
   const auto pushes_with = [this](std::optional<int> piece) {
     std::vector<const exchange*> pushes;
     for (const held_request& request : early_) {
-      if (piece && has_piece(request, *piece)) {
+      if (piece && request.content->has_piece(*piece)) {
         pushes.push_back(request.content.get());
       }
     }
     for (const auto& [trainer, request] : closings_) {
-      if (!piece || has_piece(request, *piece)) {
+      if (!piece || request.content->has_piece(*piece)) {
         pushes.push_back(request.content.get());
       }
     }
@@ -107,26 +105,26 @@ void step_protocol::sum(const std::vector<int>& pieces, replicator& followers) {
   };
   shard_work work = holder_.start_work();
   std::vector<piece_update> made =
-      plan_buckets(layout, followers.group_buckets(pieces), pushes_with(std::nullopt));
-  std::ranges::for_each(made, end_loans);
+      plan_buckets(layout, followers_->group_buckets(pieces), pushes_with(std::nullopt));
   for (const int piece : pieces) {
     if (layout.is_dense(piece)) {
       stretch all{layout.parameters(piece).first, layout.parameters(piece).second, layout.elements(piece)};
-      add_terms(all, pushes_with(piece));
+      const std::vector<const exchange*> pushes = pushes_with(piece);
+      add_terms(all, pushes);
       holder_.sum(all, work);
-      made.push_back({{piece}, {std::move(all)}});
+      made.push_back({{piece}, {std::move(all)}, {}, overwrites_in(layout.elements(piece), pushes)});
     }
   }
-  holder_.submit(std::move(work), [this, &followers, pieces, made = std::move(made)] {
+  std::ranges::for_each(made, end_loans);
+  holder_.submit(std::move(work), [this, pieces, made = std::move(made)] {
     std::ranges::for_each(pieces, [this](int piece) { table_.hold(piece); });
     std::ranges::for_each(
         made, [this](const piece_update& one) { sums_.insert_or_assign(one.pieces.front(), one); });
-    followers.forward(made, nullptr, [this, pieces] {
+    followers_->forward(made, nullptr, [this, pieces] {
       std::ranges::for_each(pieces, [this](int piece) { table_.acknowledge(piece); });
     });
     std::erase_if(early_, [this](const held_request& request) {
-      const bool is_summed = std::ranges::all_of(request.content->body.push().pieces(),
-                                                 [this](int piece) { return table_.has_sum(piece); });
+      const bool is_summed = table_.has_sums(request.content->body.push().pieces());
       if (is_summed) {
         request.reply(message<proto::Exchanged>{});
       }
@@ -157,6 +155,7 @@ std::vector<piece_update> step_protocol::plan(const proto::Record& record) const
     } else {
       updates.push_back(sum);
     }
+    updates.back().overwrites = sum.overwrites;
   }
   return updates;
 }
@@ -226,7 +225,8 @@ void step_protocol::catch_up(std::int64_t steps, std::function<void()> done) {
   holder_.serve(*record, updates, {}, [done = std::move(done)](const piece_holder::answers&) { done(); });
 }
 
-void step_protocol::resume(const proto::Resume& order) {
+void step_protocol::resume(const proto::Resume& order, replicator& followers) {
+  followers_ = &followers;
   table_.resume(order.steps(), order.service().trainers(), holder_.owned(), order.has_kept());
   record_ = order.has_kept() ? std::optional{order.kept()} : std::nullopt;
   vote_.reset();

@@ -20,21 +20,22 @@ public:
   void take(std::vector<piece_update> sums);
 
   /// Starts the next thing that is due, and returns whether there was one.
-  bool advance(replicator& followers);
+  bool advance();
   void dismiss(const error& cause);
   void describe(proto::Holdings& holdings) const;
 
   /// A generation starts with these two. The first applies the last step to the pieces that still lack it.
   void catch_up(std::int64_t steps, std::function<void()> done);
-  void resume(const proto::Resume& order);
+  void resume(const proto::Resume& order, replicator& followers);
 
 private:
   [[nodiscard]] std::vector<piece_update> plan(const proto::Record& record) const;
-  void sum(const std::vector<int>& pieces, replicator& followers);
+  void sum(const std::vector<int>& pieces);
   void answer_closings();
   void apply();
 
   piece_holder& holder_;
+  replicator* followers_ = nullptr;
   step_table table_;
   std::vector<held_request> readers_;  // Their pushes, if any, are of steps that are applied.
 

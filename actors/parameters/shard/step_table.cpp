@@ -1,4 +1,5 @@
 #include <troupe/actors/parameters/shard/step_table.hpp>
+#include <troupe/messages/text/fail.hpp>
 
 namespace troupe {
 
@@ -16,6 +17,12 @@ void step_table::resume(std::int64_t steps, int trainers, std::span<const int> o
       unsummed_.emplace(piece, trainers);
       unacknowledged_.insert(piece);
     }
+  }
+}
+
+void step_table::check_number(std::int64_t number) const {
+  if (number != steps_ + 1) {
+    refuse("a push for step {} has come to a shard that commits step {}", number - 1, steps_);
   }
 }
 

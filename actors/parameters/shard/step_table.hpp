@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <cstdint>
 #include <map>
@@ -30,6 +31,9 @@ public:
   /// The step under way makes it one more.
   [[nodiscard]] std::int64_t steps() const noexcept { return steps_; }
 
+  /// Throws unless a push with that number is of the step under way.
+  void check_number(std::int64_t number) const;
+
   /// Each trainer does each of these once in a generation and step, and pushes each piece once.
   void push(int piece) {
     if (unsummed_.contains(piece)) {
@@ -45,6 +49,9 @@ public:
   void hold(int piece) { sums_.insert(piece); }
   void acknowledge(int piece) { unacknowledged_.erase(piece); }
   [[nodiscard]] bool has_sum(int piece) const { return sums_.contains(piece); }
+  [[nodiscard]] bool has_sums(const auto& pieces) const {
+    return std::ranges::all_of(pieces, [this](int piece) { return has_sum(piece); });
+  }
 
   [[nodiscard]] bool is_closed() const noexcept { return unclosed_ == 0; }
   [[nodiscard]] bool is_prepared() const noexcept { return is_closed() && unacknowledged_.empty(); }

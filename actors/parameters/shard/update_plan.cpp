@@ -144,6 +144,8 @@ proto::Record summarise(push_list pushes) {
   leaves all;
   for (const exchange* push : pushes) {
     all.add(*push);
+    record.mutable_positions()->insert(push->body.push().positions().begin(),
+                                       push->body.push().positions().end());
     if (push->body.push().id() > 0) {
       (*record.mutable_ids())[push->body.trainer()] = push->body.push().id();
     }
@@ -156,6 +158,26 @@ proto::Record summarise(push_list pushes) {
   const std::vector<int> omitted = omitted_by_all(pushes);
   record.mutable_omitted()->Add(omitted.begin(), omitted.end());
   return record;
+}
+
+proto::Record summarise(const std::map<int, held_request>& by_trainer) {
+  std::vector<const exchange*> pushes;
+  std::ranges::transform(by_trainer, std::back_inserter(pushes),
+                         [](const auto& entry) { return entry.second.content.get(); });
+  return summarise(pushes);
+}
+
+std::vector<std::pair<range, array>> overwrites_in(const range& piece, push_list pushes) {
+  std::vector<std::pair<range, array>> found;
+  for (const exchange* push : pushes) {
+    for (int i = 0; i < push->body.push().overwritten_size(); ++i) {
+      const proto::Elements& part = push->body.push().overwritten(i);
+      if (piece.first <= part.first() && part.end() <= piece.end) {
+        found.emplace_back(range{part.first(), part.end()}, push->overwrites[i]);
+      }
+    }
+  }
+  return found;
 }
 
 void judge(proto::Record& record, const proto::Vote& verdict, const catalog& contents) {

@@ -4,6 +4,7 @@
 
 #include <troupe/actors/parameters/shard/exchange.hpp>
 
+#include <map>
 #include <span>
 #include <vector>
 
@@ -31,6 +32,8 @@ struct piece_update {
   std::vector<int> pieces;
   std::vector<stretch> stretches;
   std::vector<table_update> tables;
+  std::vector<std::pair<range, array>>
+      overwrites;  ///< They come first, and count in a step that is skipped too.
 };
 
 using push_list = std::span<const exchange* const>;
@@ -38,6 +41,10 @@ using push_list = std::span<const exchange* const>;
 /// The record of an update as far as its pushes give it: the loss and the weight, the first objection, what
 /// all have omitted, and the first push's settings and shared bytes. Every shard finds the same.
 [[nodiscard]] proto::Record summarise(push_list pushes);
+[[nodiscard]] proto::Record summarise(const std::map<int, held_request>& by_trainer);
+
+/// The weights that `pushes` replace in one dense piece.
+[[nodiscard]] std::vector<std::pair<range, array>> overwrites_in(const range& piece, push_list pushes);
 
 /// Completes a record, given the sum of all shards' votes.
 void judge(proto::Record& record, const proto::Vote& verdict, const catalog& contents);

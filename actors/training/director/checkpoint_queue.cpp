@@ -47,7 +47,8 @@ future<checkpoint_queue::newest> checkpoint_queue::search(std::function<std::int
       }
       writer->expect(plan->catalog(), plan->slices(), settings_of(*plan));
       if (const std::int64_t steps = schedule{*plan}.steps(); found != nullptr && found->step > steps) {
-        refuse("the checkpoint has {} steps, and this run only {}; raise 'epochs'", found->step, steps);
+        refuse("the checkpoint has {} steps, and this run only {}; raise '{}'", found->step, steps,
+               plan->steps() > 0 ? "steps" : "epochs");
       }
       return writer->resume({}).then_result(
           [made = newest{plan->slices(), found != nullptr ? std::optional{found->step} : std::nullopt}](

@@ -24,8 +24,8 @@ public:
             },
             [this](const message<proto::Ready>& in) { run_.note(in.body); },
             [this](const message<proto::Meet>& in) {
-              run_.meet(in.body, deferred<>{self_});
-              return later<>;
+              run_.meet(in.body, deferred<proto::LoopState>{self_});
+              return later<proto::LoopState>;
             },
             [this](const message<proto::AtSlice>& in) { run_.note(in.body); },
             [this](const message<proto::FirstStepApplied>& in) { run_.note(in.body); },

@@ -13,8 +13,9 @@ using director_actor = actor<
     takes<proto::Enrol>,
     // From a newcomer whose loop has asked for its first step.
     takes<proto::Ready>,
-    // From each trainer after a step that ends in a meeting. Answered when the run goes on, or is finished.
-    takes<proto::Meet>,
+    // From each trainer after a step that ends in a meeting. Answered when the run goes on, or is finished,
+    // with the first trainer's state if it lacks that.
+    takes<proto::Meet, proto::LoopState>,
     // From a watched trainer before each slice, and from the first when an assignment asks for it.
     takes<proto::AtSlice>, takes<proto::FirstStepApplied>,
     // From a trainer that keeps the run's result, before its last meeting, and from one that has missed the

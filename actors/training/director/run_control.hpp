@@ -27,7 +27,7 @@ public:
   explicit run_control(actor_context& self);
 
   void enrol(const proto::Enrol& request, const deferred<>& call);
-  void meet(const proto::Meet& request, const deferred<>& call);
+  void meet(const proto::Meet& request, const deferred<proto::LoopState>& call);
   void note(const proto::Ready& notice);
   void note(const proto::AtSlice& notice);
   void note(const proto::FirstStepApplied& notice);
@@ -67,7 +67,8 @@ private:
   /// A member's calls that are unanswered.
   struct open_calls {
     deferred<> enrolment;
-    std::optional<std::pair<std::int64_t, deferred<>>> meeting;
+    std::optional<std::pair<std::int64_t, deferred<proto::LoopState>>> meeting;
+    bool lacks_state = false;  ///< Its first weights are not the first trainer's.
     bool is_told_to_wait = false;
     bool has_ended = false;
   };
@@ -113,6 +114,8 @@ private:
   void call_meeting();
   [[nodiscard]] std::int64_t meeting_after(const steps_by_node& paused, std::int64_t applied) const;
   [[nodiscard]] std::optional<standstill> gathered() const;
+  /// Throws if the state to be shared would not be that of the trainer whose first weights count.
+  [[nodiscard]] bool must_share_first_state();
   void hold_meeting(const standstill& at);
   /// Returns whether it has started a generation, or waits for trainers.
   bool regroup();
@@ -140,15 +143,18 @@ private:
   /// Whether a trainer that has not started, and so has them, may still come.
   [[nodiscard]] bool awaits_first_weights() const;
   void go_back(const steps_by_node& paused);
+  void plan_warm_start(const std::function<void()>& go_on);
   void load(const checkpoint_queue::newest& found, const steps_by_node& paused);
   void start_from(const checkpoint_queue::newest& found, const steps_by_node& paused,
                   const node_list& trainers);
   void assign(proto::Assignment common, const node_list& trainers, bool is_between_steps);
   [[nodiscard]] error all_copies_gone() const;
   [[nodiscard]] const proto::TrainingPlan& plan() const { return members_.first()->plan(); }
+  [[nodiscard]] bool has_own_optimizer() const { return plan().catalog().returns_sums(); }
   [[nodiscard]] bool is_sync() const { return consistency_of(plan().catalog()).is_sync(); }
   [[nodiscard]] int slices_in_step() const {
-    return static_cast<int>(std::min({slices_, plan().batch(), plan().samples()}));
+    return static_cast<int>(
+        std::min({slices_, plan().batch(), plan().samples() > 0 ? plan().samples() : slices_}));
   }
   [[nodiscard]] std::int64_t total_steps() const { return schedule{plan()}.steps(); }
 
@@ -184,6 +190,8 @@ private:
   std::optional<standstill> standstill_;  // Where it is not a meeting.
   std::optional<message<proto::LoopState>> state_;
   proto::Keepers keepers_;
+  std::optional<proto::WarmStart> warm_start_;
+  std::int64_t summed_ = 0;  // Under an own optimizer: the steps whose sums all trainers had when last asked.
 
   std::optional<checkpoint_queue> checkpoints_;
   std::int64_t saved_until_ = 0;  // The step of the newest save that no loss has cut short, ended or not.

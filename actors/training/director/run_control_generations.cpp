@@ -1,7 +1,8 @@
 // The generations of a run.
 
+#include <troupe/actors/checkpoints/saving/warm_start.hpp>
 #include <troupe/actors/training/director/run_control.hpp>
-#include <troupe/actors/training/trainer/stored_outcome.hpp>
+#include <troupe/actors/training/trainer/stored_state.hpp>
 #include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/node/job_view.hpp>
 
@@ -56,15 +57,21 @@ void run_control::pause_trainers(bool halts,
   message<proto::Pause> order;
   order.body.set_halts(halts);
   const auto paused = std::make_shared<steps_by_node>();
+  const auto summed = std::make_shared<std::optional<std::int64_t>>();
   const auto answers = std::make_shared<std::vector<std::pair<std::uint64_t, future<void>>>>();
   for (const std::uint64_t node : members_.in_role(role::active)) {
     answers->emplace_back(node, call_async(self_, trainer_on(node), order, no_time_limit)
-                                    .then([paused, node](const message<proto::Paused>& at) {
+                                    .then([paused, summed, node](const message<proto::Paused>& at) {
+                                      *summed =
+                                          std::min(summed->value_or(at.body.summed()), at.body.summed());
                                       (*paused)[node] = at.body.steps();
                                     }));
   }
-  meanwhile([this, answers, paused, go_on] {
-    control_.then_all(std::move(*answers), [paused, go_on] { go_on(*paused); });
+  meanwhile([this, answers, paused, summed, go_on] {
+    control_.then_all(std::move(*answers), [this, paused, summed, go_on] {
+      summed_ = summed->value_or(summed_);
+      go_on(*paused);
+    });
   });
 }
 
@@ -77,7 +84,7 @@ void run_control::change() {
       [this](const steps_by_node& paused) {
         stop_ = stop_ || stage_ == stage::finished ? stop_ : reason_to_stop();
         // A step that some shards have applied in one pass needs the same trainers on the others.
-        const bool is_torn = is_sync() && !control_.found().level();
+        const bool is_torn = is_sync() && !has_own_optimizer() && !control_.found().level();
         const node_list retiring =
             members_.select([&](const auto& one) { return !is_torn && can_retire_now(one); });
         if (retiring.empty() && !stop_) {
@@ -94,6 +101,9 @@ void run_control::change() {
 
 void run_control::go_on_or_back(const steps_by_node& paused) {
   aim();
+  if (has_own_optimizer() && control_.is_loaded()) {
+    control_.settle_at(summed_);
+  }
   const bool is_empty = members_.in_role(role::active).empty() && stage_ != stage::finished;
   if (control_.found().is_whole() && stage_ != stage::unstarted && (!is_empty || stand_empty())) {
     go_on(paused);
@@ -111,14 +121,16 @@ bool run_control::stand_empty() {
   settlement& found = control_.found();
   const standstill at{std::ranges::min(found.least), found.level().has_value()};
   found.kept.reset();
-  if (!state_ || state_->body.steps() != at.steps) {
-    if (plan().has_state() && std::ranges::max(found.most) > 0) {
+  if (!state_ || state_->body.steps() != at.steps || (has_own_optimizer() && state_->arrays.empty())) {
+    if (has_own_optimizer() || (plan().has_state() && std::ranges::max(found.most) > 0)) {
       return false;
     }
     const auto last = std::ranges::find(found.records, at.steps, &proto::Record::number);
     const proto::Record record = last != found.records.end() ? *last : proto::Record{};
+    stream_positions positions;
+    move_positions(positions, record.positions());
     state_ = message<proto::LoopState>{
-        {}, {array::zeros({element_type::uint8, {0}}), store_outcome(record.outcome())}};
+        {}, store_state(array::copy_of(std::string{}), record.outcome(), positions)};
     state_->body.set_steps(at.steps);
     state_->body.set_shared(record.shared());
   }
@@ -130,7 +142,8 @@ bool run_control::stops_where_halted() {
   if (!stop_ || stop_->saves < stop::saving::now_or_at_meeting) {
     return false;
   }
-  if (state_ && control_.found().level() == state_->body.steps()) {
+  if (state_ && !(plan().state_on_demand() && state_->arrays.empty()) &&
+      control_.found().level() == state_->body.steps()) {
     standstill_ = standstill{state_->body.steps()};
   } else if (stop_->saves == stop::saving::now_or_never) {
     control_.unload();
@@ -208,7 +221,27 @@ void run_control::go_back(const steps_by_node& paused) {
                 });
 }
 
+void run_control::plan_warm_start(const std::function<void()>& go_on) {
+  const auto make_plan = [&files = self_.node().disk(), given = members_.first()->setup().start_from(),
+                          wanted = catalog{plan().catalog()}] {
+    return explain_failure([] { return "'start_from'"; },
+                           [&] { return troupe::plan_warm_start(files, given, wanted); });
+  };
+  control_.then(
+      self_.node().offload(make_plan, offload_start::at_once), [this, go_on](proto::WarmStart made) {
+        for (const std::string& sentence : made.unmatched()) {
+          self_.node().log(log_level::warning, fmt::format("starting from {}: {}", made.source(), sentence));
+        }
+        warm_start_ = std::move(made);
+        go_on();
+      });
+}
+
 void run_control::load(const checkpoint_queue::newest& found, const steps_by_node& paused) {
+  if (!found.step && !warm_start_ && !members_.first()->setup().start_from().source().empty()) {
+    plan_warm_start([this, found, paused] { load(found, paused); });
+    return;
+  }
   slices_ = found.slices;
   members_.retire_leavers();
   // The survivors have lost their first weights, and one that has not started has them.
@@ -226,7 +259,11 @@ void run_control::load(const checkpoint_queue::newest& found, const steps_by_nod
   }
 
   proto::Resume order;
-  if (found.stored.stored) {
+  if (has_own_optimizer()) {  // The shards have nothing to load.
+    if (!found.step) {
+      std::ignore = members_.source_of_first_weights();
+    }
+  } else if (found.stored.stored) {
     *order.mutable_stored() = *found.stored.stored;
   } else if (members_.in_role(role::admitted).empty()) {
     if (!awaits_first_weights()) {
@@ -236,6 +273,9 @@ void run_control::load(const checkpoint_queue::newest& found, const steps_by_nod
     return;
   } else {
     *order.mutable_first_weights() = members_.source_of_first_weights();
+    if (warm_start_) {
+      *order.mutable_warm_start() = *warm_start_;
+    }
   }
   proto::Service& service = control_.service();
   *service.mutable_catalog() = plan().catalog();
@@ -270,7 +310,8 @@ void run_control::start_from(const checkpoint_queue::newest& found, const steps_
   const std::vector<std::int64_t> ledger(control_.service().streams(), steps);
   control_.found() = {.least = ledger, .most = ledger};
   state_ = message<proto::LoopState>{{}, found.stored.state};
-  saved_until_ = steps;
+  state_->body.set_steps(steps);
+  saved_until_ = summed_ = steps;
   next_meeting_ = 0;
   keepers_.Clear();
 
@@ -294,6 +335,7 @@ void run_control::start_from(const checkpoint_queue::newest& found, const steps_
   proto::Assignment common;
   common.set_step(steps);
   common.set_restarts(true);
+  common.set_safe_steps(steps);
   common.set_meets_first(stage_ == stage::unstarted);
   assign(std::move(common), trainers, true);
   release();
@@ -329,7 +371,10 @@ void run_control::assign(proto::Assignment common, const node_list& trainers, bo
     resumed_->set_trainers(static_cast<int>(trainers.size()));
   }
   const node_list admitted = members_.in_role(role::admitted);
-  common.set_keeps_result(launcher_.may_admit() && !job_view::of(self_).settings().holds_head);
+  const bool may_admit = launcher_.may_admit() && !job_view::of(self_).settings().holds_head;
+  if (warm_start_) {
+    *common.mutable_unmatched() = warm_start_->unmatched();
+  }
   common.set_deals_anew(is_between_steps);
   common.set_meeting(next_meeting_);
   common.set_replay_until(replay_until_);
@@ -343,6 +388,7 @@ void run_control::assign(proto::Assignment common, const node_list& trainers, bo
     run_members::entry& member = members_.entries().at(trainers[trainer]);
     message<proto::Assignment> part{common};
     part.body.set_trainer(static_cast<int>(trainer));
+    part.body.set_keeps_result(may_admit && trainer < 2);
     for (const int slice : hands[trainers[trainer]]) {
       const int stream = is_sync() ? 0 : slice;
       proto::Assignment::Share& added = *part.body.add_shares();
@@ -353,7 +399,7 @@ void run_control::assign(proto::Assignment common, const node_list& trainers, bo
     if (common.restarts() || member.part == role::admitted) {
       part.body.set_restarts(true);
       part.body.set_shared(state_.value().body.shared());
-      part.arrays = common.step() > 0 ? state_->arrays : std::vector<array>{};
+      part.arrays = common.step() > 0 || has_own_optimizer() ? state_->arrays : std::vector<array>{};
     }
     member.part = role::active;
     member.has_started = true;

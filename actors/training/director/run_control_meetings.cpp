@@ -152,13 +152,16 @@ void run_control::call_meeting() {
       });
 }
 
-void run_control::meet(const proto::Meet& request, const deferred<>& call) {
+void run_control::meet(const proto::Meet& request, const deferred<proto::LoopState>& call) {
   const auto found = calls_.find(request.node());
   if (found == calls_.end()) {
     call.fail(why_dismissed());
     return;
   }
   found->second.meeting.emplace(request.steps(), call);
+  found->second.lacks_state =
+      request.lacks_state() &&
+      members_.entries().at(request.node()).enrolment.first_weights() != members_.first()->first_weights();
   for (const std::uint64_t node : request.expected()) {
     if (run_members::entry* newcomer = members_.find(node)) {
       newcomer->is_ready = true;
@@ -177,12 +180,29 @@ std::optional<run_control::standstill> run_control::gathered() const {
   return standstill{calls_.at(active.front()).meeting.value().first};
 }
 
+bool run_control::must_share_first_state() {
+  const node_list active = members_.in_role(role::active);
+  if (!active.empty() && calls_.at(active.front()).lacks_state && !state_) {
+    fail(errc::lost_peer,
+         "the first trainer has gone before the first step, and the others have other first weights; give "
+         "all the "
+         "same");
+  }
+  return std::ranges::any_of(active, [this](std::uint64_t node) { return calls_.at(node).lacks_state; });
+}
+
 void run_control::hold_meeting(const standstill& at) {
+  const result<bool> shares = detail::attempt([this] { return must_share_first_state(); });
+  if (!shares) {
+    end(shares.failure());
+    return;
+  }
+  summed_ = at.steps;
   const bool is_last = at.steps == total_steps() && !members_.in_role(role::active).empty();
   const bool is_ending = stop_ || members_.all_leaving();
   const bool saves =
       checkpoints_ && at.is_level && (is_ending ? at.steps : checkpoints_->last_due(at.steps)) > saved_until_;
-  const bool needs_state = saves || !admissible().empty() || staying_trainers().empty();
+  const bool needs_state = saves || shares.value() || !admissible().empty() || staying_trainers().empty();
   owes_save_ = false;
   members_.acquit_before(at.steps);
   if (needs_state && (!state_ || state_->body.steps() != at.steps)) {
@@ -234,7 +254,10 @@ void run_control::release() {
   for (auto& [node, open] : calls_) {
     if (open.meeting && members_.find(node)->part == role::active) {
       next_meeting_ = open.meeting->first >= next_meeting_ ? 0 : next_meeting_;
-      std::exchange(open.meeting, std::nullopt).value().second.reply();
+      std::exchange(open.meeting, std::nullopt)
+          .value()
+          .second.reply(std::exchange(open.lacks_state, false) ? state_.value()
+                                                               : message<proto::LoopState>{});
     }
   }
   standstill_.reset();

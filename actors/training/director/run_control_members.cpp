@@ -129,7 +129,8 @@ void run_control::vet(std::uint64_t node) {
   *request.body.mutable_service()->mutable_catalog() = plan().catalog();
   members_.name_devices(*request.body.mutable_service());
   request.body.set_stands_in(member.trains() && members_.trainers_stand_in());
-  const bool may_save = checkpoints_ && !request.body.stands_in();
+  // Before the start the folder may not be open, and loading checks who sees it.
+  const bool may_save = checkpoints_ && stage_ != stage::unstarted && !request.body.stands_in();
   when_all(call_async(self_, shard_on(node).actor, std::move(request), no_time_limit),
            may_save ? checkpoints_->check_seen_by(shard_on(node)) : ready_future())
       .then_result(self_, [this, node, may_save](const result<void>& outcome) {
@@ -174,10 +175,7 @@ void run_control::start_if_gathered() {
   if (plan().checkpoints()) {
     checkpoints_.emplace(self_, *members_.first());
   }
-  // The first trainer's fault would be everyone's.
-  std::ranges::for_each(members_.select([this](const run_members::entry& one) {
-    return one.rank() >= self_.node().size() && one.rank() != members_.first()->member().rank();
-  }),
+  std::ranges::for_each(members_.select(std::bind_front(&run_members::is_extra, &members_)),
                         std::bind_front(&run_control::vet, this));
   change();
 }
@@ -261,7 +259,8 @@ void run_control::drop(std::uint64_t node, const error& cause) {
 
 void run_control::on_failure(std::uint64_t node, const error& cause) {
   const run_members::entry* member = members_.find(node);
-  if (member != nullptr && stage_ != stage::unstarted && member->part == role::waiting && member->trains()) {
+  if (member != nullptr && (stage_ == stage::unstarted ? members_.is_extra(*member)
+                                                       : member->part == role::waiting && member->trains())) {
     last_loss_ = cause;
     drop(node, cause);
   } else {

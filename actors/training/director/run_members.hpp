@@ -75,6 +75,11 @@ public:
   [[nodiscard]] const proto::Enrol* first() const {
     return settled_ ? &early_trainers_.begin()->second : nullptr;
   }
+  /// Whether it is neither among the ranks that the job started with, nor the first trainer. The run can
+  /// start without it.
+  [[nodiscard]] bool is_extra(const entry& member) const {
+    return settled_ && member.rank() >= size_ && member.rank() != first()->member().rank();
+  }
   /// The number of trainers that the run would have started with had none been lost. Throws if that is
   /// unknown.
   [[nodiscard]] int planned_trainers() const;

@@ -1,6 +1,8 @@
 #include <troupe/actors/training/loop/partial_sums.hpp>
 #include <troupe/kernels/arithmetic/sum_tree.hpp>
 
+#include <sys/mman.h>
+
 #include <utility>
 
 namespace troupe {
@@ -13,18 +15,28 @@ void partial_sums::start(std::int64_t slices) {
   }
 }
 
+void partial_sums::release_pages() {
+  start(0);
+  for (const array& buffer : spare_) {
+    if (!array_view{buffer}.on_gpu()) {
+      madvise(buffer.writable().writable_data(), buffer.bytes().size(), MADV_REMOVE);
+    }
+  }
+}
+
 void partial_sums::reuse_terms() {
   spare_.insert(spare_.end(), terms_.begin(), terms_.end());
   terms_.clear();
 }
 
 array partial_sums::take_buffer() {
-  if (spare_.empty()) {
-    return allocate_();
-  }
-  array buffer = std::move(spare_.back());
+  array buffer = spare_buffer();
   spare_.pop_back();
   return buffer;
+}
+
+const array& partial_sums::spare_buffer() {
+  return spare_.empty() ? spare_.emplace_back(allocate_()) : spare_.back();
 }
 
 void partial_sums::add(std::int64_t index, partial leaf) {

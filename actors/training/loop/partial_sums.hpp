@@ -30,8 +30,14 @@ public:
   /// Starts a step of `slices` slices in all, and takes back the last step's buffers.
   void start(std::int64_t slices);
 
+  /// After the last step: gives the shared buffers' pages back. Views of them stay valid, and read zeros.
+  void release_pages();
+
   /// A buffer with any contents, to be filled and passed to `add`.
   [[nodiscard]] array take_buffer();
+
+  /// One that no sum uses. It stays free.
+  [[nodiscard]] const array& spare_buffer();
 
   void add(std::int64_t index, partial leaf);
 

@@ -16,11 +16,27 @@ void check_at_least(std::string_view option, std::int64_t value, std::int64_t le
   }
 }
 
+void check_own_optimizer(const training_options& options) {
+  for (const auto& [option, is_given] : {std::pair{"tables", !options.tables.empty()},
+                                         {"clip_norm", options.clip_norm.has_value()},
+                                         {"consistency", !options.consistency.is_sync()},
+                                         {"start_from", !options.start_from.source.empty()}}) {
+    if (is_given) {
+      refuse("the training option '{}' needs the shards' optimizers, and cannot go with 'own_optimizer'",
+             option);
+    }
+  }
+  if (!options.save_state) {
+    refuse("the training option 'own_optimizer' needs 'save_state', since the weights are the loop's");
+  }
+}
+
 }  // namespace
 
 proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const training_options& options,
                               const operator_registry& operators) {
-  check_at_least("samples", options.samples, 1);
+  check_at_least("steps", options.steps, 0);
+  check_at_least("samples", options.samples, options.steps > 0 ? 0 : 1);
   check_at_least("batch", options.batch, 1);
   check_at_least("epochs", options.epochs, 0);
   check_at_least("slices", options.slices, 0);
@@ -32,7 +48,13 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
     refuse("the training option 'alignment' must be a power of two from 4 to 4096, not {}",
            options.alignment);
   }
-  if (options.drop_last && options.samples < options.batch) {
+  if (options.steps > 0 && options.epochs != 1) {
+    refuse("the training options 'steps' and 'epochs' cannot go together");
+  }
+  if (options.own_optimizer) {
+    check_own_optimizer(options);
+  }
+  if (options.drop_last && options.samples > 0 && options.samples < options.batch) {
     refuse("'drop_last' leaves no step: there are {} samples, and a batch has {}", options.samples,
            options.batch);
   }
@@ -45,7 +67,12 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   if (std::int64_t total = 0; __builtin_mul_overflow(options.samples, options.epochs, &total)) {
     refuse("{} epochs of {} samples overflow 64 bits", options.epochs, options.samples);
   }
+  if (std::int64_t total = 0; __builtin_mul_overflow(options.batch, options.steps, &total)) {
+    refuse("{} steps of {} samples overflow 64 bits", options.steps, options.batch);
+  }
   proto::TrainingPlan plan;
+  plan.set_steps(options.steps);
+  plan.set_state_on_demand(options.save_state && (options.state_on_demand || options.own_optimizer));
   plan.set_samples(options.samples);
   plan.set_batch(options.batch);
   plan.set_epochs(options.epochs);
@@ -57,7 +84,7 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   plan.set_checkpoint_every(options.checkpoint_every);
   plan.mutable_settings()->insert(options.checkpoints.settings.begin(), options.checkpoints.settings.end());
   plan.set_min_trainers(options.min_trainers);
-  plan.set_copies(options.copies);
+  plan.set_copies(options.own_optimizer ? 1 : options.copies);
   plan.set_has_state(static_cast<bool>(options.save_state));
   catalog_builder builder{operators, options.optimizer, schedule{plan}.steps()};
   for (const auto& [name, initial, optimizer] : parameters) {
@@ -69,6 +96,7 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   std::ranges::for_each(options.tables, [&](const table_options& table) { builder.add(table); });
   *plan.mutable_catalog() = builder.finish(options.consistency, options.clip_norm, options.non_finite);
   plan.mutable_catalog()->set_alignment(options.alignment / size_of(element_type::float32));
+  plan.mutable_catalog()->set_returns_sums(options.own_optimizer);
   return plan;
 }
 

@@ -55,6 +55,30 @@ void push_builder::add_rows(std::int64_t index, const std::string& table, std::s
   }
 }
 
+void push_builder::move_to(std::int64_t index, std::string position) {
+  (*rest_.body.mutable_push()->mutable_positions())[static_cast<int>(index)] = std::move(position);
+}
+
+void push_builder::overwrite(int parameter, const array_view& values) {
+  const catalog& layout = setup_.layout;
+  if (early_) {
+    fail(errc::invalid_state, "'{}' is overwritten after gradients have left", layout.name(parameter));
+  }
+  if (values.spec() != layout.spec(parameter)) {
+    refuse("'{}' is {}, and cannot be overwritten with {}", layout.name(parameter),
+           to_string(layout.spec(parameter)), to_string(values.spec()));
+  }
+  rest_.overwrites.push_back(setup_.carrier.copy_of(values).reshaped({values.size()}));
+  proto::Elements& added = *rest_.body.mutable_push()->add_overwritten();
+  added.set_first(layout.elements(parameter).first);
+  added.set_end(layout.elements(parameter).end);
+}
+
+const array& push_builder::memory_for_sums() {
+  const std::map<std::int64_t, partial_sums::partial>& sums = early_ ? early_->ahead.sums : sums_.sums();
+  return sums.empty() ? sums_.spare_buffer() : sums.begin()->second.gradients;
+}
+
 std::optional<exchange> push_builder::finish_parameter(const piece_map& pieces, std::int64_t index,
                                                        const array& buffer, int parameter) {
   if (!early_) {
@@ -77,6 +101,9 @@ std::optional<exchange> push_builder::finish_parameter(const piece_map& pieces, 
 }
 
 std::optional<std::string> push_builder::find_fault(const partial_sums::partial& leaf) const {
+  if (setup_.layout.wire().returns_sums()) {  // The loop sees the sums, and judges them itself.
+    return std::nullopt;
+  }
   if (!std::isfinite(leaf.loss)) {
     return fmt::format("the loss is not finite ({})", leaf.loss);
   }

@@ -18,7 +18,8 @@ public:
     catalog layout;
     array_copier carrier;
     std::uint64_t stream;
-    array weights;  ///< Others write them, while the trainer applies a step.
+    array weights;  ///< Others write them, while the trainer applies a step. Under an own optimizer, only its
+                    ///< place counts.
     int rank;
     std::function<array()> allocate_gradients;
   };
@@ -31,9 +32,13 @@ public:
   /// Starts a step of that many slices in all.
   void start(std::int64_t slices);
   [[nodiscard]] array take_buffer() { return sums_.take_buffer(); }
+  void release_pages() { sums_.release_pages(); }
 
   void add_rows(std::int64_t index, const std::string& table, std::span<const std::uint64_t> keys,
                 const array_view& gradients);
+  void move_to(std::int64_t index, std::string position);
+  void overwrite(int parameter, const array_view& values);
+  [[nodiscard]] bool has_overwrites() const noexcept { return !rest_.overwrites.empty(); }
   /// For the last slice to be reported, on the host. Gives an early push of the pieces that this parameter
   /// completes, if any.
   [[nodiscard]] std::optional<exchange> finish_parameter(const piece_map& pieces, std::int64_t index,
@@ -49,6 +54,9 @@ public:
 
   /// It lacks its number, its streams and its settings.
   [[nodiscard]] exchange whole_push() const;
+  /// Where the shards' sums go, if they return them: over the first of the step's own sums. The shards have
+  /// read each piece by the time that they write it.
+  [[nodiscard]] const array& memory_for_sums();
 
 private:
   struct early_slice {
@@ -68,7 +76,7 @@ private:
   bool is_adding_ = false;
 
   // Of the step.
-  exchange rest_;  // The rows and the objection.
+  exchange rest_;  // The rows, the positions, the overwrites and the objection.
   std::optional<std::set<int>> omitted_;
   std::optional<early_slice> early_;
 };

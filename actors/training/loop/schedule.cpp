@@ -40,11 +40,11 @@ std::int64_t shuffle::operator[](std::int64_t position) const {
 
 schedule::schedule(proto::TrainingPlan plan)
     : plan_{std::move(plan)},
-      steps_per_epoch_{plan_.drop_last() ? plan_.samples() / plan_.batch()
-                                         : ((plan_.samples() - 1) / plan_.batch()) + 1} {}
+      samples_{plan_.samples() > 0 ? plan_.samples() : plan_.batch() * plan_.steps()},
+      steps_per_epoch_{plan_.drop_last() ? samples_ / plan_.batch() : ((samples_ - 1) / plan_.batch()) + 1} {}
 
 std::int64_t schedule::samples_in(std::int64_t step) const {
-  return std::min(plan_.batch(), plan_.samples() - (step % steps_per_epoch_ * plan_.batch()));
+  return std::min(plan_.batch(), samples_ - (step % steps_per_epoch_ * plan_.batch()));
 }
 
 std::int64_t schedule::slices_in(std::int64_t step) const {
@@ -57,7 +57,7 @@ std::vector<slice_plan> schedule::slices_for(std::int64_t step, std::span<const 
   }
   const std::int64_t epoch = step / steps_per_epoch_;
   const std::int64_t start = step % steps_per_epoch_ * plan_.batch();
-  const shuffle order{plan_.samples(), mix(mix(plan_.seed(), for_order), epoch)};
+  const shuffle order{samples_, mix(mix(plan_.seed(), for_order), epoch)};
 
   std::vector<slice_plan> plans;
   for (const int index : indices) {
@@ -68,7 +68,7 @@ std::vector<slice_plan> schedule::slices_for(std::int64_t step, std::span<const 
     slice_plan& made = plans.emplace_back(index, epoch, mix(mix(mix(plan_.seed(), for_slices), step), index));
     made.samples.reserve(part.count);
     for (std::int64_t position = start + part.first; std::ssize(made.samples) < part.count; ++position) {
-      made.samples.push_back(plan_.shuffle() ? order[position] : position);
+      made.samples.push_back(plan_.shuffle() && plan_.samples() > 0 ? order[position] : position);
     }
   }
   return plans;

@@ -38,11 +38,14 @@ public:
   explicit schedule(proto::TrainingPlan plan);
 
   [[nodiscard]] std::int64_t steps_per_epoch() const noexcept { return steps_per_epoch_; }
-  [[nodiscard]] std::int64_t steps() const noexcept { return steps_per_epoch_ * plan_.epochs(); }
+  [[nodiscard]] std::int64_t steps() const noexcept {
+    return plan_.steps() > 0 ? plan_.steps() : steps_per_epoch_ * plan_.epochs();
+  }
 
   /// There is also a save after the last step.
   [[nodiscard]] std::int64_t steps_between_saves() const {
-    return plan_.checkpoint_every() > 0 ? plan_.checkpoint_every() : steps_per_epoch_;
+    const std::int64_t usual = plan_.samples() > 0 ? steps_per_epoch_ : 1000;
+    return plan_.checkpoint_every() > 0 ? plan_.checkpoint_every() : usual;
   }
 
   /// Fewer than the plan's when the step has fewer samples. The tree over such a prefix is the whole tree
@@ -56,6 +59,7 @@ private:
   [[nodiscard]] std::int64_t samples_in(std::int64_t step) const;
 
   proto::TrainingPlan plan_;
+  std::int64_t samples_;  // Streams count as one epoch, in order.
   std::int64_t steps_per_epoch_;
 };
 

@@ -38,6 +38,24 @@ void slice::add_rows(const std::string& table, std::span<const std::uint64_t> ke
   owner_->gradients_.add_rows(index(), table, keys, gradients);
 }
 
+const std::string& slice::position() const {
+  return owner_->step_.position(static_cast<int>(index()));
+}
+
+void slice::move_to(std::string position) {
+  check_open();
+  owner_->check_may_send("a slice's position", position.size(), owner_->progress().slices);
+  owner_->gradients_.move_to(index(), std::move(position));
+}
+
+void slice::overwrite(std::string_view parameter, const array_view& values) {
+  check_open();
+  if (!owner_->is_sync() || owner_->has_own_optimizer()) {
+    refuse("weights can be overwritten only under sync, and where the shards hold them");
+  }
+  owner_->gradients_.overwrite(owner_->given().layout.parameter_named(parameter), values);
+}
+
 void slice::skip_zeroing() {
   buffer(false);
 }
@@ -55,9 +73,8 @@ void slice::done(std::string_view parameter) {
 }
 
 bool slice::leaves_early() const {
-  return owner_->far_pieces_ && std::ranges::all_of(owner_->step_.slices_, [this](const slice& other) {
-           return other.reported_ != (&other == this);
-         });
+  return owner_->far_pieces_ && !owner_->gradients_.has_overwrites() && !reported_ &&
+         owner_->unreported_slices_ == 1;
 }
 
 void slice::report(double loss_sum, std::optional<double> weight) {
@@ -68,6 +85,7 @@ void slice::report(double loss_sum, std::optional<double> weight) {
       index(), {buffer(true), loss_sum, weight.value_or(static_cast<double>(samples().size()))}, omitted_);
   buffer_.reset();
   reported_ = true;
+  --owner_->unreported_slices_;
   owner_->announce_slice();
 }
 
@@ -89,11 +107,25 @@ const std::string& training_step::shared() const {
 }
 
 std::span<const float> training_step::weights() const {
-  return owner_->given().weights.values<float>();
+  return owner_->weights().values<float>();
 }
 
 array_view training_step::weight(std::string_view parameter) const {
-  return owner_->given().layout.part(owner_->given().weights, parameter);
+  return owner_->given().layout.part(owner_->weights(), parameter);
+}
+
+const step_sums& training_step::sums() const {
+  return owner_->sums();
+}
+
+array_view training_step::sum(std::string_view parameter) const {
+  return owner_->given().layout.part(sums().gradients, parameter).writable();
+}
+
+const std::string& training_step::position(int slice) const {
+  static const std::string start;
+  const auto found = owner_->positions_.find(slice);
+  return found != owner_->positions_.end() ? found->second : start;
 }
 
 void training_step::share(std::string bytes) {

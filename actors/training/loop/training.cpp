@@ -6,6 +6,7 @@
 #include <troupe/actors/training/loop/step_meter.hpp>
 #include <troupe/actors/training/loop/training_state.hpp>
 #include <troupe/actors/training/trainer/trainer.hpp>
+#include <troupe/messages/hashing/mix.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/messages/text/fail.hpp>
 #include <troupe/messages/text/spelling.hpp>
@@ -51,6 +52,23 @@ std::string own_shard_device(const std::string& name, array_copier::place loop, 
   const auto best =
       detail::attempt([&] { return devices.local().place(wanted, shard_work::operator_types(layout)); });
   return loop && !wanted.id && best && best.value().name.type == "GPU" ? fmt::format("gpu:{}", *loop) : name;
+}
+
+std::uint64_t checksum_of_first(const std::vector<parameter>& parameters, const array_copier& carrier) {
+  std::uint64_t all = 0;
+  for (const parameter& given : parameters) {
+    all = mix(all, checksum_of(carrier.copy_of(given.initial).bytes()));
+  }
+  return all;
+}
+
+warm_start settled(warm_start given, const checkpoint_options& checkpoints, disk& files) {
+  given.source = given.source.empty() ? given.source : files.resolve(given.source);
+  if (!given.source.empty() &&
+      (given.source / "").lexically_normal() == (checkpoints.folder / "").lexically_normal()) {
+    refuse("'start_from' is this run's own folder for checkpoints; give the new run another");
+  }
+  return given;
 }
 
 /// The metrics of some of an evaluation's slices.
@@ -186,6 +204,9 @@ struct training::client : std::enable_shared_from_this<client> {
               insist(shared_from_this(), &training_state::closing_request).get_result();
           !closed) {
         closing_failure = closed.failure();
+        if (state.given().plan.catalog().returns_sums()) {  // The loop is about to use the sums.
+          closed.value();
+        }
       }
     }
   }
@@ -206,40 +227,44 @@ struct training::client : std::enable_shared_from_this<client> {
     }
   }
 
+  static future<void> send_and_take(const std::shared_ptr<client>& self, message<proto::TakeStep> request) {
+    return ask(self, std::move(request), [](client& own, const message<proto::StepTaken>& taken) {
+      std::ignore = own.state.take(taken);
+    });
+  }
+
   /// The first half of `next`.
   static future<void> apply_step(const std::shared_ptr<client>& self) {
-    if (const std::optional<error> failure = std::exchange(self->closing_failure, std::nullopt)) {
-      throw error{*failure};
+    if (self->closing_failure) {
+      throw error{std::exchange(self->closing_failure, std::nullopt).value()};
     }
     self->check_idle();
     training_state& state = self->state;
-    const auto resume = [self, step = state.progress().steps] {
-      self->alone = false;
-      self->tell_of_admissions();
-      const step_meter::stretch waited = self->meter->resumed(self->state.progress(), self->home->now());
-      if (std::exchange(self->is_metered, false)) {
-        self->record("wait", waited, step);
-      }
-    };
     if (!state.has_open_step()) {
       state.begin();
-      const auto join = [](client& own, const message<proto::StepTaken>& taken) {
-        std::ignore = own.state.take(taken);
-      };
-      return (state.is_admitted() ? ready_future() : ask(self, message<proto::TakeStep>{}, join))
-          .then(resume);
+      const std::optional<message<proto::TakeStep>> request = state.entering_request();
+      return request ? send_and_take(self, *request) : ready_future();
     }
     self->hear_of_admissions();
     state.finish_step();
     self->end_computing();
     if (!state.gradients().is_adding()) {
-      return insist(self, &training_state::applying_request).then(resume);
+      return insist(self, &training_state::applying_request);
     }
     self->now = phase::waiting;
-    return state.gradients()
-        .once_added()
-        .then([self] { return insist(self, &training_state::applying_request); })
-        .then(resume);
+    return state.gradients().once_added().then(
+        [self] { return insist(self, &training_state::applying_request); });
+  }
+
+  /// The second half, which began after that many steps.
+  training_step* open_step(std::int64_t steps_before) {
+    alone = false;
+    tell_of_admissions();
+    const step_meter::stretch waited = meter->resumed(state.progress(), home->now());
+    if (std::exchange(is_metered, false)) {
+      record("wait", waited, steps_before);
+    }
+    return state.open_step();
   }
 };
 
@@ -267,17 +292,18 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
       }
       return made;
     };
-    training_state::setup setup{{.layout = layout,
-                                 .carrier = carrier,
-                                 .stream = options.stream,
-                                 .weights = allocate(true),
-                                 .rank = home.rank()},
-                                plan,
-                                devices.operators()};
+    training_state::setup setup{
+        {.layout = layout,
+         .carrier = carrier,
+         .stream = options.stream,
+         .weights = options.own_optimizer ? carrier.allocate(gpu, {spec.type, {1}}) : allocate(true),
+         .rank = home.rank()},
+        plan,
+        devices.operators()};
     setup.now = [kept] { return kept->now(); };
     setup.save_state = options.save_state;
     setup.load_state = options.load_state;
-    for (const parameter& given : parameters) {
+    for (const parameter& given : options.own_optimizer ? std::span<const parameter>{} : parameters) {
       carrier.copy(given.initial, layout.part(setup.weights, given.name).writable());
     }
     setup.allocate_gradients = [allocate, made = 0]() mutable {
@@ -295,8 +321,10 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
     };
 
     const trainer_actor trainer = spawn_trainer(
-        home, {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
-               checkpoints, setup.weights, director, client::run_list::of(home)->has_waiting_run()});
+        home,
+        {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
+         checkpoints, settled(options.start_from, checkpoints, home.disk()), setup.weights,
+         checksum_of_first(parameters, carrier), director, client::run_list::of(home)->has_waiting_run()});
     setup.send_early = [kept, trainer](message<proto::TakeStep> push) {
       send(*kept, trainer, std::move(push));
     };
@@ -338,16 +366,31 @@ training::~training() {
 }
 
 training_step* training::next() {
+  training_state& state = client_->state;
+  const std::int64_t steps = progress().steps;
   detail::block_on([&] { return client::apply_step(client_); });
-  return client_->state.open_step();
+  while (true) {
+    // The state is made outside `block_on`, on the user's thread. If that throws, the run is over.
+    client_->now = state.is_asked_for_state() ? client::phase::failed : client_->now.load();
+    const std::optional<message<proto::TakeStep>> request =
+        state.is_asked_for_state() ? state.state_request() : state.entering_request();
+    if (!request) {
+      return client_->open_step(steps);
+    }
+    detail::block_on([&] { return client::send_and_take(client_, *request); });
+  }
 }
 
 future<training_step*> training::next_async() {
   return future_from([&] {
+    if (client_->state.given().plan.state_on_demand()) {
+      refuse("a run with its own optimizer, or with state on demand, needs the blocking `next`");
+    }
+    const std::int64_t steps = progress().steps;
     future<void> applied = client::apply_step(client_);
-    return applied.then_result([self = client_](const result<void>& outcome) {
+    return applied.then_result([self = client_, steps](const result<void>& outcome) {
       outcome.value();
-      return self->state.open_step();
+      return self->open_step(steps);
     });
   });
 }
@@ -419,6 +462,10 @@ const std::vector<saved_checkpoint>& training::checkpoints() const {
   return client_->state.checkpoints();
 }
 
+const std::vector<std::string>& training::unmatched() const {
+  return client_->state.unmatched();
+}
+
 const std::string& training::shared() const {
   return client_->state.shared();
 }
@@ -428,11 +475,11 @@ std::vector<slice_plan> training::upcoming(std::int64_t step) const {
 }
 
 std::span<const float> training::weights() const {
-  return client_->state.given().weights.values<float>();
+  return client_->state.weights().values<float>();
 }
 
 array_view training::weight(std::string_view parameter) const {
-  return client_->state.given().layout.part(client_->state.given().weights, parameter);
+  return client_->state.given().layout.part(client_->state.weights(), parameter);
 }
 
 const training_progress& training::progress() const {

@@ -1,6 +1,7 @@
 #include <troupe/actors/parameters/shard/optimizer.hpp>
 #include <troupe/actors/training/loop/training_state.hpp>
-#include <troupe/actors/training/trainer/stored_outcome.hpp>
+#include <troupe/actors/training/trainer/stored_state.hpp>
+#include <troupe/messages/arrays/array_sharing.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/messages/text/fail.hpp>
 
@@ -22,7 +23,7 @@ training_state::training_state(setup given, const message<proto::StepTaken>& sta
       progress_{.total_steps = schedule_.steps(),
                 .steps_per_epoch = schedule_.steps_per_epoch(),
                 .slices = setup_.plan.slices()} {
-  step_.slices_.reserve(schedule_.slices_in(0));  // So that adding some moves none.
+  step_.slices_.reserve(schedule_.slices_in(0));  // So that adding some moves none, unless they come again.
   std::ignore = take(started);
   admitted_.clear();
 }
@@ -34,13 +35,16 @@ void training_state::take(const proto::Assignment& part) {
   trainers_ = service.trainers();
   known_trainers_.insert(part.trainer_nodes().begin(), part.trainer_nodes().end());
   commits_steps_ = service.commits_steps();
+  keeps_result_ = part.keeps_result();
+  unmatched_.assign(part.unmatched().begin(), part.unmatched().end());
   replay_until_ = part.replay_until();
   watched_until_ = part.watched_until();
   book_.take(part);
   if (!part.restarts()) {
     admitted_.insert(admitted_.end(), part.admitted().begin(), part.admitted().end());
   }
-  // On a GPU it would have to wait for the loop's stream, which stalls the backward pass.
+  // On a GPU it would have to wait for the loop's stream, which stalls the backward pass. Within a host
+  // nothing is sent, and summing beside the pass is slower than after it.
   if (!commits_steps_ || !part.is_far() || array_view{setup_.weights}.on_gpu()) {
     far_pieces_.reset();
   } else if (!far_pieces_ || part.restarts()) {
@@ -51,10 +55,16 @@ void training_state::take(const proto::Assignment& part) {
 }
 
 void training_state::restart(const message<proto::StepTaken>& taken) {
+  if (taken.arrays.empty() && has_begun_ && setup_.plan.state_on_demand() && !has_own_optimizer()) {
+    fail(errc::lost_peer,
+         "every copy of a part of the weights is gone, and there is no checkpoint to go back to");
+  }
   const proto::Assignment& part = taken.body.assignments(0);
   progress_.steps = part.step();
-  note(taken.arrays.empty() ? proto::Outcome{} : restore_outcome(taken.arrays.back()));
+  note(restore_outcome(taken.arrays));
+  positions_ = restore_positions(taken.arrays);
   stored_state_ = taken.arrays.empty() ? first_state_ : taken.arrays.front();
+  lacks_state_ = has_own_optimizer() && taken.arrays.empty() && progress_.total_steps > 0;
   shared_ = part.shared();
   seal_.reset();
   expected_.clear();
@@ -62,6 +72,10 @@ void training_state::restart(const message<proto::StepTaken>& taken) {
 
 training_state::turn training_state::take(const message<proto::StepTaken>& taken) {
   const proto::StepTaken& body = taken.body;
+  is_asked_for_state_ = body.kind() == proto::StepTaken::WANTS_STATE;
+  if (is_asked_for_state_) {
+    return turn::go_on;
+  }
   if (body.kind() == proto::StepTaken::INTERRUPTED) {
     is_closed_ = true;
     return turn::go_on;
@@ -76,19 +90,26 @@ training_state::turn training_state::take(const message<proto::StepTaken>& taken
   }
   switch (body.kind()) {
     case proto::StepTaken::AGAIN:
-      if (is_sync() && book_.owes_by(progress_.steps)) {
-        if (is_open_) {
-          add_slices(book_.draw(progress_.steps));
-        }
-        return turn::go_on;
-      }
-      return turn::ask_again;
+      return is_sync() && draw_after_loss(body.discards()) ? turn::go_on : turn::ask_again;
     case proto::StepTaken::SAFE:
       is_closed_ = true;
+      closed_in_ = generation_;
       has_news_to_share_ = false;
       sharing_ = body.shared();
+      if (has_own_optimizer()) {
+        sums_ = {
+            gradients_.memory_for_sums(),
+            body.outcome().loss(),
+            body.outcome().weight(),
+            {body.omitted().begin(), body.omitted().end()},
+            body.non_finite().empty() ? std::nullopt : std::optional{std::ranges::min(body.non_finite())}};
+      }
       break;
     case proto::StepTaken::APPLIED:
+      if (!seal_) {  // The meeting before the first step.
+        stored_state_ = taken.arrays.empty() ? stored_state_ : taken.arrays.front();
+        break;
+      }
       seal_.value().outcome = seal_->outcome.value_or(body.outcome());
       if (has_ended_step) {
         note(std::exchange(seal_, std::nullopt).value().outcome.value());
@@ -99,7 +120,63 @@ training_state::turn training_state::take(const message<proto::StepTaken>& taken
     default:
       restart(taken);
   }
+  move_positions(positions_, body.positions());
   return turn::go_on;
+}
+
+bool training_state::draw_after_loss(bool discards) {
+  if (!book_.owes_by(progress_.steps) && !(discards && !streams_.empty())) {
+    return false;
+  }
+  if (is_open_) {
+    std::vector<int> indices = book_.draw(progress_.steps);
+    if (discards) {
+      std::ranges::copy(std::exchange(streams_, {}), std::back_inserter(indices));
+      std::ranges::sort(indices);
+      gradients_.start(schedule_.slices_in(step_.index_));
+    }
+    add_slices(indices);
+  }
+  return true;
+}
+
+std::optional<message<proto::TakeStep>> training_state::entering_request() {
+  if (is_admitted() && !lacks_state_) {
+    return std::nullopt;
+  }
+  message<proto::TakeStep> request;
+  request.body.set_lacks_state(std::exchange(lacks_state_, false));
+  return request;
+}
+
+message<proto::TakeStep> training_state::state_request() const {
+  const auto bytes = std::make_shared<std::string>(setup_.save_state());
+  message<proto::TakeStep> request{{}, {array::adopt(*bytes, bytes)}};
+  request.body.set_has_state(true);
+  return request;
+}
+
+const array& training_state::weights() const {
+  if (has_own_optimizer()) {
+    fail(errc::invalid_state, "a loop with its own optimizer keeps the weights itself");
+  }
+  return setup_.weights;
+}
+
+const step_sums& training_state::sums() const {
+  if (!sums_) {
+    fail(errc::invalid_state, "step {}: {}", step_.index_,
+         has_own_optimizer() ? "the sums come when a loop over the slices has reached their end"
+                             : "only a loop with its own optimizer gets the sums");
+  }
+  return *sums_;
+}
+
+void training_state::check_may_send(std::string_view what, std::size_t bytes, std::int64_t parts) const {
+  const std::size_t most = (std::size_t{32} << 20U) / parts;  // They ride in a message's Protobuf part.
+  if (!is_sync() || bytes > most) {
+    refuse("{} can have up to {} bytes, and only under sync; these are {}", what, most, bytes);
+  }
 }
 
 void training_state::expect(std::span<const std::uint64_t> nodes) {
@@ -108,7 +185,7 @@ void training_state::expect(std::span<const std::uint64_t> nodes) {
 }
 
 void training_state::begin() {
-  if (!first_state_ && setup_.save_state) {
+  if (!std::exchange(has_begun_, true) && setup_.save_state && !setup_.plan.state_on_demand()) {
     first_state_ = array::copy_of(setup_.save_state());
   }
 }
@@ -129,9 +206,11 @@ void training_state::announce_slice() {
 }
 
 void training_state::add_slices(const std::vector<int>& indices) {
+  ++draws_;
   streams_.insert(streams_.end(), indices.begin(), indices.end());
   for (slice_plan& plan : schedule_.slices_for(step_.index_, indices)) {
     step_.slices_.push_back({*this, std::move(plan)});
+    ++unreported_slices_;
   }
 }
 
@@ -145,7 +224,10 @@ training_step* training_state::open_step() {
   is_interrupted_ = is_closed_ = false;
   step_.slices_.clear();
   streams_.clear();
+  sums_.reset();
+  closed_in_.reset();
   if (progress_.steps == progress_.total_steps) {
+    gradients_.release_pages();
     return nullptr;
   }
   const slice_book::lot due =
@@ -168,14 +250,14 @@ training_step* training_state::open_step() {
   return &step_;
 }
 
-bool training_state::has_slice_at(const slice* position) {
-  const auto has_it = [&] { return position < step_.slices_.data() + step_.slices_.size(); };
+bool training_state::has_slice_at(std::ptrdiff_t position) {
+  const auto has_it = [&] { return position < std::ssize(step_.slices_); };
   while (!has_it() && is_open_ && commits_steps_ && !is_closed_ && !gradients_.is_adding() &&
-         std::ranges::all_of(step_.slices_, &slice::reported_) && detail::check_may_block()) {
-    const std::size_t before = streams_.size();
+         unreported_slices_ == 0 && detail::check_may_block()) {
+    const std::int64_t before = draws_;
     close_step();
     announce_slice();
-    is_closed_ = is_closed_ || streams_.size() == before;  // It has failed, as `next` will say.
+    is_closed_ = is_closed_ || draws_ == before;  // It has failed, as `next` will say.
   }
   return has_it();
 }
@@ -194,10 +276,7 @@ void training_state::adjust(group_settings changes) {
 }
 
 void training_state::share(std::string bytes) {
-  constexpr std::size_t most = std::size_t{32} << 20U;  // They ride in a message's Protobuf part.
-  if (!is_sync() || bytes.size() > most) {
-    refuse("a step can share up to {} bytes, and only under sync; these are {}", most, bytes.size());
-  }
+  check_may_send("what a step shares", bytes.size(), 1);
   sharing_ = std::move(bytes);
   has_news_to_share_ = true;
 }
@@ -213,6 +292,10 @@ std::optional<array> training_state::state_if_due(bool meets) {
   if (!setup_.save_state) {
     return meets || trainer_ == 0 ? std::optional{array::copy_of(std::string{})} : std::nullopt;
   }
+  if (setup_.plan.state_on_demand()) {
+    const bool is_result = keeps_result_ && progress_.steps + 1 == progress_.total_steps;
+    return is_result ? std::optional{state_request().arrays.front()} : std::nullopt;
+  }
   const time_point start = setup_.now();
   // At a meeting any trainer may have to stand in for the first.
   if (!meets && (trainer_ != 0 || !setup_.plan.checkpoints() || start < state_due_)) {
@@ -227,6 +310,9 @@ void training_state::finish_step() {
   if (const auto forgotten = std::ranges::find(step_.slices_, false, &slice::reported_);
       forgotten != step_.slices_.end()) {
     fail(errc::invalid_state, "step {}: slice {} has not been reported", step_.index_, forgotten->index());
+  }
+  if (has_own_optimizer()) {
+    std::ignore = sums();
   }
   gradients_.wait_for_stream();
   if (!seal_) {
@@ -244,7 +330,7 @@ void training_state::finish_step() {
   is_open_ = false;
 }
 
-message<proto::TakeStep> training_state::request_from(exchange push) const {
+message<proto::TakeStep> training_state::request_from(exchange push) {
   proto::Push& body = *push.body.mutable_push();
   body.set_number(step_.index_ + 1);
   is_sync() ? body.add_streams(0) : body.mutable_streams()->Add(streams_.begin(), streams_.end());
@@ -252,12 +338,16 @@ message<proto::TakeStep> training_state::request_from(exchange push) const {
   message<proto::TakeStep> step{{}, std::move(packed.arrays)};
   step.body.mutable_push()->Swap(packed.body.mutable_push());
   step.body.set_generation(generation_);
+  if (has_own_optimizer() && step.body.push().stage() != proto::Push::WHOLE) {
+    step.arrays.push_back(array_sharing::lend(gradients_.memory_for_sums()));
+  }
   return step;
 }
 
 message<proto::TakeStep> training_state::closing_request() {
-  message<proto::TakeStep> step = request_from(gradients_.whole_push());
-  step.body.mutable_push()->set_stage(proto::Push::CLOSING);
+  exchange push = gradients_.whole_push();
+  push.body.mutable_push()->set_stage(proto::Push::CLOSING);
+  message<proto::TakeStep> step = request_from(std::move(push));
   if (trainer_ == 0 && !sharing_.empty()) {
     step.body.mutable_push()->set_shared(sharing_);
   }
@@ -266,7 +356,9 @@ message<proto::TakeStep> training_state::closing_request() {
 
 message<proto::TakeStep> training_state::applying_request() {
   const seal& sealed = seal_.value();
-  message<proto::TakeStep> step = request_from(gradients_.whole_push());
+  // The shards have the gradients of a step that is closed, unless there has been a loss since.
+  const bool is_safe = has_own_optimizer() || closed_in_ == generation_;
+  message<proto::TakeStep> step = request_from(is_safe ? exchange{} : gradients_.whole_push());
   proto::Push& push = *step.body.mutable_push();
   add_settings(push, setup_.layout, step_.index_, sealed.changes, setup_.operators);
   if (trainer_ == 0 && has_news_to_share_) {

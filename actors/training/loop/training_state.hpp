@@ -3,6 +3,7 @@
 #include <troupe/actors/training/loop/push_builder.hpp>
 #include <troupe/actors/training/loop/schedule.hpp>
 #include <troupe/actors/training/loop/slice_book.hpp>
+#include <troupe/actors/training/trainer/stored_state.hpp>
 #include <troupe/actors/training/training.hpp>
 
 #include <optional>
@@ -55,6 +56,11 @@ public:
   /// The gradients are lent to these until they are answered.
   [[nodiscard]] message<proto::TakeStep> closing_request();
   [[nodiscard]] message<proto::TakeStep> applying_request();
+  /// What a call of `next` that has no step to apply must ask first, if anything.
+  [[nodiscard]] std::optional<message<proto::TakeStep>> entering_request();
+  /// Whether the last answer has asked for the user's state. The request makes it.
+  [[nodiscard]] bool is_asked_for_state() const noexcept { return is_asked_for_state_; }
+  [[nodiscard]] message<proto::TakeStep> state_request() const;
   [[nodiscard]] turn take(const message<proto::StepTaken>& taken);
 
   /// The newcomers that this run has admitted since the last call.
@@ -76,6 +82,9 @@ public:
   [[nodiscard]] std::int64_t samples_in_step() const;
 
   [[nodiscard]] const setup& given() const noexcept { return setup_; }
+  /// Throws if the loop has its own optimizer.
+  [[nodiscard]] const array& weights() const;
+  [[nodiscard]] const std::vector<std::string>& unmatched() const noexcept { return unmatched_; }
   [[nodiscard]] push_builder& gradients() noexcept { return gradients_; }
   [[nodiscard]] const training_progress& progress() const noexcept { return progress_; }
   [[nodiscard]] const std::vector<saved_checkpoint>& checkpoints() const noexcept { return checkpoints_; }
@@ -98,8 +107,14 @@ private:
   void take(const proto::Assignment& part);
   void restart(const message<proto::StepTaken>& taken);
   void add_slices(const std::vector<int>& indices);
-  [[nodiscard]] bool has_slice_at(const slice* position);
-  [[nodiscard]] message<proto::TakeStep> request_from(exchange push) const;
+  /// Returns whether the step has got slices to compute.
+  bool draw_after_loss(bool discards);
+  [[nodiscard]] bool has_slice_at(std::ptrdiff_t position);
+  [[nodiscard]] const step_sums& sums() const;
+  [[nodiscard]] bool has_own_optimizer() const noexcept { return setup_.plan.catalog().returns_sums(); }
+  /// Throws unless `parts` messages of that size fit into a step.
+  void check_may_send(std::string_view what, std::size_t bytes, std::int64_t parts) const;
+  [[nodiscard]] message<proto::TakeStep> request_from(exchange push);
   [[nodiscard]] bool is_sync() const noexcept { return mode_.is_sync(); }
   void announce_slice();
   void note(const proto::Outcome& outcome);
@@ -120,6 +135,11 @@ private:
   std::string shared_;
   std::optional<array> stored_state_;  // For the user to load.
   std::optional<array> first_state_;   // What they had before step 0.
+  bool has_begun_ = false;
+  bool lacks_state_ = false;  // Its first weights may not be the first trainer's.
+  bool is_asked_for_state_ = false;
+  stream_positions positions_;
+  std::vector<std::string> unmatched_;
   time_point state_due_;
   std::set<std::uint64_t> known_trainers_;  // It grows only at meetings, so all trainers agree on it.
   std::vector<std::uint64_t> admitted_;
@@ -130,6 +150,7 @@ private:
   int trainer_ = -1;
   int trainers_ = 0;
   bool commits_steps_ = false;
+  bool keeps_result_ = false;
   std::optional<piece_map> far_pieces_;  // If gradients leave early.
   std::int64_t replay_until_ = 0;
   std::int64_t watched_until_ = 0;
@@ -138,8 +159,12 @@ private:
   // Of the open step.
   bool is_open_ = false;
   bool is_closed_ = false;
+  std::optional<std::int64_t> closed_in_;  // The generation in which the holders have got its sums.
   bool is_interrupted_ = false;
   std::vector<int> streams_;
+  std::int64_t draws_ = 0;
+  std::int64_t unreported_slices_ = 0;
+  std::optional<step_sums> sums_;
   std::int64_t announced_ = -1;
   std::vector<group_settings> changes_;
   std::string sharing_;

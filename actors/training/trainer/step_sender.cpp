@@ -9,6 +9,18 @@ void step_sender::turn_to(const proto::Service& service, int trainer, std::int64
   safe_steps_ = safe_steps;
   pushed_early_.clear();
   verdict_.reset();
+  if (summing_step_ <= safe_steps) {
+    summing_into_.reset();
+  }
+  summed_ = safe_steps;
+}
+
+bool step_sender::take_discard() {
+  const std::optional<array> memory = std::exchange(summing_into_, std::nullopt);
+  if (memory && !array_view{*memory}.on_gpu()) {  // A shard that was frozen may yet write there.
+    data_plane::of(self_).segments().renew_if_retired(memory->bytes());
+  }
+  return memory.has_value();
 }
 
 void step_sender::halt() {
@@ -49,8 +61,8 @@ void step_sender::push_early(exchange request) {
   const proto::Push& push = request.body.push();
   if (push.number() > safe_steps_) {
     pushed_early_.insert(push.pieces().begin(), push.pieces().end());
-    send(std::move(request), [](const auto&) {},
-         {[] {}, [](const error&) {}});  // The closing push meets any failure too.
+    send_and_pull(std::move(request), [](const auto&) {},
+                  {[] {}, [this](const error& cause) { early_failure_ = cause; }});
   }
 }
 
@@ -63,16 +75,42 @@ void step_sender::close(exchange request, const on_answer& done, const otherwise
   if (push.number() <= safe_steps_) {
     push.clear_partials();
     push.clear_rows();
+    push.clear_overwritten();
+    request.overwrites.clear();
     request.gradients.clear();
     request.rows.clear();
   }
-  send(
+  // Each shard answers the early pushes first.
+  send_and_pull(
       std::move(request),
-      [this, done](const message<proto::Exchanged>& answer) {
+      [this, done, rest](const message<proto::Exchanged>& answer) {
         verdict_ = answer.body.vote();
-        done(answer);
+        early_failure_ ? rest.on_failure(*early_failure_) : done(answer);
       },
       rest);
+}
+
+void step_sender::fetch_sums(exchange request, const on_answer& done, const otherwise& rest) {
+  const std::int64_t number = request.body.push().number();
+  if (number <= safe_steps_) {
+    done(last_sums_);
+    return;
+  }
+  const auto seal = [this, number, done, rest](const message<proto::Exchanged>& sums) {
+    summed_ = number;
+    last_sums_ = {sums.body};
+    exchange notice;
+    notice.body.mutable_push()->set_stage(proto::Push::SEAL);
+    notice.body.mutable_push()->set_number(number);
+    send(
+        std::move(notice),
+        [this, done](const auto&) {
+          summing_into_.reset();
+          done(last_sums_);
+        },
+        rest);
+  };
+  close(std::move(request), seal, rest);
 }
 
 void step_sender::apply(exchange request, const on_answer& done, const otherwise& rest) {
@@ -100,16 +138,29 @@ void step_sender::apply(exchange request, const on_answer& done, const otherwise
 }
 
 void step_sender::pull_weights(exchange request, const on_answer& done, const otherwise& rest) {
-  if (const int parameters = shards_->contents().parameters(); parameters > 0) {
-    request.body.mutable_pull()->add_spans()->set_end(parameters);
-    request.body.mutable_pull()->set_in_place(true);
-    request.targets = {weights_};
+  request.targets = {weights_};
+  returns_sums() ? done({}) : send_and_pull(std::move(request), done, rest);
+}
+
+void step_sender::send_and_pull(exchange request, const on_answer& done, const otherwise& rest) {
+  const int parameters = shards_->contents().parameters();
+  if (request.targets.empty() || parameters == 0) {
+    request.targets.clear();
+    send(std::move(request), done, rest);
+    return;
   }
+  const array target = request.targets.front();
+  if (returns_sums()) {
+    summing_into_ = target;
+    summing_step_ = request.body.push().number();
+  }
+  request.body.mutable_pull()->add_spans()->set_end(parameters);
+  request.body.mutable_pull()->set_in_place(true);
   send(
       std::move(request),
-      [this, done](const message<proto::Exchanged>& answer) {
-        if (!answer.arrays.empty() && answer.arrays.front().bytes().data() != weights_.bytes().data()) {
-          array_view{answer.arrays.front()}.copy_to(weights_.writable());
+      [target, done](const message<proto::Exchanged>& answer) {
+        if (!answer.arrays.empty() && answer.arrays.front().bytes().data() != target.bytes().data()) {
+          array_view{answer.arrays.front()}.copy_to(target.writable());
         }
         done(answer);
       },

@@ -29,18 +29,31 @@ public:
   void halt();
   /// Whether it has a generation, and no shard of an earlier one still uses the trainer's memory.
   [[nodiscard]] bool is_ready() const noexcept { return !is_halted_ && abandoned_ == 0; }
+  [[nodiscard]] bool is_waiting() const noexcept { return under_way_ > 0; }
   [[nodiscard]] const shard_set& shards() const noexcept { return *shards_; }
 
-  // These need it to be ready.
+  /// If the shards return the sums: the steps whose sums it has had whole, and the last one's answer.
+  [[nodiscard]] std::int64_t summed() const noexcept { return summed_; }
+  [[nodiscard]] const message<proto::Exchanged>& last_sums() const noexcept { return last_sums_; }
+
+  // These need it to be ready. Where the shards return the sums, a request's one target is for those.
+  /// Whether sums of an attempt that has been given up may have replaced gradients. It says so once.
+  [[nodiscard]] bool take_discard();
   void push_early(exchange request);
   /// The answer has the bytes that the first trainer has shared.
   void close(exchange request, const on_answer& done, const otherwise& rest);
   /// Closes and seals the step, or pushes it whole. The weights are then those after it.
   void apply(exchange request, const on_answer& done, const otherwise& rest);
+  /// Closes and seals the step. Every trainer then has its sums.
+  void fetch_sums(exchange request, const on_answer& done, const otherwise& rest);
   void pull_weights(exchange request, const on_answer& done, const otherwise& rest);
   void send(exchange request, const on_answer& done, const otherwise& rest);
 
 private:
+  /// Pulls into the request's target, if it has one.
+  void send_and_pull(exchange request, const on_answer& done, const otherwise& rest);
+  [[nodiscard]] bool returns_sums() const { return shards_->contents().wire().returns_sums(); }
+
   actor_context& self_;
   array weights_;
   std::function<void()> on_change_;
@@ -50,10 +63,15 @@ private:
   int halts_ = 0;
   int under_way_ = 0;
   int abandoned_ = 0;
+  std::int64_t summed_ = 0;
+  message<proto::Exchanged> last_sums_;
+  std::optional<array> summing_into_;  // These two until the step is sealed.
+  std::int64_t summing_step_ = 0;
 
   // Of this generation.
   std::int64_t safe_steps_ = 0;
   std::set<int> pushed_early_;
+  std::optional<error> early_failure_;
   std::optional<proto::Vote> verdict_;  // On the step under way, once it is closed.
 };
 

@@ -1,9 +1,9 @@
-#include <troupe/actors/checkpoints/format/manifest.hpp>
 #include <troupe/actors/training/loop/plan.hpp>
 #include <troupe/actors/training/trainer/enrolment.hpp>
+#include <troupe/actors/training/trainer/meeting_client.hpp>
 #include <troupe/actors/training/trainer/result_keeper.hpp>
 #include <troupe/actors/training/trainer/step_sender.hpp>
-#include <troupe/actors/training/trainer/stored_outcome.hpp>
+#include <troupe/actors/training/trainer/stored_state.hpp>
 #include <troupe/actors/training/trainer/trainer.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 
@@ -55,6 +55,7 @@ public:
           }
           message<proto::Paused> paused;
           paused.body.set_steps(steps_);
+          paused.body.set_summed(sender_.summed());
           return paused;
         },
         [this](message<proto::Assignment>& part) { take(std::move(part)); },
@@ -63,9 +64,13 @@ public:
           is_paused_ = false;
           go_on();
         },
-        [this](const message<proto::AskState>&) { return state_; },
+        [this](const message<proto::AskState>&) {
+          meetings_.ask_for_state(deferred<proto::LoopState>{self_});
+          return later<proto::LoopState>;
+        },
         [this](const message<proto::SavedCheckpoint>& saved) { *news_.body.add_checkpoints() = saved.body; },
         [this](const message<proto::EndTraining>& end) {
+          meetings_.stop_asking();
           tell_end(end.body);
           last_call_.emplace(self_);
           quit_if_done();
@@ -74,7 +79,7 @@ public:
   }
 
 private:
-  using step_call = deferred<proto::StepTaken>;
+  using step_call = meeting_client::step_call;
 
   /// The loop's call, which waits for a generation or for a pause to end.
   struct waiting_call {
@@ -128,7 +133,7 @@ private:
               proto::EndTraining end;
               *end.mutable_cause() = to_proto(cause);
               tell_end(std::move(end));
-              call.fail(cause);
+              call.fail(dismissal_.value_or(cause));
             }};
   }
 
@@ -137,14 +142,14 @@ private:
     *request.mutable_trainer() = address_of(self_, own_handle<interface>(self_));
     *request.mutable_plan() = setup_.plan;
     request.set_is_late(setup_.is_late);
-    const array first =
-        array_view{setup_.weights}.on_gpu() ? array_copier{self_}.copy_of(setup_.weights) : setup_.weights;
-    request.set_first_weights(checksum_of(first.bytes()));
+    request.set_first_weights(setup_.first_weights);
     proto::Enrol::Setup& own = *request.mutable_setup();
     own.set_device(setup_.device);
     own.set_own_device(setup_.own_device);
     own.set_folder(setup_.checkpoints.folder.string());
     own.set_keep(setup_.checkpoints.keep);
+    own.mutable_start_from()->set_source(setup_.start_from.source.string());
+    own.mutable_start_from()->set_optimizer_state(setup_.start_from.optimizer_state);
     return request;
   }
 
@@ -156,7 +161,10 @@ private:
         is_enrolled_ = false;
         dismissal_ = outcome ? error{errc::cancelled, "the run has ended"} : outcome.failure();
         has_missed_run_ = outcome && !sender_.shards().is_described();
-        sender_.halt();
+        // Answers may be on their way: a loop that ends early has had them, and this one is to end there too.
+        if (!sender_.is_waiting()) {
+          sender_.halt();
+        }
         go_on();
         quit_if_done();
       });
@@ -178,15 +186,14 @@ private:
     sender_.turn_to(body.service(), body.trainer(), body.safe_steps());
     is_paused_ = false;
     meeting_ = body.meeting();
-    keeps_result_ = body.keeps_result() && body.trainer() < 2;
+    keeps_result_ = body.keeps_result();
     calm_from_ = body.calm_from();
     awaits_step_ = body.awaits_step() && body.trainer() == 0;
     if (body.restarts()) {
       restart_meets_ = body.meets_first() || body.step() == total_steps_;
       steps_ = body.step();
-      state_ = {{}, part.arrays};
-      state_.body.set_steps(steps_);
-      state_.body.set_shared(body.shared());
+      positions_ = restore_positions(part.arrays);
+      meetings_.keep(state_after(steps_, body.shared(), part.arrays));
       news_.body.clear_assignments();
       news_.arrays = part.arrays;
     }
@@ -194,6 +201,14 @@ private:
     body.mutable_service()->clear_catalog();
     *news_.body.add_assignments() = std::move(body);
     go_on();
+  }
+
+  [[nodiscard]] static message<proto::LoopState> state_after(std::int64_t steps, const std::string& shared,
+                                                             std::vector<array> arrays) {
+    message<proto::LoopState> state{{}, std::move(arrays)};
+    state.body.set_steps(steps);
+    state.body.set_shared(shared);
+    return state;
   }
 
   void answer(proto::StepTaken::Kind kind, const step_call& call) {
@@ -204,18 +219,21 @@ private:
 
   void restart(const step_call& call) {
     const auto pulled = [this, call](const message<proto::Exchanged>&) {
-      const auto give = [this, call] {
+      const auto give = [this](const step_call& waiting) {
         restart_meets_.reset();
-        answer(proto::StepTaken::RESTARTED, call);
+        answer(proto::StepTaken::RESTARTED, waiting);
       };
-      restart_meets_.value() ? meet({}, call, give) : give();
+      proto::Meet request;
+      request.set_steps(steps_);
+      restart_meets_.value() ? meet(request, std::nullopt, call, give) : give(call);
     };
     sender_.pull_weights({}, pulled, or_again(call, [this, call] { restart(call); }));
   }
 
   /// Whoever takes it counts as one more trainer, so that it never does the first one's work.
   void keep_own_result() {
-    message<proto::Assignment> last{{}, state_.arrays};
+    const message<proto::LoopState>& state = meetings_.state();
+    message<proto::Assignment> last{{}, state.arrays};
     last.arrays.push_back(array_copier{self_}.copy_of(setup_.weights));
     const proto::Service& service = sender_.shards().service().body;
     last.body.mutable_service()->set_slices(service.slices());
@@ -223,7 +241,7 @@ private:
     last.body.set_trainer(service.trainers());
     last.body.set_restarts(true);
     last.body.set_step(total_steps_);
-    last.body.set_shared(state_.body.shared());
+    last.body.set_shared(state.body.shared());
     keep_result(self_, director(), std::move(last));
   }
 
@@ -241,42 +259,57 @@ private:
   }
 
   /// Calls `done` when the meeting is over, unless the run has gone back meanwhile.
-  void meet(const proto::TakeStep& step, const step_call& call, const std::function<void()>& done) {
-    message<proto::Meet> request;
-    request.body.set_node(self_.node().id());
-    request.body.set_steps(step.has_push() ? step.push().number() : steps_);
-    *request.body.mutable_expected() = step.expected();
-    const std::uint64_t service = sender_.shards().service().body.generation().service();
-    const bool is_last = request.body.steps() == total_steps_;
-    if (is_last && keeps_result_) {
+  void meet(const proto::Meet& request, std::optional<message<proto::LoopState>> outline,
+            const step_call& call, const std::function<void(const step_call&)>& done) {
+    const bool is_last = request.steps() == total_steps_;
+    if (is_last && keeps_result_ && meetings_.state().body.steps() == total_steps_) {
       keep_own_result();
     }
-    call_async(self_, director(), std::move(request), no_time_limit)
-        .then(
-            self_,
-            [this, call, done, service, is_last] {
-              const auto has_gone_back = [this, service] {
-                return service != sender_.shards().service().body.generation().service();
-              };
-              // At the end another trainer's loop may have ended already, and the run with it.
-              if (is_last && !has_gone_back()) {
-                done();
-              } else {
-                when_ready(call,
-                           [this, call, done, has_gone_back] { has_gone_back() ? restart(call) : done(); });
-              }
-            },
-            [this, call](const error& cause) { call.fail(dismissal_.value_or(cause)); });
+    const auto has_gone_back = [this, before = service_id()] { return before != service_id(); };
+    const auto conclude = [=, this](const step_call& waiting, const result<message<proto::LoopState>>& sent) {
+      if (!sent) {
+        waiting.fail(dismissal_.value_or(sent.failure()));
+        return;
+      }
+      news_.arrays = sent.value().arrays.empty() ? news_.arrays : sent.value().arrays;
+      // At the end another trainer's loop may have ended already, and the run with it.
+      if (is_last && !has_gone_back()) {
+        done(waiting);
+      } else {
+        when_ready(waiting, [=, this] { has_gone_back() ? restart(waiting) : done(waiting); });
+      }
+    };
+    meetings_.attend(director(), request, setup_.plan.state_on_demand() ? std::move(outline) : std::nullopt,
+                     call, conclude);
+  }
+
+  [[nodiscard]] std::uint64_t service_id() const {
+    return sender_.shards().service().body.generation().service();
   }
 
   [[nodiscard]] bool is_current(const proto::TakeStep& step) const {
     return step.generation() == sender_.shards().generation();
   }
 
-  [[nodiscard]] static exchange request_in(message<proto::TakeStep> step) {
+  [[nodiscard]] bool has_own_optimizer() const { return setup_.plan.catalog().returns_sums(); }
+
+  [[nodiscard]] exchange request_in(message<proto::TakeStep> step) const {
+    std::vector<array> targets{step.arrays.end() - (has_own_optimizer() ? 1 : 0), step.arrays.end()};
     message<proto::Exchange> packed{{}, std::move(step.arrays)};
     packed.body.mutable_push()->Swap(step.body.mutable_push());
-    return exchange::from(std::move(packed));
+    exchange request = exchange::from(std::move(packed));
+    request.targets = std::move(targets);
+    return request;
+  }
+
+  /// The loop's first weights become the first trainer's.
+  void meet_before_first_step(const step_call& call) {
+    proto::Meet request;
+    request.set_lacks_state(true);
+    meet(request, state_after(0, {}, store_state({}, {}, {})), call, [this](const step_call& waiting) {
+      meetings_.keep({});
+      answer(proto::StepTaken::APPLIED, waiting);
+    });
   }
 
   void take_step(message<proto::TakeStep> step, const step_call& call) {
@@ -289,6 +322,14 @@ private:
     }
     if (step.body.has_push()) {
       when_ready(call, [this, step = std::move(step), call]() mutable { push(std::move(step), call); });
+      return;
+    }
+    if (step.body.has_state()) {
+      meetings_.take_state(step.arrays.at(0), call);
+      return;
+    }
+    if (step.body.lacks_state()) {
+      when_ready(call, [this, call] { meet_before_first_step(call); });
       return;
     }
     message<proto::Ready> notice;
@@ -306,6 +347,7 @@ private:
       return;
     }
     if (restart_meets_ || !is_current(step.body)) {
+      news_.body.set_discards(sender_.take_discard());
       restart_meets_ ? restart(call) : answer(proto::StepTaken::AGAIN, call);
       return;
     }
@@ -321,22 +363,29 @@ private:
       outline.arrays = {step.arrays.back()};
     }
     const step_sender::otherwise rest = or_again(call, [this, outline, call] { push(outline, call); });
-    if (only_closes) {
-      sender_.close(
-          request_in(std::move(step)),
-          [this, call](const message<proto::Exchanged>& votes) {
-            news_.body.set_shared(votes.body.shared());
-            answer(proto::StepTaken::SAFE, call);
-          },
-          rest);
+    const auto on_closed = [this, call](const message<proto::Exchanged>& closed) {
+      tell_of(closed.body);
+      answer(proto::StepTaken::SAFE, call);
+    };
+    const auto applied = [this, outline, call](const message<proto::Exchanged>& made) {
+      on_applied(outline, made.body, call);
+    };
+    if (has_own_optimizer()) {
+      only_closes ? sender_.fetch_sums(request_in(std::move(step)), on_closed, rest)
+                  : applied(sender_.last_sums());
+    } else if (only_closes) {
+      sender_.close(request_in(std::move(step)), on_closed, rest);
     } else {
-      sender_.apply(
-          request_in(std::move(step)),
-          [this, outline, call](const message<proto::Exchanged>& applied) {
-            on_applied(outline, applied.body, call);
-          },
-          rest);
+      sender_.apply(request_in(std::move(step)), applied, rest);
     }
+  }
+
+  void tell_of(const proto::Exchanged& record) {
+    *news_.body.mutable_outcome() = record.outcome();
+    news_.body.set_shared(record.shared());
+    *news_.body.mutable_positions() = record.positions();
+    *news_.body.mutable_omitted() = record.omitted();
+    *news_.body.mutable_non_finite() = record.non_finite();
   }
 
   void on_applied(const message<proto::TakeStep>& step, const proto::Exchanged& applied,
@@ -344,23 +393,37 @@ private:
     if (std::exchange(awaits_step_, false)) {
       send(self_, director(), message<proto::FirstStepApplied>{});
     }
-    if (step.body.ends_step() && !step.arrays.empty()) {
-      state_ = {{}, {step.arrays.front(), store_outcome(applied.outcome())}};
-      state_.body.set_steps(step.body.push().number());
-      state_.body.set_shared(applied.shared());
+    move_positions(positions_, applied.positions());
+    const bool ends_step = step.body.ends_step();
+    const std::int64_t steps = ends_step ? step.body.push().number() : steps_;
+    const auto state_with = [&](const array& user) {
+      return state_after(steps, applied.shared(), store_state(user, applied.outcome(), positions_));
+    };
+    if (ends_step && !step.arrays.empty()) {
+      meetings_.keep(state_with(step.arrays.front()));
     }
-    const auto give = [this, call, outcome = applied.outcome(), shared = applied.shared(),
-                       steps = step.body.ends_step() ? step.body.push().number() : steps_] {
+    const auto give = [this, applied, steps](const step_call& waiting) {
       if (restart_meets_) {
-        restart(call);
+        restart(waiting);
         return;
       }
+      if (setup_.plan.state_on_demand()) {  // It is large.
+        meetings_.keep({});
+      }
       steps_ = steps;
-      *news_.body.mutable_outcome() = outcome;
-      news_.body.set_shared(shared);
-      answer(proto::StepTaken::APPLIED, call);
+      tell_of(applied);
+      answer(proto::StepTaken::APPLIED, waiting);
     };
-    step.body.ends_step() && step.body.meets() ? meet(step.body, call, give) : when_ready(call, give);
+    if (ends_step && step.body.meets()) {
+      proto::Meet request;
+      request.set_steps(steps);
+      *request.mutable_expected() = step.body.expected();
+      meet(request, state_with({}), call, give);
+    } else if (dismissal_) {
+      give(call);
+    } else {
+      when_ready(call, [give, call] { give(call); });
+    }
   }
 
   void evaluate(message<proto::Tally> own, const deferred<proto::Tallied>& call) {
@@ -370,7 +433,7 @@ private:
       call.reply(std::move(none));
     };
     const shard_set& shards = sender_.shards();
-    if (!sender_.is_ready() || !news_.body.assignments().empty() || steps_ < calm_from_) {
+    if (dismissal_ || !sender_.is_ready() || !news_.body.assignments().empty() || steps_ < calm_from_) {
       give_up();
       return;
     }
@@ -387,8 +450,7 @@ private:
 
   void read_rows(const message<proto::ReadRows>& asked, const deferred<proto::RowsRead>& call) {
     if (has_missed_run_) {
-      call.fail(
-          {errc::invalid_state, "the run had finished when this process joined, so it has no rows here"});
+      call.fail({errc::cancelled, "the run has ended before this process joined, so it has no rows here"});
       return;
     }
     if (!sender_.shards().is_described()) {  // A newcomer before its first step.
@@ -418,7 +480,8 @@ private:
   bool is_paused_ = false;
 
   std::int64_t steps_ = 0;  // That the loop has been told of, or that it restarts from.
-  message<proto::LoopState> state_;
+  stream_positions positions_;
+  meeting_client meetings_{self_};
   message<proto::StepTaken> news_;     // What goes to the loop with the next answer.
   std::optional<bool> restart_meets_;  // Set while a restart is due: whether it ends in a meeting.
   std::int64_t meeting_ = 0;

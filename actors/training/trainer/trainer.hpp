@@ -17,7 +17,8 @@ using trainer_actor = actor<
     takes<proto::StartTraining, proto::StepTaken>,
     // Any number of early pushes, perhaps a closing one, and then one with no stage, with whole gradients.
     // That is answered when the weights are those after the step, and its meeting is over. Each but an early
-    // one is to be made again if the answer says so.
+    // one is to be made again if the answer says so. Under an own optimizer the closing one is answered with
+    // the sums, and the last only ends the step.
     takes<proto::TakeStep, proto::StepTaken>,
     // Between steps.
     takes<proto::ReadRows, proto::RowsRead>,
@@ -37,8 +38,10 @@ struct trainer_setup {
   std::string device;      ///< The option `shard_device`.
   std::string own_device;  ///< What that means on this node.
   checkpoint_options checkpoints;
+  warm_start start_from;
   /// Holds the initial values. The trainer and the shards write it while a call is unanswered.
   array weights;
+  std::uint64_t first_weights;  ///< Their checksum.
   /// The trainer fills it in before it answers StartTraining.
   std::shared_ptr<director_actor> director;
   bool is_late;  ///< As in proto::Enrol.

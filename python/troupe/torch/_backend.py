@@ -13,6 +13,7 @@ from torch._C import _distributed_c10d as c10d
 from .._error import Error
 from .._group import Group, Op, Parts
 from .._node import Node, join, open_nodes
+from ._monitored_barrier import MonitoredBarrier
 from ._tensors import usable
 from ._work import Epilogue, Operation, Waiter
 
@@ -91,6 +92,22 @@ def _check_equal(tensors: Sequence[Tensor], call: str) -> None:
         _lacks(f"{call} with parts of unequal size")
 
 
+def _reduction(
+    options: Any, tensor: Tensor, values: Tensor, ranks: int, then: Epilogue | None
+) -> tuple[Op, Epilogue | None]:
+    """Integers are averaged as NCCL does it: summed, and divided towards zero."""
+    op = _op(options, tensor)
+    if op != "average" or values.is_floating_point():
+        return op, then
+
+    def divide(given: object) -> None:
+        values.div_(ranks, rounding_mode="trunc")
+        if then:
+            then(given)
+
+    return "sum", divide
+
+
 # Before PyTorch 2.14, Python can only stand in for a whole process group.
 if TYPE_CHECKING or torch.__version__ >= (2, 14):
     _Base = c10d.Backend
@@ -99,43 +116,85 @@ else:
 
 
 class Backend(_Base):
-    def __init__(self, node: Node, group: Group) -> None:
+    def __init__(self, node: Node, group: Group, store: dist.Store | None = None) -> None:
         super().__init__(group.rank, group.size)
         self._group = group
-        # One for the collectives, and one for each direction of transfers, since those end in any order.
+        self._monitor = MonitoredBarrier(store or dist.HashStore(), group.rank, group.size)
+        self._calls = 0
+        # One for the collectives, and one for each direction and tag of transfers, since those end in any order.
         self._waiters: dict[object, Waiter] = collections.defaultdict(Waiter)
         node._adopt(self)
 
     def _operation(self, outputs: Sequence[Tensor], track: object = None) -> Operation:
-        return Operation(list(outputs), self._waiters[track].run_soon)
+        self._calls += track is None
+        return Operation(list(outputs), lambda task: self._waiters[track].run_soon(task))
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
+
+    def _set_sequence_number_for_group(self) -> None:
+        """All ranks count from 0."""
+
+    _get_sequence_number = getSequenceNumberForGroup = _get_sequence_number_for_group
+    setSequenceNumberForGroup = _set_sequence_number_for_group
 
     def getBackendName(self) -> str:
         return "troupe"
 
     def barrier(self, options: Any) -> Operation:
         self._waiters[None].catch_up()  # As on Gloo, earlier calls have written their outputs.
-        return self._operation([]).add(self._group.barrier(async_op=options.asyncOp))
+        try:
+            return self._operation([]).add(self._group.barrier(async_op=options.asyncOp))
+        except Error as cause:
+            if cause.code == "timed_out":
+                raise Error(f"the group's timeout has passed: {cause}", cause.code) from None
+            raise
 
-    def monitored_barrier(self, options: Any, wait_all_ranks: bool) -> NoReturn:
-        _lacks("monitored_barrier; at the group's timeout, any call names the ranks that have not made it")
+    def monitored_barrier(self, options: Any = None, wait_all_ranks: bool = False, **named: Any) -> None:
+        """Before PyTorch 2.14 it is given the timeout itself."""
+        given = named.get("timeout", options)
+        self._monitor.pass_within(getattr(given, "timeout", given), names_all=wait_all_ranks)
 
     def allreduce(self, tensors: list[Tensor], options: Any) -> Operation:
         operation = self._operation(tensors)
         for tensor in tensors:
+            if tensor.is_sparse:
+                self._allreduce_sparse(operation, tensor, options)
+                continue
             values, epilogue = _writable(tensor)
-            operation.add(
-                self._group.allreduce(values, _op(options, tensor), async_op=options.asyncOp), epilogue
-            )
+            op, epilogue = _reduction(options, tensor, values, self._group.size, epilogue)
+            operation.add(self._group.allreduce(values, op, async_op=options.asyncOp), epilogue)
         return operation
 
     allreduce_coalesced = allreduce_sparse = allreduce
 
+    def _allreduce_sparse(self, operation: Operation, tensor: Tensor, options: Any) -> None:
+        """Every rank gets all entries, and adds them in order of rank."""
+        if _op(options, tensor) != "sum":
+            _lacks("other reductions of sparse tensors than SUM")
+        own = tensor.detach().coalesce()
+        gathered: list[Tensor] = []
+
+        def add_up(parts: Parts) -> None:
+            indices = gathered[0].view(-1, own.sparse_dim()).t().to(own.device)
+            values = own.values().new_empty(indices.shape[1], *own.values().shape[1:])
+            _deal(torch.from_dlpack(parts.values), [values])
+            with torch.no_grad():
+                tensor.copy_(
+                    torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=True).coalesce()
+                )
+
+        operation.add(
+            self._group.allgatherv(_readable(own.indices().t()), async_op=options.asyncOp),
+            lambda parts: gathered.append(torch.from_dlpack(parts.values)),
+        )
+        operation.add(self._group.allgatherv(_readable(own.values()), async_op=options.asyncOp), add_up)
+
     def reduce(self, tensors: list[Tensor], options: Any) -> Operation:
         values, epilogue = _writable(tensors[0])
-        made = self._group.reduce(
-            values, options.rootRank, _op(options, tensors[0]), async_op=options.asyncOp
-        )
-        return self._operation(tensors).add(made, epilogue)
+        op, of_root = _reduction(options, tensors[0], values, self._group.size, epilogue)
+        made = self._group.reduce(values, options.rootRank, op, async_op=options.asyncOp)
+        return self._operation(tensors).add(made, of_root if options.rootRank == self._group.rank else None)
 
     def broadcast(self, tensors: list[Tensor], options: Any) -> Operation:
         values, epilogue = _writable(tensors[0])
@@ -148,8 +207,16 @@ class Backend(_Base):
 
     def allgather_coalesced(
         self, outputs: list[list[Tensor]], inputs: list[Tensor], options: Any
-    ) -> NoReturn:
-        _lacks("all_gather_coalesced")
+    ) -> Operation:
+        """`outputs` has a list like `inputs` for each rank."""
+        if len(outputs) != self._group.size or any(len(of_rank) != len(inputs) for of_rank in outputs):
+            raise Error("all_gather_coalesced needs, for each rank, an output for each input")
+        operation = self._operation([output for of_rank in outputs for output in of_rank])
+        for input, targets in zip(inputs, zip(*outputs, strict=True), strict=True):
+            operation.add(
+                self._group.allgatherv(_readable(input), async_op=options.asyncOp), _deal_parts(targets)
+            )
+        return operation
 
     def all_gather_single(self, output: Tensor, input: Tensor, options: Any) -> Operation:
         return self.all_gather_single_coalesced([output], [input], options)
@@ -196,9 +263,8 @@ class Backend(_Base):
         operation = self._operation(outputs)
         for output, input in zip(outputs, inputs, strict=True):
             values, epilogue = _writable(output)
-            made = self._group.reduce_scatter(
-                _readable(input), values, _op(options, output), async_op=options.asyncOp
-            )
+            op, epilogue = _reduction(options, output, values, self._group.size, epilogue)
+            made = self._group.reduce_scatter(_readable(input), values, op, async_op=options.asyncOp)
             operation.add(made, epilogue)
         return operation
 
@@ -220,22 +286,25 @@ class Backend(_Base):
         return torch.split(tensor, rows or [len(tensor) // parts] * parts)
 
     def send(self, tensors: list[Tensor], receiver: int, tag: int) -> Operation:
-        self._check_tag(tag)
-        made = self._group.send(_readable(tensors[0]), receiver, async_op=True)
-        return self._operation(tensors, ("to", receiver)).add(made)
+        made = self._group.send(_readable(tensors[0]), receiver, tag=tag, async_op=True)
+        return self._operation(tensors, ("to", receiver, tag)).add(made)
 
     def recv(self, tensors: list[Tensor], sender: int, tag: int) -> Operation:
-        self._check_tag(tag)
         values, epilogue = _writable(tensors[0])
-        made = self._group.receive(values, sender, async_op=True)
-        return self._operation(tensors, ("from", sender)).add(made, epilogue)
+        operation = self._operation(tensors, ("from", sender, tag))
+        operation.source = sender
+        return operation.add(self._group.receive(values, sender, tag=tag, async_op=True), epilogue)
 
-    def _check_tag(self, tag: int) -> None:
-        if tag != 0:
-            _lacks("tags; sends and receives between two ranks match in their order")
+    def recv_anysource(self, tensors: list[Tensor], tag: int) -> Operation:
+        values, epilogue = _writable(tensors[0])
+        operation = self._operation(tensors, ("from", None, tag))
 
-    def recv_anysource(self, tensors: list[Tensor], tag: int) -> NoReturn:
-        _lacks("recv from any source; give `src`")
+        def note_sender(sender: int) -> None:
+            operation.source = sender
+            if epilogue:
+                epilogue(None)
+
+        return operation.add(self._group.receive_any(values, tag=tag, async_op=True), note_sender)
 
     def close(self) -> None:
         self._group.close()
@@ -253,8 +322,11 @@ def _create(options: Any, _: object) -> Backend:
             f"init_process_group makes this rank {options.group_rank} of {options.group_size}, and its "
             f"launcher rank {node.rank} of {node.size}; start it with torchrun or `troupe run`"
         )
-    return Backend(node, Group(node, ranks, name=options.group_id, timeout=options.timeout.total_seconds()))
+    group = Group(node, ranks, name=options.group_id, timeout=options.timeout.total_seconds())
+    return Backend(node, group, options.store)
 
 
 def register() -> None:
-    dist.Backend.register_backend("troupe", _create, extended_api=True, devices=["cpu", "cuda"])
+    """PyTorch also calls this, through the package's entry point."""
+    if "TROUPE" not in dist.Backend._plugins:
+        dist.Backend.register_backend("troupe", _create, extended_api=True, devices=["cpu", "cuda"])

@@ -1,67 +1,125 @@
-"""A model's buffers through a step: every slice starts from the same, and what the first leaves counts."""
+"""What a forward pass may change: every slice starts from the step's values, and those of the first count."""
 
+import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._error import Error
+from ._module_state import set_buffer
+from ._packing import is_storable, pack, read_tensors, unpack, write_tensors
 from ._tensors import raw
+
+# Frozen parameters follow the rule if they are no larger in all. A copy of more would cost too much.
+FOLLOWED_BYTES = 32 << 20
+
+
+def _same(one: Any, other: Any) -> bool:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return (one.shape, one.dtype) == (other.shape, other.dtype) and torch.equal(raw(one), raw(other))
+    if isinstance(one, Mapping) and isinstance(other, Mapping):
+        return one.keys() == other.keys() and all(_same(value, other[key]) for key, value in one.items())
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_same, one, other))
+    return type(one) is type(other) and bool(torch.as_tensor(one == other).all())
 
 
 class Buffers:
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._kept: dict[str, Tensor] = {}
-        self._first: dict[str, Tensor] = {}  # The first values of those that have changed since.
-        for name, buffer in model.named_buffers():
-            if buffer.layout != torch.strided:
-                raise Error(
-                    f"the buffer '{name}' has the layout {buffer.layout}, and Troupe needs dense ones"
-                )
-            self._kept[name] = buffer.detach().clone()
+    """With them go modules' extra state, and small frozen parameters. Each has a key such as "3 running_mean":
+    the number of its module and its name there, or the kind and the name of another thing."""
 
-    def changes(self) -> dict[str, Tensor]:
-        """The buffers that differ from those that the step started with."""
-        current = dict(self._model.named_buffers())
-        for name in current.keys() | self._kept.keys():
-            now, kept = current.get(name), self._kept.get(name)
-            if now is None or kept is None or (now.shape, now.dtype) != (kept.shape, kept.dtype):
-                raise Error(
-                    f"the buffer '{name}' has come, gone, or changed its shape or type during the run"
-                )
-        return {
-            name: now for name, now in current.items() if not torch.equal(raw(now), raw(self._kept[name]))
+    def __init__(self, roots: Iterable[nn.Module], fixed: Mapping[str, Tensor], device: torch.device) -> None:
+        self._device = device
+        self._modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
+        self._with_extra = [
+            number
+            for number, module in enumerate(self._modules)
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        ]
+        is_small = sum(parameter.nbytes for parameter in fixed.values()) <= FOLLOWED_BYTES
+        self.followed = fixed if is_small else {}
+        self._kept: dict[str, Any] = {}
+        for root in roots:
+            for name, buffer in root.named_buffers():
+                if not is_storable(buffer):
+                    raise Error(
+                        f"the buffer '{name}' is {buffer.layout} of {buffer.dtype}, which Troupe cannot keep"
+                    )
+
+    def _current(self) -> dict[str, Any]:
+        current: dict[str, Any] = {
+            f"{number} {key}": buffer
+            for number, module in enumerate(self._modules)
+            for key, buffer in module._buffers.items()
+            if buffer is not None
+        }
+        current.update((f"frozen {name}", parameter) for name, parameter in self.followed.items())
+        current.update(
+            (f"extra {number}", self._modules[number].get_extra_state()) for number in self._with_extra
+        )
+        return current
+
+    def _changes(self) -> dict[str, Any]:
+        """None for one that has gone."""
+        current = self._current()
+        return dict.fromkeys(self._kept.keys() - current.keys()) | {
+            key: now
+            for key, now in current.items()
+            if key not in self._kept or not _same(now, self._kept[key])
         }
 
-    def take_changes(self) -> bytes:
-        """Undoes them, and gives them for `adopt`: a line of names, and then the values."""
-        changes = self.changes()
-        data = b"".join(raw(buffer).cpu().numpy().tobytes() for buffer in changes.values())
-        for name, buffer in changes.items():
-            buffer.detach().copy_(self._kept[name])
-        return f"{json.dumps(list(changes))}\n".encode() + data if changes else b""
+    def _set(self, key: str, value: Any) -> None:
+        kind, _, name = key.partition(" ")
+        if kind == "extra":
+            self._modules[int(name)].set_extra_state(copy.deepcopy(value))
+        elif kind == "frozen":
+            self.followed[name].data.copy_(value)
+        else:
+            set_buffer(self._modules[int(kind)], name, value)
 
-    def adopt(self, changes: bytes) -> None:
-        if changes:
-            names, _, data = changes.partition(b"\n")
-            values = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-            kept = {name: self._kept[name] for name in json.loads(names)}
-            parts = values.split([like.nbytes for like in kept.values()])
-            for (name, like), part in zip(kept.items(), parts, strict=True):
-                self._set(name, part.clone().view(like.dtype).view(like.shape))
+    def start_step(self) -> None:
+        """The loop may have changed any of them since the last."""
+        for key, now in self._changes().items():
+            self._kept[key] = now.detach().clone() if isinstance(now, Tensor) else copy.deepcopy(now)
+            if now is None and not key.startswith("extra"):
+                del self._kept[key]
 
-    def _set(self, name: str, values: Tensor) -> None:
-        if name not in self._first:
-            self._first[name] = self._kept[name].clone()
-        self._kept[name].copy_(values)
-        self._model.get_buffer(name).detach().copy_(values)
+    def undo(self, *, describe: bool) -> bytes:
+        """Takes back a slice's changes. With `describe` it gives them for `adopt`."""
+        changes = self._changes()
+        data = self._encode(changes) if describe and changes else b""
+        for key in changes:
+            self._set(key, self._kept.get(key))
+        return data
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """Only those that have ever changed, since masks and the like can be large."""
-        return {name: self._kept[name] for name in self._first}
+    def _encode(self, changes: Mapping[str, Any]) -> bytes:
+        tensors = {key: value for key, value in changes.items() if key[0] != "e" and value is not None}
+        if others := {key: value for key, value in changes.items() if key not in tensors}:
+            tensors["others"] = torch.frombuffer(bytearray(b"".join(pack(others))), dtype=torch.uint8)
+        # Another trainer may never have seen a buffer that has come.
+        transient = [
+            key
+            for key in changes.keys() - self._kept.keys()
+            if key[0].isdigit() and key.partition(" ")[2] in self._owner(key)._non_persistent_buffers_set
+        ]
+        on_card = [key for key, value in tensors.items() if value.is_cuda and key not in self._kept]
+        return b"".join(write_tensors(tensors, {"new": json.dumps([transient, on_card])}))
 
-    def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        for name, values in {**self._first, **state}.items():
-            self._set(name, values)
+    def _owner(self, key: str) -> nn.Module:
+        return self._modules[int(key.partition(" ")[0])]
+
+    def adopt(self, data: bytes) -> None:
+        if not data:
+            return
+        changes: dict[str, Any]
+        changes, metadata = read_tensors(data)
+        if "others" in changes:
+            changes |= unpack(changes.pop("others").numpy(), self._device)
+        transient, on_card = json.loads(metadata["new"])
+        for key in transient:
+            self._owner(key)._non_persistent_buffers_set.add(key.partition(" ")[2])
+        for key, value in changes.items():
+            self._set(key, value.to(self._device) if key in on_card else value)

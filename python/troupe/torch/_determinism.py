@@ -5,12 +5,10 @@ import importlib
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.utils.deterministic
-
-Result = TypeVar("Result")
 
 _NO_ALGORITHM = re.compile(r"(\S.*?) does not have a deterministic implementation")
 
@@ -57,6 +55,9 @@ class Determinism:
         _users.add(self)
         enter = _settings.enter_context
         enter(_setting(torch.backends.cudnn, "benchmark", False))  # It picks by the clock.
+        # Only the strict mode keeps a forward pass off cuDNN's attention, whose backward pass varies.
+        _settings.callback(torch.backends.cuda.enable_cudnn_sdp, torch.backends.cuda.cudnn_sdp_enabled())
+        torch.backends.cuda.enable_cudnn_sdp(False)
         if not torch.are_deterministic_algorithms_enabled():
             # That would cost a pass over every new tensor.
             enter(_setting(torch.utils.deterministic, "fill_uninitialized_memory", False))
@@ -69,20 +70,23 @@ class Determinism:
         if not _users:
             _settings.close()
 
-    def run(self, work: Callable[[], Result], again: Callable[[], Result]) -> Result:
-        """Calls `again` if `work` was cut short by an operation that has no deterministic algorithm."""
+    def attempt(self, work: Callable[[], object]) -> bool:
+        """False if `work` was cut short by an operation that has no deterministic algorithm. The next
+        attempt will not be."""
         if not self._strict:
-            return work()
+            work()
+            return True
         try:
             with _algorithms(warn_only=False):
-                return work()
+                work()
+                return True
         except RuntimeError as failure:
             if not (found := _NO_ALGORITHM.search(str(failure))):
                 raise
         self._strict = False
         warnings.warn(
             f"PyTorch has no deterministic algorithm for {found[1]}, so the weights may differ from run to "
-            "run; replace that operation, or give the Trainer deterministic=False",
+            "run; replace that operation, or give the run deterministic=False",
             stacklevel=1,
         )
-        return again()
+        return False

@@ -12,6 +12,7 @@ from .. import _native
 from .._slices import Slice, Step
 from .._training import Training
 from ._generators import seed_generators
+from ._notes import Notes
 
 Collate = Callable[[list[Any]], Any]
 
@@ -31,7 +32,7 @@ class Batches(Dataset[Any]):
 
 
 class _Keys:
-    """The keys of a trainer's slices, from a step on."""
+    """The keys of a trainer's slices, from a step to the end of its epoch."""
 
     def __init__(self, run: Training) -> None:
         self._run = run
@@ -40,7 +41,8 @@ class _Keys:
 
     def __iter__(self) -> Iterator[tuple[int, list[int]]]:
         self.given.clear()
-        for step in range(self.first_step, self._run.progress.total_steps):
+        per_epoch = self._run.progress.steps_per_epoch
+        for step in range(self.first_step, (self.first_step // per_epoch + 1) * per_epoch):
             for plan in self._run.upcoming(step):
                 self.given.append((plan.seed, plan.samples))
                 yield self.given[-1]
@@ -55,6 +57,8 @@ def _outlive_stop_signals(trainer: int, _worker: int) -> None:
 
 
 class Feed:
+    """Like a DataLoader's, its workers start anew in each epoch, and so see what the loop has done to the dataset."""
+
     def __init__(self, run: Training, batches: Batches, workers: int) -> None:
         self._batches = batches
         self._keys = _Keys(run)
@@ -68,16 +72,15 @@ class Feed:
                 sampler=self._keys,
                 num_workers=workers,
                 collate_fn=_as_it_is,
-                persistent_workers=True,
                 worker_init_fn=functools.partial(_outlive_stop_signals, os.getpid()),
             )
         )
 
-    def batch_of(self, step: Step, part: Slice) -> Any:
+    def batch_of(self, step: Step, part: Slice, _notes: Notes) -> Any:
         key = (part.seed, part.samples)
         if self._loader is None:
             return self._batches[key]
-        if not self._keys.given or self._keys.given[0] != key:  # The run has gone back, or shares out anew.
+        if not self._keys.given or self._keys.given[0] != key:  # A new epoch, or other slices.
             self._keys.first_step = step.index
             self._ahead = iter(self._loader)
         while True:

@@ -1,9 +1,10 @@
-"""The global random generators. The trainer borrows them for each slice, and gives them back as they were."""
+"""The global random generators. A run borrows them for each slice, and gives them back as they were."""
 
 import contextlib
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,18 +25,35 @@ def seed_generators(seed: int, device: torch.device = _HOST) -> None:
         generator.manual_seed(seed)
 
 
-def evaluation_seed(run_seed: int, first_sample: int) -> int:
-    return int.from_bytes(hashlib.blake2b(f"{run_seed} {first_sample}".encode(), digest_size=8).digest())
+def seed_for(*parts: object) -> int:
+    return int.from_bytes(hashlib.blake2b(" ".join(map(str, parts)).encode(), digest_size=8).digest())
+
+
+class Generators:
+    """Their part in a run's state."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._of_torch = _of_torch(device)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": [generator.get_state() for generator in self._of_torch],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        for generator, values in zip(self._of_torch, state["torch"], strict=False):  # The device may be new.
+            generator.set_state(values)
 
 
 @contextlib.contextmanager
 def generators_kept(device: torch.device) -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
-    states = [(generator, generator.get_state()) for generator in _of_torch(device)]
+    generators = Generators(device)
+    before = generators.state_dict()
     try:
         yield
     finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        for generator, state in states:
-            generator.set_state(state)
+        generators.load_state_dict(before)

@@ -1,41 +1,59 @@
-"""From a slice's mean loss to the sum of its gradients, in the slice's memory."""
+"""From a slice's mean loss to the sum of its gradients in the slice's memory, and from the step's sums to `grad`."""
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._arrays import Array
 from .._error import Error
-from .._slices import Slice
+from .._slices import Slice, Step
 
 # From this many elements on, a gradient moves as soon as it is ready. It is then still in the cache, and the
 # next one gets its memory, where new memory would cost a fault for every page.
 _LARGE = 1 << 16
 
 
-def _has_inner_passes(loss: Tensor) -> bool:
-    """Whether reentrant checkpointing runs backward passes of its own, so a gradient may come twice."""
+def _nodes(loss: Tensor) -> Iterator[Any]:
     seen, nodes = set(), [loss.grad_fn]
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
-            if "Checkpoint" in node.name():
-                return True
+            yield node
             seen.add(node)
             nodes.extend(source for source, _ in node.next_functions)
-    return False
+
+
+def _has_inner_passes(loss: Tensor) -> bool:
+    """Whether reentrant checkpointing runs backward passes of its own, so a gradient may come twice."""
+    return any("Checkpoint" in node.name() for node in _nodes(loss))
+
+
+def has_float16(loss: Tensor) -> bool:
+    return any(given.dtype == torch.float16 for node in _nodes(loss) for given in node._input_metadata)
+
+
+def _laid_out_like(parameter: Tensor, memory: Array) -> Tensor:
+    """Fused optimizers need a gradient in its parameter's order, such as channels last."""
+    values = torch.from_dlpack(memory)
+    if parameter.is_contiguous():
+        return values
+    return values.view(-1).as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
 
 
 def differentiate(
-    mean: Tensor, weight: float, parameters: Mapping[str, Tensor], part: Slice, sent: set[str]
+    mean: Tensor, factor: float, parameters: Mapping[str, Tensor], part: Slice, sent: set[str] | None
 ) -> None:
-    """`sent` has the gradients that have left for their shards, also in an earlier attempt at this slice."""
+    """Writes the gradients times `factor`. `sent` has those that have left for their shards, also in an earlier
+    attempt at this slice. If it is None, none leaves before the slice is reported."""
     part.skip_zeroing()
-    targets = {name: torch.from_dlpack(part.gradient(name)) for name in parameters}
-    final = frozenset(sent)
+    targets = {name: _laid_out_like(parameter, part.gradient(name)) for name, parameter in parameters.items()}
+    leaves_early = sent is not None and part.leaves_early and not _has_inner_passes(mean)
+    gone = set() if sent is None else sent
+    final = frozenset(gone)
     unwritten = parameters.keys() - final
-    leaves_early = part.leaves_early and not _has_inner_passes(mean)
 
     def move(name: str, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
@@ -45,16 +63,16 @@ def differentiate(
             raise Error(f"the gradient of '{name}' is sparse; make it dense, or use a troupe.Table")
         if name in unwritten:
             unwritten.remove(name)
-            torch.mul(gradient, weight, out=targets[name])
-        elif name in sent:
+            torch.mul(gradient.float(), factor, out=targets[name])
+        elif name in gone:
             raise Error(f"'{name}' has got a second gradient after the first had left for its shard")
         else:  # Reentrant checkpointing runs several passes.
-            targets[name].add_(gradient, alpha=weight)
+            targets[name].add_(gradient, alpha=factor)
         if leaves_early:
-            sent.add(name)
+            gone.add(name)
             part.done(name)
 
-    if weight > 0:  # A mean of nothing is NaN.
+    if factor > 0:  # A mean of nothing is NaN.
         if not mean.requires_grad:
             raise Error("the loss has no gradient; it is detached, or all its parameters are frozen")
         with contextlib.ExitStack() as hooks:
@@ -64,8 +82,22 @@ def differentiate(
                         parameter.register_post_accumulate_grad_hook(functools.partial(move, name))
                     )
             mean.backward()
-    for name, parameter in parameters.items():
-        move(name, parameter)
+    with torch.no_grad():
+        for name, parameter in parameters.items():
+            move(name, parameter)
     for name in unwritten:
         targets[name].zero_()
         part.omit(name)
+
+
+def is_finite(values: Tensor) -> bool:
+    """The sum is the fastest pass, and rarely overflows."""
+    return bool(values.sum().isfinite() or values.isfinite().all())
+
+
+def hand_over_sums(step: Step, parameters: Mapping[str, Tensor], omitted: list[int]) -> None:
+    """Each `grad` becomes a view of the sums, or None if no slice has had one."""
+    without = set(omitted)
+    for number, (name, parameter) in enumerate(parameters.items()):
+        if number not in without:
+            parameter.grad = _laid_out_like(parameter, step.sum(name)).to(parameter.dtype)

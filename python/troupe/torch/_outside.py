@@ -1,26 +1,13 @@
 """Names for the parameters that an optimizer has and its model lacks, such as learned weights of a loss."""
 
 import hashlib
-import json
-import os
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Container, Iterable, Mapping, Set
 
 import torch
 from torch import Tensor, nn
 
 from .._error import Error
-from ._tensors import raw
-
-
-def _stored_names(folder: str | os.PathLike[str]) -> set[str]:
-    """Of the parameters in the newest checkpoint that can be read. The run itself reports the others."""
-    for manifest in sorted(Path(folder).glob("step-*[0-9]/manifest.json"), reverse=True) if folder else ():
-        try:
-            return {entry["name"] for entry in json.loads(manifest.read_bytes())["parameters"]}
-        except (OSError, ValueError, LookupError, TypeError, RecursionError):
-            continue
-    return set()
+from ._tensors import host_bytes
 
 
 class OutsideParameters:
@@ -30,11 +17,11 @@ class OutsideParameters:
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, folder: str | os.PathLike[str]
+        self, inside: Container[Tensor], optimizers: Iterable[torch.optim.Optimizer], stored_names: Set[str]
     ) -> None:
-        inside = set(model.parameters())
         listed = [
             entry
+            for optimizer in optimizers
             for group in optimizer.param_groups
             for entry in zip(
                 group["params"], group.get("param_names") or [""] * len(group["params"]), strict=True
@@ -52,12 +39,12 @@ class OutsideParameters:
         }
         positions = {parameter: self.names[parameter] for parameter in given}
         has_names = all(given.values()) and len(set(given.values())) == len(given) > 0
-        by_name = has_names and _stored_names(folder).isdisjoint(positions.values())
+        by_name = has_names and stored_names.isdisjoint(positions.values())
         if by_name:
             self.names |= {parameter: f"optimizer/{name}" for parameter, name in given.items()}
         # Without a name, a parameter is known by its first values.
         self._marks = {
-            position: given[parameter] or hashlib.sha256(raw(parameter).cpu().numpy().data).hexdigest()[:16]
+            position: given[parameter] or hashlib.sha256(host_bytes(parameter).data).hexdigest()[:16]
             for parameter, position in positions.items()
             if not by_name and not nn.parameter.is_lazy(parameter)
         }

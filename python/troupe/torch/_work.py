@@ -5,6 +5,7 @@ import queue
 import threading
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,8 @@ import torch.distributed as dist
 from .._group import Parts, Work
 from ._cards import callers_card, cards_of, ordered
 
-Epilogue = Callable[[Parts | None], object]
+Epilogue = Callable[[Any], object]
+"""It gets what the call gives."""
 
 
 class Operation(dist.Work):
@@ -26,6 +28,8 @@ class Operation(dist.Work):
         self._outputs = outputs
         self._run_soon = run_soon
         self._calls: list[tuple[Work, Epilogue | None]] = []
+        self.source = -1
+        """Of a receive."""
         self._lock = threading.Lock()
         self._future: torch.futures.Future[list[torch.Tensor]] | None = None
 
@@ -61,6 +65,11 @@ class Operation(dist.Work):
             return False
         self._finish()
         return True
+
+    def _source_rank(self) -> int:
+        return self.source
+
+    source_rank = sourceRank = _source_rank
 
     def result(self) -> list[torch.Tensor]:
         return self._outputs

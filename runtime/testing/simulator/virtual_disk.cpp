@@ -39,7 +39,9 @@ file_store::file& virtual_disk::open(const fs::path& file) {
 
 bool virtual_disk::exists(const fs::path& file) {
   before_access_();
-  return !store_.files_at(file).empty();
+  const std::vector<fs::path> found = store_.files_at(file);
+  return file.filename() == "." ? !found.empty() && found.front() != file.parent_path().lexically_normal()
+                                : !found.empty();
 }
 
 std::int64_t virtual_disk::size(const fs::path& file) {

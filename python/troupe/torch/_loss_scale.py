@@ -1,0 +1,31 @@
+"""The loss scale of float16 in a loop that has no GradScaler.
+
+Each slice has its own, which travels with it. A slice whose gradients overflow is computed again with a lower
+one, so no step is skipped.
+"""
+
+from torch import Tensor
+
+from ._gradients import has_float16
+from ._notes import Notes
+
+_FIRST = 2.0**16
+_MOST = 2.0**40
+_STEPS_TO_GROW = 2000
+
+
+def scale_for(mean: Tensor, notes: Notes, *, may_look: bool) -> float | None:
+    """Looking for float16 takes a walk through the graph."""
+    if "scale" not in notes and may_look and has_float16(mean):
+        notes["scale"] = (_FIRST, 0)
+    return notes["scale"][0] if "scale" in notes else None
+
+
+def update_scale(notes: Notes, *, is_finite: bool) -> bool:
+    """Returns whether the slice is worth computing again."""
+    scale, steps = notes["scale"]
+    if not is_finite:
+        notes["scale"] = (max(scale / 4, 1.0), 0)
+        return scale > 1
+    notes["scale"] = (min(scale * 2, _MOST), 0) if steps + 1 == _STEPS_TO_GROW else (scale, steps + 1)
+    return False

@@ -1,0 +1,121 @@
+"""The parameters of a run's modules and optimizers: their names, and which of them are trained."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._error import Error
+from ._outside import OutsideParameters
+from ._stored_run import COMPILED, StoredRun, plain_name
+from ._tensors import host_bytes
+
+_TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
+
+_DIGEST = "first frozen parameters and buffers (seed the model)"
+_DIGEST_OF_0_1 = "frozen parameters and buffers (seed the model)"  # Its checkpoints lack their values.
+
+
+class Parameters:
+    def __init__(
+        self,
+        modules: Mapping[str, nn.Module],
+        optimizers: Sequence[Optimizer],
+        stored: StoredRun,
+        *,
+        is_sharded: bool,
+    ) -> None:
+        """`modules` are by the prefix of their names, which is empty for the model."""
+        self._model = modules[""]
+        if isinstance(self._model, nn.parallel.DistributedDataParallel):
+            raise Error("the model is a DistributedDataParallel; give the run its `module`")
+        self.names: dict[Tensor, str] = {}
+        for prefix, module in modules.items():
+            for name, parameter in module.named_parameters():
+                self.names.setdefault(parameter, prefix + plain_name(name))
+        self._outside = OutsideParameters(self.names, optimizers, set(stored.names))
+        self.names |= self._outside.names
+
+        own = dict.fromkeys(self._model.parameters())
+        optimized = dict.fromkeys(
+            parameter for one in optimizers for group in one.param_groups for parameter in group["params"]
+        )
+        self.trained: dict[str, Tensor] = {
+            stored.names.get(self.names[parameter], self.names[parameter]): parameter
+            for parameter in (optimized if is_sharded else own | optimized)
+            if parameter.requires_grad
+        }
+        """By the names that the shards know."""
+        if not any(one.requires_grad and (one in optimized or not optimizers) for one in own):
+            raise Error("the optimizer has no parameter of this model that requires a gradient")
+        trained = set(self.trained.values())
+        self.sharded = {parameter: name for name, parameter in self.trained.items() if is_sharded}
+        """Those whose values the shards keep."""
+        self.fixed = {name: parameter for parameter, name in self.names.items() if parameter not in trained}
+        self._frozen = [one for one in (optimized if is_sharded else own | optimized) if one not in trained]
+        self.device = next(iter(self.trained.values())).device
+        for parameter, name in self.names.items():
+            self._check(name, parameter, is_trained=parameter in trained)
+
+    def _check(self, name: str, parameter: Tensor, *, is_trained: bool) -> None:
+        if nn.parameter.is_lazy(parameter):
+            raise Error(f"the parameter '{name}' is lazy; call the model once before the run")
+        if is_trained and (parameter.dtype not in _TRAINABLE or parameter.device != self.device):
+            raise Error(
+                f"the parameter '{name}' is {parameter.dtype} on {parameter.device}, and Troupe trains "
+                "float32, float16 and bfloat16 on one device"
+            )
+
+    def check_still_frozen(self) -> None:
+        for parameter in self._frozen:
+            if parameter.requires_grad:
+                raise Error(
+                    f"the parameter '{self.names[parameter]}' was frozen at the start, so the run has no room "
+                    "for its gradient; freeze it only once the run is made"
+                )
+
+    def forget_gradients(self) -> None:
+        for parameter in self.names:
+            parameter.grad = None
+
+    def digest_setting(self, stored: StoredRun) -> dict[str, str]:
+        """Of the values that the shards do not hold, and that all trainers must therefore start with."""
+        if _DIGEST in stored.settings:  # The checkpoint has them.
+            return {_DIGEST: stored.settings[_DIGEST]}
+        is_old = _DIGEST_OF_0_1 in stored.settings
+        was_compiled = any(name != plain for plain, name in stored.names.items())
+        inside = {plain_name(name): name for name, _ in self._model.named_parameters()}
+        digest = hashlib.sha256()
+        for name, values in (
+            *((inside.get(name, name), values) for name, values in self.fixed.items()),
+            *self._model.named_buffers(),
+        ):
+            if not was_compiled:
+                digest.update(plain_name(name).encode())
+            elif COMPILED in name or values in self._outside.names or COMPILED in "".join(inside.values()):
+                digest.update(name.encode())
+            else:
+                digest.update((COMPILED + name).encode())
+            digest.update(host_bytes(values).data)
+        return {_DIGEST_OF_0_1 if is_old else _DIGEST: digest.hexdigest()[:16]}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "order": self._outside.state_dict(),
+            "outside": {
+                name: parameter
+                for parameter, name in self._outside.names.items()
+                if parameter not in self.sharded
+            },
+            "requires_grad": {name: parameter.requires_grad for parameter, name in self.names.items()},
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._outside.load_state_dict(state["order"])
+        for parameter, name in self.names.items():
+            parameter.requires_grad = state["requires_grad"].get(name, parameter.requires_grad)
+            if name in state["outside"]:
+                parameter.detach().copy_(state["outside"][name])

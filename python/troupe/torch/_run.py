@@ -1,0 +1,331 @@
+"""A training run around a PyTorch user's own loop."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self, SupportsFloat
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.data import default_collate
+
+from .. import _native, _slices
+from .._arrays import as_sums
+from .._error import Error
+from .._node import Node
+from .._options import Checkpoints, NonFinite
+from .._training import Progress, SavedCheckpoint, Training
+from ._buffers import Buffers
+from ._cards import finish_kernels
+from ._determinism import Determinism
+from ._feed import Batches, Collate, Feed
+from ._generators import generators_kept, seed_for, seed_generators
+from ._notes import Notes
+from ._optimizers import Rules
+from ._parameters import Parameters
+from ._renormed import RenormedRows
+from ._sharded import ShardedWeights
+from ._state import State, name_objects
+from ._step import Step
+from ._stored_run import StoredRun
+from ._streams import Streams, is_stream
+from ._tensors import usable
+from ._warm_start import warm_start
+
+# In bytes. PyTorch takes a tensor that starts its storage to be aligned as its allocators align, and compiled
+# kernels and cuBLAS rely on that.
+_ALIGNMENT = 256
+
+Metrics = Callable[[Any], Iterable[SupportsFloat]]
+
+
+class Run:
+    """Gives your own loop the whole batch's gradient, on every member of the job.
+
+        run = troupe.torch.Run(node, model, dataset, batch=128, slices=8, state=[optimizer])
+        for step in run:
+            for batch in step:
+                step.backward(loss(batch))
+            optimizer.step()
+
+    The weights end with the same bits on any number of processes, whichever are lost on the way.
+    """
+
+    def __init__(
+        self,
+        node: Node,
+        model: nn.Module,
+        dataset: Any,
+        *,
+        batch: int,
+        epochs: int = 1,
+        steps: int = 0,
+        slices: int = 0,
+        state: Sequence[object] = (),
+        seed: int = 0,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        num_workers: int = 0,
+        collate_fn: Collate | None = None,
+        non_finite: NonFinite = "error",
+        checkpoints: Checkpoints | None = None,
+        checkpoint_every: int = 0,
+        start_from: str | os.PathLike[str] | None = None,
+        with_optimizer_state: bool = False,
+        min_trainers: int = 0,
+        deterministic: bool = True,
+    ) -> None:
+        """Returns when all members have come.
+
+        `dataset` has indices and a length, or is a stream: an IterableDataset, or a function that makes one from a
+        slice's number and the number of slices. `batch` counts the samples of a step on all members. `state` has
+        all that the loop changes besides the model, such as the optimizer and the scheduler.
+        """
+        kept = _checked(checkpoints, start_from)
+        if not isinstance(state, list | tuple):
+            raise Error(f"'state' must be a list of objects, not a {type(state).__name__}")
+        self._is_stream = is_stream(dataset)
+        if self._is_stream and steps <= 0:
+            raise Error("a stream has no length, so give the run its number of 'steps'")
+        if num_workers < 0:
+            raise Error("'num_workers' cannot be negative")
+        if num_workers and self._is_stream:
+            warnings.warn(
+                "a stream is read in the trainer's own process, whatever 'num_workers' is", stacklevel=2
+            )
+        self._model = model
+        self._batch = batch
+        self._seed = seed
+        self._samples = 0 if self._is_stream else len(dataset)
+        self._collate = collate_fn or default_collate
+        self._non_finite = non_finite
+        self._objects = name_objects(one for one in state if one is not model and one is not None)
+        optimizers = [one for one in self._objects.values() if isinstance(one, Optimizer)]
+        self._modules = {"": model} | {
+            f"{name}.": one for name, one in self._objects.items() if isinstance(one, nn.Module)
+        }
+
+        stored = StoredRun(kept.folder)
+        self.unmatched: list[str] = []
+        """What `start_from` has left out or lacks, a sentence each."""
+        if start_from and not stored.exists:
+            self.unmatched = warm_start(node, start_from, model, optimizers if with_optimizer_state else [])
+        self._rules = self._rules_for_shards(stored)
+        is_sharded = self._rules is not None
+        self._parameters = Parameters(self._modules, optimizers, stored, is_sharded=is_sharded)
+        device = self._parameters.device
+        self._buffers = Buffers(list(self._modules.values()), self._parameters.fixed, device)
+        self._renormed = RenormedRows(self._modules.values())
+        self._guarded = {
+            name: one for one, name in self._parameters.names.items() if name not in self._buffers.followed
+        }
+        self._scalers = self._users_scalers(state)
+        for (
+            scaler
+        ) in self._scalers:  # It starts at its first use, which a trainer with no slices never makes.
+            scaler.scale(torch.zeros((), device=device))
+        self._state = State(model, self._objects, self._parameters, stored)
+        self._determinism = Determinism(deterministic)
+
+        self._training = Training(
+            node,
+            {name: usable(parameter).float() for name, parameter in self._parameters.trained.items()},
+            samples=self._samples,
+            batch=batch,
+            epochs=epochs,
+            steps=steps,
+            slices=slices,
+            seed=seed,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            non_finite="ignore" if self._scalers else non_finite,
+            shard_device=device.type,
+            arrays_on=str(device) if device.type == "cuda" else "",
+            alignment=_ALIGNMENT,
+            checkpoint_every=checkpoint_every,
+            save_state=self._state.save,
+            load_state=self._state.load,
+            min_trainers=min_trainers,
+            **self._optimizer_options(kept, stored),
+        )
+        self._sharded = ShardedWeights(self._parameters.trained, self._training) if is_sharded else None
+        progress = self._training.progress
+        self._length = progress.total_steps - progress.steps
+        self._source: Feed | Streams | None = (
+            Streams(dataset, self._collate, batch, progress.slices, seed)
+            if self._is_stream
+            else Feed(self._training, Batches(dataset, self._collate), num_workers)
+        )
+        self._step: Step | None = None
+        self._has_started = False
+        self._has_left = False
+        for sentence in self.unmatched if self.trainer == 0 else ():
+            warnings.warn(f"starting from {start_from}: {sentence}", stacklevel=2)
+        node._adopt(self)
+
+    def _users_scalers(self, state: Sequence[object]) -> list[torch.amp.GradScaler]:
+        return [one for one in state if isinstance(one, torch.amp.GradScaler) and one.is_enabled()]
+
+    def _rules_for_shards(self, stored: StoredRun) -> Rules | None:
+        """None if the loop steps its optimizer itself."""
+        return None
+
+    def _optimizer_options(self, kept: Checkpoints, stored: StoredRun) -> dict[str, Any]:
+        return {"own_optimizer": True, "checkpoints": kept}
+
+    def __len__(self) -> int:
+        """The steps that were left at the start, for a progress bar."""
+        return self._length
+
+    def __iter__(self) -> Iterator[Step]:
+        """Leaving the loop early ends the run for all."""
+        with self._running(), register_optimizer_step_pre_hook(self._check_is_state):
+            while step := self._next():
+                yield step
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        if self._has_started:
+            raise Error("a run goes through its steps only once", "invalid_state")
+        self._has_started = True
+        try:
+            self._determinism.turn_on()
+            _keep_freed_memory(keeps=True)
+            yield
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            _keep_freed_memory(keeps=False)
+            self._end_loop()
+
+    def _next(self) -> Step | None:
+        if self._step and not self._step._has_ended:
+            raise Error(
+                f"step {self._step.index}: the loop has not gone through all its batches", "invalid_state"
+            )
+        finish_kernels(self._parameters.device)  # Others are about to read or write the run's memory.
+        native = self._training.next()
+        self._step = native and Step(self, native)
+        return self._step
+
+    def _check_is_state(self, optimizer: Optimizer, *_: object) -> None:
+        """A newcomer or a checkpoint would lack its state, and nothing else would show that."""
+        objects = self._objects.values()
+        if optimizer not in self._state.optimizers:
+            is_wrapped = any(getattr(one, "param_groups", None) is optimizer.param_groups for one in objects)
+            listed = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            if not is_wrapped and not set(self._parameters.trained.values()).isdisjoint(listed):
+                raise Error(f"the {type(optimizer).__name__} is not in the run's 'state'; add it there")
+        elif hasattr(optimizer.step, "_wrapped_by_lr_sched") and not any(
+            getattr(getattr(one, "scheduler", one), "optimizer", None) is optimizer for one in objects
+        ):
+            raise Error("the optimizer's scheduler is not in the run's 'state'; add it there")
+
+    def _samples_in(self, step: int) -> int:
+        if self._is_stream:
+            return self._batch
+        return min(self._batch, self._samples - step % self._training.progress.steps_per_epoch * self._batch)
+
+    def _batch_of(self, step: _slices.Step, part: _slices.Slice, notes: Notes) -> Any:
+        if self._source is None:
+            raise Error("the run is over", "invalid_state")
+        return self._source.batch_of(step, part, notes)
+
+    def evaluate(self, dataset: Any, metrics: Metrics, *, batch: int) -> list[float]:
+        """The sums of `metrics` over a dataset's collated batches, in eval mode and without gradients.
+
+        The trainers share the work, so all call it at the same point of the loop, or after it. If the loop
+        was left early, each does all the work.
+        """
+        if is_stream(dataset):
+            raise Error("an evaluation needs a dataset with indices and a length")
+        if self._step and self._step._has_begun and not self._step._has_ended and not self._has_left:
+            raise Error("evaluate before or after a step's batches, not among them", "invalid_state")
+        batches = Batches(dataset, self._collate)
+        device = self._parameters.device
+
+        def measure(part: range) -> list[float]:
+            seed = seed_for(self._seed, part.start)
+            collated = batches[seed, list(part)]
+            seed_generators(seed, device)
+            # Whatever the forward pass writes would depend on this trainer's share.
+            with self._renormed.taken_back({}):
+                sums = as_sums(metrics(collated))
+            self._buffers.undo(describe=False)
+            return sums
+
+        modes = {module: module.training for root in self._modules.values() for module in root.modules()}
+        self._buffers.start_step()
+        for root in self._modules.values():
+            root.eval()
+        try:
+            with torch.no_grad(), generators_kept(device):
+                if not self._has_left:
+                    return self._training.evaluate(len(dataset), measure, batch=batch)
+                samples = range(len(dataset))
+                sums = [measure(samples[first : first + batch]) for first in samples[::batch]]
+                return [sum(column) for column in zip(*sums, strict=True)]
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+
+    @property
+    def progress(self) -> Progress:
+        """It counts the steps before the one that the loop is in."""
+        return self._training.progress
+
+    @property
+    def trainer(self) -> int:
+        """This one's number, from 0. It changes when members come or go, so let number 0 log, not rank 0."""
+        return self._training.trainer
+
+    @property
+    def trainers(self) -> int:
+        return self._training.trainers
+
+    @property
+    def checkpoints(self) -> list[SavedCheckpoint]:
+        """On the first trainer, the saves that have just ended."""
+        return self._training.checkpoints
+
+    def _end_loop(self) -> None:
+        self._source = None  # Its workers end.
+        self._determinism.restore()
+        self._parameters.forget_gradients()
+        if self._sharded:
+            self._sharded.detach()
+
+    def close(self) -> None:
+        """Ends the run. The model keeps the weights that it has reached."""
+        self._has_left = True
+        self._training.close()
+        self._end_loop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _keep_freed_memory(*, keeps: bool) -> None:
+    if not any(name.startswith("MALLOC_") or name == "GLIBC_TUNABLES" for name in os.environ):
+        _native.keep_freed_memory(keeps)
+
+
+def _checked(checkpoints: Checkpoints | None, start_from: str | os.PathLike[str] | None) -> Checkpoints:
+    if not isinstance(checkpoints, Checkpoints | None):
+        raise Error(f"{checkpoints!r} is given where a troupe.Checkpoints belongs")
+    if (
+        start_from
+        and checkpoints
+        and checkpoints.folder
+        and Path(start_from).resolve() == Path(checkpoints.folder).resolve()
+    ):
+        raise Error("'start_from' is this run's own folder for checkpoints; give the new run another")
+    return checkpoints or Checkpoints("")
