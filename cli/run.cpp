@@ -48,7 +48,8 @@ public:
   }
 
   int conclude() {
-    if (run_outcome_ && *run_outcome_) {  // A replacement that came too late for the run has not harmed it.
+    // A replacement that came too late for the run has not harmed it, also if the loops have stopped early.
+    if (run_outcome_ && (*run_outcome_ || run_outcome_->failure().code() == errc::cancelled)) {
       std::erase_if(failures_, [this](const child_exit& failure) {
         return failure.replaces && !seated_.contains(failure.pid);
       });
@@ -138,8 +139,13 @@ private:
       head_gone_ = *cause;
       kill_at_ = steady_clock::now() + grace;
     } else if (const auto* event = std::get_if<proto::RunEvent>(&notice)) {
-      std::ranges::for_each(event->seats(),
-                            [this](const auto& seat) { seated_.insert(seat.member().pid()); });
+      for (const proto::RunEvent::Seat& seat : event->seats()) {
+        if (event->kind() == proto::RunEvent::ENDED) {
+          seated_.erase(seat.member().pid());
+        } else {
+          seated_.insert(seat.member().pid());
+        }
+      }
       run_saves_ = event->kind() == proto::RunEvent::STARTED ? event->saves() : run_saves_;
       if (event->kind() == proto::RunEvent::ENDED) {
         run_outcome_ = event->has_failure() ? from_proto(event->failure()) : result<void>{};

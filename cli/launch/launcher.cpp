@@ -145,14 +145,13 @@ void launcher::die_of(int number) {
 void launcher::write_off(child& dead) {
   if (!std::exchange(dead.written_off, true) && !dead.is_last) {
     vacancies_.push_back(dead);
-    fill_vacancies();
+    if (!has_run_finished_ || has_run_under_way()) {
+      fill_vacancies();
+    }
   }
 }
 
 void launcher::fill_vacancies() {
-  if (has_run_finished_ && !has_run_under_way()) {
-    return;
-  }
   for (const child& dead : std::exchange(vacancies_, {})) {
     if (restarts_left_ > 0) {
       replacement_due_ = steady_clock::now() + start_limit;
@@ -171,6 +170,9 @@ launcher::child* launcher::own_child(const proto::Member& member) {
 void launcher::take(const proto::RunEvent& event) {
   if (event.kind() == proto::RunEvent::STARTED) {
     ++runs_under_way_;
+    fill_vacancies();
+  } else if (event.kind() == proto::RunEvent::WAITING) {
+    has_run_finished_ = false;
     fill_vacancies();
   } else if (event.kind() == proto::RunEvent::ENDED) {
     runs_under_way_ -= event.has_started() ? 1 : 0;

@@ -1,9 +1,11 @@
 """What the checkpoints of PyTorch runs hold: resuming, exports and warm starts."""
 
+import collections
 import copy
 import json
 import pickle
 import random
+import shutil
 
 import numpy as np
 import pytest
@@ -123,6 +125,69 @@ def test_a_new_first_rate_wins_on_resuming(node, tmp_path, shards):
     assert train(node, tmp_path, 5, shards=shards, rate=1e-5)[1].param_groups[0]["lr"] == 1e-5
 
 
+def test_a_schedule_keeps_the_other_rates_that_it_is_now_given(node, tmp_path):
+    def rates(lowest, steps):
+        model = Network()
+        optimizer = optim.SGD(model.parameters())
+        scheduler = optim.lr_scheduler.CyclicLR(optimizer, lowest, 0.05, step_size_up=4)
+        options = {
+            "batch": 8,
+            "steps": steps,
+            "scheduler": scheduler,
+            "checkpoints": troupe.Checkpoints(tmp_path),
+        }
+        trainer = Trainer(node, model, optimizer, DATA, lambda x: model(x).mean(), **options)
+        found = [optimizer.param_groups[0]["lr"] for _ in trainer]
+        assert len(trainer) == len(found)
+        return found
+
+    rates(0.01, 2)
+    assert rates(0.001, 8)[2::4] == pytest.approx([0.05, 0.001])
+
+
+def test_what_lies_in_a_dict_keeps_its_identity_and_its_class(node, tmp_path):
+    def go(folder, steps):
+        model, gain, total = Network(), nn.Parameter(torch.ones(())), torch.zeros(1, 3).t()[1]
+        held = {
+            "gain": gain,
+            "totals": [total],
+            "lists": collections.defaultdict(list),
+            "best": model.head.bias.detach(),
+        }
+        optimizer = optim.RAdam([*model.parameters(), gain], 0.1)
+        kept = troupe.Checkpoints(tmp_path / folder)
+        for step in Run(node, model, DATA, batch=8, steps=steps, state=[optimizer, held], checkpoints=kept):
+            for x in step:
+                step.backward((model(x) * held["gain"] - 1).square().mean())
+            held["best"] = model.head.bias.detach().clone()
+            optimizer.step()
+            total += step.loss
+            held["lists"][step.index].append(gain.item())
+        return gain, total, dict(held["lists"]), model.state_dict()
+
+    go("broken", 2)
+    assert_same(go("broken", 4), go("whole", 4))
+
+
+def test_runs_in_turn_resume_only_from_checkpoints_that_belong_together(node, tmp_path):
+    def go(steps):
+        options = {"batch": 8, "steps": steps, "checkpoint_every": 2}
+        runs = [
+            Run(node, Network(), DATA, checkpoints=troupe.Checkpoints(tmp_path / name), **options)
+            for name in "ab"
+        ]
+        with runs[0], runs[1]:
+            return [[(step.index, len(list(step))) for step in both] for both in zip(*runs, strict=True)]
+
+    go(3)
+    assert go(4) == [[(3, 1), (3, 1)]]
+    shutil.rmtree(tmp_path / "b/step-000000000004")
+    with pytest.raises(troupe.Error, match="step 4 in 'a' belongs with step 4 .* but 'b' has step 3"):
+        go(5)
+    shutil.rmtree(tmp_path / "a/step-000000000004")
+    assert go(4) == [[(3, 1), (3, 1)]]
+
+
 def test_a_group_that_was_added_and_a_new_order_resume(node, tmp_path):
     def go(folder, steps, order=1):
         model = Network()
@@ -183,6 +248,11 @@ def test_a_warm_start_reports_what_does_not_match_and_a_resume_ignores_it(node, 
     ).all()
     with pytest.raises(troupe.Error, match="file does not exist"):
         train(node, "", 1, start_from=tmp_path / "file")
+    torch.save(model.state_dict(), tmp_path / "pickled")
+    with pytest.raises(troupe.Error, match="as torch.save writes"):
+        train(node, "", 1, start_from=tmp_path / "pickled")
+    with pytest.raises(troupe.Error, match="the shards have run the optimizer"):
+        train(node, tmp_path / "own", 3, shards=False)
     with pytest.raises(troupe.Error, match="own folder"):
         train(node, tmp_path / "own", 3, start_from=tmp_path / "own")
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 
 import troupe
@@ -118,6 +119,28 @@ class Taught(nn.Module):
 @both_loops
 def test_what_a_forward_pass_changes_counts_once_in_a_step(node, loop):
     compare(node, loop, Taught)
+
+
+class Cached(nn.Linear):
+    """It makes a buffer at its first call, and a longer one when that is too short."""
+
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(4, 1)
+        self.length = 0
+
+    def forward(self, x):
+        if not hasattr(self, "shift"):
+            self.register_buffer("shift", torch.ones(()))
+        if self.length < len(x):
+            self.length = len(x)
+            self.register_buffer("ones", torch.ones(len(x), 1), persistent=False)
+        return super().forward(x) * self.ones[: len(x)] + self.shift
+
+
+@both_loops
+def test_a_module_may_make_and_grow_its_caches(node, loop):
+    compare(node, loop, Cached)
 
 
 @both_loops
@@ -267,6 +290,9 @@ def test_a_step_that_is_not_finite_ends_the_run_or_is_skipped(node):
     assert train(non_finite="skip") == ([False, True, False], True)
 
 
+SCALER = torch.amp.GradScaler("cpu")
+
+
 def each_batch(step, model, call):
     for x in step:
         call(squared_error(model, x))
@@ -279,6 +305,10 @@ def each_batch(step, model, call):
         (
             "once for each batch",
             lambda step, model: each_batch(step, model, lambda x: [step.backward(x) for _ in "ab"]),
+        ),
+        (
+            "GradScaler is not in",
+            lambda step, model: each_batch(step, model, lambda x: step.backward(SCALER.scale(x))),
         ),
         ("not gone through all its batches", lambda step, model: None),
         ("only when its batches have ended", lambda step, model: step.loss),
@@ -299,6 +329,7 @@ def test_state_that_could_not_be_kept_is_refused(node):
     for named, state in (
         ("lacks state_dict", [3]),
         ("more than plain data", [{"note": network}]),
+        ("more than plain data", [{"names": np.array(["a"])}]),
         ("a list", model),
     ):
         with pytest.raises(troupe.Error, match=named):

@@ -58,7 +58,7 @@ def test_batches_are_a_loaders_and_a_resume_goes_on_exactly(node, tmp_path, kind
     assert read(node, kind(), 7, tmp_path) == whole[:7]
     Counting.reads = 0
     assert read(node, kind(), 12, tmp_path) == whole[7:]
-    assert (Counting.reads == 26) == (kind is WithState)
+    assert (Counting.reads == 25 + 35) == (kind is WithState)  # Seven batches are read ahead.
 
 
 def test_a_function_gives_each_slice_a_stream_of_its_own(node, tmp_path):
@@ -88,6 +88,39 @@ def test_hugging_faces_streams_resume_exactly(node, tmp_path, shuffles):
     assert sorted(seen[:30]) == sorted(seen[30:]) == list(range(30))
     assert (seen[:30] != seen[30:]) == shuffles
     assert seen == [one for step in read(node, stream, 12, key="n") for one in step]
+
+
+class Boxed:
+    def __init__(self, number):
+        self.number = number
+
+
+class Shuffled(WithState):
+    """Its state leaves out a buffer of two, so the first sample after a resume is often right by chance."""
+
+    def __init__(self, wrap):
+        super().__init__(length=1000)
+        self.wrap = wrap
+
+    def __iter__(self):
+        held = []
+        for number in super().__iter__():
+            held.append(int(number) % 2)
+            if len(held) > 2:
+                yield self.wrap(held.pop(random.randrange(3)))
+
+
+@pytest.mark.filterwarnings("ignore:the stream's state_dict is not whole")
+@pytest.mark.parametrize("wrap", [int, Boxed])
+def test_a_state_that_is_not_whole_is_never_trusted(node, tmp_path, wrap):
+    def go(steps, folder):
+        options = {"batch": 2, "steps": steps, "collate_fn": list, "checkpoints": troupe.Checkpoints(folder)}
+        run = Run(node, nn.Linear(1, 1), Shuffled(wrap), **options)
+        return [getattr(one, "number", one) for step in run for batch in step for one in batch]
+
+    whole = go(12, "")
+    for steps in range(1, 8):
+        assert go(steps, tmp_path / str(steps)) + go(12, tmp_path / str(steps)) == whole
 
 
 def test_a_stream_that_cannot_serve_is_named(node, tmp_path):

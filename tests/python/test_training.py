@@ -6,6 +6,8 @@ import os
 import re
 import signal
 import sys
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,3 +112,40 @@ def test_mistakes_are_errors_and_views_outlast_the_run(node):
     del loop, part
     gc.collect()
     assert (weights.tolist(), slope.sum()) == ([0, 0, 0], 300)
+
+
+def takes_runs(node, marks, stops_early):
+    """The first process of rank 1 dies: between two runs that need both ranks, or in one that stops early."""
+    mark = Path(marks) / "died"
+    is_replacement = mark.exists()
+
+    def die():
+        if node.rank == 1 and not is_replacement:
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    if is_replacement and stops_early == "True":
+        while not (Path(marks) / "stopped").exists():
+            time.sleep(0.01)
+    for _ in range(1 if stops_early == "True" else 2):
+        options = {"samples": 20, "batch": 2, "slices": 2, "min_trainers": 0 if stops_early == "True" else 2}
+        with troupe.Training(node, {"w": np.zeros(1, "f4")}, **options) as run:
+            for step in run:
+                if stops_early == "True" and step.index == 2:
+                    die()
+                if stops_early == "True" and step.index == 6:
+                    time.sleep(0.5)  # The launcher has started the replacement by now.
+                    break
+                for part in step.slices:
+                    part.report(0)
+        die()
+    (Path(marks) / "stopped").touch()
+    print("finished")
+
+
+@pytest.mark.parametrize(("stops_early", "finishers"), [(False, 2), (True, 1)])
+def test_a_replacement_comes_for_the_next_run_and_does_no_harm_after_the_last(
+    tmp_path, stops_early, finishers
+):
+    output = on_ranks(2, takes_runs, tmp_path, stops_early, flags=("--max-restarts", 1))
+    assert output.count("finished") == finishers

@@ -132,7 +132,7 @@ BOOST_AUTO_TEST_CASE(bytes_that_are_shared_before_the_slices_end_outlive_the_fir
 
 // The second run's gradients depend on the first one's weights, and the other way round.
 BOOST_AUTO_TEST_CASE(two_runs_in_turn_keep_their_bits_through_a_loss_and_a_newcomer) {
-  const training_options options{.samples = 120, .batch = 3, .slices = 3, .optimizer = {.type = "adam"}};
+  training_options options{.samples = 120, .batch = 3, .slices = 3, .optimizer = {.type = "adam"}};
   const auto both = [&](node& home) {
     std::array runs{start_toy(home, options), start_toy(home, options)};
     for (bool more = true; more;) {
@@ -154,8 +154,9 @@ BOOST_AUTO_TEST_CASE(two_runs_in_turn_keep_their_bits_through_a_loss_and_a_newco
   };
   float expected = 0;
   cluster{{}}.run([&](node& home) { expected = both(home).first; });
-  explore({.nodes = 3}, 60, [&](cluster& job) {
-    job.at(8ms + (job.seed() * 100us), [&] { job.restart(static_cast<int>(job.seed() % 3)); });
+  explore({.nodes = 3}, 120, [&](cluster& job) {
+    options.min_trainers = job.seed() % 2 == 0 ? 3 : 0;
+    job.at(8ms + (job.seed() % 120 * 50us), [&] { job.restart(static_cast<int>(job.seed() % 3)); });
     int finished = 0;
     job.run([&](node& home) { finished += both(home) == std::pair{expected, 3} ? 1 : 0; });
     BOOST_TEST(finished == 3);

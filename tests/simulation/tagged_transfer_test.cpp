@@ -81,6 +81,17 @@ BOOST_AUTO_TEST_CASE(a_receive_from_any_ends_at_the_timeout_or_with_a_loss) {
   });
 }
 
+BOOST_AUTO_TEST_CASE(a_receive_from_any_ends_when_all_others_have_left) {
+  cluster{{.nodes = 3}}.run([](node& home) {
+    group world{home};
+    std::vector<int> value(1);
+    home.sleep(home.rank() * 1s);
+    for (int turn = 0; turn < 2 && world.rank() == 0; ++turn) {
+      CHECK_THROWS("rank 2", world.receive_any(value));
+    }
+  });
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 }  // namespace

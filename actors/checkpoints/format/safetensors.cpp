@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <set>
 
 namespace troupe {
@@ -138,6 +139,9 @@ tensor_file::tensor_file(disk& files, std::filesystem::path file, std::int64_t f
   std::int64_t length = 0;
   files.read(file_, first, std::as_writable_bytes(std::span{&length, 1}));
   if (length < 0 || length > std::min(max_json_bytes, size - 8)) {
+    if (std::memcmp(&length, "PK\3\4", 4) == 0) {
+      refuse("{} is a ZIP archive, as torch.save writes, and no safetensors file", file_.string());
+    }
     refuse("{} is no safetensors file: its header claims {} bytes", file_.string(), length);
   }
   std::string header(length, '\0');

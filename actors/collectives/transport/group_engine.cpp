@@ -151,11 +151,8 @@ void group_engine::await_sender(request& call) {
     return;
   }
   const auto give_up_waiting = [this, &call] {
-    std::erase_if(open_receives_, [&](const open_receive& one) { return one.call == &call; });
-    call.outcome = make_error(errc::timed_out, "no rank has sent anything with tag {} within {:g} s",
-                              call.tag, std::chrono::duration<double>{timeout()}.count());
-    announce(call);
-    check_idle();
+    end_open_receive(call, make_error(errc::timed_out, "no rank has sent anything with tag {} within {:g} s",
+                                      call.tag, std::chrono::duration<double>{timeout()}.count()));
   };
   open_receives_.push_back({&call, environment_->after(timeout(), give_up_waiting,
                                                        timeout_ ? event_loop::timer_kind::ordinary
@@ -163,6 +160,23 @@ void group_engine::await_sender(request& call) {
   const int tag = call.tag;  // A match may end the call.
   for (int sender = 0; sender < formed_.participants_size(); ++sender) {
     match_open_receive(transfer_queue(sender, rank_, formed_.participants_size(), tag));
+  }
+  end_hopeless_receives();
+}
+
+void group_engine::end_open_receive(request& call, const error& cause) {
+  const auto open = std::ranges::find(open_receives_, &call, &open_receive::call);
+  environment_->loop().cancel(open->deadline);
+  open_receives_.erase(open);
+  call.outcome = cause;
+  announce(call);
+  check_idle();
+}
+
+void group_engine::end_hopeless_receives() {
+  while (!open_receives_.empty() && std::ssize(departures_) + 1 >= formed_.participants_size()) {
+    end_open_receive(*open_receives_.front().call,
+                     from_proto(departures_.back().cause()).during("receiving from any rank"));
   }
 }
 
@@ -333,6 +347,7 @@ void group_engine::on_left(const proto::LeaveGroup& notice) {
     end_queue(entry.calls, id, notice);
     drive(id, entry);
   }
+  end_hopeless_receives();
   check_lost_parcels();
 }
 

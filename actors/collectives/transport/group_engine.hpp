@@ -75,6 +75,9 @@ private:
   void await_sender(request& call);
   /// Gives a queue on which a sender waits to the first open receive of its tag.
   void match_open_receive(queue_id id);
+  void end_open_receive(request& call, const error& cause);
+  /// If all other ranks have left.
+  void end_hopeless_receives();
 
   void on_parcel(parcel received) override;
   [[nodiscard]] std::byte* landing_for(const parcel& head, std::size_t size) override;

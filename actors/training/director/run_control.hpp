@@ -44,6 +44,8 @@ private:
 
   enum class phase : std::uint8_t { gathering, idle, busy, over };
   enum class stage : std::uint8_t { unstarted, training, finished };
+  /// A newcomer's loop waits in this run, is on its way here, or will wait in another run first.
+  enum class arrival : std::uint8_t { ready, busy, late };
 
   /// Why the run ends before its last step.
   struct stop {
@@ -108,6 +110,7 @@ private:
   void wait_for_trainers();
   [[nodiscard]] bool is_enough(std::size_t trainers) const;
   [[nodiscard]] node_list staying_trainers() const;
+  [[nodiscard]] node_list candidates(arrival latest) const;
   [[nodiscard]] node_list admissible() const;
   void let_newcomers_wait();
   [[nodiscard]] bool wants_meeting();
@@ -170,6 +173,8 @@ private:
   std::map<std::uint64_t, int> awaited_;  // The ranks of those that the start waits for.
   std::set<std::uint64_t> watched_;
   std::set<std::uint64_t> left_;
+  std::set<std::uint64_t> not_late_;  // As in proto::Enrol.
+  std::set<std::uint64_t> expected_;  // Admitted by another run, and yet to enrol in this one.
   std::vector<int> unrecovered_;
   int last_first_ = -1;  // The rank that was trainer 0 at the last step, or -1 once its loop has ended.
   std::optional<error> last_loss_;

@@ -53,7 +53,7 @@ void run_control::reconsider() {
     return;
   }
   stop_ = stop_ ? stop_ : reason_to_stop();
-  if (is_enough(staying_trainers().size())) {
+  if (stage_ == stage::training && !staying_trainers().empty()) {
     let_newcomers_wait();
   }
   if (stop_ && (stop_->saves == stop::saving::never || !checkpoints_ || !control_.is_loaded())) {
@@ -90,27 +90,35 @@ void run_control::wait_for_trainers() {
   }
 }
 
+/// Those that are late count, or the others would wait here for those who wait for them in another run.
 bool run_control::is_enough(std::size_t trainers) const {
-  return std::cmp_greater_equal(trainers, std::max(plan().min_trainers(), 1));
+  const std::size_t late = candidates(arrival::late).size() - candidates(arrival::busy).size();
+  return trainers > 0 && std::cmp_greater_equal(trainers + late, plan().min_trainers());
 }
 
 run_control::node_list run_control::staying_trainers() const {
   return members_.select([](const run_members::entry& one) { return one.has_slices() && one.stays(); });
 }
 
-/// One that is not ready would hold the others up, unless they wait anyway.
+run_control::node_list run_control::candidates(arrival latest) const {
+  return members_.select([&](const run_members::entry& one) {
+    const bool is_late = one.enrolment.is_late() && !not_late_.contains(one.enrolment.member().node());
+    const arrival when = one.is_ready ? arrival::ready : is_late ? arrival::late : arrival::busy;
+    return one.trains() && one.part == role::waiting && one.stays() && one.is_vetted && when <= latest;
+  });
+}
+
+/// One that is not ready would hold the others up, unless they wait anyway. One that is late waits for them
+/// in another run, so they have to go on to that first.
 run_control::node_list run_control::admissible() const {
   const std::size_t staying = staying_trainers().size();
-  for (const int patience : {0, 1, 2}) {
-    const node_list found = members_.select([&](const run_members::entry& one) {
-      const int delay = one.is_ready ? 0 : one.enrolment.is_late() ? 2 : 1;
-      return one.trains() && one.part == role::waiting && one.stays() && one.is_vetted && delay <= patience;
-    });
-    if (is_enough(staying + found.size())) {
+  for (const arrival latest : {arrival::ready, arrival::busy}) {
+    if (node_list found = candidates(latest); is_enough(staying + found.size())) {
       return found;
     }
   }
-  return {};
+  const node_list all = candidates(arrival::late);
+  return staying == 0 && std::cmp_greater_equal(all.size(), plan().min_trainers()) ? all : node_list{};
 }
 
 /// So that their programs go on to the loop, or to start their other runs.
@@ -165,6 +173,8 @@ void run_control::meet(const proto::Meet& request, const deferred<proto::LoopSta
   for (const std::uint64_t node : request.expected()) {
     if (run_members::entry* newcomer = members_.find(node)) {
       newcomer->is_ready = true;
+    } else {
+      expected_.insert(node);
     }
   }
   reconsider();

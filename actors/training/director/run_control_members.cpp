@@ -83,6 +83,8 @@ void run_control::enrol(const proto::Enrol& request, const deferred<>& call) {
     return;
   }
   calls_.emplace(node, open_calls{call});
+  members_.entries().at(node).is_ready = expected_.erase(node) > 0;
+  not_late_.insert(request.not_late().begin(), request.not_late().end());
   control_.add(request.member(), request.shard());
   watch(request.member());
   await_end_async(self_, shard_on(node).actor)
@@ -342,6 +344,11 @@ void run_control::end(const result<void>& outcome) {
   }
   if (stage_ == stage::finished) {
     recover_ranks();
+  }
+  for (const std::uint64_t node : members_.in_role(role::waiting)) {
+    if (members_.find(node)->trains()) {
+      *event.add_seats() = seat_of(node);
+    }
   }
   event.set_has_started(stage_ != stage::unstarted);
   tell(proto::RunEvent::ENDED, std::move(event));

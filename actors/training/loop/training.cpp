@@ -98,6 +98,7 @@ struct training::client : std::enable_shared_from_this<client> {
   struct run_list {
     std::mutex mutex;
     std::vector<client*> runs;
+    std::vector<std::uint64_t> first_trainers;  ///< Of the run that has started last.
 
     [[nodiscard]] static std::shared_ptr<run_list> of(node& home) {
       static const node_local<std::shared_ptr<run_list>> lists;
@@ -106,9 +107,10 @@ struct training::client : std::enable_shared_from_this<client> {
       return own ? own : own = std::make_shared<run_list>();
     }
 
-    [[nodiscard]] bool has_waiting_run() {
+    [[nodiscard]] trainer_setup::other_runs seen_from_next() {
       const std::lock_guard guard{mutex};
-      return std::ranges::any_of(runs, [](const client* run) { return !run->state.is_admitted(); });
+      return {std::ranges::any_of(runs, [](const client* run) { return !run->state.is_admitted(); }),
+              first_trainers};
     }
   };
 
@@ -129,6 +131,7 @@ struct training::client : std::enable_shared_from_this<client> {
     state.close_step = [this] { close_step(); };
     const std::lock_guard guard{siblings->mutex};
     siblings->runs.push_back(this);
+    siblings->first_trainers.assign(state.known_trainers().begin(), state.known_trainers().end());
   }
 
   client(const client&) = delete;
@@ -324,7 +327,7 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
         home,
         {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
          checkpoints, settled(options.start_from, checkpoints, home.disk()), setup.weights,
-         checksum_of_first(parameters, carrier), director, client::run_list::of(home)->has_waiting_run()});
+         checksum_of_first(parameters, carrier), director, client::run_list::of(home)->seen_from_next()});
     setup.send_early = [kept, trainer](message<proto::TakeStep> push) {
       send(*kept, trainer, std::move(push));
     };

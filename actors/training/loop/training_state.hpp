@@ -63,6 +63,7 @@ public:
   [[nodiscard]] message<proto::TakeStep> state_request() const;
   [[nodiscard]] turn take(const message<proto::StepTaken>& taken);
 
+  [[nodiscard]] const std::set<std::uint64_t>& known_trainers() const noexcept { return known_trainers_; }
   /// The newcomers that this run has admitted since the last call.
   [[nodiscard]] std::vector<std::uint64_t> take_admitted() { return std::exchange(admitted_, {}); }
   /// Makes the next step end in a meeting that admits them, unless they have been trainers here.

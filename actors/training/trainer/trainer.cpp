@@ -141,7 +141,8 @@ private:
     proto::Enrol request;
     *request.mutable_trainer() = address_of(self_, own_handle<interface>(self_));
     *request.mutable_plan() = setup_.plan;
-    request.set_is_late(setup_.is_late);
+    request.set_is_late(setup_.others.is_late);
+    request.mutable_not_late()->Add(setup_.others.not_late.begin(), setup_.others.not_late.end());
     request.set_first_weights(setup_.first_weights);
     proto::Enrol::Setup& own = *request.mutable_setup();
     own.set_device(setup_.device);

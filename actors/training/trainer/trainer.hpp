@@ -34,6 +34,12 @@ using trainer_actor = actor<
     takes<proto::EndTraining>>;
 
 struct trainer_setup {
+  /// As in proto::Enrol.
+  struct other_runs {
+    bool is_late;
+    std::vector<std::uint64_t> not_late;
+  };
+
   proto::TrainingPlan plan;
   std::string device;      ///< The option `shard_device`.
   std::string own_device;  ///< What that means on this node.
@@ -44,7 +50,7 @@ struct trainer_setup {
   std::uint64_t first_weights;  ///< Their checksum.
   /// The trainer fills it in before it answers StartTraining.
   std::shared_ptr<director_actor> director;
-  bool is_late;  ///< As in proto::Enrol.
+  other_runs others;
 };
 
 [[nodiscard]] trainer_actor spawn_trainer(node& home, trainer_setup setup);

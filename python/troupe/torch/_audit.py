@@ -51,7 +51,7 @@ def compare(own: bytes, first: bytes, step: int, trainer: int) -> None:
         ours, theirs = json.loads(own), json.loads(first)
         if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
             cause = (
-                "seed the model alike on all"
+                "seed the model alike on all, and list in a run's 'state' every module that its batches go through"
                 if step == 0
                 else "the loop has done something on only some trainers, or their processors compute differently"
             )

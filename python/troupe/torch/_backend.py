@@ -1,8 +1,8 @@
 """The `torch.distributed` backend. PyTorch calls its methods by these names."""
 
-import collections
 import itertools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -121,13 +121,23 @@ class Backend(_Base):
         self._group = group
         self._monitor = MonitoredBarrier(store or dist.HashStore(), group.rank, group.size)
         self._calls = 0
-        # One for the collectives, and one for each direction and tag of transfers, since those end in any order.
-        self._waiters: dict[object, Waiter] = collections.defaultdict(Waiter)
+        self._waiter = Waiter()
+        self._transfer_waiters: weakref.WeakSet[Waiter] = weakref.WeakSet()
         node._adopt(self)
 
-    def _operation(self, outputs: Sequence[Tensor], track: object = None) -> Operation:
-        self._calls += track is None
-        return Operation(list(outputs), lambda task: self._waiters[track].run_soon(task))
+    def _operation(self, outputs: Sequence[Tensor]) -> Operation:
+        self._calls += 1
+        return Operation(list(outputs), self._waiter.run_soon)
+
+    def _transfer(self, tensors: list[Tensor]) -> Operation:
+        """Transfers end in any order, so one that needs a thread has its own."""
+
+        def run_soon(task: Callable[[], None]) -> None:
+            self._transfer_waiters.add(waiter := Waiter())
+            waiter.run_soon(task)
+            waiter.end_when_done()
+
+        return Operation(tensors, run_soon)
 
     def _get_sequence_number_for_group(self) -> int:
         return self._calls
@@ -142,7 +152,7 @@ class Backend(_Base):
         return "troupe"
 
     def barrier(self, options: Any) -> Operation:
-        self._waiters[None].catch_up()  # As on Gloo, earlier calls have written their outputs.
+        self._waiter.catch_up()  # As on Gloo, earlier calls have written their outputs.
         try:
             return self._operation([]).add(self._group.barrier(async_op=options.asyncOp))
         except Error as cause:
@@ -287,17 +297,17 @@ class Backend(_Base):
 
     def send(self, tensors: list[Tensor], receiver: int, tag: int) -> Operation:
         made = self._group.send(_readable(tensors[0]), receiver, tag=tag, async_op=True)
-        return self._operation(tensors, ("to", receiver, tag)).add(made)
+        return self._transfer(tensors).add(made)
 
     def recv(self, tensors: list[Tensor], sender: int, tag: int) -> Operation:
         values, epilogue = _writable(tensors[0])
-        operation = self._operation(tensors, ("from", sender, tag))
+        operation = self._transfer(tensors)
         operation.source = sender
         return operation.add(self._group.receive(values, sender, tag=tag, async_op=True), epilogue)
 
     def recv_anysource(self, tensors: list[Tensor], tag: int) -> Operation:
         values, epilogue = _writable(tensors[0])
-        operation = self._operation(tensors, ("from", None, tag))
+        operation = self._transfer(tensors)
 
         def note_sender(sender: int) -> None:
             operation.source = sender
@@ -308,7 +318,7 @@ class Backend(_Base):
 
     def close(self) -> None:
         self._group.close()
-        for waiter in self._waiters.values():
+        for waiter in (self._waiter, *self._transfer_waiters):
             waiter.close()
 
     shutdown = abort = close

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._error import Error
-from ._module_state import set_buffer
+from ._module_state import numbers_of, set_buffer
 from ._packing import is_storable, pack, read_tensors, unpack, write_tensors
 from ._tensors import raw
 
@@ -42,6 +42,8 @@ class Buffers:
         is_small = sum(parameter.nbytes for parameter in fixed.values()) <= FOLLOWED_BYTES
         self.followed = fixed if is_small else {}
         self._kept: dict[str, Any] = {}
+        self._numbers: list[dict[str, int | float]] = []  # These two by module, at the start of the step.
+        self._slots: list[set[str]] = []
         for root in roots:
             for name, buffer in root.named_buffers():
                 if not is_storable(buffer):
@@ -75,6 +77,8 @@ class Buffers:
         kind, _, name = key.partition(" ")
         if kind == "extra":
             self._modules[int(name)].set_extra_state(copy.deepcopy(value))
+        elif kind == "numbers":
+            vars(self._modules[int(name)]).update(value)
         elif kind == "frozen":
             self.followed[name].data.copy_(value)
         else:
@@ -82,6 +86,9 @@ class Buffers:
 
     def start_step(self) -> None:
         """The loop may have changed any of them since the last."""
+        if self._kept or not self._slots or any(module._buffers for module in self._modules):
+            self._numbers = [numbers_of(module) for module in self._modules]
+            self._slots = [set(module._buffers) for module in self._modules]
         for key, now in self._changes().items():
             self._kept[key] = now.detach().clone() if isinstance(now, Tensor) else copy.deepcopy(now)
             if now is None and not key.startswith("extra"):
@@ -90,13 +97,24 @@ class Buffers:
     def undo(self, *, describe: bool) -> bytes:
         """Takes back a slice's changes. With `describe` it gives them for `adopt`."""
         changes = self._changes()
-        data = self._encode(changes) if describe and changes else b""
+        grown = {
+            int(key.partition(" ")[0])
+            for key, now in changes.items()
+            if key[0].isdigit() and getattr(now, "shape", None) != getattr(self._kept.get(key), "shape", None)
+        }
+        numbers = {f"numbers {number}": numbers_of(self._modules[number]) for number in grown}
+        data = self._encode(changes | numbers) if describe and changes else b""
         for key in changes:
             self._set(key, self._kept.get(key))
+        for number in grown:
+            module = self._modules[number]
+            vars(module).update(self._numbers[number])
+            for name in module._buffers.keys() - self._slots[number]:
+                delattr(module, name)
         return data
 
     def _encode(self, changes: Mapping[str, Any]) -> bytes:
-        tensors = {key: value for key, value in changes.items() if key[0] != "e" and value is not None}
+        tensors = {key: value for key, value in changes.items() if key[0] not in "en" and value is not None}
         if others := {key: value for key, value in changes.items() if key not in tensors}:
             tensors["others"] = torch.frombuffer(bytearray(b"".join(pack(others))), dtype=torch.uint8)
         # Another trainer may never have seen a buffer that has come.

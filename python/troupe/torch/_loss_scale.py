@@ -4,6 +4,9 @@ Each slice has its own, which travels with it. A slice whose gradients overflow 
 one, so no step is skipped.
 """
 
+import gc
+
+import torch
 from torch import Tensor
 
 from ._gradients import has_float16
@@ -12,6 +15,17 @@ from ._notes import Notes
 _FIRST = 2.0**16
 _MOST = 2.0**40
 _STEPS_TO_GROW = 2000
+
+
+def is_scaled(loss: Tensor) -> bool:
+    """Whether a GradScaler has made it."""
+    factor = (
+        getattr(loss.grad_fn, "_saved_other", None) if type(loss.grad_fn).__name__ == "MulBackward0" else None
+    )
+    if factor is None or factor.numel() != 1 or factor.item() < 256:
+        return False
+    scalers = (one for one in gc.get_objects() if issubclass(type(one), torch.amp.GradScaler))
+    return any(one._scale is not None and one._scale.data_ptr() == factor.data_ptr() for one in scalers)
 
 
 def scale_for(mean: Tensor, notes: Notes, *, may_look: bool) -> float | None:

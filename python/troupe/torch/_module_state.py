@@ -21,11 +21,21 @@ def set_buffer(owner: nn.Module, key: str, values: Tensor | None) -> None:
         owner._buffers[key] = values.to(present.device, copy=True)
 
 
+def numbers_of(module: nn.Module) -> dict[str, int | float]:
+    """Its plain attributes that are numbers. One may say how long a buffer has grown."""
+    return {key: value for key, value in vars(module).items() if type(value) in (int, float)}
+
+
+def _shapes_of(module: nn.Module) -> dict[str, object]:
+    return {key: values.shape for key, values in module._buffers.items() if values is not None}
+
+
 class ModuleState:
     def __init__(self, module: nn.Module, sharded: Mapping[Tensor, str]) -> None:
         """`sharded` has the parameters whose values the shards keep, with their names there."""
         self._module = module
         self._sharded = sharded
+        self._first = {one: (_shapes_of(one), numbers_of(one)) for one in module.modules()}
 
     def _modules(self) -> dict[str, nn.Module]:
         """A compiled module and what it wraps have one name, which means the latter."""
@@ -51,6 +61,11 @@ class ModuleState:
                 for name, module in modules.items()
                 for key, values in module._buffers.items()
             },
+            "numbers": {
+                name: dict(sorted(numbers_of(module).items() - self._first[module][1].items()))
+                for name, module in modules.items()
+                if module in self._first and _shapes_of(module) != self._first[module][0]
+            },
             "training": {name: module.training for name, module in modules.items()},
         }
 
@@ -58,6 +73,7 @@ class ModuleState:
         modules = self._modules()
         for name, module in modules.items():
             module.training = state["training"].get(name, module.training)
+            vars(module).update(state["numbers"].get(name, {}))
         for (name, key), (values, is_persistent) in state["buffers"].items():
             if name in modules:
                 if key not in modules[name]._buffers:  # It has come during the run.

@@ -7,15 +7,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._error import Error
+from ._tensors import parameters_of
 
 _MEMBERS = ("params", "param_names")  # A group's other keys are settings.
-_RATES_OF_GROUP = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
-_RATES_OF_SCHEDULER = ("base_lrs", "max_lrs", "_last_lr")
+# The rates that a scheduler is made with, in a group and in its own state.
+_GIVEN_TO_GROUP = ("initial_lr", "max_lr", "min_lr", "swa_lr")
+_GIVEN_TO_SCHEDULER = ("base_lrs", "max_lrs")
 
 
 def _rescaled(rate: Any, before: float, now: float) -> Any:
-    if before == now:
-        return rate
     return rate * 0 + now if rate == before else rate * (now / before if before else 1)
 
 
@@ -31,7 +31,7 @@ class OptimizerState:
 
     def _listed(self) -> list[str]:
         try:
-            return [self._names[one] for group in self._optimizer.param_groups for one in group["params"]]
+            return [self._names[one] for one in parameters_of(self._optimizer)]
         except KeyError:
             raise Error("an optimizer has got a parameter that the run did not start with") from None
 
@@ -53,12 +53,15 @@ class OptimizerState:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Where this run's first rate differs from the stored run's, all rates of that group follow it."""
+        """Where this run's first rate differs from the stored run's, that group takes this run's schedule."""
         self._stored_rates = state["first rates"]
         stored = [dict(group) for group in state["groups"]]
-        for group, before, now in zip(stored, self._stored_rates, self._first_rates, strict=False):
-            group.update((key, _rescaled(group[key], before, now)) for key in _RATES_OF_GROUP if key in group)
         groups = self._optimizer.param_groups
+        for number, before, now in self._new_rates():
+            stored[number]["lr"] = _rescaled(stored[number]["lr"], before, now)
+            stored[number].update(
+                (key, groups[number][key]) for key in _GIVEN_TO_GROUP if key in groups[number]
+            )
         if self._is_sharded:
             for group, settings in zip(groups, stored, strict=True):
                 group.update((key, value) for key, value in settings.items() if key not in _MEMBERS)
@@ -93,14 +96,19 @@ class OptimizerState:
         state = {numbers.get(name, name): value for name, value in by_name.items()}
         self._optimizer.load_state_dict({**others, "state": state, "param_groups": groups})
 
-    def with_new_rates(self, scheduler_state: Any) -> Any:
-        """After loading: the state of one of its schedulers, whose rates follow the groups'."""
-        if isinstance(scheduler_state, list):
-            return [self.with_new_rates(inner) for inner in scheduler_state]
-        if type(scheduler_state) is not dict:
-            return scheduler_state
-        changed = {key: self.with_new_rates(value) for key, value in scheduler_state.items()}
-        for rates in filter(None, map(changed.get, _RATES_OF_SCHEDULER)):
-            for number, pair in enumerate(zip(self._stored_rates, self._first_rates, strict=False)):
-                rates[number] = _rescaled(rates[number], *pair)
+    def _new_rates(self) -> list[tuple[int, float, float]]:
+        pairs = enumerate(zip(self._stored_rates, self._first_rates, strict=False))
+        return [(number, before, now) for number, (before, now) in pairs if before != now]
+
+    def with_new_rates(self, stored: Any, present: Any) -> Any:
+        """After loading: the stored state of one of its schedulers, with the rates of those groups."""
+        changed = dict(stored)
+        if "_schedulers" in stored:
+            inner = zip(stored["_schedulers"], present["_schedulers"], strict=True)
+            changed["_schedulers"] = [self.with_new_rates(*pair) for pair in inner]
+        for number, before, now in self._new_rates():
+            for key in filter(stored.get, _GIVEN_TO_SCHEDULER):
+                changed[key][number] = present[key][number]
+            if last := stored.get("_last_lr"):
+                last[number] = _rescaled(last[number], before, now)
         return changed

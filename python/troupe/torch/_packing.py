@@ -54,6 +54,10 @@ def is_storable(value: object) -> bool:
     )
 
 
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.dtype.isnative
+
+
 def from_bytes(data: Array, code: str, shape: list[int]) -> Tensor:
     """In memory of its own."""
     tensor = torch.empty(shape, dtype=DTYPES[code], device="cpu")
@@ -122,8 +126,10 @@ def pack(tree: object, model: Mapping[str, Tensor | str] | None = None) -> list[
         return name
 
     def refer(value: object) -> object:
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            return {_REFERENCE: (store(torch.tensor(value), f"state/{len(tensors)}"), "numpy", None)}
+        if isinstance(value, np.ndarray) and _is_numeric(value):
+            return {
+                _REFERENCE: (store(torch.from_numpy(value.copy()), f"state/{len(tensors)}"), "numpy", None)
+            }
         if isinstance(value, Tensor) and is_storable(value):
             strides = None if value.is_contiguous() else torch.empty_like(value, device="meta").stride()
             return {_REFERENCE: (store(value, f"state/{len(tensors)}"), value.device.type, strides)}
@@ -158,9 +164,7 @@ def is_plain(tree: object) -> bool:
     """Whether `unpack` could read what `pack` makes of it."""
     try:
         read_plain(
-            _write_plain(
-                _replace(tree, lambda one: 0 if is_storable(one) or isinstance(one, np.ndarray) else one)
-            )
+            _write_plain(_replace(tree, lambda one: 0 if is_storable(one) or _is_numeric(one) else one))
         )
     except (Error, pickle.PickleError, AttributeError, TypeError):
         return False

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from .._error import Error
 from ._outside import OutsideParameters
 from ._stored_run import COMPILED, StoredRun, plain_name
-from ._tensors import host_bytes
+from ._tensors import host_bytes, parameters_of
 
 _TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -40,9 +40,7 @@ class Parameters:
         self.names |= self._outside.names
 
         own = dict.fromkeys(self._model.parameters())
-        optimized = dict.fromkeys(
-            parameter for one in optimizers for group in one.param_groups for parameter in group["params"]
-        )
+        optimized = dict.fromkeys(parameter for one in optimizers for parameter in parameters_of(one))
         self.trained: dict[str, Tensor] = {
             stored.names.get(self.names[parameter], self.names[parameter]): parameter
             for parameter in (optimized if is_sharded else own | optimized)

@@ -27,13 +27,14 @@ from ._generators import generators_kept, seed_for, seed_generators
 from ._notes import Notes
 from ._optimizers import Rules
 from ._parameters import Parameters
+from ._peers import Place
 from ._renormed import RenormedRows
 from ._sharded import ShardedWeights
 from ._state import State, name_objects
 from ._step import Step
 from ._stored_run import StoredRun
 from ._streams import Streams, is_stream
-from ._tensors import usable
+from ._tensors import parameters_of, usable
 from ._warm_start import warm_start
 
 # In bytes. PyTorch takes a tensor that starts its storage to be aligned as its allocators align, and compiled
@@ -116,6 +117,12 @@ class Run:
             self.unmatched = warm_start(node, start_from, model, optimizers if with_optimizer_state else [])
         self._rules = self._rules_for_shards(stored)
         is_sharded = self._rules is not None
+        if stored.names and not stored.has_own_optimizer and not is_sharded:
+            raise Error(
+                f"the shards have run the optimizer in {kept.folder}, and this run steps its own; go on from there "
+                "with 'start_from', 'with_optimizer_state' and another folder"
+            )
+        self._place = Place(kept.folder, stored)
         self._parameters = Parameters(self._modules, optimizers, stored, is_sharded=is_sharded)
         device = self._parameters.device
         self._buffers = Buffers(list(self._modules.values()), self._parameters.fixed, device)
@@ -128,7 +135,7 @@ class Run:
             scaler
         ) in self._scalers:  # It starts at its first use, which a trainer with no slices never makes.
             scaler.scale(torch.zeros((), device=device))
-        self._state = State(model, self._objects, self._parameters, stored)
+        self._state = State(model, self._objects, self._parameters, stored, self._place.describe_peers)
         self._determinism = Determinism(deterministic)
 
         self._training = Training(
@@ -154,6 +161,7 @@ class Run:
         )
         self._sharded = ShardedWeights(self._parameters.trained, self._training) if is_sharded else None
         progress = self._training.progress
+        self._first_step = progress.steps
         self._length = progress.total_steps - progress.steps
         self._source: Feed | Streams | None = (
             Streams(dataset, self._collate, batch, progress.slices, seed)
@@ -192,6 +200,7 @@ class Run:
         if self._has_started:
             raise Error("a run goes through its steps only once", "invalid_state")
         self._has_started = True
+        self._place.start()
         try:
             self._determinism.turn_on()
             _keep_freed_memory(keeps=True)
@@ -209,7 +218,11 @@ class Run:
                 f"step {self._step.index}: the loop has not gone through all its batches", "invalid_state"
             )
         finish_kernels(self._parameters.device)  # Others are about to read or write the run's memory.
+        is_first = self._step is None
         native = self._training.next()
+        self._place.opened = self._place.ended = self._training.progress.steps
+        if is_first and self._first_step:
+            self._place.check_peers(self._state.stored_peers, self._first_step)
         self._step = native and Step(self, native)
         return self._step
 
@@ -218,8 +231,9 @@ class Run:
         objects = self._objects.values()
         if optimizer not in self._state.optimizers:
             is_wrapped = any(getattr(one, "param_groups", None) is optimizer.param_groups for one in objects)
-            listed = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            if not is_wrapped and not set(self._parameters.trained.values()).isdisjoint(listed):
+            if not is_wrapped and not set(self._parameters.trained.values()).isdisjoint(
+                parameters_of(optimizer)
+            ):
                 raise Error(f"the {type(optimizer).__name__} is not in the run's 'state'; add it there")
         elif hasattr(optimizer.step, "_wrapped_by_lr_sched") and not any(
             getattr(getattr(one, "scheduler", one), "optimizer", None) is optimizer for one in objects
@@ -303,6 +317,7 @@ class Run:
     def close(self) -> None:
         """Ends the run. The model keeps the weights that it has reached."""
         self._has_left = True
+        self._place.end()
         self._training.close()
         self._end_loop()
 

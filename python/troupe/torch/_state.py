@@ -1,7 +1,8 @@
 """The state of a run: what a checkpoint holds, and what a newcomer gets from a survivor."""
 
 import collections
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from ._module_state import ModuleState
 from ._optimizer_state import OptimizerState
 from ._packing import is_plain, pack, read_plain, unpack
 from ._parameters import Parameters
+from ._peers import Peers
 from ._stored_run import StoredRun, plain_name
 
 
@@ -40,10 +42,12 @@ def name_objects(objects: Iterable[object]) -> dict[str, Any]:
 
 
 class _InPlace:
-    """Gives those two methods to a dict, a list, a tensor or a generator."""
+    """Gives those two methods to a dict, a list, a tensor or a generator. What lies in it keeps its identity
+    and its class where it can, since the loop may refer to it."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, parameters: Mapping[Tensor, str]) -> None:
         self._value = value
+        self._parameters = parameters
 
     def state_dict(self) -> Any:
         return self._value.get_state() if isinstance(self._value, torch.Generator) else self._value
@@ -51,18 +55,42 @@ class _InPlace:
     def load_state_dict(self, state: Any) -> None:
         if isinstance(self._value, torch.Generator):
             self._value.set_state(state)
-        elif isinstance(self._value, Tensor):
-            self._value.detach().copy_(state)
-        elif isinstance(self._value, list):
-            self._value[:] = state
-        else:
-            self._value.clear()
-            self._value.update(state)
+        elif self._load(self._value, state, {one.data_ptr() for one in self._parameters}) is not self._value:
+            raise Error(f"a {type(self._value).__name__} in 'state' does not fit the stored one")
+
+    def _load(self, present: Any, stored: Any, taken: set[int]) -> Any:
+        """`taken` has the addresses of tensors that must not be written, or not again."""
+        if isinstance(present, Tensor) and isinstance(stored, Tensor):
+            if present in self._parameters:  # They are restored with the run's.
+                return present
+            if (present.shape, present.dtype) == (
+                stored.shape,
+                stored.dtype,
+            ) and present.data_ptr() not in taken:
+                taken.add(present.data_ptr() or -1)
+                present.detach().copy_(stored)
+                return present
+        elif isinstance(present, dict) and isinstance(stored, dict):
+            loaded = {key: self._load(present.get(key), value, taken) for key, value in stored.items()}
+            present.clear()
+            for key, value in loaded.items():
+                present[key] = value
+            return present
+        elif isinstance(present, list) and isinstance(stored, list):
+            pairs = zip(itertools.chain(present, itertools.repeat(None)), stored, strict=False)
+            present[:] = [self._load(one, other, taken) for one, other in pairs]
+            return present
+        return stored
 
 
 class State:
     def __init__(
-        self, model: nn.Module, objects: Mapping[str, Any], parameters: Parameters, stored: StoredRun
+        self,
+        model: nn.Module,
+        objects: Mapping[str, Any],
+        parameters: Parameters,
+        stored: StoredRun,
+        describe_peers: Callable[[], Peers],
     ) -> None:
         self._device = parameters.device
         self._objects = objects
@@ -81,12 +109,14 @@ class State:
                 self._parts[name] = self.optimizers[one]
             elif isinstance(one, nn.Module):
                 self._parts[name] = ModuleState(one, sharded)
-            elif not isinstance(one, Tensor) or one not in parameters.names:
-                self._parts[name] = one if hasattr(one, "state_dict") else _InPlace(one)
+            else:
+                self._parts[name] = one if hasattr(one, "state_dict") else _InPlace(one, parameters.names)
         self._parts["generators"] = Generators(self._device)
         self.own: dict[str, Any] = {}
         """The run's, apart from the user's objects."""
         self.loads = 0
+        self._describe_peers = describe_peers
+        self.stored_peers: Peers = {}
         self._gather()
 
     def _gather(self) -> dict[str, Any]:
@@ -97,7 +127,10 @@ class State:
         return tree
 
     def save(self) -> list[Array]:
-        return pack({"parts": self._gather(), "own": self.own}, self._model.exported())
+        return pack(
+            {"parts": self._gather(), "own": self.own, "peers": self._describe_peers()},
+            self._model.exported(),
+        )
 
     def load(self, data: bytes) -> None:
         if data.startswith(b"PK\3\4"):
@@ -105,7 +138,7 @@ class State:
             parts["generators"] = self._parts["generators"].state_dict()
         else:
             tree = unpack(data, self._device)
-            parts, own = tree["parts"], tree["own"]
+            parts, own, self.stored_peers = tree["parts"], tree["own"], tree["peers"]
         if odd := parts.keys() ^ self._parts.keys():
             raise Error(
                 f"only one of the checkpoint and this run has a {min(odd).removesuffix(' 0')} in its state"
@@ -113,8 +146,9 @@ class State:
         for name, part in self._parts.items():
             optimizer = getattr(self._objects.get(name), "optimizer", None)
             is_scheduler = name.startswith("scheduler") and optimizer in self.optimizers
+            state = parts[name]
             part.load_state_dict(
-                self.optimizers[optimizer].with_new_rates(parts[name]) if is_scheduler else parts[name]
+                self.optimizers[optimizer].with_new_rates(state, part.state_dict()) if is_scheduler else state
             )
         self.own = own
         self.loads += 1
@@ -135,6 +169,7 @@ def _from_release_0_1(old: Mapping[str, Any], stored: StoredRun) -> dict[str, An
         },
         "model": {
             "entries": None,
+            "numbers": {},
             "buffers": {
                 plain_name(name).rpartition(".")[::2]: (one, True) for name, one in old["buffers"].items()
             },

@@ -14,11 +14,17 @@ from . import _audit
 from ._cards import finish_kernels
 from ._generators import generators_kept, seed_generators
 from ._gradients import differentiate, hand_over_sums, is_finite
-from ._loss_scale import scale_for, update_scale
+from ._loss_scale import is_scaled, scale_for, update_scale
 from ._notes import Notes, read_notes, write_notes
 
 if TYPE_CHECKING:
     from ._run import Run
+
+
+def split_shared(shared: bytes) -> tuple[bytes, bytes]:
+    """What the first slice tells all trainers: the audit's checksums, and its changes to the buffers."""
+    described, _, changes = shared.partition(b"\n")
+    return described, changes
 
 
 @dataclass
@@ -88,12 +94,13 @@ class Step:
             for part in self._native.slices:
                 yield from self._compute(part, described)
         audit.check_untouched(module.weight for module in run._renormed.modules.values())
-        first_described, _, changes = self._native.shared.partition(b"\n")
+        first_described, changes = split_shared(self._native.shared)
         _audit.compare(described, first_described or described, self.index, run.trainer)
         run._buffers.adopt(changes)
         if not run._sharded:
             self._take_sums()
         self._has_ended = True
+        run._place.ended = self.index + 1
 
     def _compute(self, part: _slices.Slice, described: bytes) -> Iterator[Any]:
         run = self._run
@@ -133,7 +140,11 @@ class Step:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise Error("the loss must be a mean, as a tensor of one element")
         count = float(len(attempt.part.samples) if weight is None else weight)
-        if self._run._sharded:  # Only now, so that it takes what the forward pass has written too.
+        if self.index == self._run._first_step and not self._run._scalers and is_scaled(loss):
+            raise Error("the GradScaler is not in the run's 'state'; add it there")
+        if (
+            self._run._sharded and not attempt.sent
+        ):  # Only now, so that it takes the forward pass's writes too.
             self._run._sharded.send_changes(attempt.part, self._slices)
         self._try(lambda: self._differentiate(attempt, loss, count))
         users_scale = math.prod(scaler.get_scale() for scaler in self._run._scalers[:1])

@@ -18,6 +18,7 @@ class StoredRun:
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.settings: dict[str, str] = {}
+        self.step = 0
         for manifest in (
             sorted(Path(folder).glob("step-*[0-9]/manifest.json"), reverse=True) if folder else ()
         ):
@@ -25,6 +26,7 @@ class StoredRun:
                 self.settings = {
                     name: str(text) for name, text in json.loads(manifest.read_bytes())["settings"].items()
                 }
+                self.step = int(manifest.parent.name.removeprefix("step-"))
                 break
             except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 continue

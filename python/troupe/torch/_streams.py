@@ -1,6 +1,8 @@
 """Data that has no length. A stream's position commits with the step, and any trainer can read on from it."""
 
+import collections
 import copy
+import dataclasses
 import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -17,6 +19,10 @@ from ._generators import seed_for, seed_generators
 from ._notes import Notes, read_notes
 from ._packing import is_plain
 from ._tensors import host_bytes
+
+
+# A small shuffling buffer that has been lost can give the right sample by chance, but not this many.
+_CHECKED_SAMPLES = 32
 
 
 def is_stream(dataset: object) -> bool:
@@ -38,80 +44,111 @@ def is_stream(dataset: object) -> bool:
     raise Error(f"a {type(dataset).__name__} cannot be replayed; give a Dataset or an IterableDataset")
 
 
-def _digest(sample: object) -> str:
-    """Of as much as can be seen of it."""
+def _bytes_in(sample: object) -> Iterator[bytes | None]:
+    """None for a part that cannot be looked into."""
     if isinstance(sample, Tensor):
-        data = host_bytes(sample).tobytes()
-    elif isinstance(sample, Mapping):
-        data = _digest(list(sample.items())).encode()
-    elif isinstance(sample, list | tuple):
-        data = repr([one if isinstance(one, int) else _digest(one) for one in sample]).encode()
-    elif isinstance(sample, str | bytes | int | float):
-        data = repr(sample).encode()
+        yield host_bytes(sample).tobytes()
+    elif sample is None or isinstance(sample, str | bytes | int | float):
+        yield repr(sample).encode()
+    elif isinstance(sample, list) and all(type(one) is int for one in sample):
+        yield repr(sample).encode()
+    elif isinstance(sample, Mapping | list | tuple):
+        for one in sample.items() if isinstance(sample, Mapping) else sample:
+            yield from _bytes_in(one)
+    elif dataclasses.is_dataclass(sample):
+        yield from _bytes_in([getattr(sample, field.name) for field in dataclasses.fields(sample)])
     elif hasattr(sample, "tobytes") and getattr(sample, "dtype", None) != np.dtype(object):
-        data = sample.tobytes()
+        yield sample.tobytes()
     else:
-        data = type(sample).__name__.encode()
-    return hashlib.blake2b(data, digest_size=8).hexdigest()
+        yield None
+
+
+@dataclasses.dataclass
+class _Lot:
+    epoch: int
+    state: object  # These two before it.
+    samples: list[Any]
+    digest: bytes
 
 
 class _Reader:
     """Reads one stream in lots, and starts it again when it ends.
 
-    A position has the dataset's `state_dict`, and a digest of the next sample, which is read ahead. Not every
-    state is whole: a shuffling buffer is often left out. If the next sample shows that, or there is no state,
-    the reader gets there by reading from the start.
+    A position has the dataset's `state_dict`, and a digest of the next samples, which are read ahead. Not every
+    state is whole: a shuffling buffer is often left out. If those samples show that, or there is no state, the
+    reader gets there by reading from the start.
     """
 
     def __init__(self, make: Callable[[], Iterable[Any]], lot: int, seed: int) -> None:
         self._make = make
         self._lot = lot
         self._seed = seed
-        self._lots = -1  # How many have been read, once it is open.
+        self._lots = -1  # Before those that are read ahead, once it is open.
+        self._ahead: collections.deque[_Lot] = collections.deque()
         self._last: list[Any] = []
-        self._has_plain_state: bool | None = None
-        self.position: dict[str, Any] = {}
+        self._trusts_state: bool | None = None
 
-    def read_at(self, position: Mapping[str, Any], *, keeps_state: bool) -> list[Any]:
+    @property
+    def position(self) -> dict[str, Any]:
+        first = self._ahead[0]
+        digest = hashlib.blake2b(b"".join(lot.digest for lot in self._ahead), digest_size=8).hexdigest()
+        state = first.state if self._trusts_state else None
+        return {"lots": self._lots, "epoch": first.epoch, "state": state, "next": digest}
+
+    def read_at(self, position: Mapping[str, Any]) -> list[Any]:
         """The lot that starts there. `position` is then that after it."""
         wanted = position.get("lots", 0)
-        if self._last and self._lots == wanted + 1 and ("state" in self.position or not keeps_state):
+        if self._last and self._lots == wanted + 1:
             return self._last
         if self._lots != wanted and not self._restore(position):
-            self._replay(wanted)
-        if position and _digest(self._next) != position["next"]:
+            if not 0 <= self._lots <= wanted:
+                self._start(0, 0, None)
+            while self._lots < wanted:
+                self._move_on()
+        if position and self.position["next"] != position["next"]:
             raise Error(
                 "the stream gives other samples than before; it must be the same in every process, and take "
                 "any randomness from a fixed seed or from the global generators"
             )
-        return self._read_lot(keeps_state=keeps_state)
+        self._last = self._move_on()
+        return self._last
 
     def _restore(self, position: Mapping[str, Any]) -> bool:
         if position.get("state") is None:
             return False
-        self._lots = position["lots"]
-        self._seed_for("ahead")
-        self._open(position["epoch"], position["state"])
-        self._next = self._take()
-        if _digest(self._next) == position["next"]:
+        self._start(position["lots"], position["epoch"], position["state"])
+        if self.position["next"] == position["next"]:
             return True
         warnings.warn(
             "the stream's state_dict is not whole, so the stream is read again from its start", stacklevel=1
         )
-        self._lots = -1
+        self._lots, self._trusts_state = -1, False
         return False
 
-    def _replay(self, lots: int) -> None:
-        if not 0 <= self._lots <= lots:
-            self._lots = 0
-            self._seed_for("ahead")
-            self._open(0)
-            self._next = self._take()
-        while self._lots < lots:
-            self._read_lot(keeps_state=False)
+    def _start(self, lots: int, epoch: int, state: object) -> None:
+        self._lots = lots
+        self._ahead.clear()
+        seed_generators(seed_for(self._seed, "start"))
+        self._open(epoch, state)
+        self._read_ahead()
+        self._ahead[0].state = state
 
-    def _seed_for(self, part: str) -> None:
-        seed_generators(seed_for(self._seed, self._lots, part))
+    def _move_on(self) -> list[Any]:
+        samples = self._ahead.popleft().samples
+        self._lots += 1
+        self._read_ahead()
+        return samples
+
+    def _read_ahead(self) -> None:
+        while len(self._ahead) * self._lot < _CHECKED_SAMPLES:
+            seed_generators(seed_for(self._seed, self._lots + len(self._ahead)))
+            epoch, state = self._epoch, self._state()
+            samples = [self._take() for _ in range(self._lot)]
+            digest = hashlib.blake2b(digest_size=8)
+            for part in _bytes_in(samples):
+                digest.update(part or b"")
+                self._trusts_state = self._trusts_state and part is not None
+            self._ahead.append(_Lot(epoch, state, samples, digest.digest()))
 
     def _open(self, epoch: int, state: object = None) -> None:
         self._epoch = epoch
@@ -134,23 +171,12 @@ class _Reader:
         raise Error("the stream is empty")
 
     def _state(self) -> object:
-        if self._has_plain_state is False or not hasattr(self._stateful, "state_dict"):
+        if self._trusts_state is False or not hasattr(self._stateful, "state_dict"):
+            self._trusts_state = False
             return None
         state = copy.deepcopy(self._stateful.state_dict())
-        self._has_plain_state = self._has_plain_state or is_plain(state)
-        return state if self._has_plain_state else None
-
-    def _read_lot(self, *, keeps_state: bool) -> list[Any]:
-        self._seed_for("rest")
-        self._last = [self._next, *(self._take() for _ in range(self._lot - 1))]
-        self._lots += 1
-        self.position = {"lots": self._lots, "epoch": self._epoch}
-        if keeps_state:
-            self.position["state"] = self._state()
-        self._seed_for("ahead")
-        self._next = self._take()
-        self.position["next"] = _digest(self._next)
-        return self._last
+        self._trusts_state = self._trusts_state or is_plain(state)
+        return state
 
 
 class Streams:
@@ -178,7 +204,7 @@ class Streams:
         """It moves the position in `notes` on."""
         index = 0 if self._is_one else part.index
         reader = self._reader(index, self._batch if self._is_one else len(part.samples))
-        samples = reader.read_at(read_notes(step, index).get("stream", {}), keeps_state=index == part.index)
+        samples = reader.read_at(read_notes(step, index).get("stream", {}))
         if index == part.index:
             notes["stream"] = reader.position
         first = part.samples[0] % self._batch if self._is_one else 0

@@ -10,7 +10,8 @@ from .. import _native
 
 def raw(tensor: Tensor) -> Tensor:
     """Its bytes."""
-    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+    # One with a single element counts as contiguous, whatever its stride.
+    return tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def host_bytes(tensor: Tensor) -> NDArray[np.uint8]:
@@ -21,6 +22,10 @@ def host_bytes(tensor: Tensor) -> NDArray[np.uint8]:
 def checksum(tensor: Tensor) -> int:
     values = tensor if tensor.is_cpu and tensor.is_contiguous() else raw(tensor).cpu()
     return _native.checksum(values.data_ptr(), values.nbytes)
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def usable(tensor: Tensor) -> Tensor:

@@ -19,8 +19,9 @@ from ._optimizers import Rules, shards_have
 from ._renormed import renorming
 from ._run import Run
 from ._sharded import can_be_views
-from ._step import Step
+from ._step import Step, split_shared
 from ._stored_run import StoredRun
+from ._tensors import parameters_of
 
 Loss = Callable[[Any], Tensor | tuple[Tensor, SupportsFloat]]
 
@@ -115,16 +116,13 @@ class Trainer(Run):
         """It scales float16 itself."""
         return []
 
-    def _listed(self) -> list[Tensor]:
-        return [parameter for group in self._optimizer.param_groups for parameter in group["params"]]
-
     def _rules_for_shards(self, stored: StoredRun) -> Rules | None:
         can_shard = (
             self._may_shard
             and not stored.has_own_optimizer
             and shards_have(self._optimizer)
-            and not any(map(nn.parameter.is_lazy, self._listed()))
-            and can_be_views(self._listed())
+            and not any(map(nn.parameter.is_lazy, parameters_of(self._optimizer)))
+            and can_be_views(parameters_of(self._optimizer))
             and not any(map(renorming, self._modules.values()))
         )
         return Rules(self._optimizer, stored) if can_shard else None
@@ -144,6 +142,10 @@ class Trainer(Run):
             ),
             "state_on_demand": bool(self._parameters.fixed) and not self._buffers.followed,
         }
+
+    def __len__(self) -> int:
+        """A trainer that resumes starts with the body of the checkpoint's step."""
+        return super().__len__() + (self._first_step > 0)
 
     def __iter__(self) -> Iterator[Progress]:  # type: ignore[override]
         """Takes the steps, and pauses after each. Leaving the loop early ends the run for all."""
@@ -170,7 +172,7 @@ class Trainer(Run):
             self._compute(step)
         if self._sharded:
             if self._state.loads == loads:  # Without commits, only now do the others hear of the first slice.
-                self._buffers.adopt(self._training.shared.partition(b"\n")[2])
+                self._buffers.adopt(split_shared(self._training.shared)[1])
             self._sharded.note_values(step._native.slices[:] if step else [], step._slices if step else 0)
         return step
 
@@ -193,7 +195,7 @@ class Trainer(Run):
         if not self._rules:
             norm = None
             if self._clip_norm is not None:
-                norm = nn.utils.clip_grad_norm_(self._listed(), self._clip_norm).item()
+                norm = nn.utils.clip_grad_norm_(parameters_of(self._optimizer), self._clip_norm).item()
             self._optimizer.step()
             self._parameters.forget_gradients()
             self._state.own = {"norm": norm, "skipped": step.skipped}

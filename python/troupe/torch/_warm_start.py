@@ -15,6 +15,7 @@ from .._node import Node
 from ._optimizer_state import OptimizerState
 from ._packing import from_bytes, unpack
 from ._stored_run import plain_name
+from ._tensors import parameters_of
 
 # By the shards' optimizer: PyTorch's classes, and their names for the slots.
 _ADAM = (("Adam", "AdamW"), {"Mean": "exp_avg", "MeanSquare": "exp_avg_sq"})
@@ -91,7 +92,7 @@ def warm_start(
         names: Mapping[Tensor, str] = {one: plain_name(name) for name, one in model.named_parameters()}
         for optimizer in optimizers:
             kind = type(optimizer).__name__
-            listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+            listed = parameters_of(optimizer)
             wanted = [names[one] for one in listed if names.get(one) in taken and one.requires_grad]
             found = source.optimizer_state(kind)
             unmatched += [f"'{name}' has no state of {kind} there" for name in wanted if name not in found]

@@ -121,8 +121,11 @@ class Waiter:
             task()
             del task  # It holds tensors.
 
+    def end_when_done(self) -> None:
+        self._tasks.put(None)
+
     def close(self) -> None:
         """A thread that is inside PyTorch when Python exits would abort the process."""
-        self._tasks.put(None)
+        self.end_when_done()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(timeout=1)
