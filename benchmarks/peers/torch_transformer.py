@@ -1,4 +1,4 @@
-"""A process that trains a transformer of 25 M parameters: torch_transformer.py trainer|run|ddp SEQUENCES STEPS
+"""Trains a transformer of 25 M parameters: torch_transformer.py trainer|run|ddp SEQUENCES STEPS
 
 SEQUENCES counts those of one process in a step.
 The memory is its peak proportional set, above that after importing.

@@ -65,5 +65,5 @@ with troupe.join() as node:
 
 digest = hashlib.sha256()
 for parameter in average.parameters():
-    digest.update(parameter.detach().numpy())
+    digest.update(parameter.detach().numpy().data)
 print("sha256", digest.hexdigest())

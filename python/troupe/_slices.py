@@ -71,7 +71,7 @@ class Slice:
 
     @property
     def position(self) -> bytes:
-        """Where this slice's stream is: what `move_to` was last given for this index, on whichever trainer."""
+        """Where this slice's stream is: what `move_to` was last given for this index, on any trainer."""
         return self._run().position(self.index)
 
     def move_to(self, position: bytes) -> None:

@@ -182,7 +182,7 @@ def test_runs_in_turn_resume_only_from_checkpoints_that_belong_together(node, tm
     go(3)
     assert go(4) == [[(3, 1), (3, 1)]]
     shutil.rmtree(tmp_path / "b/step-000000000004")
-    with pytest.raises(troupe.Error, match="step 4 in 'a' belongs with step 4 .* but 'b' has step 3"):
+    with pytest.raises(troupe.Error, match=r"step 4 in 'a' belongs with step 4 .* but 'b' has step 3"):
         go(5)
     shutil.rmtree(tmp_path / "a/step-000000000004")
     assert go(4) == [[(3, 1), (3, 1)]]
@@ -249,7 +249,7 @@ def test_a_warm_start_reports_what_does_not_match_and_a_resume_ignores_it(node, 
     with pytest.raises(troupe.Error, match="file does not exist"):
         train(node, "", 1, start_from=tmp_path / "file")
     torch.save(model.state_dict(), tmp_path / "pickled")
-    with pytest.raises(troupe.Error, match="as torch.save writes"):
+    with pytest.raises(troupe.Error, match=r"as torch\.save writes"):
         train(node, "", 1, start_from=tmp_path / "pickled")
     with pytest.raises(troupe.Error, match="the shards have run the optimizer"):
         train(node, tmp_path / "own", 3, shards=False)

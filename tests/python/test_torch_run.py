@@ -94,7 +94,7 @@ def test_an_embedding_shrinks_the_rows_of_the_whole_batch(node, loop):
 
 
 class Taught(nn.Module):
-    """Its forward pass moves a frozen teacher, counts in its extra state, and grows a buffer that comes late."""
+    """Its forward pass moves a frozen teacher, counts in its extra state, and grows a late buffer."""
 
     def __init__(self):
         super().__init__()

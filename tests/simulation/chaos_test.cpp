@@ -191,7 +191,7 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
   const auto check_excuse = [&](node& home) {
     if (!is_excused) {
       // Asking takes a second, in which a lone trainer that has been dropped may wake and go on.
-      const loss_record so_far = losses;
+      const loss_record so_far = losses;  // NOLINT(performance-unnecessary-copy-initialization)
       const proto::Departures gone = list_departures(home);
       is_excused = true;
       BOOST_CHECK_MESSAGE(so_far.excuses(gone, plan.options.own_optimizer ? INT_MAX : plan.options.copies),

@@ -58,6 +58,7 @@ BOOST_AUTO_TEST_CASE(a_receive_from_any_takes_each_send_of_its_tag_once_and_in_o
         BOOST_TEST(value[0] == (10 * sender) + counts.at(sender)++);
       }
       std::vector<future<int>> open;
+      open.reserve(3);
       for (int turn = 0; turn < 3; ++turn) {
         open.push_back(world.receive_any_async(std::vector<int>(1), 6));
       }

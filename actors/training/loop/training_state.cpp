@@ -125,7 +125,7 @@ training_state::turn training_state::take(const message<proto::StepTaken>& taken
 }
 
 bool training_state::draw_after_loss(bool discards) {
-  if (!book_.owes_by(progress_.steps) && !(discards && !streams_.empty())) {
+  if (!book_.owes_by(progress_.steps) && (!discards || streams_.empty())) {
     return false;
   }
   if (is_open_) {

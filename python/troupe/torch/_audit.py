@@ -31,8 +31,8 @@ class Audit:
             is_marked = (values._version, values.data_ptr()) != mark and values not in restored
             if is_marked or (self._checksums and checksum(values) != self._checksums[name]):
                 raise Error(
-                    f"the parameter '{name}' was changed or moved while a slice was computed, which would make "
-                    "the result depend on the number of trainers; change it after the optimizer's step"
+                    f"the parameter '{name}' was changed or moved while a slice was computed, which would "
+                    "make the result depend on the number of trainers; change it after the optimizer's step"
                 )
 
     def describe(self, others: Mapping[str, Tensor], modules: Mapping[str, nn.Module]) -> bytes:
@@ -51,8 +51,10 @@ def compare(own: bytes, first: bytes, step: int, trainer: int) -> None:
         ours, theirs = json.loads(own), json.loads(first)
         if name := next((name for name in ours | theirs if ours.get(name) != theirs.get(name)), None):
             cause = (
-                "seed the model alike on all, and list in a run's 'state' every module that its batches go through"
+                "seed the model alike on all, and list in a run's 'state' every module that its batches go "
+                "through"
                 if step == 0
-                else "the loop has done something on only some trainers, or their processors compute differently"
+                else "the loop has done something on only some trainers, or their processors compute "
+                "differently"
             )
             raise Error(f"step {step}: '{name}' differs between trainer {trainer} and the first; {cause}")

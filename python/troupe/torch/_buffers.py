@@ -28,8 +28,8 @@ def _same(one: Any, other: Any) -> bool:
 
 
 class Buffers:
-    """With them go modules' extra state, and small frozen parameters. Each has a key such as "3 running_mean":
-    the number of its module and its name there, or the kind and the name of another thing."""
+    """With them go modules' extra state, and small frozen parameters. Each has a key such as
+    "3 running_mean": its module's number and its name there, or the kind and the name of another thing."""
 
     def __init__(self, roots: Iterable[nn.Module], fixed: Mapping[str, Tensor], device: torch.device) -> None:
         self._device = device

@@ -57,7 +57,7 @@ def _outlive_stop_signals(trainer: int, _worker: int) -> None:
 
 
 class Feed:
-    """Like a DataLoader's, its workers start anew in each epoch, and so see what the loop has done to the dataset."""
+    """Its workers start anew in each epoch, and so see what the loop has done to the dataset."""
 
     def __init__(self, run: Training, batches: Batches, workers: int) -> None:
         self._batches = batches

@@ -1,4 +1,4 @@
-"""From a slice's mean loss to the sum of its gradients in the slice's memory, and from the step's sums to `grad`."""
+"""From a slice's mean loss to the sum of its gradients, and from the step's sums to `grad`."""
 
 import contextlib
 import functools
@@ -46,8 +46,8 @@ def _laid_out_like(parameter: Tensor, memory: Array) -> Tensor:
 def differentiate(
     mean: Tensor, factor: float, parameters: Mapping[str, Tensor], part: Slice, sent: set[str] | None
 ) -> None:
-    """Writes the gradients times `factor`. `sent` has those that have left for their shards, also in an earlier
-    attempt at this slice. If it is None, none leaves before the slice is reported."""
+    """Writes the gradients times `factor`. `sent` has those that have left for their shards, also in an
+    earlier attempt at this slice. If it is None, none leaves before the slice is reported."""
     part.skip_zeroing()
     targets = {name: _laid_out_like(parameter, part.gradient(name)) for name, parameter in parameters.items()}
     leaves_early = sent is not None and part.leaves_early and not _has_inner_passes(mean)

@@ -34,8 +34,8 @@ class MonitoredBarrier:
             self._store.set(f"{self._count} {self._rank} came", "")
             if not self._has(passed := f"{self._count} {self._rank} passed", deadline):
                 raise Error(
-                    f"Rank {self._rank} successfully reached monitoredBarrier, but received errors while waiting "
-                    f"for send/recv from rank 0: it has not let the ranks pass {within}",
+                    f"Rank {self._rank} successfully reached monitoredBarrier, but received errors while "
+                    f"waiting for send/recv from rank 0: it has not let the ranks pass {within}",
                     "timed_out",
                 )
             self._store.delete_key(passed)

@@ -55,8 +55,8 @@ class Parameters:
         self.fixed = {name: parameter for parameter, name in self.names.items() if parameter not in trained}
         self._frozen = [one for one in (optimized if is_sharded else own | optimized) if one not in trained]
         self.device = next(iter(self.trained.values())).device
-        for parameter, name in self.names.items():
-            self._check(name, parameter, is_trained=parameter in trained)
+        for one, name in self.names.items():
+            self._check(name, one, is_trained=one in trained)
 
     def _check(self, name: str, parameter: Tensor, *, is_trained: bool) -> None:
         if nn.parameter.is_lazy(parameter):
@@ -71,8 +71,8 @@ class Parameters:
         for parameter in self._frozen:
             if parameter.requires_grad:
                 raise Error(
-                    f"the parameter '{self.names[parameter]}' was frozen at the start, so the run has no room "
-                    "for its gradient; freeze it only once the run is made"
+                    f"the parameter '{self.names[parameter]}' was frozen at the start, so the run has no "
+                    "room for its gradient; freeze it only once the run is made"
                 )
 
     def forget_gradients(self) -> None:

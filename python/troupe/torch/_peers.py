@@ -51,7 +51,7 @@ class Place:
         for one in self._others() if steps == self._stored_step else ():
             if stored.get(one._name, one._stored_step) != one._stored_step:
                 raise Error(
-                    f"the checkpoint of step {steps} in '{self._name}' belongs with step {stored[one._name]} of "
-                    f"the run that takes turns with it, but '{one._name}' has step {one._stored_step}; remove "
-                    "checkpoints from both until their newest belong together"
+                    f"the checkpoint of step {steps} in '{self._name}' belongs with step {stored[one._name]} "
+                    f"of the run that takes turns with it, but '{one._name}' has step {one._stored_step}; "
+                    "remove checkpoints from both until their newest belong together"
                 )

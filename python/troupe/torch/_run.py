@@ -82,9 +82,9 @@ class Run:
     ) -> None:
         """Returns when all members have come.
 
-        `dataset` has indices and a length, or is a stream: an IterableDataset, or a function that makes one from a
-        slice's number and the number of slices. `batch` counts the samples of a step on all members. `state` has
-        all that the loop changes besides the model, such as the optimizer and the scheduler.
+        `dataset` has indices and a length, or is a stream: an IterableDataset, or a function that makes one
+        from a slice's number and the number of slices. `batch` counts the samples of a step on all members.
+        `state` has all that the loop changes besides the model, such as the optimizer and the scheduler.
         """
         kept = _checked(checkpoints, start_from)
         if not isinstance(state, list | tuple):
@@ -119,8 +119,8 @@ class Run:
         is_sharded = self._rules is not None
         if stored.names and not stored.has_own_optimizer and not is_sharded:
             raise Error(
-                f"the shards have run the optimizer in {kept.folder}, and this run steps its own; go on from there "
-                "with 'start_from', 'with_optimizer_state' and another folder"
+                f"the shards have run the optimizer in {kept.folder}, and this run steps its own; go on from "
+                "there with 'start_from', 'with_optimizer_state' and another folder"
             )
         self._place = Place(kept.folder, stored)
         self._parameters = Parameters(self._modules, optimizers, stored, is_sharded=is_sharded)
@@ -223,7 +223,7 @@ class Run:
         self._place.opened = self._place.ended = self._training.progress.steps
         if is_first and self._first_step:
             self._place.check_peers(self._state.stored_peers, self._first_step)
-        self._step = native and Step(self, native)
+        self._step = None if native is None else Step(self, native)
         return self._step
 
     def _check_is_state(self, optimizer: Optimizer, *_: object) -> None:

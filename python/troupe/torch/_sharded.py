@@ -37,8 +37,8 @@ def _find_changed(tensors: list[Tensor], before: list[int] | Tensor) -> list[boo
 
 
 class ShardedWeights:
-    """The loop may write to them in ways that PyTorch does not record, as through `data`. All trainers do that
-    alike, so each slice looks for changes in its own share, and takes them to the shards."""
+    """The loop may write to them in ways that PyTorch does not record, as through `data`. All trainers do
+    that alike, so each slice looks for changes in its own share, and takes them to the shards."""
 
     def __init__(self, trained: Mapping[str, Tensor], run: Training) -> None:
         self._trained = trained

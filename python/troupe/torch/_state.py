@@ -145,11 +145,10 @@ class State:
             )
         for name, part in self._parts.items():
             optimizer = getattr(self._objects.get(name), "optimizer", None)
-            is_scheduler = name.startswith("scheduler") and optimizer in self.optimizers
             state = parts[name]
-            part.load_state_dict(
-                self.optimizers[optimizer].with_new_rates(state, part.state_dict()) if is_scheduler else state
-            )
+            if name.startswith("scheduler") and optimizer is not None and optimizer in self.optimizers:
+                state = self.optimizers[optimizer].with_new_rates(state, part.state_dict())
+            part.load_state_dict(state)
         self.own = own
         self.loads += 1
 

@@ -41,8 +41,8 @@ class _Attempt:
 class Step:
     """Iterating over it gives the batches of this trainer's slices, and of any that a loss has left.
 
-    Give each batch's loss to `backward`. When they end, each parameter's `grad` is that of the whole batch's mean
-    loss, with the same bits on every trainer. It is valid until the next step's batches start.
+    Give each batch's loss to `backward`. When they end, each parameter's `grad` is that of the whole batch's
+    mean loss, with the same bits on every trainer. It is valid until the next step's batches start.
     """
 
     def __init__(self, run: "Run", native: _slices.Step) -> None:
@@ -132,8 +132,8 @@ class Step:
         self.backward(torch.zeros(()), weight=0)
 
     def backward(self, loss: Tensor, *, weight: SupportsFloat | None = None) -> None:
-        """Takes the batch's mean loss, once. If that is a mean over something other than samples, such as tokens,
-        `weight` is their number."""
+        """Takes the batch's mean loss, once. If that is a mean over something other than samples, such as
+        tokens, `weight` is their number."""
         attempt = self._attempt
         if attempt is None or attempt.outcome is not None or attempt.must_repeat:
             raise Error("call step.backward once for each batch, with the sum of its losses", "invalid_state")

@@ -20,7 +20,6 @@ from ._notes import Notes, read_notes
 from ._packing import is_plain
 from ._tensors import host_bytes
 
-
 # A small shuffling buffer that has been lost can give the right sample by chance, but not this many.
 _CHECKED_SAMPLES = 32
 
@@ -48,9 +47,9 @@ def _bytes_in(sample: object) -> Iterator[bytes | None]:
     """None for a part that cannot be looked into."""
     if isinstance(sample, Tensor):
         yield host_bytes(sample).tobytes()
-    elif sample is None or isinstance(sample, str | bytes | int | float):
-        yield repr(sample).encode()
-    elif isinstance(sample, list) and all(type(one) is int for one in sample):
+    elif isinstance(sample, str | bytes | int | float | None) or (
+        isinstance(sample, list) and all(type(one) is int for one in sample)
+    ):
         yield repr(sample).encode()
     elif isinstance(sample, Mapping | list | tuple):
         for one in sample.items() if isinstance(sample, Mapping) else sample:
@@ -74,9 +73,9 @@ class _Lot:
 class _Reader:
     """Reads one stream in lots, and starts it again when it ends.
 
-    A position has the dataset's `state_dict`, and a digest of the next samples, which are read ahead. Not every
-    state is whole: a shuffling buffer is often left out. If those samples show that, or there is no state, the
-    reader gets there by reading from the start.
+    A position has the dataset's `state_dict`, and a digest of the next samples, which are read ahead. Not
+    every state is whole: a shuffling buffer is often left out. If those samples show that, or there is no
+    state, the reader gets there by reading from the start.
     """
 
     def __init__(self, make: Callable[[], Iterable[Any]], lot: int, seed: int) -> None:

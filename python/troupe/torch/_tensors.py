@@ -16,7 +16,7 @@ def raw(tensor: Tensor) -> Tensor:
 
 def host_bytes(tensor: Tensor) -> NDArray[np.uint8]:
     """`Tensor.numpy` would forbid resizing it for good, which quantization's observers do."""
-    return np.from_dlpack(raw(tensor).cpu())
+    return np.from_dlpack(raw(tensor).cpu()).view(np.uint8)
 
 
 def checksum(tensor: Tensor) -> int:
