@@ -209,6 +209,14 @@ int export_checkpoint(const std::string& folder, const std::string& file) {
   for (const auto& [name, entry] : stored.weights()) {
     tensors.push_back(export_weight(stored, name, entry));
   }
+  // In the run's order, which is that of `weights_sha256`.
+  std::map<std::string_view, std::size_t> places;
+  for (const manifest::entry& parameter : contents.parameters) {
+    places.emplace(parameter.name, places.size());
+  }
+  std::ranges::stable_sort(tensors, {}, [&](const tensor_source& tensor) {
+    return places.contains(tensor.name) ? places.at(tensor.name) : places.size();
+  });
   for (const auto& [name, entry] : stored.tables()) {
     tensors.push_back({name + ".keys",
                        {element_type::uint64, {entry.spec.shape.at(0)}},

@@ -168,7 +168,7 @@ BOOST_AUTO_TEST_CASE(nor_does_it_in_training_which_waits_for_the_loops_stream) {
     const std::vector<float> zeros(100'000);
     training run{home,
                  {{"w", zeros}},
-                 {.samples = 8,
+                 {.samples = 12,
                   .batch = 4,
                   .slices = 4,
                   .optimizer = {.rate = 1},
@@ -181,9 +181,11 @@ BOOST_AUTO_TEST_CASE(nor_does_it_in_training_which_waits_for_the_loops_stream) {
         fill_later(card, stream, part.gradient("w"), 3);
         part.report(0);
       }
+      BOOST_TEST(bytes_moved(card) - before < 5000);
     }
-    BOOST_TEST(same_bits(card.peek(run.weight("w")), std::vector<float>(zeros.size(), -6)));
-    BOOST_TEST(bytes_moved(card) - before < 5000);
+    BOOST_TEST(same_bits(card.peek(run.weight("w")), std::vector<float>(zeros.size(), -9)));
+    // A simulated node may be replaced, so the host keeps the result for one that comes late.
+    BOOST_TEST((bytes_moved(card) - before) / 5000 == 4 * std::ssize(zeros) / 5000);
   });
 }
 
