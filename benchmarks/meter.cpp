@@ -12,7 +12,7 @@ int main() {
   const troupe::time_point start = home->now();
   troupe::step_meter meter{0, start};
   for (int step = 0; step < steps; ++step) {
-    meter.pushed(1, home->now());
+    meter.pushed(1, 1, home->now());
     meter.resumed({.steps = step}, home->now());
   }
   const std::chrono::duration<double, std::nano> taken = home->now() - start;

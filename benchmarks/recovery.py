@@ -141,3 +141,37 @@ def torchft() -> None:
         times = [column(own, name) for own in runs]
         ratios = [f"{statistics.median(ours) / statistics.median(times[-1]):.2f}" for ours in times[:-1]]
         print(f"| {label} | {' | '.join([*map(spread, times), *ratios])} |")
+
+
+def limping() -> None:
+    """jobs with slow workers, beside DDP"""
+    jobs = {
+        "All at 20 ms": (20, (20, 20, 20, 20, 20)),
+        "One at 160 ms": (20, (20, 20, 20, 160, 20)),
+        "The first at 160 ms": (20, (160, 20, 20, 20, 20)),
+        "Two at 15 ms and three at 45, with 45 slices": (45, (15, 45, 15, 45, 45)),
+    }
+    print(
+        "\n| Seconds for 300 steps | Troupe | DDP | DDP / Troupe | Troupe / first row | Of the summed rate |"
+    )
+    print("|---|---|---|---|---|---|")
+    healthy = 0.0
+    for label, (slices, paces) in jobs.items():
+        start = (
+            TROUPE,
+            "run",
+            "-n",
+            len(paces),
+            "--",
+            "env",
+            "GLOO_SOCKET_IFNAME=lo",
+            *peer("torch_limping.py"),
+        )
+        runs = in_turn([partial(first_record, *start, loop, slices, *paces) for loop in ("run", "ddp")], 1)
+        ours, theirs = (own[0]["seconds"] for own in runs)
+        healthy = healthy or ours
+        least = 300 * slices / sum(1000 / pace for pace in paces)
+        beside = f"{ours / healthy:.2f}" if slices == 20 else ""
+        print(
+            f"| {label} | {ours:.1f} | {theirs:.1f} | {theirs / ours:.2f} | {beside} | {least / ours:.0%} |"
+        )

@@ -111,7 +111,7 @@ private:
       return job_.has_run_under_way() &&
              (ending_signal_ == SIGTERM || (ending_signal_ == SIGINT && run_saves_));  // For its checkpoint.
     }
-    return job_.has_other_hosts() || awaits_members_ || job_.has_run_under_way() ||
+    return job_.has_other_hosts() || job_.awaits_head() || awaits_members_ || job_.has_run_under_way() ||
            (only_serves_ && job_.awaits_ranks());
   }
 

@@ -53,6 +53,7 @@ status_json node_as_json(const proto::NodeStatus& node) {
           {"devices", list_of(node.devices())},
           {"lanes", lanes},
           {"step", if_known(node.has_training(), loop.step())},
+          {"slices", if_known(node.has_training(), loop.slices())},
           {"samples_per_second", if_known(node.has_training(), loop.samples_per_second())},
           {"compute_seconds_per_step", if_known(node.has_training(), loop.compute_seconds_per_step())},
           {"waits_in", if_known(!node.waits_in().empty(), node.waits_in())},
@@ -87,7 +88,7 @@ std::string state_of(const proto::NodeStatus& node) {
              : fmt::format("waits for {} in {}", name_ranks(list_of(node.waits_for())), node.waits_in());
 }
 
-using status_row = std::array<std::string, 9>;
+using status_row = std::array<std::string, 10>;
 
 status_row row_of(const proto::NodeStatus& node) {
   std::vector<std::string> lanes;
@@ -105,6 +106,7 @@ status_row row_of(const proto::NodeStatus& node) {
           fmt::format("{}", fmt::join(node.devices(), ",")),
           fmt::format("{}", fmt::join(lanes, ",")),
           figure(static_cast<double>(node.training().step()), 0),
+          figure(node.training().slices(), 0),
           figure(node.training().samples_per_second(), 0),
           figure(node.training().compute_seconds_per_step() * 1e3, 2),
           printable(state_of(node))};
@@ -126,7 +128,7 @@ std::string as_table(const proto::JobStatus& job) {
   text += job.has_slowest_rank() ? fmt::format("; the slowest is rank {}\n", job.slowest_rank()) : "\n";
 
   std::vector<status_row> rows{
-      {"RANK", "HOST", "PID", "DEVICES", "LINKS", "STEP", "SAMPLES/S", "COMPUTE MS", "STATE"}};
+      {"RANK", "HOST", "PID", "DEVICES", "LINKS", "STEP", "SLICES", "SAMPLES/S", "COMPUTE MS", "STATE"}};
   std::ranges::transform(job.nodes(), std::back_inserter(rows), row_of);
   std::array<std::size_t, std::tuple_size_v<status_row>> widths{};
   for (const status_row& row : rows) {

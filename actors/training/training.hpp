@@ -155,7 +155,7 @@ public:
   [[nodiscard]] training_step* next();
   [[nodiscard]] future<training_step*> next_async();
 
-  /// The slices that this trainer will take in any step, unless the trainers change. For prefetching. Empty
+  /// The slices that this trainer will take in any step, unless the shares change. For prefetching. Empty
   /// past the end.
   [[nodiscard]] std::vector<slice_plan> upcoming(std::int64_t step) const;
 

@@ -302,6 +302,12 @@ void child_processes::wake() {
   eventfd_write(waker_.get(), 1);
 }
 
+void child_processes::signal(pid_t child, int number) {
+  if (running_.contains(child)) {
+    kill(child, number);
+  }
+}
+
 void child_processes::signal_all(int number) {
   for (const auto& [pid, rank] : running_) {
     kill(pid, number);

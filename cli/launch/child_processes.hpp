@@ -107,6 +107,7 @@ public:
   /// Ends the wait of `next_event`. Any thread may call it.
   void wake();
 
+  void signal(pid_t child, int number);
   void signal_all(int number);
 
   /// Passes on a signal that stops the job, unless the terminal has. Orphans get it too, when they come.

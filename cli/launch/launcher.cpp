@@ -36,16 +36,16 @@ launcher::launcher(launch_flags flags, const std::string& command, int processes
     : flags_{std::move(flags)},
       processes_{processes},
       restarts_left_{flags_.max_restarts},
-      home_{start_launcher_node(flags_, command, processes)} {
+      home_{std::make_unique<node>(start_launcher_node(flags_, command, processes))} {
   listen_to_node();
-  const node_lock lock{home_};
-  launcher_hooks::of(home_).may_admit = [this, is_users_program = command == "run"] {
+  const node_lock lock{*home_};
+  launcher_hooks::of(*home_).may_admit = [this, is_users_program = command == "run"] {
     return is_users_program && (flags_.max_restarts > 0 || (!flags_.listen.empty() && flags_.hosts <= 1));
   };
 }
 
 const proto::Reserved& launcher::take_ranks(int trainers) {
-  return ranks_ = fetch_ranks(home_, flags_, processes_, trainers);
+  return ranks_ = fetch_ranks(*home_, flags_, processes_, trainers);
 }
 
 // The children go first: the node would wait for them to take its goodbye.
@@ -59,28 +59,28 @@ void launcher::listen_to_node() {
     arrived_.push_back(std::move(notice));
     children_.wake();
   };
-  const node_access core{home_};
+  const node_access core{*home_};
   core->losses().listen_for_drops(forward);
-  auto& hooks = launcher_hooks::of(home_);
+  auto& hooks = launcher_hooks::of(*home_);
   hooks.on_event = forward;
   hooks.may_replace = [this](duration since_loss) {
     return (restarts_left_ > 0 && since_loss < 3 * exit_limit) ||
            steady_clock::now() < replacement_due_.load();
   };
   if (!core->job().settings().head) {
-    await_end_async(home_, membership_of(home_)).on_ready([forward](const result<void>& outcome) {
+    await_end_async(*home_, membership_of(*home_)).on_ready([forward](const result<void>& outcome) {
       forward(outcome ? error{errc::lost_peer, "the job has ended"} : outcome.failure());
     });
   }
 }
 
 const std::string& launcher::address() const {
-  return node_core::of(home_).job().settings().address;
+  return node_core::of(*home_).job().settings().address;
 }
 
 pid_t launcher::start(child_command command) {
   const int local_rank = started_++;
-  job_settings job = node_access(home_)->job().settings();
+  job_settings job = node_access(*home_)->job().settings();
   job.rank = ranks_.first() + local_rank;
   job.size = ranks_.size();
   job.local_rank = ranks_.first_on_host() + local_rank;
@@ -97,7 +97,7 @@ pid_t launcher::spawn(int rank, child_command command) {
 }
 
 bool launcher::has_other_hosts() {
-  const node_access core{home_};
+  const node_access core{*home_};
   return core->job().settings().head &&
          std::ranges::any_of(core->links().member_links(), [this](const auto& entry) {
            const int rank = entry.second->peer().rank();
@@ -106,23 +106,23 @@ bool launcher::has_other_hosts() {
 }
 
 bool launcher::awaits_ranks() {
-  return !node_access(home_)->job().awaited().ranks.empty();
+  return !node_access(*home_)->job().awaited().ranks.empty();
 }
 
 bool launcher::has_had_members() {
-  return node_access(home_)->job().has_had_members();
+  return node_access(*home_)->job().has_had_members();
 }
 
 void launcher::await_timelines() {
-  const node_access core{home_};
+  const node_access core{*home_};
   if (!core->job().settings().trace.empty()) {
     core->loop()->wait_at_most(timeline_limit, [&] { return core->job().members().empty(); });
   }
 }
 
 void launcher::await_trainers() {
-  const node_lock lock{home_};
-  launcher_hooks::of(home_).awaits_trainers = true;
+  const node_lock lock{*home_};
+  launcher_hooks::of(*home_).awaits_trainers = true;
 }
 
 void launcher::stop_replacing() {
@@ -132,13 +132,13 @@ void launcher::stop_replacing() {
 
 void launcher::terminate() {
   stop_replacing();
-  suspend_runs(home_);
+  suspend_runs(*home_);
   children_.stop_all({SIGTERM, false});
 }
 
 void launcher::die_of(int number) {
   children_.kill_all();
-  home_.leave();
+  home_->leave();
   children_.die_of(number);
 }
 
@@ -152,6 +152,9 @@ void launcher::write_off(child& dead) {
 }
 
 void launcher::fill_vacancies() {
+  if (outage_) {
+    return;
+  }
   for (const child& dead : std::exchange(vacancies_, {})) {
     if (restarts_left_ > 0) {
       replacement_due_ = steady_clock::now() + start_limit;
@@ -192,23 +195,56 @@ void launcher::take(const job_notice& notice) {
     if (child* dropped = own_child(gone->member())) {
       dropped->stuck_at = steady_clock::now() + exit_limit;
     }
+    for (auto& [pid, own] : running_) {  // By rank, since a script may stand between.
+      if (gone->hung() && own.rank == gone->member().rank() && !own.written_off) {
+        children_.signal(pid, SIGKILL);
+      }
+    }
   } else if (const auto* event = std::get_if<proto::RunEvent>(&notice)) {
     take(*event);
+  } else if (start_redial(std::get<error>(notice))) {
+    return;
   } else {
     stop_replacing();
   }
   notices_.push_back(notice);
 }
 
+bool launcher::start_redial(const error& cause) {
+  const node_access core{*home_};
+  if (!core->job().cut_off() || core->losses().head_has_left()) {
+    return false;
+  }
+  // With no restart it is worth coming back only to processes that are still in the job, as after a reset.
+  const duration limit = restarts_left_ > 0 ? core->job().settings().connect_timeout : duration{};
+  outage_ = std::make_unique<outage>(cause, core->job().settings(), limit, [this] { children_.wake(); });
+  return true;
+}
+
+void launcher::end_redial() {
+  const std::unique_ptr<outage> over = std::move(outage_);
+  std::unique_ptr<node> linked = over->redial.take_node();
+  if (!linked) {
+    stop_replacing();
+    notices_.emplace_back(over->cause);
+    return;
+  }
+  home_ = std::move(linked);
+  home_->log(log_level::warning, fmt::format("back in the job, after {}", over->cause.what()));
+  listen_to_node();
+  notices_.emplace_back(head_regained{});
+  fill_vacancies();
+}
+
 void launcher::take(child_event& event) {
   if (const auto* paused = std::get_if<child_pause>(&event);
       paused != nullptr && running_.contains(paused->pid)) {
     running_.at(paused->pid).silent_at =
-        paused->stopped ? std::optional{steady_clock::now() + node_access(home_)->links().failure_timeout()}
+        paused->stopped ? std::optional{steady_clock::now() + node_access(*home_)->links().failure_timeout()}
                         : std::nullopt;
   }
   if (auto* ended = std::get_if<child_exit>(&event)) {
-    report_exit(home_, ended->rank, ended->pid, "it " + ended->how());
+    report_exit(*home_, ended->rank, ended->pid, "it " + ended->how());
     if (ended->pid == newest_replacement_) {
       replacement_due_ = time_point{};
     }
@@ -229,7 +265,7 @@ void launcher::check_deadlines() {
   };
   for (auto& [pid, own] : running_) {
     if (passed(own.silent_at)) {  // Heartbeats miss one that has not joined yet.
-      report_exit(home_, own.rank, pid, "it was stopped, and has not gone on");
+      report_exit(*home_, own.rank, pid, "it was stopped, and has not gone on");
       own.stuck_at = steady_clock::now() + exit_limit;
     }
     if (passed(own.stuck_at)) {
@@ -256,6 +292,9 @@ child_event launcher::next_event(std::optional<duration> limit) {
   }
   std::ranges::for_each(news, [this](const job_notice& notice) { take(notice); });
   take(event);
+  if (outage_ && outage_->redial.has_ended()) {
+    end_redial();
+  }
   if (!children_.has_events()) {  // One of them may say that a stopped process has gone on.
     check_deadlines();
   }
@@ -263,7 +302,7 @@ child_event launcher::next_event(std::optional<duration> limit) {
 }
 
 proto::Departures launcher::departures() {
-  return list_departures(home_);
+  return list_departures(*home_);
 }
 
 }  // namespace troupe::cli

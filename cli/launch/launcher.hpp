@@ -2,6 +2,7 @@
 
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/launch/child_processes.hpp>
+#include <troupe/cli/launch/head_redial.hpp>
 #include <troupe/messages/schemas/membership.pb.h>
 #include <troupe/messages/schemas/training.pb.h>
 #include <troupe/runtime/node.hpp>
@@ -16,9 +17,12 @@
 
 namespace troupe::cli {
 
+/// This launcher had lost its link to the head, and has a new one, from a new node.
+struct head_regained {};
+
 /// A member that membership has dropped, news of a training run, or why this launcher has lost its job's
-/// head.
-using job_notice = std::variant<proto::Departure, proto::RunEvent, error>;
+/// head for good.
+using job_notice = std::variant<proto::Departure, proto::RunEvent, error, head_regained>;
 
 /// Starts this host's members of a job with its address and secret, and replaces those that die. Unless it
 /// joins a job it holds the membership actor, so that any member may die.
@@ -33,7 +37,8 @@ public:
   launcher(const launcher&) = delete;
   launcher& operator=(const launcher&) = delete;
 
-  [[nodiscard]] node& home() noexcept { return home_; }
+  /// `next_event` may replace it.
+  [[nodiscard]] node& home() noexcept { return *home_; }
   [[nodiscard]] const std::string& address() const;
   [[nodiscard]] child_processes& children() noexcept { return children_; }
 
@@ -49,6 +54,10 @@ public:
 
   /// Whether this is the head, and the job has other launchers, or members that they have started.
   [[nodiscard]] bool has_other_hosts();
+  /// Whether it will start processes again if it regains the head.
+  [[nodiscard]] bool awaits_head() const noexcept {
+    return outage_ && restarts_left_ > 0 && !vacancies_.empty();
+  }
   [[nodiscard]] bool has_had_members();
   [[nodiscard]] bool awaits_ranks();
   /// As far as `next_event` has heard.
@@ -79,7 +88,18 @@ private:
     bool replaces = false;
   };
 
+  struct outage {
+    outage(error why, const job_settings& job, duration limit, std::function<void()> on_end)
+        : cause{std::move(why)}, redial{job, limit, std::move(on_end)} {}
+
+    error cause;
+    head_redial redial;
+  };
+
   void listen_to_node();
+  /// Returns false if the job is over.
+  bool start_redial(const error& cause);
+  void end_redial();
   pid_t spawn(int rank, child_command command);
   void take(const job_notice& notice);
   void take(child_event& event);
@@ -96,10 +116,12 @@ private:
   std::vector<job_notice> arrived_;  // From the node's loop.
   std::atomic<int> restarts_left_;
   std::atomic<time_point> replacement_due_{};  // Until then the newest one may still be on its way.
-  node home_;
+  std::unique_ptr<node> home_;
+  std::unique_ptr<outage> outage_;
   std::vector<job_notice> notices_;
   std::map<pid_t, child> running_;
-  std::vector<child> vacancies_;  // After a run has finished, they wait for the program's next.
+  // After a run has finished they wait for the program's next, and in an outage for its end.
+  std::vector<child> vacancies_;
   int runs_under_way_ = 0;
   bool has_run_finished_ = false;
   pid_t newest_replacement_ = 0;

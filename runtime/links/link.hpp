@@ -62,6 +62,7 @@ struct link_terms {
   std::string local_host;
   duration failure_timeout{};  ///< Of the end that has accepted.
   bool peer_traces = false;
+  std::uint64_t heartbeat_ticket = 0;
 };
 
 /// Whether a message is likely to be followed by more at once.

@@ -20,7 +20,8 @@ link_setup::link_setup(const context& node, const dial_options& options)
     : node_{node},
       parts_{.terms = {.role = link_role::dialler, .address = options.address, .guest = options.guest},
              .connection = node.loop.connect(options.address)},
-      state_{authenticating{{node.loop, link_role::dialler, node.security}, options.heartbeats}} {}
+      state_{authenticating{{node.loop, link_role::dialler, node.security, options.probed_ticket},
+                            options.heartbeats}} {}
 
 link_setup::~link_setup() {
   end();
@@ -52,6 +53,9 @@ bool link_setup::step(authenticating& state) {
   parts_.terms.local_host = parts_.connection->local_host();
   if (const std::uint64_t ticket = state.proof.ticket(); ticket != 0) {
     state_.emplace<parked>(parked{ticket});
+    if (node_.owner.take_probe(ticket)) {
+      fail({errc::cancelled, "the connection was a probe"});
+    }
   } else if (terms().role == link_role::acceptor) {
     state_.emplace<awaiting_hello>();
   } else if (state.wants_heartbeats) {
@@ -82,7 +86,7 @@ void link_setup::say_hello(std::uint64_t heartbeat_ticket) {
   proto::Greeting greeting;
   proto::Greeting::Hello& hello = *greeting.mutable_hello();
   hello.set_guest(terms().guest);
-  hello.set_heartbeat_ticket(heartbeat_ticket);
+  hello.set_heartbeat_ticket(parts_.terms.heartbeat_ticket = heartbeat_ticket);
   hello.set_lane(static_cast<std::uint32_t>(node_.job.lane));
   node_.owner.introduce(hello);
   state_.emplace<awaiting_welcome>(
@@ -142,6 +146,7 @@ proto::Greeting link_setup::answer(const proto::Greeting::Hello& hello) {
   }
   if (hello.heartbeat_ticket() != 0) {
     parts_.heartbeats = node_.owner.claim_heartbeats(hello.heartbeat_ticket());
+    parts_.terms.heartbeat_ticket = hello.heartbeat_ticket();
   }
   parts_.shared = may_share_memory() ? take_shm_offer(hello) : std::nullopt;
   // A guest that asks for tcp gets it, so that `troupe status` can reach any job from any host.

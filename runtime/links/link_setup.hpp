@@ -40,6 +40,9 @@ public:
   /// The authenticated connection that was made for heartbeats under that ticket. Throws if there is none.
   [[nodiscard]] virtual std::unique_ptr<stream> claim_heartbeats(std::uint64_t ticket) = 0;
 
+  /// A connection has proved the secret under that ticket. Returns whether it was a probe for an open link.
+  virtual bool take_probe(std::uint64_t ticket) = 0;
+
   /// One of these two is a setup's last event. It may be destroyed in a later task.
   virtual void on_set_up(link_setup& done, link_parts parts) = 0;
   virtual void on_failed(link_setup& done, const setup_failure& failure) = 0;
@@ -51,7 +54,8 @@ public:
 ///     acceptor:  authenticating, awaiting_hello, welcoming or refusing
 ///
 /// The connection for heartbeats has a setup of its own at the acceptor, which stays `parked` until the hello
-/// on the first connection names its ticket.
+/// on the first connection names its ticket. A later connection under that ticket is a *probe*: it only shows
+/// both ends that they can reach each other.
 class link_setup {
 public:
   /// The time that a connection has for all of that, unless its dialler chooses another.
@@ -68,6 +72,7 @@ public:
     std::string address;
     bool guest = false;
     bool heartbeats = false;  ///< Whether the link is to end when its peer falls silent.
+    std::uint64_t probed_ticket = 0;
   };
 
   link_setup(const context& node, std::unique_ptr<stream> accepted);

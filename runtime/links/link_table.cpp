@@ -3,6 +3,12 @@
 #include <algorithm>
 
 namespace troupe {
+namespace {
+
+/// Few enough that the failure detector gives up before a stream does.
+constexpr int retries_per_timeout = 10;
+
+}  // namespace
 
 link_table::link_table(environment& loop, const proto::Member& self, job_settings& job, handlers events)
     : data_plane{loop.loop()},
@@ -122,6 +128,24 @@ std::unique_ptr<stream> link_table::claim_heartbeats(std::uint64_t ticket) {
   fail(errc::lost_peer, "the connection for its heartbeats has gone");
 }
 
+void link_table::probe(std::uint64_t node) {
+  if (const link* silent = link_to(node)) {
+    std::ignore = detail::attempt([&] {
+      dial({.address = silent->terms().address, .probed_ticket = silent->terms().heartbeat_ticket},
+           link_setup::usual_limit, [](const dial_outcome&) {});
+    });
+  }
+}
+
+bool link_table::take_probe(std::uint64_t ticket) {
+  const auto found = std::ranges::find(
+      links_, ticket, [](const auto& entry) { return entry.second->terms().heartbeat_ticket; });
+  if (found != links_.end() && detector_) {
+    detector_->note_reachable(found->first);
+  }
+  return found != links_.end();
+}
+
 std::vector<link_table::dial_callback> link_table::remove(const link_setup& done) {
   const auto position =
       std::ranges::find(pending_, &done, [](const pending& other) { return other.setup.get(); });
@@ -138,7 +162,13 @@ void link_table::on_set_up(link_setup& done, link_parts parts) {
     std::ranges::for_each(callbacks, [&](const dial_callback& callback) { callback(outcome); });
   };
   std::shared_ptr<link> opened;
+  bool probes = false;
   try {
+    if (parts.heartbeats) {
+      probes = parts.terms.role == link_role::dialler && !parts.heartbeats->stays_on_host();
+      parts.heartbeats->retry_every(parts.terms.failure_timeout / retries_per_timeout);
+      parts.connection->retry_every(parts.terms.failure_timeout / retries_per_timeout);
+    }
     check_may_link(parts.terms.peer, parts.terms.guest && parts.terms.role == link_role::acceptor).value();
     opened = std::make_shared<link>(context_, std::move(parts.terms), std::move(parts.connection),
                                     std::move(parts.shared));
@@ -155,9 +185,12 @@ void link_table::on_set_up(link_setup& done, link_parts parts) {
     const bool is_first = !detector_;  // A member's first link is to the head.
     if (is_first) {
       failure_timeout_ = opened->terms().failure_timeout;
-      detector_.emplace(context_.loop, failure_timeout_, std::bind_front(&link_table::ban, this));
+      detector_.emplace(context_.loop, failure_timeout_,
+                        failure_detector::handlers{std::bind_front(&link_table::ban, this),
+                                                   std::bind_front(&link_table::probe, this)});
     }
-    detector_->watch(node, std::move(parts.heartbeats), !is_first && !job_.head);
+    detector_->watch(node, std::move(parts.heartbeats),
+                     {.between_members = !is_first && !job_.head, .probes = probes});
   }
   handlers_.on_open(*opened);
   tell(opened.get());

@@ -68,6 +68,7 @@ private:
 
   [[nodiscard]] link_setup::context setup_context() { return {context_.loop, security_, job_, *this}; }
   [[nodiscard]] std::vector<dial_callback> remove(const link_setup& done);
+  void probe(std::uint64_t node);
   void check_fits_job(const proto::Greeting::Hello& hello) const;
   [[nodiscard]] result<void> check_may_link(const proto::Member& peer, bool is_guest_calling) const;
 
@@ -75,6 +76,7 @@ private:
   [[nodiscard]] proto::Greeting::Welcome admit(const proto::Greeting::Hello& hello) override;
   void on_welcome(const link_terms& terms, const proto::Greeting::Welcome& welcome) override;
   [[nodiscard]] std::unique_ptr<stream> claim_heartbeats(std::uint64_t ticket) override;
+  bool take_probe(std::uint64_t ticket) override;
   void on_set_up(link_setup& done, link_parts parts) override;
   void on_failed(link_setup& done, const setup_failure& failure) override;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/messages/error.hpp>
+#include <troupe/runtime/time.hpp>
 
 #include <cstddef>
 #include <functional>
@@ -37,6 +38,9 @@ public:
 
   /// Whether its bytes stay off the network. Ask once it is connected.
   [[nodiscard]] virtual bool stays_on_host() const { return false; }
+
+  /// Asks that lost bytes be sent again at least this often. The stream may end after 15 tries in vain.
+  virtual void retry_every(duration /*longest*/) {}
 
   /// Null, except between simulated nodes that share memory.
   [[nodiscard]] virtual std::shared_ptr<segment_exchange> segments() { return nullptr; }

@@ -106,6 +106,7 @@ public:
 
   void on_ready(std::function<void()> callback) override { plain_->on_ready(std::move(callback)); }
   [[nodiscard]] std::string local_host() const override { return plain_->local_host(); }
+  void retry_every(duration longest) override { plain_->retry_every(longest); }
 
 private:
   static const BIO_METHOD* bridge_method() {

@@ -16,6 +16,14 @@ void report_exit(node& home, int rank, std::int64_t pid, const std::string& how)
   core->losses().report(std::move(departure));
 }
 
+void report_hung(node& home, const proto::Member& member, const std::string& reason) {
+  proto::Departure departure;
+  *departure.mutable_member() = member;
+  departure.set_reason(reason);
+  departure.set_hung(true);
+  node_access(home)->losses().report(std::move(departure));
+}
+
 proto::Departures list_departures(node& home) {
   {
     // The last reports of processes that have ended may still be on their way.

@@ -10,6 +10,9 @@ namespace troupe {
 /// Tells membership that a process has ended. This one may also be called with the lock.
 void report_exit(node& home, int rank, std::int64_t pid, const std::string& how);
 
+/// Has membership drop a member whose program is stuck, and its launcher kill it. Also with the lock.
+void report_hung(node& home, const proto::Member& member, const std::string& reason);
+
 /// Who has gone, earliest first.
 [[nodiscard]] proto::Departures list_departures(node& home);
 

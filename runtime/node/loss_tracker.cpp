@@ -39,6 +39,7 @@ void loss_tracker::on_link_closed(link& closed, const link_end& end) {
   if (head_gone) {
     job.set_cut_off(cause);
     head_fell_silent_ = departure.silent();
+    head_has_left_ = has_left;
   } else if (job.settings().head || !has_left) {
     report(departure);
   }

@@ -28,6 +28,7 @@ public:
 
   [[nodiscard]] int members_lost() const noexcept { return members_lost_; }
   [[nodiscard]] bool head_fell_silent() const noexcept { return head_fell_silent_; }
+  [[nodiscard]] bool head_has_left() const noexcept { return head_has_left_; }
 
   /// For a launcher.
   void listen_for_drops(std::function<void(const proto::Departure&)> listener) {
@@ -45,6 +46,7 @@ private:
   node_core& core_;
   int members_lost_ = 0;
   bool head_fell_silent_ = false;
+  bool head_has_left_ = false;
   std::deque<loss> untold_;
   std::deque<std::shared_ptr<detail::future_state<loss>>> watchers_;
   std::function<void(const proto::Departure&)> on_drop_ = [](const proto::Departure&) {};

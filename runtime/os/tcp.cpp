@@ -104,6 +104,14 @@ public:
     return is_loopback(peer) || peer.starts_with("[::ffff:127.") || peer == local_host();
   }
 
+  /// Linux has this from 6.15 on. Without it the wait doubles at each try, for up to two minutes.
+  void retry_every(duration longest) override {
+    using namespace std::chrono_literals;
+    constexpr int tcp_rto_max_ms = 44;
+    set_option(socket_, IPPROTO_TCP, tcp_rto_max_ms,
+               static_cast<int>(std::clamp<duration>(longest, 1s, 120s) / 1ms));
+  }
+
 private:
   void adopt(descriptor opened) {
     subscription_.reset();

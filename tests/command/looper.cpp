@@ -17,7 +17,7 @@ namespace {
 
 void loop(const std::string& mode) {
   using namespace std::chrono_literals;
-  auto node = troupe::node::join();
+  auto node = troupe::node::join({.timeout = mode == "hang" ? 5s : 30min});
   const std::vector<float> first(4 << 20);  // So that most of a step is the shards' writing.
   if (mode == "second") {
     troupe::training earlier{node, {{"w", std::vector<float>(1)}}, {.samples = 4, .batch = 4}};
@@ -39,10 +39,10 @@ void loop(const std::string& mode) {
       const troupe::node_lock whole_node{node};  // As a long handler holds it.
       std::this_thread::sleep_for(3s);
     }
-    if (mode == "lag" && step->index() == 30 && node.rank() == 1) {
+    if ((mode == "lag" || mode == "hang") && step->index() == 30 && node.rank() == 1) {
       std::this_thread::sleep_for(5min);
     }
-    if (mode == "second" && step->index() > 20 && run.trainers() < node.size()) {
+    if ((mode == "second" || mode == "patient") && step->index() > 20 && run.trainers() < node.size()) {
       std::this_thread::sleep_for(200ms);  // The replacement has time to come.
     }
     for (troupe::slice& part : step->slices()) {

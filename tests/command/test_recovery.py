@@ -2,52 +2,17 @@
 
 import contextlib
 import functools
-import json
 import os
 import re
 import signal
 from pathlib import Path
 
 import pytest
-from commands import TROUPE, must_end, program, refusal, run, started, train, weights_hash
+from commands import TROUPE, must_end, program, refusal, run, started, train
+from jobs import JOB, Job, undisturbed
 from namespaces import hosts
 
-JOB = ("--epochs", 4, "--slices", 4)
 LOOPER = program("test_looper")
-
-
-@functools.cache
-def undisturbed():
-    return weights_hash(*JOB, "-n", 2)
-
-
-class Job:
-    def __init__(self, process):
-        self.process = process
-        self.events = []
-
-    def until(self, kind, **wanted):
-        for line in self.process.stdout:
-            self.events.append(event := json.loads(line))
-            if event["event"] == kind and wanted.items() <= event.items():
-                return event
-        raise AssertionError(f"no {kind} {wanted} in {self.events}: {self.process.stderr.read()}")
-
-    def under_way(self):
-        start = self.until("start")
-        self.address = start["address"]
-        self.pids = [node["pid"] for node in start["nodes"]]
-        self.until("epoch")
-        return self
-
-    def ends_undisturbed(self):
-        assert self.until("done")["weights_sha256"] == undisturbed()
-        assert self.process.wait(60) == 0
-        assert [event["epoch"] for event in self.events if event["event"] == "epoch"] == [1, 2, 3, 4]
-
-    def failure(self):
-        assert self.process.wait(60) == 1
-        return self.process.stderr.read()
 
 
 @pytest.fixture
@@ -334,6 +299,13 @@ def test_a_process_that_is_lost_in_the_second_run_of_a_program_is_replaced():
 
 def test_a_handler_that_outlasts_the_timeout_is_no_death():
     done = run(TROUPE, "run", "-n", 2, "--failure-timeout", 1, "--", LOOPER, "slow")
+    assert re.findall(r"weights (\d+) on (\d)", done.stdout) == [(loop_weights(), "2")] * 2
+
+
+def test_a_loop_that_hangs_is_named_and_killed():
+    done = run(TROUPE, "run", "-n", 3, "--", LOOPER, "hang")
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"dropping rank 1 \(pid \d+ on host \S+\): its loop has hung", done.stderr)
     assert re.findall(r"weights (\d+) on (\d)", done.stdout) == [(loop_weights(), "2")] * 2
 
 

@@ -66,6 +66,7 @@ def test_status_shows_a_training_job_until_it_ends(start):
     ]
     assert all("CPU:0" in node["devices"] and node["lanes"]["shm"]["links"] == 2 for node in seen["nodes"])
     assert [node["step"] is None for node in seen["nodes"]] == [False, False, True]
+    assert [node["slices"] for node in seen["nodes"]] in ([1, 1, None], [2, 0, None])
     assert (seen["total_steps"], seen["samples_per_second"] > 0, seen["slowest_rank"] < 2) == (
         469 * 10**5,
         True,

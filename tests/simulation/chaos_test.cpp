@@ -54,6 +54,8 @@ struct ordeal {
     } else {
       std::ranges::for_each(kinds, [&](auto count) { faults.*count = pick(5) / 2; });
     }
+    faults.until *= stretch;
+    faults.longest *= stretch;
     options.min_trainers = 1;
     options.copies = pick(4) == 0 ? (sort == kind::storm_with_checkpoints ? 1 : 3) : 2;
   }
@@ -69,6 +71,10 @@ struct ordeal {
   bool takes_span = pick(4) == 0;
   training_options options = loops().at(loop);
   random_faults faults{.until = pick(4) == 0 ? 15ms : 120ms, .longest = 80ms};
+  /// With slow trainers all times are this much longer, since a trainer's pace is taken over half a second.
+  int stretch = pick(4) == 0 ? 50 : 1;
+  int slow_rank = stretch > 1 ? pick(trainers) : -1;
+  bool hangs = stretch > 1 && sort != kind::one_fault;
 };
 
 /// What an undisturbed run saw, and its first checkpoint.
@@ -181,8 +187,8 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
         job.restart(rank);
       }
     }
-    if (ending.empty() && job.elapsed() < 20s) {
-      job.at(job.elapsed() + 150ms, heal);
+    if (ending.empty() && job.elapsed() < plan.stretch * 20s) {
+      job.at(job.elapsed() + (plan.stretch * 150ms), heal);
     }
   };
   job.at(plan.faults.until + plan.faults.longest, heal);
@@ -202,7 +208,7 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
     const std::shared_ptr<loss_record::life> life = losses.begin();
     std::optional<node> joined;
     try {
-      node& home = joined.emplace(node::join());
+      node& home = joined.emplace(node::join({.timeout = plan.hangs ? 40s : 30min}));
       living[home.rank()] = life;
       life->pid = job_view::of(home).self().pid();
       if (home.rank() >= plan.trainers) {
@@ -216,7 +222,11 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
         has_begun = true;
         ending = step == nullptr ? "finished" : ending;
         // Long enough, now and then, to sleep through a whole recovery.
-        home.sleep(plan.pick(16) == 0 ? 12ms : 1ms);
+        home.sleep(plan.stretch * (plan.pick(16) == 0 ? 12ms : 1ms));
+        if (home.rank() == plan.slow_rank && step != nullptr) {
+          home.sleep(std::ssize(step->slices()) * 400ms);
+          home.sleep(plan.hangs && plan.pick(40) == 0 ? 60s : 0s);
+        }
       });
     } catch (const error& failure) {
       const std::string text = failure.what();
@@ -244,7 +254,7 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
     explore({.nodes = plan.trainers + plan.hosts,
              .seed = seed,
              .faults = plan.faults,
-             .failure_timeout = 40ms,
+             .failure_timeout = plan.stretch * 40ms,
              .max_events = 3'000'000,
              .shared_memory = seed % 2 == 0},
             1, [&](cluster& job) {

@@ -104,7 +104,7 @@ BOOST_AUTO_TEST_CASE(a_trainer_waits_only_for_those_beyond_its_lead) {
       step_meter meter{lead, start};
       meter.resumed({.steps = steps, .total_steps = 9}, start + (steps * 100ms));
       if (steps == 7) {
-        meter.pushed(30, start + 800ms);
+        meter.pushed(30, 1, start + 800ms);
       }
       add_trainer(job, meter, start + 1s);
     }

@@ -112,6 +112,20 @@ BOOST_AUTO_TEST_CASE(rows_that_move_between_stores_keep_their_values_and_state) 
   });
 }
 
+BOOST_AUTO_TEST_CASE(a_slow_node_holds_a_piece_only_where_no_other_host_can) {
+  for (const int nodes : {2, 3, 5}) {
+    std::vector<candidate> all = on_hosts(nodes, nodes);
+    const placement even = place(placement(20), 20, all, 2);
+    all[1].is_slow = true;
+    const placement spared = place(even, 20, all, 2);
+    BOOST_TEST(loads_in(spared)[2] == (nodes == 2 ? 20 : 0));
+    BOOST_TEST(std::ranges::count(spared, 2U, [](const auto& holders) { return holders.front(); }) == 0);
+    BOOST_TEST((place(spared, 20, all, 2) == spared));
+    all[1].is_slow = false;
+    BOOST_TEST(loads_in(place(spared, 20, all, 2))[2] >= 40 / nodes);
+  }
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 }  // namespace

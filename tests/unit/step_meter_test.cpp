@@ -12,7 +12,7 @@ double rate_after(duration step, duration pause) {
   time_point now;
   step_meter meter{0, now};
   for (int steps = 1; steps <= 10; ++steps) {
-    meter.pushed(100, now += step);
+    meter.pushed(100, 1, now += step);
     meter.resumed({.steps = steps, .total_steps = 99}, now);
   }
   proto::NodeStatus status;

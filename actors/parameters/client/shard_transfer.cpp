@@ -264,7 +264,10 @@ future<message<proto::Exchanged>> shard_set::send(exchange whole, std::shared_pt
   const promise<message<proto::Exchanged>> done{*home_};
   future<message<proto::Exchanged>> answer = done.get_future();
   const auto activity = std::make_shared<std::function<std::string()>>();
-  done.set_default_limit(home_->options().timeout, [activity] { return (*activity)(); });
+  // A training run's director finds out whom a push waits for.
+  if (service_.body.slices() == 0 || !whole.body.has_push()) {
+    done.set_default_limit(home_->options().timeout, [activity] { return (*activity)(); });
+  }
   *activity =
       start(std::move(whole), std::move(kept), [done](reply outcome) { done.complete(std::move(outcome)); });
   return answer;

@@ -56,10 +56,10 @@ private:
   [[nodiscard]] int nodes() const { return static_cast<int>(candidates_.size()); }
 
   /// What speaks against `node` beside `others`, worst first.
-  [[nodiscard]] std::tuple<bool, bool, bool> drawbacks(int node, std::span<const int> others) const {
+  [[nodiscard]] std::tuple<bool, bool, bool, bool> drawbacks(int node, std::span<const int> others) const {
     return {std::ranges::count(others, node) > 0,
             std::ranges::any_of(others, [&](int other) { return hosts_[other] == hosts_[node]; }),
-            candidates_[node].stands_in};
+            candidates_[node].stands_in, candidates_[node].is_slow};
   }
 
   bool add_holder(std::size_t piece, bool only_kept) {
@@ -108,7 +108,8 @@ private:
     for (bool has_changed = true; std::exchange(has_changed, false);) {
       for (std::vector<int>& holders : chosen_) {
         for (int& holder : holders) {
-          if (!candidates_[holder].stands_in && owned[holder] + 1 < owned[holders.front()]) {
+          if (!candidates_[holder].stands_in && !candidates_[holder].is_slow &&
+              owned[holder] + 1 < owned[holders.front()]) {
             --owned[holders.front()];
             ++owned[holder];
             std::swap(holder, holders.front());

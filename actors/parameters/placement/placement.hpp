@@ -16,6 +16,7 @@ struct candidate {
   std::uint64_t node;
   std::string host;
   bool stands_in = false;  ///< It holds a replica only where the others are too few, or all on one host.
+  bool is_slow = false;    ///< The same, but it may own pieces if there is no other.
 
   bool operator==(const candidate&) const = default;
 };

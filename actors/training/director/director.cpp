@@ -29,6 +29,7 @@ public:
             },
             [this](const message<proto::AtSlice>& in) { run_.note(in.body); },
             [this](const message<proto::FirstStepApplied>& in) { run_.note(in.body); },
+            [this](const message<proto::Pace>& in) { run_.note(in.body); },
             [this](const message<proto::Keepers>& in) { run_.note(in.body); },
             [this](const message<proto::AskKeepers>&) { return message<proto::Keepers>{run_.keepers()}; },
             [this](const message<proto::Leave>& in) { run_.leave(in.body.node()); },

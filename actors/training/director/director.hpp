@@ -18,6 +18,8 @@ using director_actor = actor<
     takes<proto::Meet, proto::LoopState>,
     // From a watched trainer before each slice, and from the first when an assignment asks for it.
     takes<proto::AtSlice>, takes<proto::FirstStepApplied>,
+    // From each trainer that has slices, up to twice a second.
+    takes<proto::Pace>,
     // From a trainer that keeps the run's result, before its last meeting, and from one that has missed the
     // run.
     takes<proto::Keepers>, takes<proto::AskKeepers, proto::Keepers>,

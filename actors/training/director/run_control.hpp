@@ -3,8 +3,11 @@
 #include <troupe/actors/recovery/controller.hpp>
 #include <troupe/actors/recovery/launcher_hooks.hpp>
 #include <troupe/actors/training/director/checkpoint_queue.hpp>
+#include <troupe/actors/training/director/pace_book.hpp>
 #include <troupe/actors/training/director/run_members.hpp>
 #include <troupe/actors/training/director/slice_dealer.hpp>
+#include <troupe/actors/training/director/stall.hpp>
+#include <troupe/actors/training/loop/schedule.hpp>
 #include <troupe/actors/training/trainer/trainer.hpp>
 
 #include <chrono>
@@ -21,7 +24,7 @@ namespace troupe {
 ///
 /// A loss starts a *generation* at once: the survivors keep their slices and take on those that are left. All
 /// else waits for a *meeting*, a step after which every trainer waits for the director. There it takes
-/// checkpoints, lets trainers come and go, shares the slices evenly, and ends the run.
+/// checkpoints, lets trainers come and go, shares the slices anew, and ends the run.
 class run_control {
 public:
   explicit run_control(actor_context& self);
@@ -31,6 +34,7 @@ public:
   void note(const proto::Ready& notice);
   void note(const proto::AtSlice& notice);
   void note(const proto::FirstStepApplied& notice);
+  void note(const proto::Pace& notice);
   void note(const proto::Keepers& added) { keepers_.MergeFrom(added); }
   [[nodiscard]] const proto::Keepers& keepers() const noexcept { return keepers_; }
   void leave(std::uint64_t node);
@@ -73,6 +77,7 @@ private:
     bool lacks_state = false;  ///< Its first weights are not the first trainer's.
     bool is_told_to_wait = false;
     bool has_ended = false;
+    time_point seen_at;  ///< When its trainer last said where its loop is.
   };
 
   /// How often a run with no trainer asks the launcher whether one may still come.
@@ -128,6 +133,19 @@ private:
   void on_saved(const proto::SavedCheckpoint& saved);
   void fetch_state(const std::function<void()>& go_on);
   void after_drafts(const std::function<void()>& go_on);
+
+  // Slow and hung trainers: run_control_pace.cpp.
+  [[nodiscard]] std::vector<int> shares(const node_list& trainers) const {
+    return paces_.shares(slices_in_step(), trainers);
+  }
+  [[nodiscard]] bool has_dealt(const node_list& trainers) const {
+    return dealer_.has_dealt(trainers, shares(trainers));
+  }
+  /// The trainers' shortest `timeout`.
+  [[nodiscard]] duration time_limit();
+  void keep_watch();
+  void look_for_stall(duration limit);
+  void end_stall(const std::vector<sighting>& trainers, duration limit);
 
   // Generations: run_control_generations.cpp.
   void change();
@@ -185,6 +203,9 @@ private:
 
   controller control_;
   slice_dealer dealer_;
+  pace_book paces_;
+  time_point released_at_;  // When the trainers last stopped waiting for the director.
+  std::function<void()> stop_watching_ = [] {};
   node_list trainers_;  // Of the last assignment.
   std::int64_t slices_ = 0;
   std::int64_t replay_until_ = 0;

@@ -18,6 +18,7 @@ void run_control::aim() {
   for (const std::uint64_t node :
        members_.select([](const auto& one) { return one.stays() && one.is_vetted; })) {
     candidates.push_back(control_.as_candidate(node, stand_in && members_.find(node)->trains()));
+    candidates.back().is_slow = paces_.is_slow(node);
   }
   control_.aim_at(std::move(candidates));
 }
@@ -367,6 +368,9 @@ void run_control::assign(proto::Assignment common, const node_list& trainers, bo
     return;
   }
   is_loss_new_ = false;
+  released_at_ = self_.node().now();
+  paces_.start_over(slices_in_step(), trainers);
+  keep_watch();
   if (resumed_) {
     resumed_->set_trainers(static_cast<int>(trainers.size()));
   }
@@ -383,7 +387,7 @@ void run_control::assign(proto::Assignment common, const node_list& trainers, bo
   common.mutable_trainer_nodes()->Add(trainers.begin(), trainers.end());
   common.mutable_admitted()->Add(admitted.begin(), admitted.end());
   slice_dealer::hands hands =
-      is_between_steps ? dealer_.deal(slices_in_step(), trainers) : dealer_.hand_on(trainers);
+      is_between_steps ? dealer_.deal(trainers, shares(trainers)) : dealer_.hand_on(trainers);
   for (std::size_t trainer = 0; trainer < trainers.size(); ++trainer) {
     run_members::entry& member = members_.entries().at(trainers[trainer]);
     message<proto::Assignment> part{common};

@@ -138,7 +138,7 @@ void run_control::let_newcomers_wait() {
 bool run_control::wants_meeting() {
   const node_list staying = staying_trainers();
   return stop_ || owes_save_ || staying != trainers_ || !is_enough(staying.size()) || !admissible().empty() ||
-         !dealer_.is_even(trainers_) || control_.can_improve(terms(false));
+         !has_dealt(trainers_) || control_.can_improve(terms(false));
 }
 
 /// A loop may be sealing its step at this moment, so it can learn of a meeting only for the step after that.
@@ -248,7 +248,7 @@ bool run_control::regroup() {
   members_.retire_leavers();
   const node_list staying = staying_trainers();
   if (staying != trainers_ || control_.can_improve(terms(true)) ||
-      (stage_ != stage::finished && !dealer_.is_even(staying))) {
+      (stage_ != stage::finished && !has_dealt(staying))) {
     change();
     return true;
   }
@@ -261,6 +261,7 @@ bool run_control::regroup() {
 
 void run_control::release() {
   reported_waiting_.reset();
+  released_at_ = self_.node().now();
   for (auto& [node, open] : calls_) {
     if (open.meeting && members_.find(node)->part == role::active) {
       next_meeting_ = open.meeting->first >= next_meeting_ ? 0 : next_meeting_;

@@ -334,6 +334,7 @@ void run_control::end(const result<void>& outcome) {
     return;
   }
   cancel_timer_();
+  stop_watching_();
   control_.abandon();
   checkpoints_.reset();
   state_.reset();

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <troupe/actors/training/loop/schedule.hpp>
-
 #include <algorithm>
 #include <cstdint>
 #include <map>
@@ -16,11 +14,12 @@ public:
   /// By node, the slices that it gets.
   using hands = std::map<std::uint64_t, std::vector<int>>;
 
-  /// Runs of consecutive slices, which a trainer can mostly add up before it pushes.
-  [[nodiscard]] hands deal(int slices, std::span<const std::uint64_t> trainers) {
-    owners_ = even(slices, trainers);
+  /// Runs of consecutive slices, which a trainer can mostly add up before it pushes. `shares` has each
+  /// one's number of them.
+  [[nodiscard]] hands deal(std::span<const std::uint64_t> trainers, std::span<const int> shares) {
+    owners_ = in_runs(trainers, shares);
     hands dealt;
-    for (int slice = 0; slice < slices; ++slice) {
+    for (int slice = 0; slice < std::ssize(owners_); ++slice) {
       dealt[owners_[slice]].push_back(slice);
     }
     return dealt;
@@ -43,15 +42,20 @@ public:
     return added;
   }
 
-  [[nodiscard]] bool is_even(std::span<const std::uint64_t> trainers) const {
-    return trainers.empty() || owners_ == even(static_cast<int>(owners_.size()), trainers);
+  [[nodiscard]] bool has_dealt(std::span<const std::uint64_t> trainers, std::span<const int> shares) const {
+    return trainers.empty() || owners_ == in_runs(trainers, shares);
+  }
+
+  [[nodiscard]] int count_of(std::uint64_t node) const {
+    return static_cast<int>(std::ranges::count(owners_, node));
   }
 
 private:
-  [[nodiscard]] static std::vector<std::uint64_t> even(int slices, std::span<const std::uint64_t> trainers) {
+  [[nodiscard]] static std::vector<std::uint64_t> in_runs(std::span<const std::uint64_t> trainers,
+                                                          std::span<const int> shares) {
     std::vector<std::uint64_t> owners;
-    for (std::int64_t trainer = 0; trainer < std::ssize(trainers); ++trainer) {
-      owners.insert(owners.end(), share{slices, std::ssize(trainers), trainer}.count, trainers[trainer]);
+    for (std::size_t trainer = 0; trainer < trainers.size(); ++trainer) {
+      owners.insert(owners.end(), shares[trainer], trainers[trainer]);
     }
     return owners;
   }

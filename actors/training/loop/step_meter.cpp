@@ -7,9 +7,10 @@
 
 namespace troupe {
 
-step_meter::stretch step_meter::pushed(std::int64_t samples, time_point now) {
+step_meter::stretch step_meter::pushed(std::int64_t samples, int slices, time_point now) {
   const std::lock_guard lock{mutex_};
-  now_ = {now, now_.steps + 1, now_.samples + samples, now_.computing + (now - since_)};
+  now_ = {now, now_.steps + 1, now_.samples + samples, now_.computing + (now - since_), now_.slices + slices};
+  last_slices_ = slices;
   if (now - newer_.when >= window) {
     older_ = std::exchange(newer_, now_);
   }
@@ -24,6 +25,20 @@ step_meter::stretch step_meter::resumed(const training_progress& progress, time_
   return {std::exchange(since_, now), now};
 }
 
+std::optional<proto::Pace> step_meter::take_pace() {
+  if (now_.when - reported_.when < pace_window || now_.steps - reported_.steps < pace_steps) {
+    return std::nullopt;
+  }
+  const totals before = std::exchange(reported_, now_);
+  if (now_.slices == before.slices) {
+    return std::nullopt;
+  }
+  proto::Pace pace;
+  pace.set_slice_nanoseconds((now_.computing - before.computing).count() / (now_.slices - before.slices));
+  pace.set_step_nanoseconds((now_.when - before.when).count() / (now_.steps - before.steps));
+  return pace;
+}
+
 void step_meter::describe(proto::NodeStatus& status, time_point now) const {
   const auto seconds = [](duration length) { return std::chrono::duration<double>{length}.count(); };
   const std::lock_guard lock{mutex_};
@@ -33,6 +48,7 @@ void step_meter::describe(proto::NodeStatus& status, time_point now) const {
   loop.set_step(progress_.steps);
   loop.set_total_steps(progress_.total_steps);
   loop.set_samples(now_.samples);
+  loop.set_slices(last_slices_);
   loop.set_compute_seconds(seconds(now_.computing));
   loop.set_wait_seconds(seconds(waiting_));
   const duration usual_step =

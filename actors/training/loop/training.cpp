@@ -116,10 +116,18 @@ struct training::client : std::enable_shared_from_this<client> {
 
   enum class phase : std::uint8_t { idle, waiting, failed };
 
-  client(std::shared_ptr<node> owner, trainer_actor started, training_state::setup given,
+  struct contacts {
+    trainer_actor trainer;
+    director_actor director;
+    std::shared_ptr<loop_presence> presence;
+  };
+
+  client(std::shared_ptr<node> owner, contacts started, training_state::setup given,
          const message<proto::StepTaken>& from)
       : home{std::move(owner)},
-        trainer{std::move(started)},
+        trainer{std::move(started.trainer)},
+        director{std::move(started.director)},
+        presence{std::move(started.presence)},
         state{std::move(given), from},
         is_traced{environment_of(*home).recorder != nullptr},
         meter{std::make_shared<step_meter>(consistency_of(state.given().plan.catalog()).lag(), home->now())},
@@ -144,6 +152,8 @@ struct training::client : std::enable_shared_from_this<client> {
 
   std::shared_ptr<node> home;
   trainer_actor trainer;
+  director_actor director;
+  std::shared_ptr<loop_presence> presence;
   training_state state;
   bool is_traced;
   std::shared_ptr<step_meter> meter;
@@ -173,9 +183,12 @@ struct training::client : std::enable_shared_from_this<client> {
   template <class Request, class Use>
   static auto ask(const std::shared_ptr<client>& self, message<Request> request, const Use& use) {
     self->now = phase::waiting;
-    // The trainer's own calls have the time limit, and their errors say more.
+    self->presence->arrive(std::is_same_v<Request, proto::Tally> ? "an evaluation" : "a step",
+                           self->home->now());
+    // The director keeps the time limit, since it can tell who is to blame.
     return call_async(*self->home, self->trainer, std::move(request), no_time_limit)
         .then_result([self, use](auto outcome) {
+          self->presence->leave(self->home->now());
           self->now = outcome ? phase::idle : phase::failed;
           if (!outcome) {
             throw outcome.failure().during(fmt::format("step {}", self->state.progress().steps));
@@ -186,7 +199,12 @@ struct training::client : std::enable_shared_from_this<client> {
 
   void end_computing() {
     if (!std::exchange(is_metered, true)) {
-      record("compute", meter->pushed(state.samples_in_step(), home->now()), state.progress().steps);
+      record("compute", meter->pushed(state.samples_in_step(), state.slices_in_step(), home->now()),
+             state.progress().steps);
+      if (std::optional<proto::Pace> pace = meter->take_pace()) {
+        pace->set_node(home->id());
+        send(*home, director, message<proto::Pace>{std::move(*pace)});
+      }
     }
   }
 
@@ -323,17 +341,20 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
       return call_async(*kept, *director, std::move(notice), no_time_limit);
     };
 
+    const auto presence = std::make_shared<loop_presence>(home);
     const trainer_actor trainer = spawn_trainer(
-        home,
-        {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
-         checkpoints, settled(options.start_from, checkpoints, home.disk()), setup.weights,
-         checksum_of_first(parameters, carrier), director, client::run_list::of(home)->seen_from_next()});
+        home, {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
+               checkpoints, settled(options.start_from, checkpoints, home.disk()), setup.weights,
+               checksum_of_first(parameters, carrier), director, client::run_list::of(home)->seen_from_next(),
+               presence});
     setup.send_early = [kept, trainer](message<proto::TakeStep> push) {
       send(*kept, trainer, std::move(push));
     };
+    presence->arrive("the start", home.now());
     return call_async(home, trainer, message<proto::StartTraining>{}, no_time_limit)
-        .then_result([kept, trainer,
+        .then_result([kept, trainer, director, presence,
                       setup = std::move(setup)](const result<message<proto::StepTaken>>& started) mutable {
+          presence->leave(kept->now());
           if (!started) {
             end_run(*kept, trainer, started.failure());
             throw started.failure().during("starting to train");
@@ -347,7 +368,8 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
                                   counted(setup.plan.slices(), "slice"), trainers - setup.plan.slices()),
                       "trainer");
           }
-          return training{std::make_shared<client>(kept, trainer, std::move(setup), started.value())};
+          return training{std::make_shared<client>(kept, client::contacts{trainer, *director, presence},
+                                                   std::move(setup), started.value())};
         });
   });
 }

@@ -81,6 +81,7 @@ public:
 
   /// This trainer's, in the step that was opened last.
   [[nodiscard]] std::int64_t samples_in_step() const;
+  [[nodiscard]] int slices_in_step() const { return static_cast<int>(step_.slices_.size()); }
 
   [[nodiscard]] const setup& given() const noexcept { return setup_; }
   /// Throws if the loop has its own optimizer.

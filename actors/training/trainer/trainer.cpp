@@ -69,6 +69,9 @@ public:
           return later<proto::LoopState>;
         },
         [this](const message<proto::SavedCheckpoint>& saved) { *news_.body.add_checkpoints() = saved.body; },
+        [this](const message<proto::AskPresence>&) {
+          return message<proto::Presence>{setup_.presence->describe(self_.node().now())};
+        },
         [this](const message<proto::EndTraining>& end) {
           meetings_.stop_asking();
           tell_end(end.body);
@@ -441,7 +444,7 @@ private:
     own.body.set_trainer(shards.trainer());
     own.body.set_steps(steps_);
     *own.body.mutable_generation() = shards.service().body.generation();
-    call_async(self_, shards.members().front().actor, std::move(own))
+    call_async(self_, shards.members().front().actor, std::move(own), no_time_limit)
         .then(
             self_, [call](message<proto::Tallied> sums) { call.reply(std::move(sums)); },
             [give_up, fail = or_again(call, nullptr).on_failure](const error& cause) {

@@ -2,6 +2,7 @@
 
 #include <troupe/actors/checkpoints/options.hpp>
 #include <troupe/actors/training/director/director.hpp>
+#include <troupe/actors/training/trainer/loop_presence.hpp>
 #include <troupe/messages/schemas/recovery.pb.h>
 
 #include <memory>
@@ -30,6 +31,7 @@ using trainer_actor = actor<
     // not the trainer's first.
     takes<proto::Pause, proto::Paused>, takes<proto::Assignment>, takes<proto::CallMeeting>,
     takes<proto::AskState, proto::LoopState>, takes<proto::SavedCheckpoint>,
+    takes<proto::AskPresence, proto::Presence>,
     // Last. Answered when the others need nothing more from this node.
     takes<proto::EndTraining>>;
 
@@ -51,6 +53,7 @@ struct trainer_setup {
   /// The trainer fills it in before it answers StartTraining.
   std::shared_ptr<director_actor> director;
   other_runs others;
+  std::shared_ptr<const loop_presence> presence;
 };
 
 [[nodiscard]] trainer_actor spawn_trainer(node& home, trainer_setup setup);

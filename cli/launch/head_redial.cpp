@@ -1,0 +1,42 @@
+#include <troupe/assembly/start_node.hpp>
+#include <troupe/cli/launch/head_redial.hpp>
+#include <troupe/runtime/os/os_environment.hpp>
+
+#include <chrono>
+#include <string_view>
+#include <system_error>
+
+namespace troupe::cli {
+namespace {
+
+/// The kernel waits longer before each time that it sends a request again, so a new one is quicker.
+constexpr duration attempt_limit = std::chrono::seconds{1};
+
+bool may_be_there(const error& failure) {
+  const std::string refusal = std::make_error_code(std::errc::connection_refused).message();
+  return failure.code() == errc::not_found ||  // The name server may be out of reach too.
+         (failure.code() == errc::timed_out &&
+          std::string_view{failure.what()}.find(refusal) == std::string_view::npos);
+}
+
+}  // namespace
+
+head_redial::head_redial(job_settings job, duration limit, std::function<void()> on_end) {
+  job.connect_timeout = attempt_limit;
+  thread_ = std::jthread{[this, job = std::move(job), limit,
+                          on_end = std::move(on_end)](const std::stop_token& stop) {
+    const time_point start = std::chrono::steady_clock::now();
+    for (time_point next = start + attempt_limit; !stop.stop_requested(); next += attempt_limit) {
+      const result<void> tried =
+          detail::attempt([&] { linked_ = std::make_unique<node>(start_node(make_os_environment(), job)); });
+      if (tried || !may_be_there(tried.failure()) || std::chrono::steady_clock::now() - start >= limit) {
+        break;
+      }
+      std::this_thread::sleep_until(next);
+    }
+    has_ended_ = true;
+    on_end();
+  }};
+}
+
+}  // namespace troupe::cli
