@@ -62,6 +62,15 @@ struct ordeal {
 
   int pick(int choices) { return static_cast<int>(mix(seed, ++picks) % choices); }
 
+  void dawdle(node& home, training_step* step) {
+    // Long enough, now and then, to sleep through a whole recovery.
+    home.sleep(stretch * (pick(16) == 0 ? 12ms : 1ms));
+    if (home.rank() == slow_rank && step != nullptr) {
+      home.sleep(std::ssize(step->slices()) * 400ms);
+      home.sleep(hangs && pick(40) == 0 ? 60s : 0s);
+    }
+  }
+
   std::uint64_t seed;
   int picks = 0;
   kind sort = static_cast<kind>(pick(3));
@@ -75,6 +84,7 @@ struct ordeal {
   int stretch = pick(4) == 0 ? 50 : 1;
   int slow_rank = stretch > 1 ? pick(trainers) : -1;
   bool hangs = stretch > 1 && sort != kind::one_fault;
+  duration timeout = hangs ? 40s : 30min;
 };
 
 /// What an undisturbed run saw, and its first checkpoint.
@@ -208,7 +218,7 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
     const std::shared_ptr<loss_record::life> life = losses.begin();
     std::optional<node> joined;
     try {
-      node& home = joined.emplace(node::join({.timeout = plan.hangs ? 40s : 30min}));
+      node& home = joined.emplace(node::join({.timeout = plan.timeout}));
       living[home.rank()] = life;
       life->pid = job_view::of(home).self().pid();
       if (home.rank() >= plan.trainers) {
@@ -221,12 +231,7 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
         }
         has_begun = true;
         ending = step == nullptr ? "finished" : ending;
-        // Long enough, now and then, to sleep through a whole recovery.
-        home.sleep(plan.stretch * (plan.pick(16) == 0 ? 12ms : 1ms));
-        if (home.rank() == plan.slow_rank && step != nullptr) {
-          home.sleep(std::ssize(step->slices()) * 400ms);
-          home.sleep(plan.hangs && plan.pick(40) == 0 ? 60s : 0s);
-        }
+        plan.dawdle(home, step);
       });
     } catch (const error& failure) {
       const std::string text = failure.what();
