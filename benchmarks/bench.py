@@ -13,7 +13,7 @@ from growth import growth
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
 from parameters import optimizers, service, step, tables, tensors
 from pytorch import backend, ddp, transformer
-from recovery import kills, limping, recovery, replicas, torchft
+from recovery import heads, kills, limping, recovery, replicas, torchft
 
 ROUNDS = 3
 
@@ -104,6 +104,7 @@ def main() -> None:
             replicas,
             kills,
             torchft,
+            heads,
             limping,
             transformer,
             shm,

@@ -1,9 +1,11 @@
 """Losing a process, beside torchrun and torchft, and what the replicas cost."""
 
+import contextlib
 import json
 import os
 import random
 import re
+import select
 import signal
 import statistics
 import subprocess
@@ -84,8 +86,8 @@ def show_loss(job: str, ours: Sequence[Figures], theirs: Sequence[Figures]) -> N
 
 def recovery() -> None:
     """from a kill to the next step, beside torchrun's restart, and the cost of replicas"""
-    heads = "Troupe", "torchrun", "torchrun / Troupe", "Peak MB"
-    print(f"\n| Kill to next step, ms | {' | '.join(heads)} |\n|---|---|---|---|---|")
+    titles = "Troupe", "torchrun", "torchrun / Troupe", "Peak MB"
+    print(f"\n| Kill to next step, ms | {' | '.join(titles)} |\n|---|---|---|---|---|")
     show_loss("`troupe train -n 2`", *in_turn([default_job, partial(torchrun, "default")], 5))
     costs = []
     for kind, job in (("dense", "16 Mi parameters"), ("table", "10 million rows")):
@@ -141,6 +143,50 @@ def torchft() -> None:
         times = [column(own, name) for own in runs]
         ratios = [f"{statistics.median(ours) / statistics.median(times[-1]):.2f}" for ours in times[:-1]]
         print(f"| {label} | {' | '.join([*map(spread, times), *ratios])} |")
+
+
+def lost_head(hosts: int) -> Figures:
+    """Launchers with one trainer each, of which the first is killed with its trainer."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+
+        def launch(*flags: object) -> subprocess.Popen[str]:
+            words = list(map(str, (TROUPE, "train", "--json", *flags)))
+            job = stack.enter_context(
+                subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+            )
+            stack.callback(job.kill)
+            return job
+
+        first = launch("--slices", hosts, "--epochs", 50, "--checkpoint", folder)
+        others: list[subprocess.Popen[str]] = []
+        for event in map(json.loads, first.stdout or ()):
+            if event["event"] == "start":
+                others = [launch("--join", folder) for _ in range(hosts - 1)]
+            elif event["event"] == "resumed" and event["trainers"] == hosts:
+                break
+        time.sleep(1 + random.random())
+        figures = {"killed at": time.monotonic()}
+        first.kill()
+        successor = select.select([job.stdout for job in others if job.stdout], [], [], 60)[0][0]
+        resumed = next(event for event in map(json.loads, successor) if event["event"] == "resumed")
+        if resumed["from"] != "memory":
+            sys.exit("the job has gone back, so this is not the whole cost of the kill")
+        return {**figures, "resumed at": time.monotonic()}
+
+
+def heads() -> None:
+    """from a killed head to the next step, and what a job's log costs while nothing fails"""
+    print("\n| From a killed head to the next step | ms |\n|---|---|")
+    for hosts in (2, 3, 5):
+        print(f"| {hosts} launchers | {spread(pauses([lost_head(hosts) for _ in range(5)]))} |", flush=True)
+    times: dict[str, list[float]] = {"No folder": [], "A folder, and so a log": []}
+    for _ in range(6):
+        for has_log, own in random.sample(list(enumerate(times.values())), len(times)):
+            with tempfile.TemporaryDirectory() as folder:
+                flags = ("--checkpoint", folder, "--checkpoint-every", 10**6) if has_log else ()
+                events = records_of(TROUPE, "train", "-n", 2, "--epochs", 4, *flags, "--json")
+            own += [event["seconds"] for event in events if event["event"] == "epoch" and event["epoch"] > 1]
+    compare("Seconds an epoch of `troupe train -n 2`", times)
 
 
 def limping() -> None:

@@ -11,8 +11,8 @@ add_library(troupe_cli STATIC
   certs.cpp checkpoint.cpp listings.cpp run.cpp status.cpp
   data/array_file.cpp data/array_source.cpp data/data_files.cpp data/dataset.cpp data/weights_file.cpp
   launch/child_processes.cpp launch/head_redial.cpp launch/job_output.cpp launch/launcher.cpp launch/launcher_node.cpp launch/orphans.cpp
-  train/job_plan.cpp train/job_progress.cpp train/join.cpp train/model_file.cpp
-  train/model_syntax.cpp train/progress_display.cpp train/train.cpp
+  train/job_plan.cpp train/job_progress.cpp train/join.cpp train/lead.cpp train/model_file.cpp
+  train/model_syntax.cpp train/monitor.cpp train/progress_display.cpp train/train.cpp
   train/worker.cpp)
 troupe_compile_options(troupe_cli)
 troupe_protos(troupe_cli ${TROUPE_INCLUDE_DIR} troupe/cli/train/train.proto)

@@ -63,7 +63,8 @@ void add_settings(CLI::App& command, troupe::named_values& given,
 void add_launch(CLI::App& command, launch_flags& flags) {
   add_text(command, "--listen", flags.listen, "HOST:PORT",
            "On the first host: where the others join [default: a free port on loopback]");
-  add_text(command, "--join", flags.join, "HOST:PORT", "On any other host: the first one's address");
+  add_text(command, "--join", flags.join, "HOST:PORT",
+           "On any other host: the first one's address, or the job's checkpoint folder");
   command.get_option("--join")->excludes("--listen");
   add_count(command, "--hosts", flags.hosts, 1,
             "The job starts when this many have come, with the first [default: 1; with --join, any number]");
@@ -131,7 +132,9 @@ CLI::App* add_run(CLI::App& app, run_flags& flags) {
 
 CLI::App* add_status(CLI::App& app, status_flags& flags) {
   CLI::App& command = *app.add_subcommand("status", "Show a running job");
-  command.add_option("ADDRESS", flags.address, "Where its head listens, as HOST:PORT")->required();
+  command
+      .add_option("ADDRESS", flags.address, "Where its head listens, as HOST:PORT, or its checkpoint folder")
+      ->required();
   command.add_flag("--watch", flags.watch, "Show it every second, until it ends");
   command.add_flag("--json", flags.json, "Print one JSON object each time");
   add_settings(command, flags.settings, {"--token-file", "--tls", "--plain-text"});

@@ -1,6 +1,5 @@
 // `troupe run`.
 
-#include <troupe/actors/training/director/director.hpp>
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/launch/job_output.hpp>
 #include <troupe/cli/launch/launcher.hpp>
@@ -108,7 +107,7 @@ private:
   [[nodiscard]] bool is_needed() {
     awaits_members_ = awaits_members_ && !job_.has_had_members() && !run_outcome_;
     if (ending_signal_ != 0 || stopping_) {
-      return job_.has_run_under_way() &&
+      return job_.has_run_under_way() && !(job_.is_successor() && job_.has_other_hosts()) &&
              (ending_signal_ == SIGTERM || (ending_signal_ == SIGINT && run_saves_));  // For its checkpoint.
     }
     return job_.has_other_hosts() || job_.awaits_head() || awaits_members_ || job_.has_run_under_way() ||
@@ -197,7 +196,7 @@ private:
     output_.hurry();
     job_.stop_replacing();
     if (signal.number == SIGTERM || (signal.number == SIGINT && job_.has_run_under_way() && run_saves_)) {
-      suspend_runs(job_.home());
+      job_.suspend_runs();
     }
     job_.children().stop_all(signal);
   }

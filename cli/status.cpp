@@ -2,6 +2,7 @@
 
 #include <troupe/assembly/start_node.hpp>
 #include <troupe/cli/commands.hpp>
+#include <troupe/cli/launch/launcher_node.hpp>
 #include <troupe/cli/output.hpp>
 #include <troupe/messages/text/spelling.hpp>
 #include <troupe/runtime/links/address.hpp>
@@ -17,6 +18,7 @@
 
 #include <algorithm>
 #include <array>
+#include <filesystem>
 #include <vector>
 
 namespace troupe::cli {
@@ -147,7 +149,6 @@ std::string as_table(const proto::JobStatus& job) {
 
 /// It is a guest of the job, and no member.
 node start_visitor(const status_flags& flags) {
-  check_address(flags.address);
   job_settings own = read_settings(process_variables(), flags.settings);
   own.connect_timeout = status_connect_limit;
   own.rank = launcher_rank;
@@ -164,14 +165,24 @@ int show_status(const status_flags& flags) {
   bool said_goodbye = false;
   node home = checking_input([&] { return start_visitor(flags); });
   node_access(home)->losses().listen_for_guests([&](bool in_order) { said_goodbye = in_order; });
-  future<std::uint64_t> reached = reach(home, flags.address);
-  const std::uint64_t head = blaming_flags([&] { return reached.get(); });
-  const observer_actor observer = observer_on(home, head);
+  const auto find_head = [&] {
+    const std::string address = checking_input([&] { return address_of_job(flags.address); });
+    return blaming_flags([&] { return reach(home, address).get(); });
+  };
+  std::uint64_t head = find_head();
   const bool redraws = flags.watch && !flags.json && isatty(STDOUT_FILENO) == 1;
   for (bool is_first = true; is_first || flags.watch; is_first = false) {
     home.sleep(is_first ? duration{} : status_interval);
     const result<message<proto::JobStatus>> job =
-        call_async(home, observer, message<proto::DescribeJob>{}).within(status_answer_limit).get_result();
+        call_async(home, observer_on(home, head), message<proto::DescribeJob>{})
+            .within(status_answer_limit)
+            .get_result();
+    if (!job && !is_first && !said_goodbye && std::filesystem::is_directory(flags.address)) {
+      if (const result<std::uint64_t> next = detail::attempt(find_head); next && next.value() != head) {
+        head = next.value();
+        continue;
+      }
+    }
     if (!job && job.failure().code() == errc::lost_peer) {
       const node_access core{home};
       if (const link* still = core->links().link_to(head)) {

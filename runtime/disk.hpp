@@ -49,6 +49,11 @@ public:
     sync(file);
   }
 
+  /// Makes a file, whole or not at all, unless that name is taken. Of several who try, one gets true, on
+  /// NFS too. It is not synced.
+  [[nodiscard]] virtual bool create(const std::filesystem::path& file,
+                                    std::span<const std::byte> contents) = 0;
+
   /// Replaces the file `to` at a stroke. It also moves a folder, to a name that is free.
   virtual void rename(const std::filesystem::path& from, const std::filesystem::path& to) = 0;
 

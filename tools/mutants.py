@@ -1,6 +1,7 @@
-"""Breaks the rules of recovery one at a time, and expects the chaos tests to notice: mutants.py BUILD.
+"""Breaks the rules of recovery one at a time, and expects the chaos tests to notice: mutants.py BUILD [WORD].
 
-Each broken file is compiled apart and linked ahead of the library, so sources and build stay as they are.
+Each broken file is compiled apart and linked ahead of the library, so sources and build stay as they are. With
+a WORD, only the rules whose names have it are broken.
 """
 
 import json
@@ -51,6 +52,16 @@ MUTANTS = {
         " std::ranges::all_of(pieces, [](const copy_list& all) {"
         " return std::ranges::any_of(all, [](const piece_copy& one) { return one.held->has_sums(); }); });",
     ),
+    "writing a record before acting on it": (
+        "runtime/membership/log_keeper.cpp",
+        "is_idle() ? work() :",
+        "is_idle() || closings_.empty() ? work() :",
+    ),
+    "the newest record for publishing a checkpoint": (
+        "runtime/membership/folder_claim.cpp",
+        "found == tenure::deposed && newest.term() > job.term()",
+        "found == tenure::deposed && newest.term() < 0",
+    ),
     "the recall of loans": ("runtime/messaging/router.cpp", "lent.recall();", "std::ignore = lent;"),
 }
 
@@ -72,17 +83,19 @@ def link_mutant(build: Path, folder: Path, name: str, whole: str, broken: str) -
 
 
 def first_failure(program: Path) -> str | None:
-    words = [str(program), "--run_test=chaos_test,loan_test", "--color_output=no"]
+    words = [str(program), "--run_test=chaos_test,head_test,loan_test", "--color_output=no"]
     done = subprocess.run(words, capture_output=True, text=True)
     errors = [line.partition("error: ")[2] for line in done.stdout.splitlines() if "error: " in line]
     return None if done.returncode == 0 else (errors or [f"status {done.returncode}"])[0][:300]
 
 
-def main(build: Path) -> int:
+def main(build: Path, word: str = "") -> int:
     if failure := first_failure(build / PROGRAM):
         sys.exit(f"the tests fail with no rule broken: {failure}")
     missed = 0
     for rule, mutation in MUTANTS.items():
+        if word not in rule:
+            continue
         with tempfile.TemporaryDirectory() as folder:
             failure = first_failure(link_mutant(build, Path(folder), *mutation))
         print(f"without {rule}: {f'caught {failure}' if failure else 'MISSED'}", flush=True)
@@ -91,4 +104,4 @@ def main(build: Path) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]).resolve()))
+    sys.exit(main(Path(sys.argv[1]).resolve(), *sys.argv[2:]))

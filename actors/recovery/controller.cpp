@@ -1,4 +1,5 @@
 #include <troupe/actors/recovery/controller.hpp>
+#include <troupe/runtime/membership/head_calls.hpp>
 #include <troupe/runtime/membership/member.hpp>
 #include <troupe/runtime/node/job_view.hpp>
 
@@ -6,6 +7,8 @@
 
 namespace troupe {
 namespace {
+
+constexpr std::int64_t generations_per_term = 1'000'000'000;
 
 using parts_by_node = std::vector<std::pair<std::uint64_t, future<void>>>;
 
@@ -21,6 +24,12 @@ std::vector<std::uint64_t> next_holders(std::vector<std::uint64_t> present,
 }
 
 }  // namespace
+
+// Each head's generations come after all of the one before.
+controller::controller(actor_context& self, events listeners)
+    : self_{self},
+      events_{std::move(listeners)},
+      generation_{job_view::of(self).term() * generations_per_term} {}
 
 shard_actor controller::shard_on(std::uint64_t node) const {
   return handle_at<shard_actor>(self_, members_.at(node).shard);
@@ -79,7 +88,9 @@ void controller::then_all(parts_by_node parts, std::function<void()> go_on) {
 }
 
 void controller::after_grace(std::function<void()> work) {
-  self_.heartbeat(3 * std::min(job_view::of(self_).failure_timeout(), duration::max() / 4), std::move(work));
+  self_.heartbeat(
+      3 * std::min(job_view::of(self_).failure_timeout(), duration::max() / 4),
+      [this, work = std::move(work)] { await_records(self_).then(self_, work, [](const error&) {}); });
 }
 
 void controller::expect_loss(const error& cause) {
@@ -96,10 +107,34 @@ void controller::adopt(proto::Service service) {
   std::ranges::for_each(members_, [this](const auto& entry) { placed_.insert(entry.first); });
 }
 
+void controller::inherit() {
+  is_inheriting_ = true;
+  std::ranges::for_each(members_, [this](const auto& entry) { placed_.insert(entry.first); });
+}
+
+void controller::adopt_newest_service() {
+  const proto::Generation known = service_.generation();
+  for (auto& [node, report] : reports_) {
+    const proto::Generation its = report.service().generation();
+    if (its.service() != known.service()) {
+      if (its.number() > known.number()) {
+        unload();
+      }
+      report.Clear();
+    } else if (its.number() > service_.generation().number() && is_loaded()) {
+      service_ = report.service();
+      wanted_ = holders_ = read_placement(service_);
+      candidates_.clear();
+    }
+  }
+  has_had_stand_ins_ = std::ranges::any_of(service_.places(), &proto::Service::Place::stands_in);
+}
+
 void controller::halt(std::function<void()> go_on) {
   ++generation_;
   message<proto::Halt> order;
   order.body.set_service(service_.generation().service());
+  order.body.set_next(generation_);
   parts_by_node halted;
   for (const std::uint64_t node : placed_) {
     halted.emplace_back(node, call_async(self_, shard_on(node), order, no_time_limit));
@@ -109,9 +144,11 @@ void controller::halt(std::function<void()> go_on) {
 
 void controller::ask_for_holdings(std::function<void()> go_on) {
   const auto answers = std::make_shared<std::map<std::uint64_t, message<proto::Holdings>>>();
+  message<proto::AskHoldings> request;
+  request.body.set_with_service(is_inheriting_);
   parts_by_node asked;
   for (const std::uint64_t node : placed_) {
-    asked.emplace_back(node, call_async(self_, shard_on(node), message<proto::AskHoldings>{}, no_time_limit)
+    asked.emplace_back(node, call_async(self_, shard_on(node), request, no_time_limit)
                                  .then([answers, node](message<proto::Holdings> held) {
                                    (*answers)[node] = std::move(held);
                                  }));
@@ -121,6 +158,9 @@ void controller::ask_for_holdings(std::function<void()> go_on) {
     for (auto& [node, held] : *answers) {
       state_ = held.arrays.empty() ? state_ : held.arrays;
       reports_.emplace(node, std::move(held.body));
+    }
+    if (is_inheriting_) {
+      adopt_newest_service();
     }
     found_ = is_loaded() && !service_.catalog().returns_sums()
                  ? settle(holders_, reports_, service_.commits_steps())
@@ -194,6 +234,7 @@ void controller::load(proto::Resume order, const terms& given, std::function<voi
 
 void controller::start(proto::Resume order, const placement& holders, const placement& wanted,
                        std::function<void()> go_on) {
+  is_inheriting_ = false;
   std::set<std::uint64_t> told = std::exchange(placed_, {});
   for (const placement* lists : {&holders, &wanted}) {
     std::ranges::for_each(*lists, [this](const auto& nodes) { placed_.insert(nodes.begin(), nodes.end()); });

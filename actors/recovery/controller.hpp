@@ -36,7 +36,7 @@ public:
     bool is_between_steps = false;  ///< Only then can it stop committing them.
   };
 
-  controller(actor_context& self, events listeners) : self_{self}, events_{std::move(listeners)} {}
+  controller(actor_context& self, events listeners);
 
   void add(const proto::Member& who, const proto::ActorAddress& shard) {
     members_.insert_or_assign(who.node(), member{who, shard});
@@ -62,6 +62,9 @@ public:
 
   /// For generation 0, whose shards a client has initialised.
   void adopt(proto::Service service);
+  /// For members that a lost controller has led. It may have been starting a generation, so the next halt
+  /// learns from the shards which is the last. If that has other values than the adopted one, none is loaded.
+  void inherit();
   void halt(std::function<void()> go_on);
   /// After a halt of shards that only return sums: the trainers have those of `steps`. Such shards lose
   /// nothing, and any can take another's pieces.
@@ -113,6 +116,7 @@ private:
   [[nodiscard]] shard_actor shard_on(std::uint64_t node) const;
   [[nodiscard]] bool needs_commits(const placement& holders, const terms& given) const;
   void ask_for_holdings(std::function<void()> go_on);
+  void adopt_newest_service();
   /// Without it such a piece would have a copy less than the losses account for, until it is copied again.
   void catch_up(std::function<void()> go_on);
   void start(proto::Resume order, const placement& holders, const placement& wanted,
@@ -122,7 +126,7 @@ private:
   events events_;
   std::map<std::uint64_t, member> members_;
   std::vector<candidate> candidates_;
-  std::int64_t generation_ = 0;
+  std::int64_t generation_;
   proto::Service service_;
   std::vector<array> state_;  // What goes with it.
   std::shared_ptr<shard_set> shards_;
@@ -130,6 +134,7 @@ private:
   placement holders_;
   placement wanted_;
   bool is_copying_ = false;
+  bool is_inheriting_ = false;
   bool has_had_stand_ins_ = false;  // So the device that the service names was not meant for the trainers.
   std::map<std::uint64_t, proto::Holdings> reports_;
   settlement found_;

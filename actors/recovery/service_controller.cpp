@@ -2,6 +2,7 @@
 #include <troupe/actors/recovery/head_actors.hpp>
 #include <troupe/actors/recovery/service_controller.hpp>
 #include <troupe/runtime/links/data_plane.hpp>
+#include <troupe/runtime/membership/head_calls.hpp>
 
 #include <algorithm>
 
@@ -20,25 +21,43 @@ public:
       : self_{self},
         control_{self,
                  {[&self](std::uint64_t, const error& cause) { self.quit(cause); }, [this] { improve(); }}} {
-    const job_view& job = job_view::of(self_);
-    for (const proto::Service::Place& place : service.places()) {
-      const link* route = data_plane::of(self_).link_to(place.shard().node());
-      proto::Member who = route != nullptr ? route->peer() : job.self();
-      who.set_node(place.shard().node());  // If it is lost already, watching it says so.
-      who.set_rank(place.rank());
-      add(who, place.shard());
-    }
+    std::ranges::for_each(service.places(), [this](const auto& place) {
+      add(member_at(place.shard(), place.rank()), place.shard());
+    });
     control_.adopt(service);
+    bool is_inherited = false;
+    for (const auto& [node, note] : recollections(self_, controller_offer)) {
+      proto::ServiceShards shards;
+      shards.ParseFromString(note);
+      const auto own = shards.by_service().find(service.generation().service());
+      is_inherited = is_inherited || own != shards.by_service().end();
+      if (own != shards.by_service().end() && std::ranges::count(nodes_, node) == 0) {
+        add(member_at(own->second, std::nullopt), own->second);
+      }
+    }
+    if (is_inherited) {
+      control_.inherit();
+      change();
+    }
   }
 
   interface::behavior_type make_behavior() {
     return {[this](const message<proto::Replace>& in) {
       add(in.body.member(), in.body.shard());
       change();
+      return message<proto::Service>{control_.service()};
     }};
   }
 
 private:
+  [[nodiscard]] proto::Member member_at(const proto::ActorAddress& shard, std::optional<int> rank) const {
+    const link* route = data_plane::of(self_).link_to(shard.node());
+    proto::Member who = route != nullptr ? route->peer() : job_view::of(self_).self();
+    who.set_node(shard.node());  // If it is lost already, watching it says so.
+    who.set_rank(rank.value_or(who.rank()));
+    return who;
+  }
+
   void add(const proto::Member& who, const proto::ActorAddress& shard) {
     control_.add(who, shard);
     nodes_.push_back(who.node());
@@ -61,7 +80,8 @@ private:
     is_changing_ = true;
     control_.halt([this] {
       if (!control_.found().is_whole()) {
-        self_.quit(last_loss_.value().during("every copy of a part of the parameters is gone"));
+        self_.quit(
+            last_loss_.value_or(generation_over()).during("every copy of a part of the parameters is gone"));
         return;
       }
       const bool has_guests =
@@ -115,6 +135,7 @@ struct service_list {
   std::map<int, service_controller> by_rank;  // Of its shards.
 };
 const node_local<service_list> services;
+const node_local<proto::ServiceShards> own_shards;
 
 }  // namespace
 
@@ -136,24 +157,47 @@ void offer_service_controllers(node& head) {
   });
 }
 
-future<service_controller> find_service_controller(node& home, const proto::Service& service) {
-  return find_on_head<service_controller>(home, controller_offer, service.SerializeAsString());
+future<void> follow_controller(actor_context& self, const proto::Service& service,
+                               const proto::ActorAddress& shard) {
+  node& home = *self.node().share();
+  const std::uint64_t id = service.generation().service();
+  proto::ServiceShards& own = own_shards.on(home);
+  (*own.mutable_by_service())[id] = shard;
+  tell_new_heads(home, controller_offer, [&own] { return own.SerializeAsString(); });
+  const auto forget = [&home, id] {
+    if (!home.has_left()) {
+      own_shards.on(home).mutable_by_service()->erase(id);
+    }
+  };
+  self.at_end(forget);
+  const auto await_end_on_head = [&home, id, arguments = service.SerializeAsString()] {
+    if (!own_shards.on(home).by_service().contains(id)) {
+      return ready_future();
+    }
+    return find_on_head<service_controller>(home, controller_offer, arguments)
+        .then([&home](const service_controller& found) { return await_end_async(home, found); });
+  };
+  return across_heads(home, await_end_on_head).then_result([forget](const result<void>& outcome) {
+    forget();
+    outcome.value();
+  });
 }
 
-future<std::optional<service_controller>> take_lost_place(node& home, const proto::ActorAddress& shard) {
+future<std::optional<proto::Service>> take_lost_place(node& given_home, const proto::ActorAddress& shard) {
+  using found = std::optional<proto::Service>;
+  node& home = *given_home.share();
   message<proto::Replace> offer;
   *offer.body.mutable_member() = job_view::of(home).self();
   *offer.body.mutable_shard() = shard;
-  return ask_for(home, job_view::of(home).head(), vacancy_offer, std::to_string(home.rank()))
-      .then([kept = home.share(),
-             offer](const proto::ActorAddress& address) -> std::optional<service_controller> {
-        if (address.node() == 0) {
-          return std::nullopt;
-        }
-        auto found = handle_at<service_controller>(*kept, address);
-        send(*kept, found, offer);
-        return found;
-      });
+  const auto take = [&home, offer](const proto::ActorAddress& address) {
+    return address.node() == 0
+               ? ready_future<found>(found{})
+               : call_async(home, handle_at<service_controller>(home, address), offer)
+                     .then([](const message<proto::Service>& service) { return found{service.body}; });
+  };
+  return across_heads(home, [&home, take] {
+    return ask_for(home, job_view::of(home).head(), vacancy_offer, std::to_string(home.rank())).then(take);
+  });
 }
 
 }  // namespace troupe

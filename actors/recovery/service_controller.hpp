@@ -12,15 +12,16 @@ namespace troupe {
 /// It fails when every copy of a piece is gone.
 using service_controller = actor<
     // From a new shard. The shard gets pieces unless a client is of another job.
-    takes<proto::Replace>>;
+    takes<proto::Replace, proto::Service>>;
 
 void offer_service_controllers(node& head);
 
-/// For a shard. It starts the controller, unless another shard has.
-[[nodiscard]] future<service_controller> find_service_controller(node& home, const proto::Service& service);
+/// For a shard. It starts the controller on each head, unless another shard has, and fails when that does.
+[[nodiscard]] future<void> follow_controller(actor_context& self, const proto::Service& service,
+                                             const proto::ActorAddress& shard);
 
 /// For a shard that has just started. If a service has had another on its rank, it takes that one's place.
-[[nodiscard]] future<std::optional<service_controller>> take_lost_place(node& home,
-                                                                        const proto::ActorAddress& shard);
+[[nodiscard]] future<std::optional<proto::Service>> take_lost_place(node& home,
+                                                                    const proto::ActorAddress& shard);
 
 }  // namespace troupe

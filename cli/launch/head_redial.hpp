@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/messages/schemas/membership.pb.h>
 #include <troupe/runtime/node.hpp>
 #include <troupe/runtime/settings/job_settings.hpp>
 
@@ -14,8 +15,8 @@ namespace troupe::cli {
 /// node. It gives up at once if the head's host says that no such job is there, and else after `limit`.
 class head_redial {
 public:
-  /// `on_end` runs on that thread.
-  head_redial(job_settings job, duration limit, std::function<void()> on_end);
+  /// It follows the head wherever the job's `log` says that it is. `on_end` runs on that thread.
+  head_redial(job_settings job, proto::LogPlace log, duration limit, std::function<void()> on_end);
 
   [[nodiscard]] bool has_ended() const noexcept { return has_ended_; }
   /// Once it has ended. Null if it has given up.

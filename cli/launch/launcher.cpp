@@ -38,14 +38,18 @@ launcher::launcher(launch_flags flags, const std::string& command, int processes
       restarts_left_{flags_.max_restarts},
       home_{std::make_unique<node>(start_launcher_node(flags_, command, processes))} {
   listen_to_node();
-  const node_lock lock{*home_};
-  launcher_hooks::of(*home_).may_admit = [this, is_users_program = command == "run"] {
-    return is_users_program && (flags_.max_restarts > 0 || (!flags_.listen.empty() && flags_.hosts <= 1));
-  };
+  if (flags_.join.empty()) {
+    head_ = home_->share();
+    listen_to_head(*head_);
+  }
 }
 
 const proto::Reserved& launcher::take_ranks(int trainers) {
-  return ranks_ = fetch_ranks(*home_, flags_, processes_, trainers);
+  ranks_ = fetch_ranks(*home_, flags_, processes_, trainers);
+  if (!leads()) {
+    stand_by();
+  }
+  return ranks_;
 }
 
 // The children go first: the node would wait for them to take its goodbye.
@@ -53,29 +57,52 @@ launcher::~launcher() {
   children_.kill_all();
 }
 
+void launcher::forward(job_notice notice) {
+  const std::lock_guard lock{mutex_};
+  arrived_.push_back(std::move(notice));
+  children_.wake();
+}
+
 void launcher::listen_to_node() {
-  const auto forward = [this](job_notice notice) {
-    const std::lock_guard lock{mutex_};
-    arrived_.push_back(std::move(notice));
-    children_.wake();
-  };
-  const node_access core{*home_};
-  core->losses().listen_for_drops(forward);
-  auto& hooks = launcher_hooks::of(*home_);
-  hooks.on_event = forward;
+  node& own = *home_->share();
+  node_access(own)->losses().listen_for_drops(std::bind_front(&launcher::forward, this));
+  across_heads(own, [&own] {
+    return await_end_async(own, membership_of(own));
+  }).on_ready([this, &own](const result<void>& outcome) {
+    const error ended = outcome ? error{errc::lost_peer, "the job has ended"} : outcome.failure();
+    const std::optional<error>& cause = job_view::of(own).cut_off();
+    if (!cause || cause->code() != node_core::gone().code()) {  // Else this launcher has left.
+      forward(cause.value_or(ended));
+    }
+  });
+}
+
+void launcher::listen_to_head(node& head) {
+  const node_access core{head};
+  auto& hooks = launcher_hooks::of(head);
+  hooks.on_event = std::bind_front(&launcher::forward, this);
   hooks.may_replace = [this](duration since_loss) {
     return (restarts_left_ > 0 && since_loss < 3 * exit_limit) ||
            steady_clock::now() < replacement_due_.load();
   };
-  if (!core->job().settings().head) {
-    await_end_async(*home_, membership_of(*home_)).on_ready([forward](const result<void>& outcome) {
-      forward(outcome ? error{errc::lost_peer, "the job has ended"} : outcome.failure());
-    });
-  }
+  hooks.may_admit = [this, is_users_program = core->job().settings().command == "run"] {
+    return is_users_program &&
+           (flags_.max_restarts > 0 || (flags_.listen.size() + flags_.join.size() > 0 && flags_.hosts <= 1));
+  };
 }
 
-const std::string& launcher::address() const {
-  return node_core::of(*home_).job().settings().address;
+void launcher::stand_by() {
+  const auto prepare = [this](node& head) {
+    listen_to_head(head);
+    prepare_(head);
+  };
+  // If the head is lost just now, this launcher hears of that anyway.
+  std::ignore = detail::attempt(
+      [&] { troupe::stand_by(*home_, {prepare, [this](bool is_own) { forward(head_regained{is_own}); }}); });
+}
+
+std::string launcher::address() const {
+  return node_access(leads() ? *head_ : *home_)->job().settings().address;
 }
 
 pid_t launcher::start(child_command command) {
@@ -91,17 +118,22 @@ pid_t launcher::start(child_command command) {
 }
 
 pid_t launcher::spawn(int rank, child_command command) {
+  for (std::string& variable : command.variables) {  // The head may have moved.
+    variable = variable.starts_with("TROUPE_JOIN=")
+                   ? "TROUPE_JOIN=" + node_access(*home_)->job().settings().address
+                   : variable;
+  }
   const pid_t pid = children_.start(rank, command);
   running_.emplace(pid, child{rank, std::move(command)});
   return pid;
 }
 
 bool launcher::has_other_hosts() {
-  const node_access core{*home_};
-  return core->job().settings().head &&
-         std::ranges::any_of(core->links().member_links(), [this](const auto& entry) {
+  return leads() &&
+         std::ranges::any_of(node_access(*head_)->links().member_links(), [this](const auto& entry) {
            const int rank = entry.second->peer().rank();
-           return rank == launcher_rank || rank >= processes_;
+           return entry.first != home_->id() &&
+                  (rank < ranks_.first() || rank >= ranks_.first() + processes_);
          });
 }
 
@@ -130,9 +162,15 @@ void launcher::stop_replacing() {
   replacement_due_ = time_point{};
 }
 
+void launcher::suspend_runs() {
+  if (leads() && !is_successor()) {
+    troupe::suspend_runs(*head_);
+  }
+}
+
 void launcher::terminate() {
   stop_replacing();
-  suspend_runs(*home_);
+  suspend_runs();
   children_.stop_all({SIGTERM, false});
 }
 
@@ -152,7 +190,7 @@ void launcher::write_off(child& dead) {
 }
 
 void launcher::fill_vacancies() {
-  if (outage_) {
+  if (outage_ || node_access(*home_)->heads().is_headless()) {
     return;
   }
   for (const child& dead : std::exchange(vacancies_, {})) {
@@ -202,6 +240,9 @@ void launcher::take(const job_notice& notice) {
     }
   } else if (const auto* event = std::get_if<proto::RunEvent>(&notice)) {
     take(*event);
+  } else if (const auto* regained = std::get_if<head_regained>(&notice)) {
+    head_ = regained->is_own ? node_access(*home_)->held_head().value().share() : nullptr;
+    fill_vacancies();
   } else if (start_redial(std::get<error>(notice))) {
     return;
   } else {
@@ -211,13 +252,15 @@ void launcher::take(const job_notice& notice) {
 }
 
 bool launcher::start_redial(const error& cause) {
+  head_.reset();
+  runs_under_way_ = 0;
   const node_access core{*home_};
   if (!core->job().cut_off() || core->losses().head_has_left()) {
     return false;
   }
   // With no restart it is worth coming back only to processes that are still in the job, as after a reset.
   const duration limit = restarts_left_ > 0 ? core->job().settings().connect_timeout : duration{};
-  outage_ = std::make_unique<outage>(cause, core->job().settings(), limit, [this] { children_.wake(); });
+  outage_ = std::make_unique<outage>(cause, core->job(), limit, [this] { children_.wake(); });
   return true;
 }
 
@@ -232,7 +275,8 @@ void launcher::end_redial() {
   home_ = std::move(linked);
   home_->log(log_level::warning, fmt::format("back in the job, after {}", over->cause.what()));
   listen_to_node();
-  notices_.emplace_back(head_regained{});
+  stand_by();
+  notices_.emplace_back(head_regained{.has_new_node = true});
   fill_vacancies();
 }
 

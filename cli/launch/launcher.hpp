@@ -6,9 +6,12 @@
 #include <troupe/messages/schemas/membership.pb.h>
 #include <troupe/messages/schemas/training.pb.h>
 #include <troupe/runtime/node.hpp>
+#include <troupe/runtime/node/job_view.hpp>
 
 #include <atomic>
+#include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -17,15 +20,18 @@
 
 namespace troupe::cli {
 
-/// This launcher had lost its link to the head, and has a new one, from a new node.
-struct head_regained {};
+/// This launcher had lost the head, or the role, and has a head again. That may be its own.
+struct head_regained {
+  bool is_own = false;
+  bool has_new_node = false;
+};
 
 /// A member that membership has dropped, news of a training run, or why this launcher has lost its job's
 /// head for good.
 using job_notice = std::variant<proto::Departure, proto::RunEvent, error, head_regained>;
 
 /// Starts this host's members of a job with its address and secret, and replaces those that die. Unless it
-/// joins a job it holds the membership actor, so that any member may die.
+/// joins a job it is the head, so that any member may die. One that joins is an heir to that role.
 class launcher {
 public:
   /// How often a head with no process of its own looks whether other hosts still have any.
@@ -39,7 +45,14 @@ public:
 
   /// `next_event` may replace it.
   [[nodiscard]] node& home() noexcept { return *home_; }
-  [[nodiscard]] const std::string& address() const;
+  [[nodiscard]] std::string address() const;
+  /// Whether it has the role of head, as far as `next_event` has heard, and whether it has taken that over.
+  [[nodiscard]] bool leads() const noexcept { return head_ != nullptr; }
+  [[nodiscard]] bool is_successor() const noexcept { return leads() && !flags_.join.empty(); }
+  /// Null unless it leads.
+  [[nodiscard]] const std::shared_ptr<node>& head() const noexcept { return head_; }
+  /// Before `take_ranks`. It runs on another thread, for each head that this launcher starts later.
+  void prepare_heads_with(std::function<void(node&)> prepare) { prepare_ = std::move(prepare); }
   [[nodiscard]] child_processes& children() noexcept { return children_; }
 
   /// Call it once, before `start`. It waits for the other hosts that the job starts on.
@@ -69,7 +82,10 @@ public:
   void await_trainers();
   /// From now on it replaces nobody.
   void stop_replacing();
-  /// Sends its processes SIGTERM. On the head, every training run then writes a checkpoint and ends.
+  /// On the job's first head, every training run then writes a checkpoint and ends. A successor is only one
+  /// of the hosts, and leaves the job to the others.
+  void suspend_runs();
+  /// The same, and sends its processes SIGTERM.
   void terminate();
   /// Like `child_processes::die_of`, but it says goodbye to other hosts first.
   [[noreturn]] void die_of(int number);
@@ -89,14 +105,17 @@ private:
   };
 
   struct outage {
-    outage(error why, const job_settings& job, duration limit, std::function<void()> on_end)
-        : cause{std::move(why)}, redial{job, limit, std::move(on_end)} {}
+    outage(error why, const job_view& job, duration limit, std::function<void()> on_end)
+        : cause{std::move(why)}, redial{job.settings(), job.log(), limit, std::move(on_end)} {}
 
     error cause;
     head_redial redial;
   };
 
+  void forward(job_notice notice);
   void listen_to_node();
+  void listen_to_head(node& head);
+  void stand_by();
   /// Returns false if the job is over.
   bool start_redial(const error& cause);
   void end_redial();
@@ -116,7 +135,9 @@ private:
   std::vector<job_notice> arrived_;  // From the node's loop.
   std::atomic<int> restarts_left_;
   std::atomic<time_point> replacement_due_{};  // Until then the newest one may still be on its way.
+  std::function<void(node&)> prepare_ = [](node&) {};
   std::unique_ptr<node> home_;
+  std::shared_ptr<node> head_;
   std::unique_ptr<outage> outage_;
   std::vector<job_notice> notices_;
   std::map<pid_t, child> running_;

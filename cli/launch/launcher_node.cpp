@@ -3,8 +3,10 @@
 #include <troupe/cli/output.hpp>
 #include <troupe/runtime/links/address.hpp>
 #include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/membership/job_log.hpp>
 #include <troupe/runtime/node/launcher_calls.hpp>
 #include <troupe/runtime/node/node_core.hpp>
+#include <troupe/runtime/os/os_disk.hpp>
 #include <troupe/runtime/os/os_environment.hpp>
 #include <troupe/runtime/settings/schedulers.hpp>
 #include <troupe/runtime/settings/secret.hpp>
@@ -18,7 +20,11 @@ job_settings settings_from(const launch_flags& flags, environment& home, int pro
   job_settings job = read_settings(process_variables(), flags.settings);
   job.head = flags.join.empty();
   job.address = is_local ? "127.0.0.1:0" : job.head ? flags.listen : flags.join;
-  explain_failure([&] { return job.head ? "--listen" : "--join"; }, [&] { check_address(job.address); });
+  explain_failure([&] { return job.head ? "--listen" : "--join"; },
+                  [&] {
+                    job.head ? check_address(job.address)
+                             : static_cast<void>(job.address = address_of_job(job.address));
+                  });
   if (flags.hosts > 1 && is_local) {
     refuse("--hosts needs --listen on the first host, and --join on the others");
   }
@@ -62,9 +68,10 @@ void check_against_head(node& home, const launch_flags& flags) {
     refuse("--failure-timeout is '{}' here, and '{}' in the job; a host that joins can leave it out",
            seconds(core->job().settings().failure_timeout), seconds(core->links().failure_timeout()));
   }
-  for (const char* flag : {"--metrics", "--trace"}) {
+  for (const auto& [flag, where] :
+       {std::pair{"--metrics", "the job's head"}, {"--trace", "the host that has --listen"}}) {
     if (flags.settings.contains(flag)) {
-      core->log(log_level::warning, fmt::format("{} counts only on the host that has --listen", flag));
+      core->log(log_level::warning, fmt::format("{} counts only on {}", flag, where));
     }
   }
 }
@@ -82,6 +89,25 @@ std::string propose_meeting_point(node& home) {
 }
 
 }  // namespace
+
+std::string address_of_job(const std::string& given) {
+  if (std::error_code ignored; !std::filesystem::is_directory(given, ignored)) {
+    if (given.find(':') == std::string::npos || given.find('/') != std::string::npos) {
+      refuse("'{}' is not HOST:PORT, nor a folder", given);
+    }
+    check_address(given);
+    return given;
+  }
+  os_disk files;
+  const proto::JobRecord newest = read_newest(files, given).record;
+  if (!newest.is_open()) {
+    refuse("no training run is writing checkpoints to {}", given);
+  }
+  if (newest.head().address().empty()) {
+    refuse("the job that writes to {} is one process, and listens nowhere", given);
+  }
+  return head_address_in(newest);
+}
 
 node start_launcher_node(const launch_flags& flags, const std::string& command, int processes) {
   const auto home = make_os_environment();

@@ -11,6 +11,9 @@
 
 namespace troupe::cli {
 
+/// `given` is HOST:PORT, or the folder of checkpoints of a job that is running.
+[[nodiscard]] std::string address_of_job(const std::string& given);
+
 /// The job's head, or with --join a node that is linked to it. Throws `usage_error` if the flags are at
 /// fault.
 [[nodiscard]] node start_launcher_node(const launch_flags& flags, const std::string& command, int processes);

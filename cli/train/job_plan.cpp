@@ -122,6 +122,7 @@ train_flags adopt_flags(train_flags flags, const proto::TrainJob& job) {
       refuse("{} is '{}' here, and '{}' in the job; a host that joins can leave it out", name, own, head);
     }
   }
+  flags.save = job.save();
   return flags;
 }
 
@@ -181,6 +182,9 @@ proto::TrainJob plan_job(const train_flags& flags, const dataset& data, const op
   job.set_data_checksum(checksum_of_all(data));
   const auto shared = shared_flags(flags);
   job.mutable_flags()->insert(shared.begin(), shared.end());
+  if (std::error_code ignored; !flags.save.empty() && !std::filesystem::is_other(flags.save, ignored)) {
+    job.set_save(std::filesystem::absolute(flags.save));
+  }
   job.set_copies(flags.copies);
   job.set_min_trainers(flags.min_trainers);
   // Not left to the run, which cannot count a trainer that is lost before it comes.

@@ -21,8 +21,8 @@ void job_progress::take(const job_notice& notice) {
   if (const auto* gone = std::get_if<proto::Departure>(&notice)) {
     last_loss_ = describe(*gone);
     lose(gone->member(), last_loss_->what(), false);
-  } else {
-    take(std::get<proto::RunEvent>(notice));
+  } else if (const auto* event = std::get_if<proto::RunEvent>(&notice)) {
+    take(*event);
   }
 }
 

@@ -3,9 +3,11 @@
 #include <troupe/cli/train/train.pb.h>
 #include <troupe/runtime/directory.hpp>
 
+#include <functional>
+
 namespace troupe::cli {
 
-/// Lives in the launcher of `troupe train`.
+/// Lives on the head of `troupe train`, in its launcher.
 using monitor_actor = actor<
     // From each worker, and the launcher of each host that joins, first.
     takes<proto::GetTrainJob, proto::TrainJob>,
@@ -17,5 +19,9 @@ using monitor_actor = actor<
     takes<proto::AwaitOutcome, proto::TrainReport>, takes<proto::TellOutcome>>;
 
 inline constexpr const char* monitor_name = "troupe/train";
+
+/// Also gives it its name.
+monitor_actor spawn_monitor(node& head, const proto::TrainJob& job,
+                            std::function<void(message<proto::TrainReport>)> on_report);
 
 }  // namespace troupe::cli

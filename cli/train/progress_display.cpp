@@ -37,7 +37,7 @@ public:
     std::ranges::sort(nodes.get_ref<json::array_t&>(), {},
                       [](const json& entry) { return entry.at("rank").get<int>(); });
     is_sync_ = job.is_sync;
-    print({{"event", "start"},
+    print({{"event", event.is_inherited() ? "head" : "start"},
            {"address", job.address},
            {"step", event.step()},
            {"slices", event.slices()},
@@ -117,7 +117,7 @@ public:
                      shards > 0 ? ", " + counted(shards, "shard") : "", counted(event.slices(), "slice")));
     line("to look at it: troupe status " + job.address + job.access_flags);
     first_step_ = event.step();
-    if (first_step_ > 0) {
+    if (first_step_ > 0 && !event.is_inherited()) {
       line(fmt::format("resuming after step {} of {}", first_step_, event.total_steps()));
     }
   }

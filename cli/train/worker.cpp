@@ -11,6 +11,7 @@
 #include <troupe/messages/arrays/array_header.hpp>
 #include <troupe/messages/arrays/copy_bytes.hpp>
 #include <troupe/messages/schemas/failure.hpp>
+#include <troupe/runtime/membership/head_calls.hpp>
 #include <troupe/runtime/node/loss_tracker.hpp>
 #include <troupe/runtime/node/node_core.hpp>
 
@@ -255,7 +256,7 @@ int work(std::span<const std::string> arguments) {
   try {
     message<proto::GetTrainJob> request;
     request.body.set_complete(true);
-    job = call(home, monitor, std::move(request)).body;
+    job = across_heads(home, [&] { return call_async(home, monitor, request); }).get().body;
     arguments.empty() ? host_shard(home) : train_model(home, monitor, job, arguments, run, totals);
     return status_done;
   } catch (const std::exception&) {

@@ -25,7 +25,4 @@ inline void start_workers(launcher& job, const train_flags& flags, const dataset
   }
 }
 
-/// `troupe train --join`.
-int join_training(const train_flags& given);
-
 }  // namespace troupe::cli

@@ -11,5 +11,6 @@
 # time limit they get SIGTERM, at which a training run writes a checkpoint and ends.
 
 # Slurm leaves the other ranks alone when one dies, so that a training run can go on without it. To outlive a
-# host, both the job and the step need --no-kill. If that host is the first, Slurm requeues the job.
+# host, both the job and the step need --no-kill. This script runs on the first host, so if that
+# one is lost, Slurm requeues the job.
 exec srun --no-kill --kill-on-bad-exit=0 --wait=0 "$@"

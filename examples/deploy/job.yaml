@@ -21,8 +21,8 @@ spec:
   completionMode: Indexed
   completions: 4
   parallelism: 4
-  # A pod that replaces any but the first joins the run again. The loss of the first ends all, so each rank has
-  # its own count of failures.
+  # A pod that replaces another joins the run again. In a run with no folder the loss of the first ends all, so
+  # each rank has its own count of failures.
   backoffLimitPerIndex: 4
   maxFailedIndexes: 0
   podReplacementPolicy: Failed  # A rank must have handed its part over before its successor comes.

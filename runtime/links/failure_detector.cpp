@@ -33,6 +33,12 @@ void failure_detector::note_reachable(std::uint64_t node) {
   }
 }
 
+bool failure_detector::is_silent(std::uint64_t node) {
+  const std::lock_guard lock{mutex_};
+  const auto found = peers_.find(node);
+  return found != peers_.end() && found->second.is_lost;
+}
+
 void failure_detector::tell(std::function<void(const handlers&)> news) {
   home_.offload([] {},
                 [events = std::weak_ptr{handlers_}, news = std::move(news)] {
@@ -56,6 +62,7 @@ void failure_detector::beat() {
     for (auto heard = other.connection->read(bytes); heard && heard.value() > 0;
          heard = other.connection->read(bytes)) {
       other.silent_beats = other.extra_beats = 0;
+      other.is_lost = false;
     }
     if (other.is_lost) {
       continue;

@@ -24,7 +24,7 @@ public:
 
   /// They run with the loop lock.
   struct handlers {
-    std::function<void(std::uint64_t, const error&)> on_silent;  ///< Once for a node.
+    std::function<void(std::uint64_t, const error&)> on_silent;  ///< Once for a silence.
     std::function<void(std::uint64_t)> probe;
   };
 
@@ -39,6 +39,7 @@ public:
 
   void watch(std::uint64_t node, std::unique_ptr<stream> connection, watch_terms terms);
   void note_reachable(std::uint64_t node);
+  [[nodiscard]] bool is_silent(std::uint64_t node);
   void forget(std::uint64_t node);
 
 private:

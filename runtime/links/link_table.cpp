@@ -78,7 +78,8 @@ void link_table::check_fits_job(const proto::Greeting::Hello& hello) const {
     // For a member that has dialled another, this means that the other is gone, and its port is in new hands.
     fail(errc::lost_peer, "{} belongs to the job '{}', and this process to '{}'", self, job_.id, hello.job());
   }
-  if (job_.head && job_.holds_head && !job_.in_kubernetes && ranks_that_left_.contains(rank)) {
+  if (job_.head && job_.holds_head && !job_.in_kubernetes && !job_.heritage &&
+      ranks_that_left_.contains(rank)) {
     // The next program of a script. It dials again, until rank 0 has come to that program too.
     fail(errc::invalid_state, "rank {} has left the job there, which has not ended yet", rank);
   }
@@ -137,6 +138,12 @@ void link_table::probe(std::uint64_t node) {
   }
 }
 
+void link_table::on_silent(std::uint64_t node, const error& cause) {
+  if (!handlers_.spares_silent(node, cause)) {
+    ban(node, cause);
+  }
+}
+
 bool link_table::take_probe(std::uint64_t ticket) {
   const auto found = std::ranges::find(
       links_, ticket, [](const auto& entry) { return entry.second->terms().heartbeat_ticket; });
@@ -182,15 +189,15 @@ void link_table::on_set_up(link_setup& done, link_parts parts) {
   links_.emplace(node, opened);
   links_like(*opened).emplace(node, opened.get());
   if (parts.heartbeats) {
-    const bool is_first = !detector_;  // A member's first link is to the head.
-    if (is_first) {
+    if (!detector_) {  // A member's first link is to the head.
       failure_timeout_ = opened->terms().failure_timeout;
       detector_.emplace(context_.loop, failure_timeout_,
-                        failure_detector::handlers{std::bind_front(&link_table::ban, this),
+                        failure_detector::handlers{std::bind_front(&link_table::on_silent, this),
                                                    std::bind_front(&link_table::probe, this)});
     }
-    detector_->watch(node, std::move(parts.heartbeats),
-                     {.between_members = !is_first && !job_.head, .probes = probes});
+    detector_->watch(
+        node, std::move(parts.heartbeats),
+        {.between_members = opened->peer().rank() != launcher_rank && !job_.head, .probes = probes});
   }
   handlers_.on_open(*opened);
   tell(opened.get());

@@ -23,6 +23,8 @@ public:
     std::function<void(link&, frame&)> on_frame;
     std::function<void(link&, const link_end&)> on_close;
     std::function<void(const error&)> on_refusal;  ///< Of a connection that has not authenticated.
+    /// Whether the link to a node that has fallen silent is to stay open.
+    std::function<bool(std::uint64_t, const error&)> spares_silent;
   };
 
   using dial_outcome = std::variant<link*, setup_failure>;
@@ -54,6 +56,8 @@ public:
     return link_to(node) != nullptr || banned_.contains(node);
   }
 
+  [[nodiscard]] bool is_silent(std::uint64_t node) { return detector_ && detector_->is_silent(node); }
+
   /// The head's, once there is a link to it.
   [[nodiscard]] duration failure_timeout() const noexcept { return failure_timeout_; }
   [[nodiscard]] const tls_context* certificates() const { return security_.certificates(); }
@@ -69,6 +73,7 @@ private:
   [[nodiscard]] link_setup::context setup_context() { return {context_.loop, security_, job_, *this}; }
   [[nodiscard]] std::vector<dial_callback> remove(const link_setup& done);
   void probe(std::uint64_t node);
+  void on_silent(std::uint64_t node, const error& cause);
   void check_fits_job(const proto::Greeting::Hello& hello) const;
   [[nodiscard]] result<void> check_may_link(const proto::Member& peer, bool is_guest_calling) const;
 

@@ -57,6 +57,9 @@ public:
   /// Safe without the loop lock.
   [[nodiscard]] virtual troupe::disk& disk() = 0;
 
+  /// The environment of a second node in this process. Safe without the loop lock.
+  [[nodiscard]] virtual std::shared_ptr<environment> make_sibling() = 0;
+
   /// From now on the loop turns even while no thread waits in the node. Safe without the loop lock.
   virtual void start() = 0;
 

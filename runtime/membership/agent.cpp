@@ -22,6 +22,7 @@ public:
 
   interface::behavior_type make_behavior() {
     return {[this](const message<proto::Departure>& notice) { core_.losses().on_dropped(notice.body); },
+            [this](const message<proto::LogPlace>& notice) { core_.job().set_log(notice.body); },
             [this](message<proto::Spawn>& request) {
               waiting_.emplace_back(std::move(request), respond_later<proto::ActorAddress>(self_));
               serve_spawns();

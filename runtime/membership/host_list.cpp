@@ -13,6 +13,33 @@ host_list::host_list(int hosts, int size, const proto::Member& head)
   }
 }
 
+proto::Hosts host_list::describe() const {
+  proto::Hosts saved;
+  saved.set_at_start(hosts_);
+  saved.set_served(hosts_served_);
+  saved.set_ranks(ranks_);
+  for (const auto& [node, own] : launchers_) {
+    proto::Hosts::Launcher& entry = *saved.add_launchers();
+    entry.set_node(node);
+    entry.set_host(own.host);
+    entry.set_first(own.ranks.first);
+    entry.set_end(own.ranks.end);
+    entry.set_end_on_host(own.end_on_host);
+  }
+  return saved;
+}
+
+void host_list::restore(const proto::Hosts& saved) {
+  dealt_ = true;
+  hosts_ = saved.at_start();
+  hosts_served_ = saved.served();
+  ranks_ = saved.ranks();
+  launchers_.clear();
+  for (const proto::Hosts::Launcher& entry : saved.launchers()) {
+    launchers_[entry.node()] = {{entry.first(), entry.end()}, entry.host(), entry.end_on_host()};
+  }
+}
+
 proto::Reserved host_list::deal(const proto::Reserve& request) {
   proto::Reserved given;
   given.set_first(ranks_);

@@ -22,6 +22,10 @@ public:
   /// With one host the job has its `size` from the start, and the head need not ask.
   host_list(int hosts, int size, const proto::Member& head);
 
+  [[nodiscard]] proto::Hosts describe() const;
+  /// Goes on from another head's.
+  void restore(const proto::Hosts& saved);
+
   /// `on_dealt` gets the job's size, before any launcher has its answer.
   void reserve(const proto::Reserve& request, responder<proto::Reserved> respond,
                const std::function<void(int)>& on_dealt);

@@ -27,6 +27,8 @@ public:
     return {};
   }
 
+  [[nodiscard]] bool has_had(const std::string& name) { return pages_[name].entry.has_value(); }
+
   /// Answers once the name has ended, or stands for an actor other than the stale one.
   void look_up(const proto::Lookup& request, responder<proto::Publish> respond) {
     page& held = pages_[request.name()];

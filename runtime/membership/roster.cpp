@@ -13,6 +13,17 @@ error describe(const proto::Departure& departure) {
                           : make_error(errc::lost_peer, "{} was lost: {}", who, departure.reason());
 }
 
+void roster::restore(const proto::JobRecord& record) {
+  formed_ = true;
+  ranks_ = record.hosts().ranks();
+  departures_.assign(record.departures().begin(), record.departures().end());
+  for (const proto::Member& member : record.members()) {
+    if (member.rank() >= 0) {
+      members_.emplace(member.rank(), member);
+    }
+  }
+}
+
 const proto::Member* roster::find(std::uint64_t node) const {
   const auto found = std::ranges::find(members_, node, [](const auto& entry) { return entry.second.node(); });
   return found == members_.end() ? nullptr : &found->second;
@@ -21,6 +32,8 @@ const proto::Member* roster::find(std::uint64_t node) const {
 proto::Roster roster::snapshot() const {
   proto::Roster all;
   all.set_formed_before(formed_);
+  all.set_barriers(gatherings_ended_);
+  all.mutable_departures()->Add(departures_.begin(), departures_.end());
   for (const auto& [rank, member] : members_) {
     *all.add_members() = member;
   }
@@ -29,7 +42,9 @@ proto::Roster roster::snapshot() const {
 
 void roster::join(const proto::Join& request, responder<proto::Roster> respond) {
   const int rank = request.member().rank();
-  if (rank < 0 || rank >= ranks_ || (rank < size_ && request.size() != size_)) {
+  if (redirection_) {
+    respond(*redirection_);
+  } else if (rank < 0 || rank >= ranks_ || (rank < size_ && request.size() != size_)) {
     respond(make_error(errc::invalid_argument, "rank {} of {} cannot join a job of {}", rank, request.size(),
                        size_));
   } else if (ended_early_.erase({rank, request.member().pid()}) > 0) {
@@ -43,6 +58,16 @@ void roster::join(const proto::Join& request, responder<proto::Roster> respond) 
   } else {
     joining_.push_back(std::move(respond));
     form_if_complete();
+  }
+}
+
+void roster::redirect(const std::string& address) {
+  if (!formed_ || redirection_) {
+    formed_ = true;
+    members_.clear();
+    redirection_.emplace().set_moved_to(address);
+    std::ranges::for_each(std::exchange(joining_, {}),
+                          [this](const auto& waiting) { waiting(*redirection_); });
   }
 }
 
@@ -129,6 +154,10 @@ void roster::gather(const proto::Gather& request, responder<proto::Gathered> res
     respond(error{errc::lost_peer, "this node is not in the job"});
     return;
   }
+  if (request.has_number() && request.number() < gatherings_ended_) {
+    respond(proto::Gathered{});
+    return;
+  }
   gathering& waiting = gatherings_.try_emplace(request.key(), request.survivors()).first->second;
   if (waiting.arrivals.contains(member->rank())) {
     respond(
@@ -141,7 +170,7 @@ void roster::gather(const proto::Gather& request, responder<proto::Gathered> res
   }
 }
 
-bool roster::settle(const gathering& waiting) const {
+bool roster::settle(const gathering& waiting) {
   result<proto::Gathered> outcome = proto::Gathered{};
   const auto vacancy = std::ranges::find_if(
       departures_, [this](const proto::Departure& gone) { return !members_.contains(gone.member().rank()); });
@@ -150,6 +179,7 @@ bool roster::settle(const gathering& waiting) const {
   } else if (waiting.arrivals.size() < members_.size()) {
     return false;
   } else {
+    gatherings_ended_ += waiting.arrivals.empty() ? 0 : 1;
     for (int rank = 0; rank < size_; ++rank) {
       const auto found = waiting.arrivals.find(rank);
       outcome.value().add_values(found != waiting.arrivals.end() ? found->second.value : std::string{});

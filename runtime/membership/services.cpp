@@ -1,3 +1,4 @@
+#include <troupe/runtime/membership/head_calls.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/membership/offer_table.hpp>
 #include <troupe/runtime/messaging/router.hpp>
@@ -41,7 +42,14 @@ future<std::uint64_t> reach(node& home, const std::string& address) {
 }
 
 void watch_node(actor_context& self, std::uint64_t node, const std::function<void(const error&)>& on_gone) {
-  await_end_async(self, agent_on(self, node)).then(self, [on_gone] { on_gone(node_core::gone()); }, on_gone);
+  await_end_async(self, agent_on(self, node))
+      .then_result([&home = *self.node().share()](const result<void>& end) {
+        return await_records(home).then(
+            [end] { return std::optional{end ? node_core::gone() : end.failure()}; });
+      })
+      .then(
+          self, [on_gone](const std::optional<error>& cause) { on_gone(cause.value()); },
+          [](const error&) {});
 }
 
 }  // namespace troupe

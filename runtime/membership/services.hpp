@@ -40,7 +40,8 @@ void offer_actor(node& home, const std::string& name,
 /// tried for a while if it does not listen yet.
 [[nodiscard]] future<std::uint64_t> reach(node& home, const std::string& address);
 
-/// Calls `on_gone` inside the actor when that node has left the job, or is lost.
+/// Calls `on_gone` inside the actor when that node has left the job, or is lost. On the head, the job's log
+/// has that by then.
 void watch_node(actor_context& self, std::uint64_t node, const std::function<void(const error&)>& on_gone);
 
 /// Takes over the call that is being handled, for logic that knows no actor.

@@ -17,7 +17,7 @@ future<void> catch_up_on(node& home, const std::string& name) {
   message<proto::Lookup> request;
   request.body.set_name(name);
   request.body.set_at_once(true);
-  return call_async(home, membership_of(home), std::move(request), no_time_limit)
+  return call_membership(home, std::move(request), no_time_limit)
       .then_result([](const result<message<proto::Publish>>&) {});
 }
 
@@ -106,8 +106,11 @@ private:
     *request.body.mutable_stale() = to_proto(stale_);
     request.body.set_at_once(next == state::asking);
     node& home = owner().public_node();
-    call_async(home, membership_of(home), std::move(request), no_time_limit)
-        .on_ready([this, keep = shared_from_this()](const result<message<proto::Publish>>& found) {
+    call_membership(home, std::move(request), no_time_limit)
+        .on_ready([this, &home, keep = shared_from_this()](const result<message<proto::Publish>>& found) {
+          if (found && found.value().body.owner() != 0 && found.value().body.owner() != home.id()) {
+            node_core::of(home).names().note(found.value().body, false);
+          }
           if (!found) {
             give_up(found.failure());
           } else if (const proto::Publish& entry = found.value().body; entry.has_ended()) {
@@ -164,6 +167,12 @@ message<proto::Publish> entry_for(node& home, const std::string& name, std::uint
   return entry;
 }
 
+future<void> publish_entry(node& home, const message<proto::Publish>& entry, time_limit limit) {
+  return call_membership(home, entry, limit).then([&home, entry] {
+    node_core::of(home).names().note(entry.body, true);
+  });
+}
+
 }  // namespace
 
 name_claim::name_claim(node& home, std::string name)
@@ -177,17 +186,21 @@ future<void> name_claim::publish(std::optional<actor_address> address, bool outl
   if (address) {
     *entry.body.mutable_address() = to_proto(*address);
   }
-  return call_async(home_, membership_of(home_), std::move(entry));
+  return publish_entry(home_, entry, time_limit::usual);
 }
 
 void name_claim::end(const result<void>& outcome) const {
   message<proto::Publish> entry = entry_for(home_, name_, number_);
   *entry.body.mutable_ended() = outcome ? proto::Failure{} : to_proto(outcome.failure());
-  send(home_, membership_of(home_), std::move(entry));
+  std::ignore = publish_entry(home_, entry, no_time_limit);
 }
 
 std::string detail::node_scoped(const std::string& name, int rank) {
   return fmt::format("{}@{}", name, rank);
+}
+
+void name_table::recollect(proto::Recollection& told) const {
+  std::ranges::for_each(known_, [&](const auto& entry) { *told.add_names() = entry.second; });
 }
 
 detail::any_actor name_table::find(const std::string& name, std::optional<int> rank) {

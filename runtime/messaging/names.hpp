@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/messages/schemas/membership.pb.h>
 #include <troupe/runtime/messaging/endpoint.hpp>
 
 #include <map>
@@ -35,8 +36,13 @@ public:
   [[nodiscard]] bool is_in_use(const std::string& name) const { return handles_.contains(name); }
   [[nodiscard]] std::uint64_t next_claim() noexcept { return ++claims_; }
 
+  /// Membership has taken an entry from this node, or has given it one.
+  void note(const proto::Publish& entry, bool is_own) { known_[{entry.name(), is_own}] = entry; }
+  void recollect(proto::Recollection& told) const;
+
 private:
   router& owner_;
+  std::map<std::pair<std::string, bool>, proto::Publish> known_;
   std::map<std::string, detail::any_actor> handles_;
   std::uint64_t claims_ = 0;
 };

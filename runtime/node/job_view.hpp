@@ -3,6 +3,7 @@
 #include <troupe/messages/schemas/membership.pb.h>
 #include <troupe/runtime/settings/job_settings.hpp>
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <vector>
@@ -26,7 +27,8 @@ public:
 
   explicit job_view(job_settings settings) : settings_{std::move(settings)} {}
 
-  /// Safe without the loop lock, but for `id`, which a head may learn from its first member.
+  /// Safe without the loop lock, but for `id`, which a head may learn from its first member, and `address`,
+  /// which follows the head.
   [[nodiscard]] const job_settings& settings() const noexcept { return settings_; }
 
   /// Safe without the loop lock.
@@ -34,6 +36,23 @@ public:
 
   /// The id of the node on which membership lives.
   [[nodiscard]] std::uint64_t head() const noexcept { return head_; }
+
+  /// On a head: the id of the job's first, and how many have come before it. Safe without the loop lock.
+  [[nodiscard]] std::uint64_t lineage() const {
+    return settings_.heritage ? settings_.heritage->lineage() : self_.node();
+  }
+  [[nodiscard]] std::int64_t term() const { return settings_.heritage ? settings_.heritage->term() : 0; }
+
+  /// It has no folder unless the job can outlive its head.
+  [[nodiscard]] const proto::LogPlace& log() const noexcept { return log_; }
+  void set_log(proto::LogPlace place) { log_ = std::move(place); }
+
+  /// On a later head: what the members have told it, by key and node.
+  [[nodiscard]] auto& notes() noexcept { return notes_; }
+
+  /// How many of the job's barriers have ended, as far as this node has heard.
+  [[nodiscard]] std::int64_t barriers() const noexcept { return barriers_; }
+  void note_barriers(std::int64_t count) { barriers_ = std::max(barriers_, count); }
 
   /// The members that this node is linked to, and itself if it has a rank, by rank.
   [[nodiscard]] std::map<int, proto::Member> members() const;
@@ -65,6 +84,7 @@ private:
   // They fill it in as the node joins.
   friend class joiner;
   friend class node_core;
+  friend class succession;
 
   [[nodiscard]] const link_table& links() const;
 
@@ -75,6 +95,9 @@ private:
   std::optional<error> cut_off_;
   std::map<int, error> absent_;
   absentees awaited_;
+  proto::LogPlace log_;
+  std::map<std::string, std::map<std::uint64_t, std::string>> notes_;
+  std::int64_t barriers_ = 0;
 };
 
 }  // namespace troupe

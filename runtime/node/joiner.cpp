@@ -24,7 +24,7 @@ constexpr duration quiet_dialling = 3s;
 void joiner::listen_as_head() {
   std::string& address = job_.settings_.address;
   if (!address.empty()) {
-    address = core_.links().listen(address);
+    address = job_.settings_.heritage ? listen_as_successor() : core_.links().listen(address);
     core_.log(log_level::info, "the job is at " + address, "membership");
   }
   job_.self_.set_address(address);
@@ -40,8 +40,15 @@ future<void> joiner::dial_head() {
       event_loop::timer_kind::backstop);
   const auto on_open = [this](const link& dialled) {
     job_.head_ = dialled.peer().node();
-    if (core_.options().topology != topology::star && job_.settings_.rank != launcher_rank) {
-      job_.self_.set_address(listen_as_member(dialled));
+    // The address by which this node reached the head is the one by which the others can reach it. But if
+    // that is loopback and the head listens everywhere, so must this node.
+    const std::string head_host = host_of(dialled.peer().address());
+    own_host_ = is_wildcard(head_host) && is_loopback(dialled.terms().local_host)
+                    ? head_host
+                    : dialled.terms().local_host;
+    if (core_.options().topology != topology::star && job_.settings_.rank != launcher_rank &&
+        job_.self_.address().empty()) {
+      job_.self_.set_address(listen_as_member());
     }
     if (dialled.terms().peer_traces) {
       core_.start_tracing();
@@ -54,12 +61,69 @@ future<void> joiner::dial_head() {
       });
 }
 
+future<void> joiner::dial_next_head() {
+  const promise<> linked{core_.handle()};
+  core_.links().dial({.address = job_.settings_.address, .heartbeats = true}, job_.failure_timeout(),
+                     [this, linked](const link_table::dial_outcome& outcome) {
+                       link* const* dialled = std::get_if<link*>(&outcome);
+                       if (dialled == nullptr) {
+                         linked.complete(std::get<setup_failure>(outcome).reason);
+                         return;
+                       }
+                       job_.head_ = (*dialled)->peer().node();
+                       linked.complete();
+                     });
+  return linked.get_future();
+}
+
+proto::Roster joiner::ask_to_join(bool is_heir) {
+  message<proto::Join> request;
+  *request.body.mutable_member() = job_.self_;
+  request.body.set_size(job_.settings_.size);
+  request.body.set_is_heir(is_heir);
+  future<message<proto::Roster>> answer;
+  {
+    const node_lock lock{core_.handle()};
+    // Before any later notice from membership.
+    answer = call_async(core_.handle(), membership_of(core_.handle()), std::move(request))
+                 .then([this](message<proto::Roster> all) {
+                   job_.set_log(all.body.log());
+                   job_.note_barriers(all.body.barriers());
+                   return all;
+                 });
+  }
+  return answer.get().body;
+}
+
+void joiner::stand_by() {
+  const proto::Roster roster = ask_to_join(true);
+  const node_lock lock{core_.handle()};
+  core_.losses().catch_up(roster, true);
+  has_joined_ = true;
+}
+
+void joiner::follow_redirection(const std::string& address) {
+  future<void> linked;
+  {
+    const node_lock lock{core_.handle()};
+    if (link* first = core_.links().link_to(std::exchange(job_.head_, 0))) {
+      first->say_goodbye();
+    }
+    job_.settings_.address = address;
+    job_.settings_.holds_head = false;
+    linked = dial_head();
+  }
+  linked.get();
+}
+
 void joiner::enter_job() {
   const proto::Member& self = job_.self_;
-  message<proto::Join> request;
-  *request.body.mutable_member() = self;
-  request.body.set_size(job_.settings_.size);
-  const proto::Roster roster = call(core_.handle(), membership_of(core_.handle()), std::move(request)).body;
+  const bool is_heir = !job_.settings_.head && !job_.settings_.has_launcher && !self.address().empty();
+  proto::Roster roster = ask_to_join(is_heir);
+  if (!roster.moved_to().empty()) {
+    follow_redirection(roster.moved_to());
+    roster = ask_to_join(is_heir);
+  }
   const auto is_before = [&](const proto::Member& other) {
     return other.host() == self.host() && other.rank() < self.rank();
   };
@@ -130,16 +194,22 @@ void joiner::keep_dialling(const link_setup::dial_options& options, const std::f
   }
 }
 
-std::string joiner::listen_as_member(const link& to_head) {
-  if (!core_.options().listen.empty()) {
-    return core_.links().listen(core_.options().listen);
+std::string joiner::listen_as_member() {
+  return core_.options().listen.empty() ? listen_in_range(own_host_)
+                                        : core_.links().listen(core_.options().listen);
+}
+
+/// A firewall is most likely to let the last head's port through, and else those of the members.
+std::string joiner::listen_as_successor() {
+  const std::string& address = job_.settings_.address;
+  if (result<std::string> same = detail::attempt([&] { return core_.links().listen(address); })) {
+    return std::move(same).value();
   }
-  // The address by which this node reached the head is the one by which the others can reach it. But if
-  // that is loopback and the head listens everywhere, so must this node.
-  const std::string head_host = host_of(to_head.peer().address());
-  const std::string host = is_wildcard(head_host) && is_loopback(to_head.terms().local_host)
-                               ? head_host
-                               : to_head.terms().local_host;
+  result<std::string> spare = detail::attempt([&] { return listen_in_range(host_of(address)); });
+  return spare ? std::move(spare).value() : core_.links().listen(make_address(host_of(address), "0"));
+}
+
+std::string joiner::listen_in_range(const std::string& host) {
   for (int port = job_.settings_.ports.first;; ++port) {
     result<std::string> address =
         detail::attempt([&] { return core_.links().listen(make_address(host, std::to_string(port))); });
@@ -202,6 +272,8 @@ void joiner::link_up(const proto::Roster& roster) {
         core_.losses().on_dropped(absent);
       }
     }
+    core_.losses().catch_up(roster, true);
+    has_joined_ = true;
     check_linked();
   }
   future{all_linked}.get();

@@ -22,6 +22,16 @@ public:
   /// Without the loop lock. Returns when the job has formed, and this node is linked to all its members.
   void enter_job();
 
+  /// Dials a head that has followed another, once. Needs the loop lock.
+  [[nodiscard]] future<void> dial_next_head();
+
+  /// The host at which this node listens, or would as a head.
+  [[nodiscard]] const std::string& own_host() const noexcept { return own_host_; }
+  [[nodiscard]] bool has_joined() const noexcept { return has_joined_; }
+
+  /// Without the loop lock. From now on the job's log lists this launcher among the heirs.
+  void stand_by();
+
   /// Call it with the loop lock when a link has opened or ended, or a member has been dropped.
   void check_linked();
 
@@ -37,13 +47,19 @@ private:
                                               const std::function<void(link&)>& on_open);
   void keep_dialling(const link_setup::dial_options& options, const std::function<void(link&)>& on_open,
                      const linking& linked, int hang_ups);
-  [[nodiscard]] std::string listen_as_member(const link& to_head);
+  [[nodiscard]] std::string listen_as_member();
+  [[nodiscard]] std::string listen_in_range(const std::string& host);
+  [[nodiscard]] std::string listen_as_successor();
+  [[nodiscard]] proto::Roster ask_to_join(bool is_heir);
+  void follow_redirection(const std::string& address);
   void dial_member(const proto::Member& member, bool as_newcomer);
   void link_up(const proto::Roster& roster);
   void on_unreachable(const proto::Member& member, const error& cause, bool is_newcomer);
 
   node_core& core_;
   job_view& job_;
+  std::string own_host_;
+  bool has_joined_ = false;
   std::set<std::uint64_t> unlinked_;  // Members that joining still waits for.
   std::shared_ptr<detail::future_state<void>> all_linked_;
 };

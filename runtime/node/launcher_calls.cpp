@@ -1,5 +1,6 @@
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/membership.hpp>
+#include <troupe/runtime/node/joiner.hpp>
 #include <troupe/runtime/node/launcher_calls.hpp>
 #include <troupe/runtime/node/loss_tracker.hpp>
 #include <troupe/runtime/node/node_core.hpp>
@@ -30,7 +31,7 @@ proto::Departures list_departures(node& home) {
     const node_access core{home};
     core->loop()->wait_at_most(std::chrono::seconds{1}, [&] { return core->links().member_links().empty(); });
   }
-  return call(home, membership_of(home), message<proto::ListDepartures>{}).body;
+  return call_membership(home, message<proto::ListDepartures>{}).get().body;
 }
 
 proto::Reserved reserve_ranks(node& home, proto::Reserve request) {
@@ -38,8 +39,13 @@ proto::Reserved reserve_ranks(node& home, proto::Reserve request) {
   return call(home, membership_of(home), message<proto::Reserve>{std::move(request)}).body;
 }
 
+void stand_by(node& home, succession::hooks hooks) {
+  node_access(home)->heads().set_hooks(std::move(hooks));
+  node_core::of(home).joining().stand_by();
+}
+
 std::optional<node> take_held_head(node& home) {
-  return node_core::of(home).take_held_head();
+  return node_access(home)->take_held_head();
 }
 
 }  // namespace troupe

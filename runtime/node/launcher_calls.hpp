@@ -4,6 +4,7 @@
 
 #include <troupe/messages/schemas/membership.pb.h>
 #include <troupe/runtime/node.hpp>
+#include <troupe/runtime/node/succession.hpp>
 
 namespace troupe {
 
@@ -19,7 +20,10 @@ void report_hung(node& home, const proto::Member& member, const std::string& rea
 /// The launcher's ranks, once all the hosts that the job starts on have asked.
 [[nodiscard]] proto::Reserved reserve_ranks(node& home, proto::Reserve request);
 
-/// In rank 0 under a scheduler, the node that holds the head. Its end waits for the other ranks.
+/// Makes a launcher that has joined an heir to the role of head.
+void stand_by(node& home, succession::hooks hooks);
+
+/// In a rank that holds the job's head, that node. Its end waits for the other ranks.
 [[nodiscard]] std::optional<node> take_held_head(node& home);
 
 }  // namespace troupe

@@ -4,6 +4,8 @@
 #include <troupe/runtime/node.hpp>
 
 #include <deque>
+#include <set>
+#include <vector>
 
 namespace troupe {
 
@@ -22,6 +24,16 @@ public:
   void on_dropped(const proto::Departure& departure);
 
   void report(proto::Departure departure);
+
+  /// Tells a new head of those in its record whom this node knows to be gone.
+  void repeat_reports(const proto::JobRecord& record);
+
+  /// Membership has listed all departures so far. To a node that has just joined, none is news.
+  void catch_up(const proto::Roster& roster, bool has_just_joined);
+
+  /// This node is no longer in a job.
+  void cut_off(const error& cause);
+  void note_silent_head() noexcept { head_fell_silent_ = true; }
 
   [[nodiscard]] future<loss> next_loss();
   void fail_watchers(const error& cause);
@@ -47,6 +59,8 @@ private:
   int members_lost_ = 0;
   bool head_fell_silent_ = false;
   bool head_has_left_ = false;
+  std::vector<proto::Departure> witnessed_;  // And not yet announced by membership.
+  std::set<std::uint64_t> announced_;
   std::deque<loss> untold_;
   std::deque<std::shared_ptr<detail::future_state<loss>>> watchers_;
   std::function<void(const proto::Departure&)> on_drop_ = [](const proto::Departure&) {};

@@ -93,13 +93,21 @@ std::string_view node::lane_to(int rank) const {
 
 future<void> node::barrier_async() {
   return future_from([&] {
-    const std::shared_ptr<void> entered = node_access(*this)->status().enter_barrier();
+    const node_access core{*this};
+    const std::shared_ptr<void> entered = core->status().enter_barrier();
     message<proto::Gather> request;
     request.body.set_node(id());
     request.body.set_key("barrier");
     request.body.set_survivors(true);
-    return call_async(*this, membership_of(*this), std::move(request), no_time_limit)
-        .then([entered](const message<proto::Gathered>&) {});
+    request.body.set_number(core->job().barriers());
+    // A barrier counts even if its caller has stopped waiting.
+    const promise<> passed{*this};
+    call_membership(*this, request, no_time_limit)
+        .on_ready([&job = core->job(), number = request.body.number(), passed](const auto& outcome) {
+          job.note_barriers(outcome ? number + 1 : 0);
+          passed.complete(outcome ? result<void>{} : outcome.failure());
+        });
+    return passed.get_future().then([entered] {});
   });
 }
 
@@ -110,7 +118,7 @@ future<loss> node::next_loss_async() {
 void node::recovered(int rank) {
   message<proto::Recovered> notice;
   notice.body.set_rank(rank);
-  send(*this, membership_of(*this), std::move(notice));
+  std::ignore = call_membership(*this, std::move(notice), no_time_limit);
 }
 
 void node::log(log_level level, std::string_view text, std::string_view source) const {

@@ -8,8 +8,8 @@
 #include <troupe/runtime/node/joiner.hpp>
 #include <troupe/runtime/node/loss_tracker.hpp>
 #include <troupe/runtime/node/node_core.hpp>
+#include <troupe/runtime/node/succession.hpp>
 #include <troupe/runtime/os/descriptor_limit.hpp>
-#include <troupe/runtime/os/os_environment.hpp>
 #include <troupe/runtime/watch/log.hpp>
 #include <troupe/runtime/watch/metrics.hpp>
 #include <troupe/runtime/watch/node_status.hpp>
@@ -24,13 +24,16 @@ constexpr duration goodbye_limit = std::chrono::seconds{10};
 
 }  // namespace
 
-node_core::node_core(std::shared_ptr<environment> loop, job_settings job, node_options options)
+node_core::node_core(std::shared_ptr<environment> loop, job_settings job, node_options options,
+                     head_services services)
     : loop_{std::move(loop)},
       job_{std::move(job)},
       options_{std::move(options)},
+      services_{std::move(services)},
       handle_{std::shared_ptr<node_core>{std::shared_ptr<void>{}, this}, false},
       losses_{std::make_unique<loss_tracker>(*this)},
       joiner_{std::make_unique<joiner>(*this, job_)},
+      succession_{std::make_unique<succession>(*this, job_)},
       status_{std::make_unique<status_board>(*this)} {
   job_.settings_.lane = options_.lane.value_or(job_.settings_.lane);
   job_.settings_.log = options_.log.value_or(job_.settings_.log);
@@ -74,15 +77,15 @@ void node_core::stay_until(future<void> done) {
 node node_core::start(std::shared_ptr<environment> loop, job_settings job, const node_options& options,
                       const head_services& services) {
   detail::check_may_block().value();
-  node joined{std::make_shared<node_core>(std::move(loop), std::move(job), options), true};
-  explain_failure([] { return "joining the job"; }, [&] { joined.core_->join(services); });
+  node joined{std::make_shared<node_core>(std::move(loop), std::move(job), options, services), true};
+  explain_failure([] { return "joining the job"; }, [&] { joined.core_->join(); });
   return joined;
 }
 
-void node_core::join(const head_services& services) {
+void node_core::join() {
   const job_settings& job = job_.settings();
   if (job.holds_head && !job.head) {
-    start_held_head(services);
+    start_first_head();
   }
   future<void> linked = ready_future();
   {
@@ -90,7 +93,7 @@ void node_core::join(const head_services& services) {
     make_parts();
     spawn_agent(handle_);
     if (job.head) {
-      serve_as_head(services);
+      serve_as_head();
     } else {
       linked = joiner_->dial_head();
     }
@@ -102,20 +105,25 @@ void node_core::join(const head_services& services) {
   }
 }
 
-void node_core::start_held_head(const head_services& services) {
-  job_settings job = job_.settings();
+node node_core::start_head(job_settings job) {
   job.rank = launcher_rank;
   job.head = true;
+  node head{std::make_shared<node_core>(loop_->make_sibling(), std::move(job),
+                                        node_options{.timeout = options_.timeout}, services_),
+            true};
+  head.core_->join();
+  return head;
+}
+
+void node_core::start_first_head() {
+  job_settings job = job_.settings();
   job.label = "membership in rank 0's process";
+  job.first_address = job.in_kubernetes ? job.address : "";
   // The name may not resolve here yet, or may stand for an address that is only forwarded to this host.
   if (const std::string host = host_of(job.address); !is_numeric(host) && !is_loopback(host)) {
     job.address = make_address(any_host, port_of(job.address));
   }
-  const auto head = std::make_shared<node_core>(make_os_environment(), std::move(job),
-                                                node_options{.timeout = options_.timeout});
-  held_head_.emplace(node{head, true});
-  head->join(services);
-  job_.settings_.address = head->job_.settings().address;
+  job_.settings_.address = of(held_head_.emplace(start_head(std::move(job)))).job_.settings().address;
 }
 
 void node_core::make_parts() {
@@ -147,7 +155,8 @@ void node_core::make_parts() {
   links_ = std::make_unique<link_table>(
       *loop_, self, job_.settings_,
       link_table::handlers{on_open, std::bind_front(&router::on_frame, router_.get()),
-                           std::bind_front(&loss_tracker::on_link_closed, losses_.get()), on_refusal});
+                           std::bind_front(&loss_tracker::on_link_closed, losses_.get()), on_refusal,
+                           std::bind_front(&succession::on_silent, succession_.get())});
   job_.links_ = links_.get();
   loop_->warn = [this](std::string_view text) { log(log_level::warning, text); };
   loop_->list_waits = [this] {
@@ -157,20 +166,38 @@ void node_core::make_parts() {
   };
 }
 
-void node_core::serve_as_head(const head_services& services) {
+void node_core::serve_as_head() {
   job_.head_ = job_.self().node();
   spawn_membership(handle_);
-  for (const auto start_service : services) {
+  for (const auto start_service : services_) {
     start_service(handle_);
   }
   joiner_->listen_as_head();
-  if (!job_.settings().metrics.empty()) {
-    metrics_ = serve_metrics(*this);
+  if (!job_.settings().heritage) {  // Else it does not have the role yet.
+    start_metrics();
   }
   spawn_observer(handle_);  // Last, so that a job that cannot start leaves another's timeline alone.
   if (!job_.settings().trace.empty()) {
     start_tracing();
   }
+}
+
+void node_core::start_metrics() {
+  if (!job_.settings().metrics.empty()) {
+    metrics_ = serve_metrics(*this);
+  }
+}
+
+void node_core::step_down(const error& cause) {
+  loop_->loop().post([this, cause] {
+    if (has_left() || job_.cut_off()) {
+      return;
+    }
+    log(log_level::warning, cause.what(), "membership");
+    losses_->cut_off(cause);  // First, so that no member takes the end of an actor here for an answer.
+    metrics_.reset();
+    router_->actors().stop(actor_table::selection::services_too);
+  });
 }
 
 void node_core::leave() noexcept {
@@ -196,6 +223,9 @@ void node_core::say_goodbye() {
     }
     if (timeline_) {
       timeline_->finish(goodbye_limit);
+    }
+    if (job_.settings().head && !job_.log().folders().empty() && !is_alone()) {
+      return;  // A run is under way. To its members this head is lost, and another follows.
     }
   }
   // Before anything else, so that membership knows who went first when others fail for want of this node.
@@ -229,6 +259,7 @@ void node_core::close_boxes() {
 void node_core::close_links() {
   const node_lock lock{handle_};
   job_.set_cut_off(gone());
+  succession_->fail_waiters(gone());
   if (links_) {
     links_->close(gone());
     router_->actors().release_threads();

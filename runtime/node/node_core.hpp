@@ -20,6 +20,7 @@ class name_table;
 class offer_table;
 class router;
 class status_board;
+class succession;
 class timeline;
 
 /// What every head starts beside membership, whatever program it runs. Each is called with the loop lock.
@@ -36,7 +37,8 @@ public:
   [[nodiscard]] static node start(std::shared_ptr<environment> loop, job_settings job,
                                   const node_options& options, const head_services& services);
 
-  node_core(std::shared_ptr<environment> loop, job_settings job, node_options options);
+  node_core(std::shared_ptr<environment> loop, job_settings job, node_options options,
+            head_services services);
   ~node_core();
 
   /// The error of using a node that has left the job.
@@ -61,6 +63,7 @@ public:
   [[nodiscard]] job_view& job() noexcept { return job_; }
   [[nodiscard]] loss_tracker& losses() noexcept { return *losses_; }
   [[nodiscard]] joiner& joining() noexcept { return *joiner_; }
+  [[nodiscard]] succession& heads() noexcept { return *succession_; }
   [[nodiscard]] status_board& status() noexcept { return *status_; }
 
   [[nodiscard]] bool has_left() const noexcept { return router_ == nullptr; }
@@ -75,8 +78,19 @@ public:
   /// From now on the node sends the head a timeline.
   void start_tracing();
 
-  /// In rank 0 under a scheduler, the node that holds the head. Its end waits for the other ranks.
+  /// Starts a second node in this process, as a head with those settings. Call it without the loop lock.
+  [[nodiscard]] node start_head(job_settings job);
+
+  /// The head that this process holds beside this node, as rank 0 does under a scheduler. If this node has a
+  /// rank, the end of that one waits for the other ranks.
+  [[nodiscard]] std::optional<node>& held_head() noexcept { return held_head_; }
   [[nodiscard]] std::optional<node> take_held_head();
+
+  /// On a head: serves the metrics, if there is an address for them.
+  void start_metrics();
+
+  /// On a head that another has followed: ends its links and its actors.
+  void step_down(const error& cause);
 
   void stay_until(future<void> done);
 
@@ -89,10 +103,10 @@ private:
     return held ? *held : throw gone();
   }
 
-  void join(const head_services& services);
-  void start_held_head(const head_services& services);
+  void join();
+  void start_first_head();
   void make_parts();
-  void serve_as_head(const head_services& services);
+  void serve_as_head();
   void say_goodbye();
   void close_boxes();
   void close_links();
@@ -101,9 +115,11 @@ private:
   std::shared_ptr<environment> loop_;
   job_view job_;
   node_options options_;
+  head_services services_;
   node handle_;
   std::unique_ptr<loss_tracker> losses_;
   std::unique_ptr<joiner> joiner_;
+  std::unique_ptr<succession> succession_;
   std::unique_ptr<status_board> status_;
   std::unique_ptr<caf_host> caf_;
   std::unique_ptr<link_table> links_;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <mutex>
+#include <random>
 #include <set>
 
 namespace troupe {
@@ -109,6 +110,25 @@ void os_disk::write_synced(const path& file, const std::function<void(const sink
   checked(fsync(opened.get()), file.string());
   opened.close(file.string());
   sync_entry(folder_of(file));
+}
+
+bool os_disk::create(const path& file, std::span<const std::byte> contents) {
+  std::random_device random;
+  const path draft = fmt::format("{}.{:08x}{:08x}", file.string(), random(), random());
+  const std::unique_ptr<const path, void (*)(const path*)> removed{
+      &draft, [](const path* own) { unlink(own->c_str()); }};
+  write(draft, contents);
+  if (link(draft.c_str(), file.c_str()) == 0) {
+    return true;
+  }
+  const int cause = errno;
+  // If NFS has lost the server's answer and asked again, it reports a failure for a link that it has made.
+  struct stat status{};
+  checked(stat(draft.c_str(), &status), draft.string());
+  if (status.st_nlink == 1 && cause != EEXIST) {
+    throw system_failure(file.string(), cause);
+  }
+  return status.st_nlink > 1;
 }
 
 void os_disk::rename(const path& from, const path& to) {

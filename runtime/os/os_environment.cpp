@@ -47,6 +47,7 @@ public:
   }
 
   [[nodiscard]] troupe::disk& disk() override { return disk_; }
+  [[nodiscard]] std::shared_ptr<environment> make_sibling() override { return make_os_environment(); }
   [[nodiscard]] poller* descriptors() override { return &poller_; }
 
   void random_bytes(std::span<std::byte> target) override {

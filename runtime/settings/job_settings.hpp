@@ -4,10 +4,15 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
 #include <string>
 
 namespace troupe {
+
+namespace proto {
+class JobRecord;
+}
 
 inline constexpr int launcher_rank = -1;
 
@@ -37,6 +42,12 @@ struct job_settings {
   std::string label;              ///< What errors call a node with no rank, if it is no launcher.
   bool holds_head = false;        ///< No launcher of ours is there, so this process has the head's node too.
   bool in_kubernetes = false;     ///< Names resolve late there, and a pod that has left may come again.
+  bool has_launcher =
+      false;  ///< One of ours has started this process, and would take the role of head for it.
+  std::string first_address;  ///< For the head of a Kubernetes job: where each new pod looks for it.
+
+  /// For a head that follows another: the record with which it does so.
+  std::shared_ptr<const proto::JobRecord> heritage;
 
   std::filesystem::path secret_file;  ///< Where the secret is from, unless it was given as such.
   std::filesystem::path tls;

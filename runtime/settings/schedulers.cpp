@@ -145,6 +145,7 @@ void place_in_job(job_settings& job, const named_values& variables) {
   explain_failure([pointer] { return pointer; }, [&] { check_address(job.address); });
   job.head = false;
   job.holds_head = job.rank == 0 && !is_set("TROUPE_JOIN");
+  job.has_launcher = is_set("TROUPE_JOIN") && is_set("TROUPE_LAUNCHER");
 }
 
 }  // namespace troupe

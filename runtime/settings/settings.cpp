@@ -20,8 +20,9 @@ constexpr std::array<std::string_view, 3> lane_names{"auto", "shm", "tcp"};
 constexpr std::array<std::string_view, 2> switch_values{"0", "1"};
 
 /// The variables that are no settings. All but the first and the last are read by `place_in_job`.
-constexpr std::array other_variables{"TROUPE_TOKEN", "TROUPE_ADDRESS", "TROUPE_JOIN",       "TROUPE_JOB",
-                                     "TROUPE_RANK",  "TROUPE_SIZE",    "TROUPE_LOCAL_RANK", "TROUPE_SEED"};
+constexpr std::array other_variables{"TROUPE_TOKEN",      "TROUPE_ADDRESS",  "TROUPE_JOIN",
+                                     "TROUPE_JOB",        "TROUPE_RANK",     "TROUPE_SIZE",
+                                     "TROUPE_LOCAL_RANK", "TROUPE_LAUNCHER", "TROUPE_SEED"};
 
 template <class Choice>
 Choice parse_choice(std::string_view what, std::span<const std::string_view> names, const std::string& name) {
@@ -211,6 +212,7 @@ std::vector<std::string> variables_for(const job_settings& job, const named_valu
                        !file.string().starts_with("/dev/") && !file.string().starts_with("/proc/");
   named_values all{{"TROUPE_JOIN", job.address},
                    {"TROUPE_ADDRESS", ""},
+                   {"TROUPE_LAUNCHER", "1"},
                    {"TROUPE_JOB", job.id},
                    {"TROUPE_RANK", std::to_string(job.rank)},
                    {"TROUPE_SIZE", std::to_string(job.size)},

@@ -15,7 +15,8 @@
 namespace troupe::testing {
 
 inline constexpr duration forever = duration::max();
-/// For `fail_writes`: the process that holds membership, and writes a training run's manifests.
+/// In place of a rank: the process that is the job's first head, and so writes a training run's manifests. It
+/// cannot be restarted or terminated.
 inline constexpr int launcher = -1;
 
 /// How many faults of each kind strike. The seed picks their victims, times and lengths.
@@ -53,6 +54,9 @@ struct cluster_options {
   /// The nodes use each other's arrays in place, as over the shm lane. Then a frozen node's stores come late,
   /// and a node that ends frees memory which others have mapped.
   bool shared_memory = false;
+
+  /// As on NFS, what a process learns of the names on the disk may be this old.
+  duration name_cache{};
 };
 
 /// Nodes that run the production actors over a virtual clock, network and disk. The seed decides every order,
@@ -95,7 +99,7 @@ public:
   /// Resets the connection between two nodes.
   void break_link(int first, int second);
 
-  /// Nothing passes between these ranks and the rest, membership included. It arrives afterwards.
+  /// Nothing passes between these ranks and the rest, the `launcher` included. It arrives afterwards.
   void partition(const std::vector<int>& ranks, duration length = forever);
 
   /// What two nodes send each other takes `extra` longer.
@@ -103,6 +107,9 @@ public:
 
   /// The node's next writes store only a part, and throw.
   void fail_writes(int rank, int count = 1);
+
+  /// The node's accesses to the disk wait until that time has passed.
+  void stall_disk(int rank, duration length);
 
   /// The files that all nodes share.
   [[nodiscard]] troupe::disk& disk();

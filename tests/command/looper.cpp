@@ -1,4 +1,4 @@
-// A training loop of a user's own, which prints a hash of its weights: test_looper [MODE]
+// A training loop of a user's own, which prints a hash of its weights: test_looper [MODE [FOLDER]]
 
 #include <troupe/actors/training/training.hpp>
 
@@ -15,7 +15,7 @@
 
 namespace {
 
-void loop(const std::string& mode) {
+void loop(const std::string& mode, const std::string& folder) {
   using namespace std::chrono_literals;
   auto node = troupe::node::join({.timeout = mode == "hang" ? 5s : 30min});
   const std::vector<float> first(4 << 20);  // So that most of a step is the shards' writing.
@@ -30,7 +30,9 @@ void loop(const std::string& mode) {
     std::cout << "the first run has left " << earlier.weights()[0] << '\n';
   }
   troupe::training run{
-      node, {{"w", first}}, {.samples = 600, .batch = 4, .slices = 4, .optimizer = {.type = "momentum"}}};
+      node,
+      {{"w", first}},
+      {.samples = 600, .batch = 4, .slices = 4, .optimizer = {.type = "momentum"}, .checkpoints = {folder}}};
   while (troupe::training_step* step = run.next()) {
     if (!step->is_replay() && step->index() == 20) {
       std::cout << "under way " << getpid() << '\n' << std::flush;
@@ -68,7 +70,7 @@ void loop(const std::string& mode) {
 
 int main(int argc, char** argv) {
   try {
-    loop(argc > 1 ? argv[1] : "");
+    loop(argc > 1 ? argv[1] : "", argc > 2 ? argv[2] : "");
     return 0;
   } catch (const std::exception& thrown) {
     std::cerr << thrown.what() << '\n';

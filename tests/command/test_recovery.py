@@ -186,8 +186,8 @@ def test_without_membership_everyone_stops_and_the_same_command_resumes(launch, 
     assert done["weights_sha256"] == undisturbed()
 
 
-def test_a_launcher_that_wakes_too_late_ends_too(launch, tmp_path):
-    job = launch(*JOB, "--checkpoint", tmp_path, "--failure-timeout", 0.5, "--min-trainers", 1).under_way()
+def test_a_launcher_with_no_folder_that_wakes_too_late_ends_too(launch):
+    job = launch(*JOB, "--failure-timeout", 0.5, "--min-trainers", 1).under_way()
     with must_end(job.pids):
         job.process.send_signal(signal.SIGSTOP)
     job.process.send_signal(signal.SIGCONT)

@@ -3,6 +3,7 @@
 
 #include <troupe/actors/checkpoints/saving/folder.hpp>
 #include <troupe/messages/hashing/mix.hpp>
+#include <troupe/runtime/membership/job_log.hpp>
 #include <troupe/runtime/node/job_view.hpp>
 #include <troupe/runtime/node/launcher_calls.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
@@ -71,6 +72,36 @@ struct ordeal {
     }
   }
 
+  [[nodiscard]] bool has_folder() const { return sort == kind::storm_with_checkpoints || strikes_head; }
+
+  /// For a job that has no member left. Empty if its first head can let new ones in.
+  [[nodiscard]] std::string ending_without_head(cluster& job) const {
+    const log_entry newest = read_newest(job.disk(), "saved");
+    if (newest.number > 0 && !newest.record.is_open()) {
+      return "the head was lost as the run ended";
+    }
+    return has_crashed_head || newest.record.term() > 0 ? "no heir is left" : "";
+  }
+
+  /// Call it once the run has begun, and so the job has a log.
+  void strike_head(cluster& job) {
+    const auto some_time = [this](duration most) { return most * pick(1000) / 1000; };
+    const auto strike = [this, &job, how = pick(6), other = pick(trainers),
+                         length = 2 * some_time(faults.longest)] {
+      const std::array<std::function<void()>, 4> mild{
+          [&] { job.freeze(testing::launcher, length); }, [&] { job.partition({testing::launcher}, length); },
+          [&] { job.partition({testing::launcher, other}, length); },
+          [&] { job.break_link(testing::launcher, other); }};
+      has_crashed_head = how >= 4;
+      how < 4 ? mild.at(how)() : job.crash(testing::launcher);
+    };
+    job.at(job.elapsed() + some_time(faults.until / 2), strike);
+    job.at(job.elapsed() + some_time(faults.until),
+           [&job, rank = pick(trainers + 1) - 1, length = pick(2) * some_time(faults.longest)] {
+             job.stall_disk(rank, length);
+           });
+  }
+
   std::uint64_t seed;
   int picks = 0;
   kind sort = static_cast<kind>(pick(3));
@@ -85,6 +116,10 @@ struct ordeal {
   int slow_rank = stretch > 1 ? pick(trainers) : -1;
   bool hangs = stretch > 1 && sort != kind::one_fault;
   duration timeout = hangs ? 40s : 30min;
+  /// The later heads are in the ranks' processes, and so meet their faults.
+  bool strikes_head = sort != kind::storm && pick(2) == 0;
+  bool has_crashed_head = false;
+  duration name_cache = strikes_head ? stretch * pick(3) * 4ms : 0ms;
 };
 
 /// What an undisturbed run saw, and its first checkpoint.
@@ -178,7 +213,7 @@ std::string ending_in(const std::string& text) {
 
 /// Runs the ordeal, restarts whoever has gone until the run is over, and says how it ended.
 std::string endure(cluster& job, ordeal plan, calm_run& calm) {
-  if (plan.sort == ordeal::kind::storm_with_checkpoints) {
+  if (plan.has_folder()) {
     plan.options.checkpoints.folder = "saved";
     plan.options.checkpoint_every = 4;
     for (const auto& [name, contents] : calm.files) {
@@ -192,6 +227,9 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
   bool has_begun = false;
   std::vector<std::weak_ptr<void>> living(plan.trainers + plan.hosts);
   std::function<void()> heal = [&] {
+    if (ending.empty() && std::ranges::all_of(living, &std::weak_ptr<void>::expired)) {
+      ending = plan.ending_without_head(job);
+    }
     for (int rank = 0; rank < std::ssize(living) && ending.empty(); ++rank) {
       if (living[rank].expired()) {
         job.restart(rank);
@@ -229,7 +267,9 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
         if (losses.note_step(*life, run.progress().steps) || calm.seen.setbacks > 0) {
           check_excuse(home);
         }
-        has_begun = true;
+        if (!std::exchange(has_begun, true) && plan.strikes_head) {
+          plan.strike_head(job);
+        }
         ending = step == nullptr ? "finished" : ending;
         plan.dawdle(home, step);
       });
@@ -240,7 +280,11 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
         std::ignore = thrown_by([&] { check_excuse(joined.value()); });  // It may have been cut off since.
       }
       BOOST_CHECK(!has_begun || ending != "no trainer is left");
-      BOOST_CHECK_MESSAGE(failure.code() == errc::lost_peer || failure.code() == errc::cancelled, text);
+      // One that starts while the role passes on dials a head that is gone.
+      BOOST_CHECK_MESSAGE(failure.code() == errc::lost_peer || failure.code() == errc::cancelled ||
+                              (!joined && plan.has_folder() && failure.code() == errc::timed_out),
+                          text);
+      BOOST_CHECK_MESSAGE(text.find("no other process has taken its role") == std::string::npos, text);
     }
   });
   return ending;
@@ -261,20 +305,23 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
              .faults = plan.faults,
              .failure_timeout = plan.stretch * 40ms,
              .max_events = 3'000'000,
-             .shared_memory = seed % 2 == 0},
+             .shared_memory = seed % 2 == 0,
+             .name_cache = plan.name_cache},
             1, [&](cluster& job) {
               const std::string ending = endure(job, plan, calm.at(plan.loop));
               ++endings[ending];
               const bool finished = ending == "finished" || ending == "the run has ended";
               BOOST_CHECK_MESSAGE(
-                  finished ||
+                  finished || (ending == "the head was lost as the run ended" && plan.has_folder()) ||
+                      (ending == "no heir is left" &&
+                       (plan.sort != ordeal::kind::one_fault || plan.trainers + plan.hosts == 2)) ||
                       (ending == "told to stop" && plan.sort != ordeal::kind::one_fault &&
                        plan.faults.terminations > 0) ||
                       (ending == "every copy of a part" && plan.sort == ordeal::kind::storm) ||
                       // With every trainer gone before it has come, the run never learns that it should wait.
                       (ending == "no trainer is left" && plan.sort != ordeal::kind::one_fault),
                   "the run ended with '" << ending << "'");
-              if (plan.sort == ordeal::kind::storm_with_checkpoints) {
+              if (plan.has_folder()) {
                 BOOST_CHECK(survey_folder(job.disk(), "saved").damaged.empty());
               }
             });

@@ -35,8 +35,9 @@ const std::vector<double>& unbroken() {
 file_copies copy_files(disk& files) {
   file_copies copies;
   for (const std::string& folder : files.list("saved")) {
-    for (const std::string& name : folder.find('-') != std::string::npos ? files.list("saved" / path{folder})
-                                                                         : std::vector<std::string>{}) {
+    for (const std::string& name : folder.find('-') != std::string::npos && folder != "job-log"
+                                       ? files.list("saved" / path{folder})
+                                       : std::vector<std::string>{}) {
       copies["saved" / path{folder} / name] = files.read_all("saved" / path{folder} / name);
     }
   }
@@ -91,7 +92,7 @@ BOOST_AUTO_TEST_CASE(saving_changes_no_bit_and_keeps_the_last_few) {
   });
   BOOST_TEST(reported == (std::vector<std::int64_t>{2, 4, 6, 8, 9}));
   BOOST_TEST(job.disk().list("saved") ==
-             (std::vector<std::string>{"lock", "probe", "step-000000000006", "step-000000000008",
+             (std::vector<std::string>{"job-log", "lock", "probe", "step-000000000006", "step-000000000008",
                                        "step-000000000009"}));
 }
 

@@ -16,11 +16,12 @@ using namespace std::chrono_literals;
 
 constexpr std::int64_t shard_weights = 1024;
 
-/// What the members have sent and received by each of some moments at which all are idle.
+/// What the members have sent and received by each of some moments at which all are idle. They are too close
+/// together for a trainer to report its pace.
 class census {
 public:
   void take(node& home, int moment) {
-    home.sleep(time_point{(moment + 1) * 100s} - home.now());
+    home.sleep(time_point{(moment + 1) * 200ms} - home.now());
     const node_access core{home};
     lane_traffic& all = totals_[moment];
     for (const auto& [name, own] : core->links().traffic()) {
@@ -48,7 +49,7 @@ BOOST_AUTO_TEST_CASE(joining_a_barrier_the_start_of_a_run_and_a_step_cost_what_t
     job.run([&](node& home) {
       const auto count = [&](int moment) {
         counts.take(home, moment);
-        home.sleep(1s);
+        home.sleep(20ms);
       };
       count(0);
       home.barrier();
@@ -83,7 +84,7 @@ BOOST_AUTO_TEST_CASE(a_loss_costs_each_survivor_a_report_and_a_notice) {
   for (const std::int64_t n : {4, 16, 64}) {
     census counts;
     testing::cluster job{{.nodes = static_cast<int>(n), .failure_timeout = testing::forever}};
-    job.at(150s, [&] { job.crash(0); });
+    job.at(300ms, [&] { job.crash(0); });
     job.run([&](node& home) {
       if (home.rank() > 0) {
         counts.take(home, 0);

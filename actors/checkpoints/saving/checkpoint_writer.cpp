@@ -1,6 +1,7 @@
 #include <troupe/actors/checkpoints/saving/checkpoint_writer.hpp>
 #include <troupe/actors/parameters/shard/optimizer.hpp>
 #include <troupe/messages/arrays/array_header.hpp>
+#include <troupe/runtime/node/job_view.hpp>
 
 #include <cstdio>
 #include <numeric>
@@ -10,10 +11,6 @@ namespace {
 
 using std::filesystem::path;
 
-/// The processes of a job that was killed a moment ago may still be dying.
-constexpr duration lock_patience = std::chrono::seconds{3};
-
-constexpr const char* lock_name = "lock";
 constexpr const char* probe_name = "probe";
 
 std::string state_name(std::size_t number) {
@@ -82,13 +79,13 @@ void checkpoint_writer::lock(disk& files) {
   if (files.exists(options_.folder / manifest::file_name)) {
     refuse("{} is one checkpoint; give the folder that holds it", options_.folder.string());
   }
-  node& home = *home_;
   lock_.reset();
-  for (const time_point start = home.now(); !(lock_ = files.lock(options_.folder / lock_name));) {
-    if (home.now() - start > lock_patience) {
-      refuse("another job is writing checkpoints to {}", options_.folder.string());
-    }
-    home.sleep(lock_patience / 60);
+  lock_ = log_ ? claim_folder(*home_, *log_) : claim_folder(*home_, options_.folder);
+}
+
+void checkpoint_writer::confirm_role(proof by) const {
+  if (log_) {
+    troupe::confirm_role(*home_, options_.folder, by);
   }
 }
 
@@ -97,6 +94,11 @@ void checkpoint_writer::write_probe(disk& files) const {
   const auto write = [&] {
     files.write_synced(probe, [&](const disk::sink& put) { put(std::as_bytes(std::span{token_})); });
   };
+  // Shards may be reading that of an earlier head.
+  if (const auto found = detail::attempt([&] { return files.read_all(probe); });
+      found && std::ranges::equal(found.value(), std::as_bytes(std::span{token_}))) {
+    return;
+  }
   if (!detail::attempt(write)) {  // Drafts may be what fills the disk.
     std::ranges::for_each(survey_.drafts, [&](const path& unfinished) { files.remove(unfinished); });
     write();
@@ -106,6 +108,7 @@ void checkpoint_writer::write_probe(disk& files) const {
 // A lock holds a file and not its name, so the folder may have been moved, removed or replaced since. Whoever
 // takes a folder writes its probe first.
 void checkpoint_writer::confirm_claim(disk& files) {
+  confirm_role(proof::reading);
   const auto hold = [this](std::shared_ptr<void> lock) {
     const std::lock_guard guard{lock_mutex_};
     lock_.swap(lock);
@@ -116,10 +119,10 @@ void checkpoint_writer::confirm_claim(disk& files) {
   const bool is_taken =
       is_marked && !std::ranges::equal(files.read_all(probe), std::as_bytes(std::span{token_}));
   // Null if anyone holds the lock, this writer too.
-  std::shared_ptr<void> fresh = is_taken ? nullptr : files.lock(options_.folder / lock_name);
+  std::shared_ptr<void> fresh = is_taken ? nullptr : try_to_lock(files, options_.folder);
   if (!is_marked && !fresh) {
     hold(nullptr);
-    fresh = files.lock(options_.folder / lock_name);
+    fresh = try_to_lock(files, options_.folder);
   }
   if (is_taken || (!is_marked && !fresh)) {
     fail(errc::invalid_state, "{} has been replaced, and another job has taken it", options_.folder.string());
@@ -132,10 +135,12 @@ void checkpoint_writer::confirm_claim(disk& files) {
   }
 }
 
-checkpoint_writer::checkpoint_writer(node& home, checkpoint_options options)
+checkpoint_writer::checkpoint_writer(node& home, checkpoint_options options,
+                                     std::optional<proto::JobRecord::Folder> log)
     : home_{home.share()},
       options_{std::move(options)},
-      token_{fmt::format("{:016x}\n", home_->random_number())} {}
+      log_{std::move(log)},
+      token_{fmt::format("{:016x}\n", log_ ? job_view::of(home).lineage() : home_->random_number())} {}
 
 std::shared_ptr<checkpoint_writer> checkpoint_writer::share(node& home, const proto::Service::Folder& folder,
                                                             const proto::Catalog& contents) {
@@ -178,9 +183,9 @@ future<void> checkpoint_writer::open() {
 future<void> checkpoint_writer::remove_drafts() {
   return home_->offload(
       [self = shared_from_this(), &files = home_->disk()] {
+        const std::vector<path> drafts = list_drafts(files, self->folder());
         self->confirm_claim(files);
-        std::ranges::for_each(list_drafts(files, self->folder()),
-                              [&](const path& unfinished) { files.remove(unfinished); });
+        std::ranges::for_each(drafts, [&](const path& unfinished) { discard_draft(files, unfinished); });
       },
       offload_start::at_once);
 }
@@ -249,6 +254,7 @@ future<shard_set::source> checkpoint_writer::resume(std::vector<array> first_val
         for (const std::string& warning : self->survey_.warnings()) {
           self->home_->log(log_level::warning, warning, "checkpoints");
         }
+        self->confirm_role(proof::reading);
         tidy_folder(files, self->survey_);
         return std::move(from);
       },
@@ -301,8 +307,10 @@ manifest checkpoint_writer::describe(std::int64_t step, std::span<const proto::S
 }
 
 void checkpoint_writer::prune(disk& files, std::int64_t drafts_before) const {
-  const auto pruned =
-      detail::attempt([&] { return prune_folder(files, options_.folder, options_.keep, drafts_before); });
+  const auto pruned = detail::attempt([&] {
+    return prune_folder(files, options_.folder, options_.keep, drafts_before,
+                        [this] { confirm_role(proof::reading); });
+  });
   for (const error& failure : pruned ? pruned.value() : std::vector{pruned.failure()}) {
     home_->log(log_level::warning, failure.during("removing an old checkpoint").what(), "checkpoints");
   }
@@ -330,7 +338,8 @@ future<path> checkpoint_writer::finish_save(draft started, std::vector<array> st
           state, [&](const array& one) { tensors.push_back(tensor_of(state_name(tensors.size()), one)); });
       contents.files.emplace(manifest::state_file,
                              save_tensors(files, folder / manifest::state_file, std::move(tensors)));
-      path published = publish_checkpoint(files, folder, contents);
+      path published =
+          publish_checkpoint(files, folder, contents, [&] { self->confirm_role(proof::writing); });
       self->newest_updates_ = count_updates(versions_in(saved.value()));
       self->newest_step_ = contents.step;
       return published;

@@ -3,6 +3,7 @@
 #include <troupe/actors/checkpoints/options.hpp>
 #include <troupe/actors/checkpoints/saving/folder.hpp>
 #include <troupe/actors/parameters/client/shard_set.hpp>
+#include <troupe/runtime/membership/folder_claim.hpp>
 
 #include <atomic>
 #include <memory>
@@ -16,7 +17,9 @@ namespace troupe {
 /// leave the disk to other threads.
 class checkpoint_writer : public std::enable_shared_from_this<checkpoint_writer> {
 public:
-  checkpoint_writer(node& home, checkpoint_options options);
+  /// With `log`, it is a director's, and the job keeps its log in the folder.
+  checkpoint_writer(node& home, checkpoint_options options,
+                    std::optional<proto::JobRecord::Folder> log = std::nullopt);
 
   /// A writer that shares the claim of the one that gave `folder`. It needs no `open`.
   [[nodiscard]] static std::shared_ptr<checkpoint_writer> share(node& home,
@@ -66,6 +69,7 @@ private:
   void write_probe(disk& files) const;
   /// Throws unless the folder at its path is still this job's, or is free to become that.
   void confirm_claim(disk& files);
+  void confirm_role(proof by) const;
   void prune(disk& files, std::int64_t drafts_before) const;
   [[nodiscard]] std::int64_t step_to_publish(disk& files, std::int64_t step, bool is_last,
                                              std::span<const proto::Saved> saved) const;
@@ -73,12 +77,13 @@ private:
 
   std::shared_ptr<node> home_;
   checkpoint_options options_;
+  std::optional<proto::JobRecord::Folder> log_;
   std::mutex lock_mutex_;  // A client's saves may end at the same time.
   std::shared_ptr<void> lock_;
   bool has_claimed_ = false;
   std::atomic<int> saves_under_way_ = 0;
   folder_survey survey_;
-  std::string token_;  // What the probe holds.
+  std::string token_;  // What the probe holds. All heads of a job have the same.
   std::optional<catalog> contents_;
   std::int64_t slices_ = 0;
   run_settings settings_;

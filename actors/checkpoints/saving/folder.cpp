@@ -134,9 +134,15 @@ folder_survey survey_folder(disk& files, const path& folder) {
   return survey;
 }
 
+void discard_draft(disk& files, const path& draft) {
+  const path aside = draft.parent_path() / removed_name(own_name(0));
+  files.remove(aside);
+  files.remove(detail::attempt([&] { files.rename(draft, aside); }) ? aside : draft);
+}
+
 void tidy_folder(disk& files, const folder_survey& survey) {
   for (const path& draft : survey.drafts) {
-    files.remove(draft);
+    discard_draft(files, draft);
   }
   for (const auto& [own_folder, cause] : survey.damaged) {
     path aside = own_folder.string() + ".damaged";
@@ -151,25 +157,30 @@ path draft_path(const path& folder, std::int64_t step, std::uint64_t tag) {
   return folder / fmt::format("{}{:0{}}-{:016x}", draft_prefix, step, step_digits, tag);
 }
 
-path publish_checkpoint(disk& files, const path& draft, const manifest& contents) {
+path publish_checkpoint(disk& files, const path& draft, const manifest& contents,
+                        const std::function<void()>& confirm) {
   const std::string text = contents.encode();
+  files.write_synced(draft / manifest::file_name,
+                     [&](const disk::sink& write) { write(std::as_bytes(std::span{text})); });
   for (const auto& [name, digest] :
        contents.files) {  // The folder may have been moved while they were written.
     check_size(files, draft / name, digest);
   }
-  files.write_synced(draft / manifest::file_name,
-                     [&](const disk::sink& write) { write(std::as_bytes(std::span{text})); });
+  confirm();
   path own_folder = draft.parent_path() / own_name(contents.step);
   if (files.exists(own_folder)) {
-    files.remove(draft.parent_path() / removed_name(own_folder));
-    files.rename(own_folder, draft.parent_path() / removed_name(own_folder));
+    const path removed = draft.parent_path() / removed_name(own_folder);
+    files.remove(removed);
+    files.rename(own_folder, draft / removed.filename());  // This fails if the draft is gone.
+    files.rename(draft / removed.filename(), removed);
   }
   files.rename(draft, own_folder);
   files.sync(own_folder);
   return own_folder;
 }
 
-std::vector<error> prune_folder(disk& files, const path& folder, int keep, std::int64_t drafts_before) {
+std::vector<error> prune_folder(disk& files, const path& folder, int keep, std::int64_t drafts_before,
+                                const std::function<void()>& confirm) {
   std::vector<error> failures;
   const auto try_to = [&](const auto& work) {
     if (const result<void> done = detail::attempt(work); !done) {
@@ -177,12 +188,18 @@ std::vector<error> prune_folder(disk& files, const path& folder, int keep, std::
     }
   };
   const std::vector<path> all = list_checkpoints(files, folder);
+  const std::vector<path> drafts = list_drafts(files, folder);
+  confirm();
   for (std::size_t i = keep; i < all.size(); ++i) {  // Renamed first, so that none is ever seen in part.
     try_to([&] { files.rename(all[i], folder / removed_name(all[i])); });
   }
-  const std::string first_kept = draft_path(folder, drafts_before, 0).filename();
+  for (const path& draft : drafts) {
+    if (draft < draft_path(folder, drafts_before, 0)) {
+      try_to([&] { files.remove(draft); });
+    }
+  }
   for (const std::string& name : files.list(folder)) {
-    if (is_ours(name, removed_prefix) || (is_ours(name, draft_prefix, tag_length) && name < first_kept)) {
+    if (is_ours(name, removed_prefix)) {
       try_to([&] { files.remove(folder / name); });
     }
   }

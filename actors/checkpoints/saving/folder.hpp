@@ -8,6 +8,7 @@
 #include <troupe/messages/error.hpp>
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -48,6 +49,9 @@ struct folder_survey {
 /// Changes nothing. Throws if there are checkpoints and none is whole, or if one that counts cannot be read.
 [[nodiscard]] folder_survey survey_folder(disk& files, const std::filesystem::path& folder);
 
+/// Its writer may live, and be about to publish it. That then happens whole or not at all.
+void discard_draft(disk& files, const std::filesystem::path& draft);
+
 /// Removes the drafts, and renames those that are damaged so that their steps can be saved again.
 void tidy_folder(disk& files, const folder_survey& survey);
 
@@ -55,13 +59,17 @@ void tidy_folder(disk& files, const folder_survey& survey);
                                                std::uint64_t tag);
 
 /// Writes the manifest into a draft whose other files are synced, and makes it a checkpoint, in place of any
-/// of the same step.
-[[nodiscard]] std::filesystem::path publish_checkpoint(disk& files, const std::filesystem::path& draft,
-                                                       const manifest& contents);
+/// of the same step. `confirm` is called between the last write and the first change outside the draft. A
+/// writer that is frozen after that changes nothing once its successor has discarded the draft.
+[[nodiscard]] std::filesystem::path publish_checkpoint(
+    disk& files, const std::filesystem::path& draft, const manifest& contents,
+    const std::function<void()>& confirm = [] {});
 
 /// Removes all but the newest `keep` checkpoints, and the drafts of steps before that one. It goes on past
-/// what it cannot remove, and gives those errors.
-[[nodiscard]] std::vector<error> prune_folder(disk& files, const std::filesystem::path& folder, int keep,
-                                              std::int64_t drafts_before);
+/// what it cannot remove, and gives those errors. It removes only what it has listed before a call of
+/// `confirm`.
+[[nodiscard]] std::vector<error> prune_folder(
+    disk& files, const std::filesystem::path& folder, int keep, std::int64_t drafts_before,
+    const std::function<void()>& confirm = [] {});
 
 }  // namespace troupe

@@ -1,6 +1,5 @@
+#include <troupe/actors/collectives/client/coordinator_link.hpp>
 #include <troupe/actors/collectives/client/group_client.hpp>
-#include <troupe/actors/collectives/coordinator/coordinator.hpp>
-#include <troupe/actors/collectives/coordinator/registrar.hpp>
 #include <troupe/actors/collectives/transport/group_engine.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/links/data_plane.hpp>
@@ -87,10 +86,10 @@ proto::Participant describe_self(node& home) {
   return participant;
 }
 
-group_engine::reports reports_to(const coordinator_actor& coordinator, node& home, int rank,
+group_engine::reports reports_to(const std::shared_ptr<coordinator_link>& coordinator, int rank,
                                  const std::weak_ptr<group_engine>& engine) {
-  const auto stalled = [&home, coordinator, engine](const proto::Stalled& report) {
-    call_async(home, coordinator, message<proto::Stalled>{report})
+  const auto stalled = [coordinator, engine](const proto::Stalled& report) {
+    coordinator->call(message<proto::Stalled>{report})
         .within(head_grace)
         .on_ready([engine, position = report.position()](const result<void>& heard) {
           if (const auto alive = engine.lock(); alive && heard) {
@@ -100,14 +99,14 @@ group_engine::reports reports_to(const coordinator_actor& coordinator, node& hom
           }
         });
   };
-  const auto gave_up = [&home, coordinator, rank](const error& cause) {
+  const auto gave_up = [coordinator, rank](const error& cause) {
     message<proto::BreakGroup> report;
     report.body.set_rank(rank);
     *report.body.mutable_cause() = to_proto(cause);
-    send(home, coordinator, std::move(report));
+    std::ignore = coordinator->call(std::move(report), no_time_limit);
   };
-  return {stalled, gave_up, [&home, coordinator](proto::LeaveGroup notice) {
-            send(home, coordinator, message<proto::LeaveGroup>{std::move(notice)});
+  return {stalled, gave_up, [coordinator](proto::LeaveGroup notice) {
+            std::ignore = coordinator->call(message<proto::LeaveGroup>{std::move(notice)}, no_time_limit);
           }};
 }
 
@@ -118,16 +117,11 @@ collective_tuning& tuning_of(node& home) {
   return tuning.on(home);
 }
 
-struct group_client::actors {
-  group_member_actor member;
-  coordinator_actor coordinator;  // Null until the group has formed.
-};
-
 group_client::group_client(node& home, std::optional<duration> timeout)
     : home_{home.share()},
       timeout_{timeout},
       engine_{group_engine::open(home)},
-      actors_{std::make_unique<actors>(spawn<group_member_state>(home, engine_))} {}
+      coordinator_{std::make_shared<coordinator_link>(home, spawn<group_member_state>(home, engine_))} {}
 
 group_client::~group_client() {
   const node_lock lock{*home_};
@@ -138,21 +132,20 @@ void group_client::leave(const error& reason) {
   if (std::exchange(leaving_, true)) {
     return;
   }
-  engine_->when_idle([&engine = *engine_, &home = *home_, member = actors_->member, reason] {
+  engine_->when_idle([&engine = *engine_, coordinator = coordinator_, reason] {
     engine.leave(reason);
-    std::ignore = stop_async(home, member);
+    coordinator->stop_member();
   });
 }
 
-template <class Organiser>
-future<group> group_client::join(node& home, const Organiser& organiser, const group_options& options,
-                                 int position) {
+template <class Ask>
+future<group> group_client::join(node& home, const Ask& ask, const group_options& options, int position) {
   const auto client = std::make_shared<group_client>(home, options.timeout);
   const duration limit =
       std::min(options.timeout.value_or(home.options().timeout), duration::max() - head_grace);
   message<proto::JoinGroup> request;
   proto::Participant& participant = *request.body.mutable_participant() = describe_self(home);
-  *participant.mutable_actor() = address_of(home, client->actors_->member);
+  *participant.mutable_actor() = address_of(home, client->coordinator_->member());
   participant.set_box(client->engine_->box());
   request.body.mutable_ranks()->Add(options.ranks.begin(), options.ranks.end());
   request.body.set_position(position);
@@ -171,25 +164,27 @@ future<group> group_client::join(node& home, const Organiser& organiser, const g
     });
     client->rank_ = static_cast<int>(own - formed.participants().begin());
     client->generation_ = formed.generation();
-    const auto& coordinator = client->actors_->coordinator =
-        handle_at<coordinator_actor>(here, formed.coordinator());
+    client->coordinator_->enter(formed);
     const std::weak_ptr engine = client->engine_;
     client->engine_->start(formed, client->rank_, client->timeout_,
-                           reports_to(coordinator, here, client->rank_, engine));
-    await_end_async(here, coordinator).on_ready([engine](const result<void>& outcome) {
+                           reports_to(client->coordinator_, client->rank_, engine));
+    client->coordinator_->await_end().on_ready([engine](const result<void>& outcome) {
       if (const auto alive = engine.lock()) {
         alive->fail(outcome ? error{errc::lost_peer, "the coordinator has ended"} : outcome.failure());
       }
     });
     return group{client};
   };
-  return call_async(home, organiser, std::move(request)).within(limit + head_grace).then_result(start);
+  return ask(std::move(request)).within(limit + head_grace).then_result(start);
 }
 
 future<group> group_client::form(node& home, const group_options& options) {
   const group_options whole = completed(home, options);
   const node_lock lock{home};
-  return join(home, registrar_of(home), whole, whole.position.value());
+  const auto ask = [&own = *home.share()](const message<proto::JoinGroup>& request) {
+    return across_heads(own, [&own, request] { return call_async(own, registrar_of(own), request); });
+  };
+  return join(home, ask, whole, whole.position.value());
 }
 
 future<group> group_client::shrink() {
@@ -199,7 +194,10 @@ future<group> group_client::shrink() {
   if (leaving_) {
     return ready_future<group>(left);
   }
-  future<group> next = join(*home_, actors_->coordinator, {.timeout = timeout_}, rank_);
+  const auto ask = [this](message<proto::JoinGroup> request) {
+    return coordinator_->call(std::move(request));
+  };
+  future<group> next = join(*home_, ask, {.timeout = timeout_}, rank_);
   leave(left);  // So that those who still wait for this rank find out, and can follow.
   return next;
 }

@@ -8,6 +8,7 @@
 
 namespace troupe {
 
+class coordinator_link;
 class group_engine;
 
 /// For tests: the tuning of the groups that this node forms from now on. Needs the loop lock.
@@ -39,19 +40,17 @@ public:
   void submit(request& call);
 
 private:
-  struct actors;
-
   /// Once the calls under way have ended.
   void leave(const error& reason);
 
-  template <class Organiser>
-  static future<group> join(node& home, const Organiser& organiser, const group_options& options,
-                            int position);
+  /// `ask` takes the request to an organiser.
+  template <class Ask>
+  static future<group> join(node& home, const Ask& ask, const group_options& options, int position);
 
   std::shared_ptr<node> home_;
   std::optional<duration> timeout_;
   std::shared_ptr<group_engine> engine_;
-  std::unique_ptr<actors> actors_;
+  std::shared_ptr<coordinator_link> coordinator_;
   int rank_ = 0;
   std::vector<int> members_;
   std::int64_t generation_ = 0;

@@ -231,13 +231,15 @@ std::vector<int> job_ranks_of(const proto::GroupFormed& formed) {
   return ranks;
 }
 
+proto::GroupFormed start_coordinator(node& head, proto::GroupFormed formed) {
+  spawn<coordinator_state>(head, formed);
+  return formed;
+}
+
 void found_group(node& head, pending_group& called, std::int64_t generation) {
   proto::GroupFormed formed = called.formed();
   formed.set_generation(generation);
-  called.dismiss(detail::attempt([&] {
-    spawn<coordinator_state>(head, formed);
-    return formed;
-  }));
+  called.dismiss(detail::attempt([&] { return start_coordinator(head, formed); }));
 }
 
 }  // namespace troupe

@@ -31,6 +31,9 @@ using group_member_actor = actor<
 /// The job's rank for each rank of the group.
 [[nodiscard]] std::vector<int> job_ranks_of(const proto::GroupFormed& formed);
 
+/// Gives the group with that coordinator's address.
+[[nodiscard]] proto::GroupFormed start_coordinator(node& head, proto::GroupFormed formed);
+
 /// Starts the coordinator of those who have come to `called`, and answers them.
 void found_group(node& head, pending_group& called, std::int64_t generation);
 

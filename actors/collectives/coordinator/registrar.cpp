@@ -7,6 +7,7 @@
 #include <troupe/runtime/node/job_view.hpp>
 
 #include <list>
+#include <map>
 #include <set>
 
 namespace troupe {
@@ -23,9 +24,15 @@ public:
 
   interface::behavior_type make_behavior() {
     return {[this](const message<proto::JoinGroup>& request) {
-      join(request.body, respond_later<proto::GroupFormed>(self_));
-      return later<proto::GroupFormed>;
-    }};
+              join(request.body, respond_later<proto::GroupFormed>(self_));
+              return later<proto::GroupFormed>;
+            },
+            [this](const message<proto::GroupFormed>& group) {
+              const proto::ActorAddress& first = group.body.coordinator();
+              proto::ActorAddress& next = revived_[{first.node(), first.actor()}];
+              next = next.node() != 0 ? next : start_coordinator(self_, group.body).coordinator();
+              return message<proto::ActorAddress>{next};
+            }};
   }
 
 private:
@@ -103,6 +110,8 @@ private:
   actor_context& self_;
   std::list<forming> groups_;  // Earliest first.
   std::set<std::uint64_t> watched_;
+  std::map<std::pair<std::uint64_t, std::uint64_t>, proto::ActorAddress>
+      revived_;  // By the first coordinator.
 };
 
 }  // namespace

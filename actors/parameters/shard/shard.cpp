@@ -20,10 +20,10 @@ public:
   shard_state(actor_context& self, std::function<void()> on_deserted) : self_{self} {
     if (on_deserted) {
       clients_.emplace(self_, std::move(on_deserted));
-      self_.hold_until(take_lost_place(self_, address_of(self_, own_handle<interface>(self_)))
-                           .then(self_, [this](std::optional<service_controller> found) {
-                             if (found) {
-                               follow(ready_future<service_controller>(*found));
+      self_.hold_until(take_lost_place(self_, own_address())
+                           .then_result(self_, [this](const result<std::optional<proto::Service>>& found) {
+                             if (!found || found.value()) {
+                               follow(found ? result<proto::Service>{*found.value()} : found.failure());
                              }
                            }));
     }
@@ -97,11 +97,13 @@ public:
             [this](const message<proto::Halt>& in) {
               return serve<void>([&](const auto& call) {
                 commit(in.body.service());
+                next_generation_ = in.body.next();
+                take_ahead();
                 halt(generation_over(), [call] { call.reply(); });
               });
             },
-            [this](const message<proto::AskHoldings>&) {
-              return serve<proto::Holdings>([&](const auto& call) { report(call); });
+            [this](const message<proto::AskHoldings>& in) {
+              return serve<proto::Holdings>([&](const auto& call) { report(in.body, call); });
             },
             [this](const message<proto::Resume>& in) {
               return reply_with(self_, resume(in), other_messages::wait);
@@ -172,7 +174,7 @@ private:
       }
       work(call);
     };
-    if (number <= generation_ || broken_) {
+    if (!is_ahead(number)) {
       return serve<Reply>(std::move(checked));
     }
     ahead_.emplace_back(number, [call = deferred<Reply>{self_}, checked = std::move(checked)]() mutable {
@@ -180,6 +182,12 @@ private:
     });
     return later<Reply>;
   }
+
+  [[nodiscard]] bool is_ahead(std::int64_t generation) const {
+    return generation > generation_ && generation >= next_generation_ && !broken_;
+  }
+
+  [[nodiscard]] proto::ActorAddress own_address() { return address_of(self_, own_handle<interface>(self_)); }
 
   [[nodiscard]] bool is_committed() const noexcept { return phase_ != phase::blank; }
 
@@ -262,20 +270,20 @@ private:
       phase_ = phase::running;
       clients_->open(*engine_);
       if (engine_->service().has_controller()) {
-        follow(find_service_controller(self_, engine_->service()));
+        follow(engine_->service());
       }
       answer_describers();
     }
   }
 
   /// A plain service is beyond recovery when its controller ends.
-  void follow(future<service_controller> controller) {
+  void follow(const result<proto::Service>& service) {
     has_controller_ = true;
     if (!is_committed()) {
       phase_ = phase::reported;
       clients_.value().close_election();
     }
-    controller.then(self_, [this](const service_controller& found) { return await_end_async(self_, found); })
+    future_from([&] { return follow_controller(self_, service.value(), own_address()); })
         .then(
             self_, [] {},
             [this](const error& cause) {
@@ -314,9 +322,12 @@ private:
     engine_ ? engine_->halt(cause, std::move(done)) : done();
   }
 
-  void report(const deferred<proto::Holdings>& call) {
+  void report(const proto::AskHoldings& request, const deferred<proto::Holdings>& call) {
     phase_ = phase::reported;
-    const auto send = [this, call](proto::Holdings holdings) {
+    const auto send = [this, call, with_service = request.with_service()](proto::Holdings holdings) {
+      if (with_service && engine_) {
+        *holdings.mutable_service() = engine_->service();
+      }
       if (clients_ && engine_) {
         clients_->describe(holdings, engine_->records());
       }
@@ -390,15 +401,19 @@ private:
     });
   }
 
-  /// Takes the requests that have waited for this generation.
-  void take_waiting() {
+  /// Takes the requests that have waited for this generation, or for one that will not come.
+  void take_ahead() {
     for (auto& [number, retry] : std::exchange(ahead_, {})) {
-      if (number <= generation_ || broken_) {
-        retry();
-      } else {
+      if (is_ahead(number)) {
         ahead_.emplace_back(number, std::move(retry));
+      } else {
+        retry();
       }
     }
+  }
+
+  void take_waiting() {
+    take_ahead();
     answer_describers();
   }
 
@@ -416,6 +431,7 @@ private:
   actor_context& self_;
   phase phase_ = phase::blank;
   std::int64_t generation_ = 0;
+  std::int64_t next_generation_ = 0;  // As the last halt has said.
   std::shared_ptr<shard_engine> engine_;
   std::vector<std::pair<std::int64_t, std::function<void()>>> ahead_;  // Requests of later generations.
   tally_sheet tallies_;

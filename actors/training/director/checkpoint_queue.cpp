@@ -7,11 +7,13 @@
 
 namespace troupe {
 
-checkpoint_queue::checkpoint_queue(actor_context& self, const proto::Enrol& first)
+checkpoint_queue::checkpoint_queue(actor_context& self, const proto::Enrol& first,
+                                   proto::JobRecord::Folder log)
     : self_{self},
       options_{first.setup().folder(),
                first.setup().keep(),
                {first.plan().settings().begin(), first.plan().settings().end()}},
+      log_{std::move(log)},
       plan_{std::make_shared<proto::TrainingPlan>(first.plan())} {}
 
 /// `start` is called inside the actor, and only while the queue lives.
@@ -37,7 +39,7 @@ future<T> checkpoint_queue::in_turn(std::function<future<T>()> start) {
 
 future<checkpoint_queue::newest> checkpoint_queue::search(std::function<std::int64_t()> default_slices) {
   if (!writer_) {
-    writer_ = std::make_shared<checkpoint_writer>(self_, options_);
+    writer_ = std::make_shared<checkpoint_writer>(self_, options_, log_);
   }
   return in_turn<newest>([writer = writer_, plan = plan_, default_slices = std::move(default_slices)] {
     return writer->open().then([=] {

@@ -24,7 +24,7 @@ public:
   };
 
   /// It opens the folder when it is first searched.
-  checkpoint_queue(actor_context& self, const proto::Enrol& first);
+  checkpoint_queue(actor_context& self, const proto::Enrol& first, proto::JobRecord::Folder log);
 
   /// `default_slices` is asked if neither the plan nor a checkpoint has a number.
   [[nodiscard]] future<newest> search(std::function<std::int64_t()> default_slices);
@@ -46,6 +46,7 @@ private:
 
   actor_context& self_;
   checkpoint_options options_;
+  proto::JobRecord::Folder log_;
   std::shared_ptr<proto::TrainingPlan> plan_;
   std::shared_ptr<checkpoint_writer> writer_;
   std::shared_ptr<std::deque<std::function<void()>>> queue_ =

@@ -11,6 +11,8 @@ namespace troupe {
 using director_actor = actor<
     // From each member, first. Answered when its part has ended, with the cause unless the run is finished.
     takes<proto::Enrol>,
+    // Under a later head, after the enrolment and all that the member says again.
+    takes<proto::CaughtUp>,
     // From a newcomer whose loop has asked for its first step.
     takes<proto::Ready>,
     // From each trainer after a step that ends in a meeting. Answered when the run goes on, or is finished,
@@ -31,8 +33,14 @@ using director_actor = actor<
 /// Lets the members of the job ask this head for directors.
 void offer_directors(node& head);
 
-/// The director of the next run that this node takes part in. Each member's n-th run is the same one.
-[[nodiscard]] future<director_actor> find_next_director(node& home);
+/// That of the job's run of that number, on the head of the moment.
+[[nodiscard]] future<director_actor> find_director(node& home, int run);
+
+/// Meetings come in the order of these numbers. After step 0 there may be a second, for trainers that lack
+/// the first one's state.
+[[nodiscard]] constexpr std::int64_t meeting_number(std::int64_t steps, bool lacks_state = false) {
+  return (2 * steps) + (lacks_state ? 1 : 0);
+}
 
 /// Has every run of this head write a checkpoint and end, as if all their members were leaving.
 void suspend_runs(node& head);

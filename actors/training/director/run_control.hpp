@@ -5,6 +5,7 @@
 #include <troupe/actors/training/director/checkpoint_queue.hpp>
 #include <troupe/actors/training/director/pace_book.hpp>
 #include <troupe/actors/training/director/run_members.hpp>
+#include <troupe/actors/training/director/run_parts.hpp>
 #include <troupe/actors/training/director/slice_dealer.hpp>
 #include <troupe/actors/training/director/stall.hpp>
 #include <troupe/actors/training/loop/schedule.hpp>
@@ -15,6 +16,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <string>
 #include <vector>
 
 namespace troupe {
@@ -27,7 +29,17 @@ namespace troupe {
 /// checkpoints, lets trainers come and go, shares the slices anew, and ends the run.
 class run_control {
 public:
-  explicit run_control(actor_context& self);
+  struct open_enrolment {
+    proto::Enrol request;
+    deferred<> call;
+  };
+
+  run_control(actor_context& self, int run);
+
+  /// Comes before `enrol`. `returned` are those who have come while the director waited for an earlier one's
+  /// members, and `catch_up` calls the handlers of all else that they have said.
+  void start(const run_history& history, const std::vector<open_enrolment>& returned,
+             const std::function<void()>& catch_up);
 
   void enrol(const proto::Enrol& request, const deferred<>& call);
   void meet(const proto::Meet& request, const deferred<proto::LoopState>& call);
@@ -74,16 +86,38 @@ private:
   struct open_calls {
     deferred<> enrolment;
     std::optional<std::pair<std::int64_t, deferred<proto::LoopState>>> meeting;
+    std::int64_t meeting_number = 0;
     bool lacks_state = false;  ///< Its first weights are not the first trainer's.
     bool is_told_to_wait = false;
     bool has_ended = false;
     time_point seen_at;  ///< When its trainer last said where its loop is.
   };
 
+  /// What a trainer lacks of a lost director's last assignment.
+  struct arrears {
+    std::set<int> slices;  ///< That it has.
+    node_list admitted;
+  };
+
   /// How often a run with no trainer asks the launcher whether one may still come.
   static constexpr duration replacement_poll = std::chrono::milliseconds{100};
 
+  // Going on from a lost director: run_control_takeover.cpp.
+  void take_over(const run_history& history, const std::vector<open_enrolment>& returned,
+                 const proto::Enrol& newest, const std::function<void()>& catch_up);
+  void inherit_member(const open_enrolment& returned, const proto::Assignment& last);
+  /// Lets go those whom the lost director has left at a meeting that it had ended.
+  void end_past_meetings(const std::vector<open_enrolment>& returned, std::int64_t passed);
+  void take_over_folder();
+  void make_up_arrears(std::uint64_t node, proto::Assignment& part, std::vector<int>& hand);
+
   // Members coming and going: run_control_members.cpp.
+  void await_ranks(const std::set<std::uint64_t>& dismissed);
+  void admit(const proto::Enrol& request, const deferred<>& call);
+  void open_folder();
+  void close_log(const std::function<void()>& go_on);
+  void dismiss_all(const result<void>& outcome);
+  void tell_of_start(std::int64_t steps, std::size_t trainers, bool is_inherited);
   void watch(const proto::Member& member);
   void vet(std::uint64_t node);
   void on_gone(const proto::Member& member, const error& cause);
@@ -107,6 +141,9 @@ private:
   void reconsider();
   void go_idle();
   [[nodiscard]] std::optional<stop> reason_to_stop() const;
+  [[nodiscard]] bool awaits_trainers() const {
+    return launcher_.awaits_trainers || inherited_.awaits_trainers();
+  }
   [[nodiscard]] bool expects_replacement() const {
     return launcher_.may_replace(self_.node().now() - lost_at_);
   }
@@ -180,7 +217,9 @@ private:
   [[nodiscard]] std::int64_t total_steps() const { return schedule{plan()}.steps(); }
 
   actor_context& self_;
+  std::string run_;
   launcher_hooks& launcher_;
+  proto::RunNote inherited_;
   phase phase_ = phase::gathering;
   stage stage_ = stage::unstarted;
   std::optional<stop> stop_;
@@ -217,10 +256,13 @@ private:
   std::optional<message<proto::LoopState>> state_;
   proto::Keepers keepers_;
   std::optional<proto::WarmStart> warm_start_;
+  std::vector<std::string> unmatched_;
+  std::map<std::uint64_t, arrears> arrears_;
   std::int64_t summed_ = 0;  // Under an own optimizer: the steps whose sums all trainers had when last asked.
 
   std::optional<checkpoint_queue> checkpoints_;
   std::int64_t saved_until_ = 0;  // The step of the newest save that no loss has cut short, ended or not.
+  bool has_log_ = false;          // The job may keep its log in the folder.
   bool is_saving_ = false;
   bool owes_save_ = false;
 };

@@ -212,7 +212,8 @@ void run_control::go_back(const steps_by_node& paused) {
     return;
   }
   // The folder's errors are never a lost peer's, but that of the default is.
-  const auto planned = detail::attempt([this] { return std::int64_t{members_.planned_trainers()}; });
+  const auto planned =
+      detail::attempt([this] { return slices_ > 0 ? slices_ : members_.planned_trainers(); });
   control_.then(checkpoints_->search([planned] { return planned.value(); })
                     .then_result([](result<checkpoint_queue::newest> found) {
                       return std::optional{std::move(found)};
@@ -233,6 +234,7 @@ void run_control::plan_warm_start(const std::function<void()>& go_on) {
         for (const std::string& sentence : made.unmatched()) {
           self_.node().log(log_level::warning, fmt::format("starting from {}: {}", made.source(), sentence));
         }
+        unmatched_.assign(made.unmatched().begin(), made.unmatched().end());
         warm_start_ = std::move(made);
         go_on();
       });
@@ -350,17 +352,7 @@ void run_control::assign(proto::Assignment common, const node_list& trainers, bo
                    fmt::format("generation {} has {} trainers and {} shards, from step {}",
                                control_.generation(), trainers.size(), service.places_size(), common.step()));
   if (std::exchange(stage_, std::max(stage_, stage::training)) == stage::unstarted) {
-    proto::RunEvent event;
-    event.set_step(common.step());
-    event.set_trainers(static_cast<int>(trainers.size()));
-    event.set_slices(slices_);
-    event.set_saves(checkpoints_.has_value());
-    event.set_total_steps(total_steps());
-    for (const bool trains : {false, true}) {
-      std::ranges::for_each(members_.select([trains](const auto& one) { return one.trains() == trains; }),
-                            [&](std::uint64_t node) { *event.add_seats() = seat_of(node); });
-    }
-    tell(proto::RunEvent::STARTED, std::move(event));
+    tell_of_start(common.step(), trainers.size(), false);
   }
   recover_ranks();
   trainers_ = trainers;
@@ -376,9 +368,12 @@ void run_control::assign(proto::Assignment common, const node_list& trainers, bo
   }
   const node_list admitted = members_.in_role(role::admitted);
   const bool may_admit = launcher_.may_admit() && !job_view::of(self_).settings().holds_head;
-  if (warm_start_) {
-    *common.mutable_unmatched() = warm_start_->unmatched();
-  }
+  common.mutable_unmatched()->Add(unmatched_.begin(), unmatched_.end());
+  proto::Enrol& first = *common.mutable_first();
+  *first.mutable_member() = members_.first()->member();
+  *first.mutable_setup() = members_.first()->setup();
+  *first.mutable_trainer() = members_.first()->trainer();
+  first.set_first_weights(members_.first()->first_weights());
   common.set_deals_anew(is_between_steps);
   common.set_meeting(next_meeting_);
   common.set_replay_until(replay_until_);
@@ -388,11 +383,13 @@ void run_control::assign(proto::Assignment common, const node_list& trainers, bo
   common.mutable_admitted()->Add(admitted.begin(), admitted.end());
   slice_dealer::hands hands =
       is_between_steps ? dealer_.deal(trainers, shares(trainers)) : dealer_.hand_on(trainers);
+  common.mutable_owners()->Add(dealer_.owners().begin(), dealer_.owners().end());
   for (std::size_t trainer = 0; trainer < trainers.size(); ++trainer) {
     run_members::entry& member = members_.entries().at(trainers[trainer]);
     message<proto::Assignment> part{common};
     part.body.set_trainer(static_cast<int>(trainer));
     part.body.set_keeps_result(may_admit && trainer < 2);
+    make_up_arrears(trainers[trainer], part.body, hands[trainers[trainer]]);
     for (const int slice : hands[trainers[trainer]]) {
       const int stream = is_sync() ? 0 : slice;
       proto::Assignment::Share& added = *part.body.add_shares();

@@ -9,7 +9,7 @@
 namespace troupe {
 
 std::optional<run_control::stop> run_control::reason_to_stop() const {
-  const bool waits = plan().min_trainers() > 0 || launcher_.awaits_trainers;
+  const bool waits = plan().min_trainers() > 0 || awaits_trainers();
   const bool has_trainers = members_.count_trainers(false) > 0;
   const bool last_trainers_leave = !has_trainers && members_.count_trainers(true) > 0;
   if (members_.poison()) {
@@ -84,7 +84,7 @@ void run_control::wait_for_trainers() {
     event.set_trainers(count);
     tell(proto::RunEvent::WAITING, std::move(event));
   }
-  if ((plan().min_trainers() == 0 && !launcher_.awaits_trainers) ||
+  if ((plan().min_trainers() == 0 && !awaits_trainers()) ||
       (!control_.is_loaded() && !staying_trainers().empty())) {
     cancel_timer_ = self_.after(replacement_poll, [this] { reconsider(); });
   }
@@ -167,6 +167,7 @@ void run_control::meet(const proto::Meet& request, const deferred<proto::LoopSta
     return;
   }
   found->second.meeting.emplace(request.steps(), call);
+  found->second.meeting_number = meeting_number(request.steps(), request.lacks_state());
   found->second.lacks_state =
       request.lacks_state() &&
       members_.entries().at(request.node()).enrolment.first_weights() != members_.first()->first_weights();
@@ -292,17 +293,24 @@ void run_control::finish() {
       }
       return;
     }
-    stage_ = stage::finished;
-    checkpoints_.reset();
-    recover_ranks();
-    last_first_ = members_.find(members_.in_role(role::active).front())->rank();
-    release();
-    for (const std::uint64_t node : members_.in_role(role::waiting)) {
-      if (members_.find(node)->trains()) {
-        leave(node);
+    // A loss meanwhile starts a generation, which comes back here.
+    const auto conclude = [this, generation = control_.generation()] {
+      if (generation != control_.generation()) {
+        return;
       }
-    }
-    phase_ = phase::idle;
+      stage_ = stage::finished;
+      checkpoints_.reset();
+      recover_ranks();
+      last_first_ = members_.find(members_.in_role(role::active).front())->rank();
+      release();
+      for (const std::uint64_t node : members_.in_role(role::waiting)) {
+        if (members_.find(node)->trains()) {
+          leave(node);
+        }
+      }
+      phase_ = phase::idle;
+    };
+    close_log(conclude);
   });
 }
 

@@ -3,6 +3,9 @@
 #include <troupe/actors/recovery/head_actors.hpp>
 #include <troupe/actors/training/director/run_control.hpp>
 #include <troupe/messages/schemas/failure.hpp>
+#include <troupe/runtime/loop/environment.hpp>
+#include <troupe/runtime/membership/folder_claim.hpp>
+#include <troupe/runtime/membership/member.hpp>
 #include <troupe/runtime/node/job_view.hpp>
 
 #include <algorithm>
@@ -16,15 +19,20 @@ constexpr duration hand_over_limit = std::chrono::seconds{2};
 
 }  // namespace
 
-run_control::run_control(actor_context& self)
+run_control::run_control(actor_context& self, int run)
     : self_{self},
+      run_{std::to_string(run)},
       launcher_{launcher_hooks::of(self)},
       members_{self.node().size()},
-      control_{self, {std::bind_front(&run_control::on_failure, this), [this] { reconsider(); }}} {
+      control_{self, {std::bind_front(&run_control::on_failure, this), [this] { reconsider(); }}} {}
+
+void run_control::await_ranks(const std::set<std::uint64_t>& dismissed) {
   const std::map<int, proto::Member> members = job_view::of(self_).members();
   for (int rank = 0; rank < self_.node().size(); ++rank) {
     if (const auto found = members.find(rank); found != members.end()) {
-      awaited_.emplace(found->second.node(), rank);
+      if (!dismissed.contains(found->second.node())) {
+        awaited_.emplace(found->second.node(), rank);
+      }
       watch(found->second);
     } else {
       unrecovered_.push_back(rank);
@@ -37,6 +45,56 @@ run_control::run_control(actor_context& self)
 void run_control::tell(proto::RunEvent::Kind kind, proto::RunEvent event) const {
   event.set_kind(kind);
   launcher_.on_event(event);
+}
+
+void run_control::tell_of_start(std::int64_t steps, std::size_t trainers, bool is_inherited) {
+  proto::RunEvent event;
+  event.set_step(steps);
+  event.set_trainers(static_cast<int>(trainers));
+  event.set_slices(slices_);
+  event.set_saves(plan().checkpoints());
+  event.set_total_steps(total_steps());
+  event.set_is_inherited(is_inherited);
+  std::set<std::string> hosts;
+  for (const bool trains : {false, true}) {
+    for (const std::uint64_t node :
+         members_.select([trains](const auto& one) { return one.trains() == trains; })) {
+      *event.add_seats() = seat_of(node);
+      hosts.insert(place_of(members_.find(node)->enrolment.member()));
+    }
+  }
+  tell(proto::RunEvent::STARTED, std::move(event));
+
+  static const node_local<bool> has_warned;
+  if (hosts.size() > 1 && !plan().checkpoints() && job_view::of(self_).log().folders().empty() &&
+      !environment_of(self_).process().simulated && !std::exchange(has_warned.on(self_), true)) {
+    self_.node().log(log_level::warning,
+                     fmt::format("the run has no folder for checkpoints, so it ends if host {} is lost",
+                                 job_view::of(self_).self().host()));
+  }
+}
+
+void run_control::open_folder() {
+  proto::RunNote note;
+  note.set_awaits_trainers(awaits_trainers() || plan().min_trainers() > 0);
+  proto::JobRecord::Folder log;
+  log.set_path(members_.first()->setup().folder());
+  log.set_run(run_);
+  log.set_note(note.SerializeAsString());
+  checkpoints_.emplace(self_, *members_.first(), std::move(log));
+  has_log_ = true;
+}
+
+/// Before any loop hears of the end, since its program may then move the folder or give it to another run.
+void run_control::close_log(const std::function<void()>& go_on) {
+  if (!has_log_) {
+    go_on();
+    return;
+  }
+  troupe::close_log(self_, run_).then_result(self_, [this, go_on](const result<void>&) {
+    has_log_ = false;
+    go_on();
+  });
 }
 
 proto::RunEvent::Seat run_control::seat_of(std::uint64_t node) {
@@ -69,6 +127,27 @@ error run_control::why_dismissed() const {
   return {errc::cancelled, stage_ == stage::finished ? "the run has ended" : "this node has left the run"};
 }
 
+void run_control::admit(const proto::Enrol& request, const deferred<>& call) {
+  const std::uint64_t node = request.member().node();
+  calls_.emplace(node,
+                 open_calls{.enrolment = call, .is_told_to_wait = request.standing().is_told_to_wait()});
+  members_.entries().at(node).is_ready = expected_.erase(node) > 0;
+  not_late_.insert(request.not_late().begin(), request.not_late().end());
+  control_.add(request.member(), request.shard());
+  watch(request.member());
+  await_end_async(self_, shard_on(node).actor)
+      .then(
+          self_, [] {},
+          [this, node](const error& cause) {
+            const auto give_up = [this, node, cause] {
+              if (calls_.contains(node) && phase_ != phase::over) {
+                on_failure(node, cause);
+              }
+            };
+            cause.code() == errc::lost_peer ? control_.after_grace(give_up) : give_up();
+          });
+}
+
 void run_control::enrol(const proto::Enrol& request, const deferred<>& call) {
   const std::uint64_t node = request.member().node();
   if (stage_ == stage::finished) {
@@ -82,22 +161,7 @@ void run_control::enrol(const proto::Enrol& request, const deferred<>& call) {
     call.fail(added.failure());
     return;
   }
-  calls_.emplace(node, open_calls{call});
-  members_.entries().at(node).is_ready = expected_.erase(node) > 0;
-  not_late_.insert(request.not_late().begin(), request.not_late().end());
-  control_.add(request.member(), request.shard());
-  watch(request.member());
-  await_end_async(self_, shard_on(node).actor)
-      .then(
-          self_, [] {},
-          [this, node](const error& cause) {
-            const auto give_up = [this, node, cause] {
-              if (calls_.contains(node)) {
-                on_failure(node, cause);
-              }
-            };
-            cause.code() == errc::lost_peer ? control_.after_grace(give_up) : give_up();
-          });
+  admit(request, call);
   if (phase_ != phase::gathering) {
     if (stage_ == stage::training) {
       proto::RunEvent event;
@@ -137,7 +201,8 @@ void run_control::vet(std::uint64_t node) {
            may_save ? checkpoints_->check_seen_by(shard_on(node)) : ready_future())
       .then_result(self_, [this, node, may_save](const result<void>& outcome) {
         run_members::entry* vetted = members_.find(node);
-        if (vetted == nullptr || (!outcome && outcome.failure().code() == errc::lost_peer)) {
+        if (vetted == nullptr || phase_ == phase::over ||
+            (!outcome && outcome.failure().code() == errc::lost_peer)) {
           return;
         }
         if (!outcome) {
@@ -157,10 +222,10 @@ void run_control::start_if_gathered() {
   cancel_timer_();
   if (!members_.has_had_trainer()) {
     // A job that starts with none waits for those who join it.
-    if (!launcher_.awaits_trainers && !(last_loss_ && expects_replacement())) {
+    if (!awaits_trainers() && !(last_loss_ && expects_replacement())) {
       end(last_loss_ ? last_loss_->during("no trainer is left")
                      : error{errc::invalid_argument, "every member only hosts a shard, and none trains"});
-    } else if (!launcher_.awaits_trainers) {
+    } else if (!awaits_trainers()) {
       cancel_timer_ = self_.after(replacement_poll, [this] { start_if_gathered(); });
     }
     return;
@@ -175,7 +240,7 @@ void run_control::start_if_gathered() {
   }
   slices_ = plan().slices();
   if (plan().checkpoints()) {
-    checkpoints_.emplace(self_, *members_.first());
+    open_folder();
   }
   std::ranges::for_each(members_.select(std::bind_front(&run_members::is_extra, &members_)),
                         std::bind_front(&run_control::vet, this));
@@ -272,7 +337,7 @@ void run_control::on_failure(std::uint64_t node, const error& cause) {
 
 void run_control::end_part(const proto::EndTraining& notice) {
   run_members::entry* member = members_.find(notice.node());
-  if (member == nullptr) {
+  if (member == nullptr || phase_ == phase::over) {
     return;
   }
   if (!notice.has_cause() || stage_ == stage::finished) {
@@ -336,11 +401,17 @@ void run_control::end(const result<void>& outcome) {
   cancel_timer_();
   stop_watching_();
   control_.abandon();
-  checkpoints_.reset();
   state_.reset();
-  proto::RunEvent event;
   if (!outcome) {
     stop_ = stop{outcome.failure(), stop::saving::never};
+  }
+  checkpoints_.reset();
+  close_log([this, outcome] { dismiss_all(outcome); });
+}
+
+void run_control::dismiss_all(const result<void>& outcome) {
+  proto::RunEvent event;
+  if (!outcome) {
     *event.mutable_failure() = to_proto(outcome.failure());
   }
   if (stage_ == stage::finished) {

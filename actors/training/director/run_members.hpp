@@ -71,6 +71,11 @@ public:
   /// Takes the first trainer's plan for the run's. Throws if that of a rank that the job started with
   /// differs, and gives the later ones whose does. Needs a trainer to have come.
   [[nodiscard]] std::map<std::uint64_t, error> settle();
+  /// In place of that, and before any member is added: an earlier director has settled on this trainer.
+  void inherit(const proto::Enrol& first) {
+    early_trainers_.emplace(first.member().rank(), first);
+    settled_ = true;
+  }
   /// The first trainer's enrolment, once settled.
   [[nodiscard]] const proto::Enrol* first() const {
     return settled_ ? &early_trainers_.begin()->second : nullptr;

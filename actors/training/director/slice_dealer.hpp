@@ -42,6 +42,20 @@ public:
     return added;
   }
 
+  /// By slice.
+  [[nodiscard]] const std::vector<std::uint64_t>& owners() const noexcept { return owners_; }
+  void adopt(std::vector<std::uint64_t> owners) { owners_ = std::move(owners); }
+
+  [[nodiscard]] std::vector<int> slices_of(std::uint64_t node) const {
+    std::vector<int> own;
+    for (int slice = 0; slice < std::ssize(owners_); ++slice) {
+      if (owners_[slice] == node) {
+        own.push_back(slice);
+      }
+    }
+    return own;
+  }
+
   [[nodiscard]] bool has_dealt(std::span<const std::uint64_t> trainers, std::span<const int> shares) const {
     return trainers.empty() || owners_ == in_runs(trainers, shares);
   }

@@ -118,7 +118,7 @@ struct training::client : std::enable_shared_from_this<client> {
 
   struct contacts {
     trainer_actor trainer;
-    director_actor director;
+    std::shared_ptr<enrolment> part;
     std::shared_ptr<loop_presence> presence;
   };
 
@@ -126,7 +126,7 @@ struct training::client : std::enable_shared_from_this<client> {
          const message<proto::StepTaken>& from)
       : home{std::move(owner)},
         trainer{std::move(started.trainer)},
-        director{std::move(started.director)},
+        part{std::move(started.part)},
         presence{std::move(started.presence)},
         state{std::move(given), from},
         is_traced{environment_of(*home).recorder != nullptr},
@@ -152,7 +152,7 @@ struct training::client : std::enable_shared_from_this<client> {
 
   std::shared_ptr<node> home;
   trainer_actor trainer;
-  director_actor director;
+  std::shared_ptr<enrolment> part;
   std::shared_ptr<loop_presence> presence;
   training_state state;
   bool is_traced;
@@ -203,7 +203,7 @@ struct training::client : std::enable_shared_from_this<client> {
              state.progress().steps);
       if (std::optional<proto::Pace> pace = meter->take_pace()) {
         pace->set_node(home->id());
-        send(*home, director, message<proto::Pace>{std::move(*pace)});
+        std::ignore = part->mention(message<proto::Pace>{std::move(*pace)});
       }
     }
   }
@@ -331,28 +331,28 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
       return allocate(++made <= max_shared_buffers);
     };
 
-    const auto director = std::make_shared<director_actor>();
-    setup.announce = [kept, director](std::int64_t step, std::int64_t slice) {
+    const auto own_part = std::make_shared<enrolment>(home);
+    setup.announce = [kept, own_part](std::int64_t step, std::int64_t slice) {
       message<proto::AtSlice> notice;
       notice.body.set_node(kept->id());
       notice.body.set_step(step);
       notice.body.set_slice(slice);
       // From this thread, so that it is out before the slice starts.
-      return call_async(*kept, *director, std::move(notice), no_time_limit);
+      return own_part->mention(std::move(notice));
     };
 
     const auto presence = std::make_shared<loop_presence>(home);
     const trainer_actor trainer = spawn_trainer(
         home, {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
                checkpoints, settled(options.start_from, checkpoints, home.disk()), setup.weights,
-               checksum_of_first(parameters, carrier), director, client::run_list::of(home)->seen_from_next(),
+               checksum_of_first(parameters, carrier), own_part, client::run_list::of(home)->seen_from_next(),
                presence});
     setup.send_early = [kept, trainer](message<proto::TakeStep> push) {
       send(*kept, trainer, std::move(push));
     };
     presence->arrive("the start", home.now());
     return call_async(home, trainer, message<proto::StartTraining>{}, no_time_limit)
-        .then_result([kept, trainer, director, presence,
+        .then_result([kept, trainer, own_part, presence,
                       setup = std::move(setup)](const result<message<proto::StepTaken>>& started) mutable {
           presence->leave(kept->now());
           if (!started) {
@@ -368,7 +368,7 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
                                   counted(setup.plan.slices(), "slice"), trainers - setup.plan.slices()),
                       "trainer");
           }
-          return training{std::make_shared<client>(kept, client::contacts{trainer, *director, presence},
+          return training{std::make_shared<client>(kept, client::contacts{trainer, own_part, presence},
                                                    std::move(setup), started.value())};
         });
   });

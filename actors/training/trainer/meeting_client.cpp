@@ -2,17 +2,31 @@
 
 namespace troupe {
 
-void meeting_client::attend(const director_actor& director, proto::Meet request,
+void meeting_client::attend(enrolment& part, proto::Meet request,
                             std::optional<message<proto::LoopState>> outline, const step_call& call,
                             on_end done) {
   const bool has_state = !state_.arrays.empty() && state_.body.steps() == request.steps();
   meeting_ = meeting{has_state ? std::nullopt : std::move(outline), call, std::move(done)};
   request.set_node(self_.node().id());
-  call_async(self_, director, message<proto::Meet>{std::move(request)}, no_time_limit)
-      .then_result(self_, [this](result<message<proto::LoopState>> outcome) {
-        meeting_.value().outcome = std::move(outcome);
-        end_if_due();
-      });
+  part.meet(request).then_result(self_,
+                                 [this, number = meeting_number(request.steps(), request.lacks_state())](
+                                     result<message<proto::LoopState>> outcome) {
+                                   passed_ = outcome && !meeting_.value().has_gone_back ? number : passed_;
+                                   meeting_.value().outcome = std::move(outcome);
+                                   end_if_due();
+                                 });
+}
+
+void meeting_client::restart_after(std::int64_t number) {
+  passed_ = number;
+  if (meeting_) {
+    meeting_->has_gone_back = true;
+  }
+}
+
+void meeting_client::describe(proto::Standing& standing) const {
+  standing.set_passed(passed_);
+  standing.set_has_gone_back(meeting_ && meeting_->has_gone_back);
 }
 
 void meeting_client::end_if_due() {

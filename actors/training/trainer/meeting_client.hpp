@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/actors/training/director/director.hpp>
+#include <troupe/actors/training/trainer/enrolment.hpp>
 
 #include <functional>
 #include <optional>
@@ -24,8 +24,12 @@ public:
   void keep(message<proto::LoopState> state) { state_ = std::move(state); }
 
   /// With `outline`, the loop can be asked for the first array of that state.
-  void attend(const director_actor& director, proto::Meet request,
-              std::optional<message<proto::LoopState>> outline, const step_call& call, on_end done);
+  void attend(enrolment& part, proto::Meet request, std::optional<message<proto::LoopState>> outline,
+              const step_call& call, on_end done);
+
+  /// The trainer starts from a step, as if it had been through the meeting of that `meeting_number`.
+  void restart_after(std::int64_t number);
+  void describe(proto::Standing& standing) const;
 
   void ask_for_state(const deferred<proto::LoopState>& call);
   void take_state(const array& bytes, const step_call& call);
@@ -38,6 +42,7 @@ private:
     std::optional<step_call> call;                    // Absent while the loop makes its state.
     on_end done;
     std::optional<result<message<proto::LoopState>>> outcome;
+    bool has_gone_back = false;
   };
 
   void end_if_due();
@@ -45,6 +50,7 @@ private:
   actor_context& self_;
   message<proto::LoopState> state_;
   std::optional<meeting> meeting_;
+  std::int64_t passed_ = -1;
   std::vector<deferred<proto::LoopState>> asking_;
 };
 

@@ -1,3 +1,4 @@
+#include <troupe/actors/training/director/run_parts.hpp>
 #include <troupe/actors/training/trainer/result_keeper.hpp>
 
 #include <vector>
@@ -39,7 +40,7 @@ future<message<proto::Assignment>> ask_in_turn(actor_context& self, proto::Keepe
 
 }  // namespace
 
-void keep_result(node& home, const director_actor& director, message<proto::Assignment> last) {
+void keep_result(node& home, enrolment& part, message<proto::Assignment> last) {
   std::vector<keeper_actor>& own = keepers.on(home);
   if (std::ssize(own) == max_kept_results) {
     std::ranges::for_each(own, [&](const keeper_actor& one) { std::ignore = stop_async(home, one); });
@@ -47,12 +48,13 @@ void keep_result(node& home, const director_actor& director, message<proto::Assi
   }
   message<proto::Keepers> notice;
   *notice.body.add_keepers() = address_of(home, own.emplace_back(spawn<keeper_state>(home, std::move(last))));
-  send(home, director, std::move(notice));
+  (*own_run_parts(home).mutable_keepers())[part.run()] = notice.body.keepers(0);
+  std::ignore = part.mention(std::move(notice));
 }
 
-future<message<proto::Assignment>> fetch_result(actor_context& self, const director_actor& director) {
-  return call_async(self, director, message<proto::AskKeepers>{})
-      .then(self, [&self](const message<proto::Keepers>& all) { return ask_in_turn(self, all.body); });
+future<message<proto::Assignment>> fetch_result(actor_context& self, enrolment& part) {
+  return part.ask_for_keepers().then(
+      self, [&self](const message<proto::Keepers>& all) { return ask_in_turn(self, all.body); });
 }
 
 }  // namespace troupe

@@ -1,5 +1,4 @@
 #include <troupe/actors/training/loop/plan.hpp>
-#include <troupe/actors/training/trainer/enrolment.hpp>
 #include <troupe/actors/training/trainer/meeting_client.hpp>
 #include <troupe/actors/training/trainer/result_keeper.hpp>
 #include <troupe/actors/training/trainer/step_sender.hpp>
@@ -90,12 +89,12 @@ private:
     std::function<void(const error&)> fail;
   };
 
-  [[nodiscard]] const director_actor& director() const { return *setup_.director; }
+  [[nodiscard]] enrolment& part() const { return *setup_.part; }
 
   void tell_end(proto::EndTraining end) {
     if (is_enrolled_) {
       end.set_node(self_.node().id());
-      send(self_, director(), message<proto::EndTraining>{std::move(end)});
+      part().tell(message<proto::EndTraining>{std::move(end)});
     }
   }
 
@@ -140,7 +139,7 @@ private:
             }};
   }
 
-  [[nodiscard]] proto::Enrol enrolment() const {
+  [[nodiscard]] proto::Enrol describe() const {
     proto::Enrol request;
     *request.mutable_trainer() = address_of(self_, own_handle<interface>(self_));
     *request.mutable_plan() = setup_.plan;
@@ -154,34 +153,54 @@ private:
     own.set_keep(setup_.checkpoints.keep);
     own.mutable_start_from()->set_source(setup_.start_from.source.string());
     own.mutable_start_from()->set_optimizer_state(setup_.start_from.optimizer_state);
+    proto::Standing& standing = *request.mutable_standing() = standing_;
+    standing.set_steps(steps_);
+    standing.set_meeting(meeting_);
+    meetings_.describe(standing);
     return request;
   }
 
   void start(const step_call& call) {
-    const auto join = [this, call](const director_actor& found) {
-      *setup_.director = found;
-      is_enrolled_ = true;
-      enrol(self_, found, enrolment()).then_result(self_, [this](const result<void>& outcome) {
-        is_enrolled_ = false;
-        dismissal_ = outcome ? error{errc::cancelled, "the run has ended"} : outcome.failure();
-        has_missed_run_ = outcome && !sender_.shards().is_described();
-        // Answers may be on their way: a loop that ends early has had them, and this one is to end there too.
-        if (!sender_.is_waiting()) {
-          sender_.halt();
-        }
-        go_on();
-        quit_if_done();
+    const auto describe_in_turn = [this, post = self_.mailbox()](std::function<void(proto::Enrol)> enrol) {
+      post([this, enrol = std::move(enrol)] {
+        is_paused_ = true;  // Until this director has given it an assignment.
+        enrol(describe());
       });
-      first_call_ = call;
-      when_admitted(call, [this, call] { restart(call); });
     };
-    find_next_director(self_).then(self_, join, [call](const error& cause) { call.fail(cause); });
+    is_enrolled_ = true;
+    future_from([&] {
+      return part().start(describe_in_turn, setup_.plan.checkpoints());
+    }).then_result(self_, [this](const result<void>& outcome) {
+      is_enrolled_ = false;
+      dismissal_ = outcome ? error{errc::cancelled, "the run has ended"} : outcome.failure();
+      has_missed_run_ = outcome && !sender_.shards().is_described();
+      // Answers may be on their way: a loop that ends early has had them, and this one is to end there too.
+      if (!sender_.is_waiting()) {
+        sender_.halt();
+      }
+      go_on();
+      quit_if_done();
+    });
+    first_call_ = call;
+    when_admitted(call, [this, call] { restart(call); });
+  }
+
+  /// For a later director.
+  void remember(const proto::Assignment& given) {
+    if (given.deals_anew()) {
+      standing_.clear_slices();
+    }
+    std::ranges::for_each(given.shares(),
+                          [this](const auto& one) { standing_.add_slices(static_cast<int>(one.slice())); });
+    *standing_.mutable_last() = given;
+    standing_.mutable_last()->clear_shares();
   }
 
   void take(message<proto::Assignment> part) {
     proto::Assignment& body = part.body;
     const std::optional<step_call> first_call = std::exchange(first_call_, std::nullopt);
     if (body.trainer() < 0) {
+      standing_.set_is_told_to_wait(true);
       *news_.body.add_assignments() = body;
       waiting_.reset();
       answer(proto::StepTaken::AGAIN, first_call.value());
@@ -195,6 +214,9 @@ private:
     awaits_step_ = body.awaits_step() && body.trainer() == 0;
     if (body.restarts()) {
       restart_meets_ = body.meets_first() || body.step() == total_steps_;
+      // A state at step 0 is given out at the meeting for those that lack one.
+      meetings_.restart_after(meeting_number(body.step(), body.step() == 0 && !part.arrays.empty()) -
+                              (*restart_meets_ ? 2 : 0));
       steps_ = body.step();
       positions_ = restore_positions(part.arrays);
       meetings_.keep(state_after(steps_, body.shared(), part.arrays));
@@ -203,6 +225,7 @@ private:
     }
     body.set_is_far(sender_.shards().is_far());
     body.mutable_service()->clear_catalog();
+    remember(body);
     *news_.body.add_assignments() = std::move(body);
     go_on();
   }
@@ -246,15 +269,15 @@ private:
     last.body.set_restarts(true);
     last.body.set_step(total_steps_);
     last.body.set_shared(state.body.shared());
-    keep_result(self_, director(), std::move(last));
+    keep_result(self_, part(), std::move(last));
   }
 
   void take_result(const step_call& call) {
-    fetch_result(self_, director())
+    fetch_result(self_, part())
         .then(self_,
               [this, call](const message<proto::Assignment>& last) {
                 array_copier{self_}.copy(last.arrays.back(), setup_.weights.writable());
-                keep_result(self_, director(), last);
+                keep_result(self_, part(), last);
                 news_ = {{}, {last.arrays.begin(), last.arrays.end() - 1}};
                 *news_.body.add_assignments() = last.body;
                 answer(proto::StepTaken::RESTARTED, call);
@@ -283,8 +306,8 @@ private:
         when_ready(waiting, [=, this] { has_gone_back() ? restart(waiting) : done(waiting); });
       }
     };
-    meetings_.attend(director(), request, setup_.plan.state_on_demand() ? std::move(outline) : std::nullopt,
-                     call, conclude);
+    meetings_.attend(part(), request, setup_.plan.state_on_demand() ? std::move(outline) : std::nullopt, call,
+                     conclude);
   }
 
   [[nodiscard]] std::uint64_t service_id() const {
@@ -338,7 +361,7 @@ private:
     }
     message<proto::Ready> notice;
     notice.body.set_node(self_.node().id());
-    send(self_, director(), std::move(notice));
+    part().tell(std::move(notice));
     when_admitted(call, [this, call] { restart(call); });
   }
 
@@ -395,7 +418,7 @@ private:
   void on_applied(const message<proto::TakeStep>& step, const proto::Exchanged& applied,
                   const step_call& call) {
     if (std::exchange(awaits_step_, false)) {
-      send(self_, director(), message<proto::FirstStepApplied>{});
+      std::ignore = part().mention(message<proto::FirstStepApplied>{});
     }
     move_positions(positions_, applied.positions());
     const bool ends_step = step.body.ends_step();
@@ -492,6 +515,7 @@ private:
   std::int64_t calm_from_ = 0;
   bool awaits_step_ = false;
 
+  proto::Standing standing_;
   bool is_enrolled_ = false;
   bool keeps_result_ = false;
   bool has_missed_run_ = false;

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <troupe/actors/checkpoints/options.hpp>
-#include <troupe/actors/training/director/director.hpp>
+#include <troupe/actors/training/trainer/enrolment.hpp>
 #include <troupe/actors/training/trainer/loop_presence.hpp>
 #include <troupe/messages/schemas/recovery.pb.h>
 
@@ -49,9 +49,8 @@ struct trainer_setup {
   warm_start start_from;
   /// Holds the initial values. The trainer and the shards write it while a call is unanswered.
   array weights;
-  std::uint64_t first_weights;  ///< Their checksum.
-  /// The trainer fills it in before it answers StartTraining.
-  std::shared_ptr<director_actor> director;
+  std::uint64_t first_weights;      ///< Their checksum.
+  std::shared_ptr<enrolment> part;  ///< The trainer starts it.
   other_runs others;
   std::shared_ptr<const loop_presence> presence;
 };

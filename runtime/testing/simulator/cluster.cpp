@@ -33,10 +33,13 @@ struct cluster::state {
                                        .size = options.nodes,
                                        .failure_timeout = options.failure_timeout})} {
     sim->network.shares_memory = options.shared_memory;
+    sim->name_cache = options.name_cache;
+    head_process->disk().cache_names(options.name_cache);
   }
 
   ~state() {
     sim->shut_down();
+    joined.clear();
     head.reset();
     sim->world.wind_down();
   }
@@ -49,6 +52,21 @@ struct cluster::state {
       refuse("there is no rank {} in a cluster of {}", rank, ranks.size());
     }
     return *ranks[rank];
+  }
+
+  virtual_process& process_or_launcher(int rank) { return rank == launcher ? *head_process : process(rank); }
+
+  /// Stands for a launcher that tells the processes which it starts where the head is by now.
+  [[nodiscard]] job_settings current_job() const {
+    job_settings job = job_view::of(*head).settings();
+    std::int64_t term = 0;
+    for (const std::shared_ptr<node>& member : joined) {
+      if (const job_view& view = job_view::of(*member); view.log().term() > term) {
+        term = view.log().term();
+        job.address = view.settings().address;
+      }
+    }
+    return job;
   }
 
   [[nodiscard]] time_point after(duration length) const {
@@ -65,7 +83,7 @@ struct cluster::state {
 
   void crash(virtual_process& victim, const std::string& how) {
     if (!victim.halted()) {
-      sim->files.tear(victim.disk());
+      victim.tear_files();
       end(victim, how);
     }
   }
@@ -79,10 +97,14 @@ struct cluster::state {
   }
 
   void run_program(const std::shared_ptr<virtual_process>& home) {
-    job_settings job = job_view::of(*head).settings();
+    job_settings job = current_job();
     job.rank = home->rank();
     job.head = false;
-    join_override() = [&](const node_options& options) { return start_node(home, job, options); };
+    join_override() = [&](const node_options& options) {
+      node started = start_node(home, job, options);
+      joined.push_back(started.share());
+      return started;
+    };
 
     // An exception makes the node leave before it arrives here, and leaving would push its cause out of the
     // report.
@@ -102,7 +124,9 @@ struct cluster::state {
     if (!ended.halted()) {
       note(fmt::format("rank {} {}", ended.rank(), how));
       ended.halt();
-      report_exit(*head, ended.rank(), ended.process().pid, "it " + how);
+      if (!head_process->halted()) {
+        report_exit(*head, ended.rank(), ended.process().pid, "it " + how);
+      }
     }
   }
 
@@ -117,6 +141,7 @@ struct cluster::state {
   std::shared_ptr<virtual_process> head_process;
   std::optional<node> head;
   std::vector<std::shared_ptr<virtual_process>> ranks;
+  std::vector<std::shared_ptr<node>> joined;
   std::function<void()> program;
   std::vector<program_failure> failures;
   int actions_pending = 0;
@@ -170,7 +195,7 @@ void cluster::at(duration when, std::function<void()> action) {
 }
 
 void cluster::crash(int rank) {
-  virtual_process& victim = state_->process(rank);
+  virtual_process& victim = state_->process_or_launcher(rank);
   if (victim.halted()) {
     return;
   }
@@ -198,10 +223,10 @@ void cluster::terminate(int rank) {
 }
 
 void cluster::freeze(int rank, duration length) {
-  process_state& victim = state_->process(rank).state();
+  process_state& victim = state_->process_or_launcher(rank).state();
   state_->note(fmt::format("rank {} freezes", rank));
   ++victim.freezes;
-  state_->outlast_silence(length, [this, length, &frozen = state_->process(rank)] {
+  state_->outlast_silence(length, [this, length, &frozen = state_->process_or_launcher(rank)] {
     if (length == forever) {
       state_->crash(frozen, "was killed");
     }
@@ -215,7 +240,8 @@ void cluster::freeze(int rank, duration length) {
 }
 
 void cluster::break_link(int first, int second) {
-  state_->sim->network.reset(state_->process(first).rank(), state_->process(second).rank());
+  state_->sim->network.reset(state_->process_or_launcher(first).rank(),
+                             state_->process_or_launcher(second).rank());
   state_->note(fmt::format("the link between ranks {} and {} breaks", first, second));
 }
 
@@ -223,7 +249,8 @@ void cluster::partition(const std::vector<int>& ranks, duration length) {
   for (const int inside : ranks) {
     for (int outside = launcher_rank; outside < std::ssize(state_->ranks); ++outside) {
       if (std::ranges::count(ranks, outside) == 0) {
-        state_->sim->network.stall(state_->process(inside).rank(), outside, state_->after(length));
+        state_->sim->network.stall(state_->process_or_launcher(inside).rank(), outside,
+                                   state_->after(length));
       }
     }
   }
@@ -239,7 +266,13 @@ void cluster::delay(int first, int second, duration extra, duration length) {
 }
 
 void cluster::fail_writes(int rank, int count) {
-  (rank == launcher ? *state_->head_process : state_->process(rank)).disk().fail_writes(count);
+  state_->process_or_launcher(rank).disk().fail_writes(count);
+}
+
+void cluster::stall_disk(int rank, duration length) {
+  time_point& end = state_->sim->disk_outages[state_->process_or_launcher(rank).rank()];
+  end = std::max(end, state_->after(length));
+  state_->note(fmt::format("rank {} loses the disk", rank));
 }
 
 disk& cluster::disk() {

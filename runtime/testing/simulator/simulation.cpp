@@ -34,9 +34,9 @@ simulation::simulation(std::optional<std::uint64_t> chosen_seed, duration step_t
       world{seed, step_time},
       events_left_{max_events} {}
 
-std::shared_ptr<virtual_process> simulation::start_process(int rank) {
-  const auto& added = processes_.emplace_back(
-      std::make_shared<virtual_process>(shared_from_this(), rank, first_pid + std::ssize(processes_)));
+std::shared_ptr<virtual_process> simulation::start_process(int rank, std::optional<std::int64_t> pid) {
+  const auto& added = processes_.emplace_back(std::make_shared<virtual_process>(
+      shared_from_this(), rank, pid.value_or(first_pid + std::ssize(processes_))));
   world.add(added->state());
   return added;
 }
@@ -59,7 +59,7 @@ void simulation::run_until(const std::function<bool()>& done) {
 std::string simulation::who_waits() const {
   std::string text;
   for (const auto& process : processes_) {
-    if (process->halted() || process->rank() < 0) {
+    if (process->halted() || process->rank() < 0 || process->state().parent != nullptr) {
       continue;
     }
     std::vector<std::string> waits = process->list_waits ? process->list_waits() : std::vector<std::string>{};
@@ -92,6 +92,7 @@ void simulation::shut_down() {
 
 virtual_process::virtual_process(std::shared_ptr<simulation> home, int rank, std::int64_t pid)
     : home_{std::move(home)}, rank_{rank}, pid_{pid}, disk_{home_->files, [this] { use_disk(); }} {
+  disk_.cache_names(home_->name_cache);
   observer = [this](const delivery& arrived) {
     if (!halted()) {
       home_->trace.add(now(), rank_, arrived);
@@ -104,6 +105,21 @@ void virtual_process::halt() {
     home_->network.close_all(state_);
     home_->world.remove(state_);
   }
+  std::ranges::for_each(siblings_, &virtual_process::halt);
+}
+
+void virtual_process::tear_files() {
+  home_->files.tear(disk_);
+  std::ranges::for_each(siblings_, &virtual_process::tear_files);
+}
+
+std::shared_ptr<environment> virtual_process::make_sibling() {
+  if (halted()) {
+    throw process_halted{};
+  }
+  const auto& added = siblings_.emplace_back(home_->start_process(rank_, pid_));
+  added->state_.parent = &state_;
+  return added;
 }
 
 void virtual_process::random_bytes(std::span<std::byte> target) {
@@ -198,6 +214,9 @@ void virtual_process::wait_until(const std::function<bool()>& done) {
 void virtual_process::use_disk() {
   if (home_->world.on_thread() && environment::held() == nullptr) {
     wait_at_most(home_->world.random_up_to(longest_disk_access), [] { return false; });
+    while (!halted() && now() < home_->disk_outages[rank_]) {
+      wait_at_most(home_->disk_outages[rank_] - now(), [] { return false; });
+    }
   }
   if (halted()) {
     fail(errc::system, "the process has crashed");

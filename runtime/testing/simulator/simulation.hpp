@@ -7,6 +7,7 @@
 #include <troupe/runtime/testing/simulator/virtual_disk.hpp>
 #include <troupe/runtime/testing/simulator/virtual_network.hpp>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,7 +22,8 @@ public:
   /// Without a seed it takes TROUPE_SEED, or else 1.
   simulation(std::optional<std::uint64_t> chosen_seed, duration step_time, std::int64_t max_events);
 
-  [[nodiscard]] std::shared_ptr<virtual_process> start_process(int rank);
+  [[nodiscard]] std::shared_ptr<virtual_process> start_process(
+      int rank, std::optional<std::int64_t> pid = std::nullopt);
 
   /// For the controller. Throws `failure` at a deadlock, or after the most steps allowed.
   void run_until(const std::function<bool()>& done);
@@ -41,6 +43,8 @@ public:
   file_store files{world};
   virtual_disk disk{files};  ///< The test's own, which takes no time and has no faults.
   testing::trace trace;
+  std::map<int, time_point> disk_outages;  ///< By rank: when each ends.
+  duration name_cache{};                   ///< For processes that start from now on.
 
 private:
   [[nodiscard]] std::string who_waits() const;
@@ -60,6 +64,9 @@ public:
   /// Closes its streams, and has its threads unwind. A process that has ended is halted too.
   void halt();
 
+  /// Cuts short the files that it has not synced, and ends its locks.
+  void tear_files();
+
   /// Like SIGTERM. It calls `end` once nothing defers that.
   void request_termination(std::function<void()> end);
 
@@ -71,6 +78,7 @@ public:
     return {pid_, virtual_network::host_name(rank_), {}, true};
   }
   [[nodiscard]] virtual_disk& disk() override { return disk_; }
+  [[nodiscard]] std::shared_ptr<environment> make_sibling() override;
   [[nodiscard]] bool halted() const override { return state_.halted; }
   void start() override {}
   void stop() override;
@@ -95,6 +103,7 @@ private:
   std::int64_t pid_;
   process_state state_{*this};
   virtual_disk disk_;
+  std::vector<std::shared_ptr<virtual_process>> siblings_;
   int offloaded_ = 0;
   std::list<std::function<void()>> deferrals_;
   std::function<void()> terminate_;

@@ -37,9 +37,29 @@ file_store::file& virtual_disk::open(const fs::path& file) {
   return found->second;
 }
 
-bool virtual_disk::exists(const fs::path& file) {
+const std::vector<fs::path>& virtual_disk::seen_at(const fs::path& place) {
   before_access_();
-  const std::vector<fs::path> found = store_.files_at(file);
+  auto& [stale_at, found] = cache_[place];
+  if (store_.world_.now() >= stale_at) {
+    found = store_.files_at(place);
+    stale_at = store_.world_.now() + cache_age_;
+  }
+  return found;
+}
+
+void virtual_disk::before_change() {
+  before_access_();
+  cache_.clear();
+}
+
+void virtual_disk::demand(const fs::path& file) {
+  if (store_.files_at(file).empty()) {
+    throw system_failure(file.string(), ENOENT);
+  }
+}
+
+bool virtual_disk::exists(const fs::path& file) {
+  const std::vector<fs::path>& found = seen_at(file);
   return file.filename() == "." ? !found.empty() && found.front() != file.parent_path().lexically_normal()
                                 : !found.empty();
 }
@@ -57,8 +77,15 @@ void virtual_disk::read(const fs::path& file, std::int64_t offset, std::span<std
 }
 
 void virtual_disk::write(const fs::path& file, std::span<const std::byte> contents) {
-  before_access_();
+  before_change();
   store(store_.files_[file.lexically_normal()] = {}, file, contents);
+}
+
+bool virtual_disk::create(const fs::path& file, std::span<const std::byte> contents) {
+  before_change();
+  return store_.files_
+      .try_emplace(file.lexically_normal(), std::vector(contents.begin(), contents.end()), nullptr)
+      .second;
 }
 
 void virtual_disk::append(const fs::path& file, std::span<const std::byte> contents) {
@@ -80,17 +107,18 @@ void virtual_disk::store(file_store::file& target, const fs::path& file,
 }
 
 void virtual_disk::sync(const fs::path& file) {
-  if (!exists(file)) {
-    throw system_failure(file.string(), ENOENT);
-  }
+  before_access_();
+  demand(file);
   if (const auto found = store_.files_.find(file.lexically_normal()); found != store_.files_.end()) {
     found->second.unsynced_by = nullptr;
   }
 }
 
 void virtual_disk::rename(const fs::path& from, const fs::path& to) {
-  if (!exists(from)) {
-    throw system_failure(from.string(), ENOENT);
+  before_change();
+  demand(from);
+  if (to.has_parent_path()) {
+    demand(to.parent_path());
   }
   if (!store_.files_.contains(to.lexically_normal()) && !store_.files_at(to).empty()) {
     throw system_failure(to.string(), ENOTEMPTY);
@@ -103,17 +131,17 @@ void virtual_disk::rename(const fs::path& from, const fs::path& to) {
 }
 
 void virtual_disk::remove(const fs::path& file) {
-  before_access_();
+  before_change();
   for (const fs::path& inner : store_.files_at(file)) {
     store_.files_.erase(inner);
-    before_access_();  // A crash may leave a part of a folder.
+    store_.locks_.erase(inner);
+    before_change();  // A crash may leave a part of a folder.
   }
 }
 
 std::vector<std::string> virtual_disk::list(const fs::path& folder) {
-  before_access_();
   std::set<std::string> names;
-  for (const fs::path& file : store_.files_at(folder)) {
+  for (const fs::path& file : seen_at(folder)) {
     names.insert(*file.lexically_relative(folder.lexically_normal()).begin());
   }
   return {names.begin(), names.end()};

@@ -50,18 +50,26 @@ public:
   /// The next `count` writes store only a part, and throw.
   void fail_writes(int count) { failing_writes_ += count; }
 
+  /// `list` and `exists` may then give an answer that is this old, until this process changes any name.
+  void cache_names(duration age) { cache_age_ = age; }
+
   [[nodiscard]] bool exists(const std::filesystem::path& file) override;
   [[nodiscard]] std::int64_t size(const std::filesystem::path& file) override;
   void read(const std::filesystem::path& file, std::int64_t offset, std::span<std::byte> target) override;
   void write(const std::filesystem::path& file, std::span<const std::byte> contents) override;
   void append(const std::filesystem::path& file, std::span<const std::byte> contents) override;
   void sync(const std::filesystem::path& file) override;
+  [[nodiscard]] bool create(const std::filesystem::path& file, std::span<const std::byte> contents) override;
   void rename(const std::filesystem::path& from, const std::filesystem::path& to) override;
   void remove(const std::filesystem::path& file) override;
   [[nodiscard]] std::vector<std::string> list(const std::filesystem::path& folder) override;
   [[nodiscard]] std::shared_ptr<void> lock(const std::filesystem::path& file) override;
 
 private:
+  /// The files at that place, as far as this process knows.
+  [[nodiscard]] const std::vector<std::filesystem::path>& seen_at(const std::filesystem::path& place);
+  void before_change();
+  void demand(const std::filesystem::path& file);
   file_store::file& open(const std::filesystem::path& file);
   void store(file_store::file& target, const std::filesystem::path& file,
              std::span<const std::byte> contents);
@@ -69,6 +77,8 @@ private:
   file_store& store_;
   std::function<void()> before_access_;
   int failing_writes_ = 0;
+  duration cache_age_{};
+  std::map<std::filesystem::path, std::pair<time_point, std::vector<std::filesystem::path>>> cache_;
 };
 
 }  // namespace troupe::testing

@@ -8,7 +8,8 @@ namespace troupe::testing {
 namespace {
 
 bool is_running(const process_state* process) {
-  return process->freezes == 0 && !process->halted;
+  return process->freezes == 0 && !process->halted &&
+         (process->parent == nullptr || process->parent->freezes == 0);
 }
 
 }  // namespace

@@ -23,6 +23,7 @@ struct process_state {
   int freezes = 0;      ///< While above 0, nothing of it runs.
   bool halted = false;  ///< Nothing of it runs again, but for the unwinding of its threads.
   int threads = 0;
+  const process_state* parent = nullptr;  ///< For a second node of a process, which freezes with the first.
 };
 
 /// The clock, the randomness and the scheduler of a simulation.
