@@ -1,7 +1,7 @@
 """Breaks the rules of recovery one at a time, and expects the chaos tests to notice: mutants.py BUILD [WORD].
 
-Each broken file is compiled apart and linked ahead of the library, so sources and build stay as they are. With
-a WORD, only the rules whose names have it are broken.
+Each broken file is compiled apart and linked ahead of the library, so sources and build stay as they are.
+With a WORD, only the rules whose names have it are broken.
 """
 
 import json
