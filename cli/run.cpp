@@ -179,6 +179,7 @@ private:
       show(STDERR_FILENO, fmt::format("troupe: rank {} (pid {}) {}", ended.rank, ended.pid, ended.how()));
     }
     if (fail_fast_ && !std::exchange(stopping_, true)) {
+      job_.forbid_successors();
       job_.terminate();
       kill_at_ = steady_clock::now() + grace;
     }
@@ -186,6 +187,7 @@ private:
 
   void handle(const own_signal& signal) {
     if (signal.number == SIGINT && ending_signal_ == SIGINT) {  // The second Ctrl-C.
+      job_.forbid_successors();
       job_.children().die_of(SIGINT);
     }
     if (signal.number == SIGUSR1 || signal.number == SIGUSR2) {

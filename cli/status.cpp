@@ -7,6 +7,8 @@
 #include <troupe/messages/text/spelling.hpp>
 #include <troupe/runtime/links/address.hpp>
 #include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/membership/job_log.hpp>
+#include <troupe/runtime/membership/job_record.hpp>
 #include <troupe/runtime/membership/services.hpp>
 #include <troupe/runtime/node/loss_tracker.hpp>
 #include <troupe/runtime/node/node_core.hpp>
@@ -27,6 +29,7 @@ namespace {
 using status_json = nlohmann::ordered_json;
 
 constexpr duration status_interval = std::chrono::seconds{1};
+constexpr duration successor_poll = std::chrono::milliseconds{100};
 constexpr duration status_connect_limit = std::chrono::seconds{3};
 constexpr duration status_answer_limit = std::chrono::seconds{10};
 
@@ -159,17 +162,30 @@ node start_visitor(const status_flags& flags) {
   return start_node(make_os_environment(), std::move(own));
 }
 
+/// The head that follows `lost` in the folder's log. Nothing if the job ends first.
+std::optional<std::uint64_t> await_successor(node& home, const std::string& folder, std::uint64_t lost) {
+  for (const time_point start = home.now();; home.sleep(successor_poll)) {
+    const proto::JobRecord newest = read_newest(home.disk(), folder).record;
+    const duration patience{heirs_in_order(newest).empty() ? 0 : newest.failure_timeout_nanoseconds()};
+    if (!newest.is_open() || (home.now() - start - status_connect_limit) / 2 > patience) {
+      return std::nullopt;
+    }
+    if (newest.head().node() != lost) {
+      if (const result<std::uint64_t> next = reach(home, head_address_in(newest)).get_result()) {
+        return next.value();
+      }
+    }
+  }
+}
+
 }  // namespace
 
 int show_status(const status_flags& flags) {
   bool said_goodbye = false;
   node home = checking_input([&] { return start_visitor(flags); });
   node_access(home)->losses().listen_for_guests([&](bool in_order) { said_goodbye = in_order; });
-  const auto find_head = [&] {
-    const std::string address = checking_input([&] { return address_of_job(flags.address); });
-    return blaming_flags([&] { return reach(home, address).get(); });
-  };
-  std::uint64_t head = find_head();
+  const std::string address = checking_input([&] { return address_of_job(flags.address); });
+  std::uint64_t head = blaming_flags([&] { return reach(home, address).get(); });
   const bool redraws = flags.watch && !flags.json && isatty(STDOUT_FILENO) == 1;
   for (bool is_first = true; is_first || flags.watch; is_first = false) {
     home.sleep(is_first ? duration{} : status_interval);
@@ -178,8 +194,8 @@ int show_status(const status_flags& flags) {
             .within(status_answer_limit)
             .get_result();
     if (!job && !is_first && !said_goodbye && std::filesystem::is_directory(flags.address)) {
-      if (const result<std::uint64_t> next = detail::attempt(find_head); next && next.value() != head) {
-        head = next.value();
+      if (const std::optional<std::uint64_t> next = await_successor(home, flags.address, head)) {
+        head = *next;
         continue;
       }
     }

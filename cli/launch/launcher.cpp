@@ -4,6 +4,7 @@
 #include <troupe/cli/launch/launcher_node.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/membership/folder_claim.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/node/launcher_calls.hpp>
 #include <troupe/runtime/node/loss_tracker.hpp>
@@ -163,8 +164,15 @@ void launcher::stop_replacing() {
 }
 
 void launcher::suspend_runs() {
-  if (leads() && !is_successor()) {
+  owes_suspension_ = !leads() || (is_successor() && has_other_hosts());
+  if (!owes_suspension_) {
     troupe::suspend_runs(*head_);
+  }
+}
+
+void launcher::forbid_successors() {
+  if (leads() && !is_successor()) {
+    std::ignore = close_log(*head_).within(exit_limit).get_result();
   }
 }
 
@@ -338,6 +346,9 @@ child_event launcher::next_event(std::optional<duration> limit) {
   take(event);
   if (outage_ && outage_->redial.has_ended()) {
     end_redial();
+  }
+  if (owes_suspension_) {
+    suspend_runs();
   }
   if (!children_.has_events()) {  // One of them may say that a stopped process has gone on.
     check_deadlines();

@@ -83,8 +83,10 @@ public:
   /// From now on it replaces nobody.
   void stop_replacing();
   /// On the job's first head, every training run then writes a checkpoint and ends. A successor is only one
-  /// of the hosts, and leaves the job to the others.
+  /// of the hosts, and leaves the job to the others. If they go first, `next_event` suspends the runs.
   void suspend_runs();
+  /// On the job's first head: the job ends with this launcher, and no other takes the role.
+  void forbid_successors();
   /// The same, and sends its processes SIGTERM.
   void terminate();
   /// Like `child_processes::die_of`, but it says goodbye to other hosts first.
@@ -145,6 +147,7 @@ private:
   std::vector<child> vacancies_;
   int runs_under_way_ = 0;
   bool has_run_finished_ = false;
+  bool owes_suspension_ = false;
   pid_t newest_replacement_ = 0;
   proto::Reserved ranks_;
   int started_ = 0;

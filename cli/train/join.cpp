@@ -1,6 +1,7 @@
 // `troupe train --join`: it adds this host's processes to a job that another launcher has planned,
 // and waits for the head to tell the outcome.
 
+#include <troupe/cli/data/weights_file.hpp>
 #include <troupe/cli/output.hpp>
 #include <troupe/cli/train/job_plan.hpp>
 #include <troupe/cli/train/progress_display.hpp>
@@ -55,6 +56,12 @@ future<message<proto::TrainReport>> await_outcome(launcher& job,
 void join_training(train_host& host, dataset& data) {
   host.plan = fetch_job(host.job.home());
   host.flags = checking_input([&] { return adopt_flags(host.flags, host.plan); });
+  if (!host.flags.save.empty() && !host.plan.checkpoint().empty()) {
+    if (const result<void> saves = detail::attempt([&] { check_can_save(host.flags.save); }); !saves) {
+      host.job.home().log(log_level::warning,
+                          saves.failure().during("--save would fail if this host became the head").what());
+    }
+  }
   if (host.flags.trainers > 0) {
     data = checking_input([&] { return load_same_data(host.flags, host.plan); });
   }
@@ -71,9 +78,10 @@ bool accompany(train_host& host) {
   auto is_over = std::make_shared<std::atomic<bool>>();
   future<message<proto::TrainReport>> outcome = await_outcome(job, is_over);
   int ending_signal = 0;
+  const bool only_serves = flags.trainers + flags.shards == 0;  // It has had the role, and may have it again.
   const auto is_done = [&] {
-    return *is_over ||
-           (job.children().finished() && !job.awaits_head() && (!host.any_finished || ending_signal != 0));
+    const bool awaits_outcome = (host.any_finished || only_serves) && ending_signal == 0;
+    return *is_over || (job.children().finished() && !job.awaits_head() && !awaits_outcome);
   };
   std::optional<error> cut_off;
   for (child_event event; true; event = host.next_event()) {

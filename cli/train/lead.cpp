@@ -40,13 +40,13 @@ job_outline outline_of(const launcher& job, const train_flags& flags, const prot
   return outline;
 }
 
-std::optional<duration> wait_limit(launcher& job, const job_progress& progress,
+std::optional<duration> wait_limit(launcher& job, const job_progress& progress, const stop_requests& stop,
                                    std::optional<time_point> give_up_at) {
   if (give_up_at) {
     return *give_up_at - std::chrono::steady_clock::now();
   }
-  return !progress.started() && job.children().finished() ? std::optional{launcher::others_poll}
-                                                          : std::nullopt;
+  const bool minds_others = !progress.started() || (job.is_successor() && stop.signal() != 0);
+  return minds_others && job.children().finished() ? std::optional{launcher::others_poll} : std::nullopt;
 }
 
 /// Shows what happens until a worker has the result, and returns that, or nothing if the role has gone.
@@ -61,7 +61,7 @@ std::optional<report> follow(train_host& host, job_progress& progress, stop_requ
     // Taken first and shown last, so that none is shown before the director's word that led to it.
     const std::vector<report> news = host.reports.take();
     const child_event event =
-        host.next_event(news.empty() ? wait_limit(job, progress, give_up_at) : duration{});
+        host.next_event(news.empty() ? wait_limit(job, progress, stop, give_up_at) : duration{});
     if (!job.leads()) {
       return std::nullopt;
     }

@@ -23,6 +23,7 @@ class timeline;
 
 struct process_info {
   std::int64_t pid = 0;
+  std::uint64_t id = 0;  ///< Tells apart the processes of containers that have one host name and one pid.
   std::string host;
   processor_set processors;
   bool simulated = false;

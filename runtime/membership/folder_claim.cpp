@@ -50,32 +50,45 @@ struct vacancy {
   std::int64_t last_record;
 };
 
+/// Closes the log of a job that has not answered. Nothing if another writer has been quicker.
+std::optional<vacancy> evict(disk& files, log_entry newest, std::shared_ptr<void> lock) {
+  newest.record.set_is_open(false);
+  newest.record.set_lineage(0);
+  const result<bool> closed = detail::attempt([&] { return write_after(files, newest, newest.record); });
+  if (!closed && lock) {  // The disk is full or has no hard links, so no heir can write a record either.
+    remove_log(files, newest.folder);
+    return vacancy{lock, 0};
+  }
+  if (!closed.value() || (!lock && !(lock = lock_anew(files, newest.folder)))) {
+    return std::nullopt;
+  }
+  remove_knock(files, newest.folder);
+  return vacancy{lock, newest.number + 1};
+}
+
 vacancy await_vacancy(node& home, const path& folder) {
   disk& files = home.disk();
   std::optional<time_point> knocked_at;
+  bool can_knock = true;
   bool has_answered = false;
   for (const time_point start = home.now();; home.sleep(lock_poll)) {
     std::shared_ptr<void> lock = try_to_lock(files, folder);
-    log_entry newest = read_newest(files, folder);
+    const log_entry newest = read_newest(files, folder);
     if (!newest.record.is_open() && lock) {
       return {lock, newest.number};
     }
     const std::optional<duration> limit =
-        newest.record.is_open() ? time_to_answer(newest.record, !lock, job_view::of(home).self().host())
-                                : std::nullopt;
-    if (limit > duration{} && (!knocked_at || !has_knock(files, folder))) {
+        newest.record.is_open() && (lock || can_knock)
+            ? time_to_answer(newest.record, !lock, job_view::of(home).self().host())
+            : std::nullopt;
+    if (limit > duration{} && can_knock && (!knocked_at || !has_knock(files, folder))) {
       has_answered = knocked_at.has_value();
-      knock(files, folder);
+      can_knock = static_cast<bool>(detail::attempt([&] { knock(files, folder); }));
       knocked_at = home.now();
     }
     if (limit && home.now() - knocked_at.value_or(home.now()) >= *limit) {
-      newest.record.set_is_open(false);
-      newest.record.set_lineage(0);
-      // With a full disk and no heir, the lock will do.
-      const result<bool> closed = detail::attempt([&] { return write_after(files, newest, newest.record); });
-      if ((closed ? closed.value() : lock != nullptr) && (lock || (lock = lock_anew(files, folder)))) {
-        remove_knock(files, folder);
-        return {lock, newest.number + (closed ? 1 : 0)};
+      if (const std::optional<vacancy> made = evict(files, newest, lock)) {
+        return *made;
       }
     }
     if ((!limit || has_answered) && home.now() - start > lock_patience) {

@@ -23,8 +23,8 @@ namespace troupe {
 /// had for that run is this one's at once.
 [[nodiscard]] std::shared_ptr<void> claim_folder(node& head, const proto::JobRecord::Folder& folder);
 
-/// Ready when the run's folder, if it has one, says that the job has let go of it.
-[[nodiscard]] future<void> close_log(node& head, const std::string& run);
+/// Ready when the run's folder, if it has one, says that the job has let go of it. With no run, all do.
+[[nodiscard]] future<void> close_log(node& head, const std::string& run = {});
 
 enum class proof : std::uint8_t {
   reading,  ///< For a change that does no harm if the disk's cache has hidden a successor.

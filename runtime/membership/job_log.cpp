@@ -111,6 +111,10 @@ tenure repeat_record(disk& files, const path& folder, const proto::JobRecord& ow
   });
 }
 
+bool lacks_log(disk& files, const path& folder) {
+  return list_numbers(files, folder).empty() && files.exists(folder);
+}
+
 void remove_log(disk& files, const path& folder) {
   files.remove(log_in(folder));
 }

@@ -49,6 +49,9 @@ enum class tenure : std::uint8_t {
 [[nodiscard]] tenure repeat_record(disk& files, const std::filesystem::path& folder,
                                    const proto::JobRecord& own);
 
+/// Whether the folder is there without a record, as when a save has made it again after it was moved.
+[[nodiscard]] bool lacks_log(disk& files, const std::filesystem::path& folder);
+
 /// It needs no room on the disk.
 void remove_log(disk& files, const std::filesystem::path& folder);
 
@@ -62,7 +65,8 @@ void remove_knock(disk& files, const std::filesystem::path& folder);
 
 /// Whether the member is in the head's own process.
 [[nodiscard]] inline bool holds_head_of(const proto::JobRecord& record, const proto::Member& member) {
-  return member.pid() == record.head().pid() && member.host() == record.head().host();
+  const proto::Member& head = record.head();
+  return member.pid() == head.pid() && member.process() == head.process() && member.host() == head.host();
 }
 
 }  // namespace troupe

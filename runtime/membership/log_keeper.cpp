@@ -50,8 +50,12 @@ void log_keeper::open(const proto::OpenLog& request, const deferred<>& call) {
 }
 
 void log_keeper::close(const std::string& run, const deferred<>& call) {
-  closed_runs_.insert(run);
-  closings_.push_back(run);
+  std::vector<std::string> runs{run};
+  if (run.empty()) {
+    std::ranges::transform(folders_, std::back_inserter(runs), &folder::run);
+  }
+  closed_runs_.insert(runs.begin(), runs.end());
+  closings_.insert(closings_.end(), runs.begin(), runs.end());
   write_soon({});
   after_record([call] { call.reply(); });
 }
@@ -200,8 +204,13 @@ void log_keeper::watch_for_knocks() {
   self_.heartbeat(knock_interval, [this] {
     const auto look = [&files = self_.node().disk(), all = folders_] {
       std::ranges::for_each(all, [&](const folder& one) { remove_knock(files, one.path()); });
+      return std::ranges::any_of(all, [&](const folder& one) { return lacks_log(files, one.path()); });
     };
-    self_.node().offload(look, offload_start::at_once).then_result(self_, [this](const result<void>&) {
+    self_.node().offload(look, offload_start::at_once).then_result(self_, [this](const result<bool>& lacks) {
+      if (lacks && lacks.value()) {
+        written_.clear();
+        note_change();
+      }
       is_watching_ = false;
       watch_for_knocks();
     });

@@ -15,7 +15,7 @@ namespace troupe {
 /// it*, by holding back what follows from one. While no log is open it holds back nothing.
 class log_keeper {
 public:
-  /// How often a head looks for a knock.
+  /// How often a head looks for a knock, and for a folder that has lost its log.
   static constexpr duration knock_interval = std::chrono::milliseconds{500};
 
   struct events {

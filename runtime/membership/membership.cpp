@@ -37,70 +37,71 @@ public:
   }
 
   interface::behavior_type make_behavior() {
-    return {[this](const message<proto::Join>& request) {
-              const responder<proto::Roster> respond =
-                  log_.after_record(with_log(respond_later<proto::Roster>(self_)));
-              request.body.has_recollection()
-                  ? take_back(request.body, respond)
-                  : reunion_.then([this, request, respond] { join(request.body, respond); });
-              return later<proto::Roster>;
-            },
-            [this](const message<proto::Reserve>& request) {
-              reserve(request.body, log_.after_record(respond_later<proto::Reserved>(self_)));
-              return later<proto::Reserved>;
-            },
-            [this](const message<proto::Departure>& report) {
-              depart(report.body);
-              note_missing();
-            },
-            [this](const message<proto::Gather>& request) {
-              roster_.gather(request.body, log_.after_record(respond_later<proto::Gathered>(self_)));
-              return later<proto::Gathered>;
-            },
-            [this](const message<proto::Publish>& entry) -> answer<> {
-              const result<void> published = names_.publish(entry.body);
-              if (published && entry.body.outlives_owner()) {
-                watch_named_actor(entry.body);
-              }
-              return published ? answer<>{} : reject(published.failure());
-            },
-            [this](const message<proto::Lookup>& request) -> answer<proto::Publish> {
-              if (const result<void> giver =
-                      request.body.has_rank() ? roster_.check_present(request.body.rank()) : result<void>{};
-                  !giver) {
-                return reject(giver.failure());
-              }
-              names_.look_up(request.body, respond_later<proto::Publish>(self_));
-              return later<proto::Publish>;
-            },
-            [this](const message<proto::Recovered>& notice) {
-              log_.note_change();
-              roster_.recovered(notice.body.rank());
-            },
-            [this](const message<proto::ListDepartures>&) {
-              message<proto::Departures> all;
-              all.body.mutable_departures()->Add(roster_.departures().begin(), roster_.departures().end());
-              return all;
-            },
-            [this](const message<proto::OpenLog>& request) {
-              log_.open(request.body, deferred<>{self_});
-              return later<>;
-            },
-            [this](const message<proto::CloseLog>& request) {
-              log_.close(request.body.run(), deferred<>{self_});
-              return later<>;
-            },
-            [this](const message<proto::AwaitRecords>&) {
-              log_.after_record([call = deferred<>{self_}] { call.reply(); });
-              return later<>;
-            },
-            [this](const message<proto::JobHasMoved>& notice) {
-              if (const job_settings& job = core().job().settings();
-                  job.in_kubernetes && job.id == notice.body.job()) {
-                roster_.redirect(notice.body.address());
-                note_missing();
-              }
-            }};
+    return {
+        [this](const message<proto::Join>& request) {
+          const responder<proto::Roster> respond =
+              log_.after_record(with_log(respond_later<proto::Roster>(self_)));
+          request.body.has_recollection()
+              ? take_back(request.body, respond)
+              : reunion_.then([this, request, respond] { join(request.body, respond); });
+          return later<proto::Roster>;
+        },
+        [this](const message<proto::Reserve>& request) {
+          reserve(request.body, log_.after_record(respond_later<proto::Reserved>(self_)));
+          return later<proto::Reserved>;
+        },
+        [this](const message<proto::Departure>& report) {
+          depart(report.body);
+          note_missing();
+        },
+        [this](const message<proto::Gather>& request) {
+          roster_.gather(request.body, log_.after_record(respond_later<proto::Gathered>(self_)));
+          return later<proto::Gathered>;
+        },
+        [this](const message<proto::Publish>& entry) -> answer<> {
+          const result<void> published = names_.publish(entry.body);
+          if (published && entry.body.outlives_owner()) {
+            watch_named_actor(entry.body);
+          }
+          return published ? answer<>{} : reject(published.failure());
+        },
+        [this](const message<proto::Lookup>& request) -> answer<proto::Publish> {
+          if (const result<void> giver =
+                  request.body.has_rank() ? roster_.check_present(request.body.rank()) : result<void>{};
+              !giver) {
+            return reject(giver.failure());
+          }
+          names_.look_up(request.body, respond_later<proto::Publish>(self_));
+          return later<proto::Publish>;
+        },
+        [this](const message<proto::Recovered>& notice) {
+          log_.note_change();
+          roster_.recovered(notice.body.rank());
+        },
+        [this](const message<proto::ListDepartures>&) {
+          message<proto::Departures> all;
+          all.body.mutable_departures()->Add(roster_.departures().begin(), roster_.departures().end());
+          return all;
+        },
+        [this](const message<proto::OpenLog>& request) {
+          log_.open(request.body, deferred<>{self_});
+          return later<>;
+        },
+        [this](const message<proto::CloseLog>& request) {
+          log_.close(request.body.run(), deferred<>{self_});
+          return later<>;
+        },
+        [this](const message<proto::AwaitRecords>&) {
+          log_.after_record([call = deferred<>{self_}] { call.reply(); });
+          return later<>;
+        },
+        [this](const message<proto::JobHasMoved>& notice) {
+          if (const job_settings& job = core().job().settings();
+              job.in_kubernetes && job.id == notice.body.job() && roster_.redirect(notice.body.address())) {
+            core().stop_metrics();
+            note_missing();
+          }
+        }};
   }
 
 private:

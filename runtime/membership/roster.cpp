@@ -61,7 +61,7 @@ void roster::join(const proto::Join& request, responder<proto::Roster> respond) 
   }
 }
 
-void roster::redirect(const std::string& address) {
+bool roster::redirect(const std::string& address) {
   if (!formed_ || redirection_) {
     formed_ = true;
     members_.clear();
@@ -69,6 +69,7 @@ void roster::redirect(const std::string& address) {
     std::ranges::for_each(std::exchange(joining_, {}),
                           [this](const auto& waiting) { waiting(*redirection_); });
   }
+  return redirection_.has_value();
 }
 
 void roster::form_if_complete() {

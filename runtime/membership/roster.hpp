@@ -42,8 +42,8 @@ public:
   /// one that is gone.
   void join(const proto::Join& request, responder<proto::Roster> respond);
 
-  /// Unless the job has formed here, all who join are sent to that address from now on.
-  void redirect(const std::string& address);
+  /// Unless the job has formed here, all who join are sent to that address from now on. Returns whether so.
+  [[nodiscard]] bool redirect(const std::string& address);
 
   /// Removes a member, and returns who it was. Returns nothing if it is gone already, or if its reporter is:
   /// of two members that report each other, only one is dropped.

@@ -69,6 +69,13 @@ std::optional<node> node_core::take_held_head() {
   return taken;
 }
 
+void node_core::hold_head(node head) {
+  if (held_head_) {
+    redirecting_head_.emplace(std::move(*held_head_));
+  }
+  held_head_.emplace(std::move(head));
+}
+
 void node_core::stay_until(future<void> done) {
   ++reasons_to_stay_;
   done.on_ready([this](const result<void>&) { --reasons_to_stay_; });
@@ -132,6 +139,7 @@ void node_core::make_parts() {
   self.set_node(loop_->random_number() | 1U);
   self.set_rank(job_.settings().rank);
   self.set_pid(process.pid);
+  self.set_process(process.id);
   self.set_host(process.host);
   self.set_processors(process.processors.id);
   self.set_label(job_.settings().label);
@@ -188,6 +196,10 @@ void node_core::start_metrics() {
   }
 }
 
+void node_core::stop_metrics() {
+  metrics_.reset();
+}
+
 void node_core::step_down(const error& cause) {
   loop_->loop().post([this, cause] {
     if (has_left() || job_.cut_off()) {
@@ -195,7 +207,7 @@ void node_core::step_down(const error& cause) {
     }
     log(log_level::warning, cause.what(), "membership");
     losses_->cut_off(cause);  // First, so that no member takes the end of an actor here for an answer.
-    metrics_.reset();
+    stop_metrics();
     router_->actors().stop(actor_table::selection::services_too);
   });
 }
@@ -211,6 +223,7 @@ void node_core::leave() noexcept {
   });
   release();
   held_head_.reset();
+  redirecting_head_.reset();
 }
 
 void node_core::say_goodbye() {

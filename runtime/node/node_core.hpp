@@ -85,9 +85,12 @@ public:
   /// rank, the end of that one waits for the other ranks.
   [[nodiscard]] std::optional<node>& held_head() noexcept { return held_head_; }
   [[nodiscard]] std::optional<node> take_held_head();
+  /// One that this process holds already only tells new pods where the job is, and goes on with that.
+  void hold_head(node head);
 
   /// On a head: serves the metrics, if there is an address for them.
   void start_metrics();
+  void stop_metrics();
 
   /// On a head that another has followed: ends its links and its actors.
   void step_down(const error& cause);
@@ -129,6 +132,7 @@ private:
   std::unique_ptr<timeline> timeline_;
   std::unique_ptr<http_endpoint> metrics_;
   std::optional<node> held_head_;
+  std::optional<node> redirecting_head_;
   std::map<const void*, std::shared_ptr<void>> local_values_;
   int reasons_to_stay_ = 0;
 };

@@ -190,8 +190,7 @@ void succession::take_role(const log_entry& newest, const error& cause) {
       fmt::format("{}; this process takes the role of head, at {}", cause.what(), head_address_in(record)),
       "membership");
   take_office(head);
-  const std::optional<node> earlier = node_access(home)->take_held_head();  // One that only redirects.
-  node_access(home)->held_head().emplace(std::move(head));
+  node_access(home)->hold_head(std::move(head));
 }
 
 proto::Join succession::returning_request() const {

@@ -23,6 +23,7 @@
 #include <array>
 #include <atomic>
 #include <climits>
+#include <random>
 
 namespace troupe {
 namespace {
@@ -43,7 +44,8 @@ public:
   [[nodiscard]] process_info process() const override {
     std::array<char, HOST_NAME_MAX + 1> host{};
     gethostname(host.data(), host.size());
-    return {.pid = getpid(), .host = printable(host.data()), .processors = own_processors()};
+    static const std::uint64_t id = std::random_device{}();
+    return {.pid = getpid(), .id = id, .host = printable(host.data()), .processors = own_processors()};
   }
 
   [[nodiscard]] troupe::disk& disk() override { return disk_; }

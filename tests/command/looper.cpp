@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -33,7 +34,11 @@ void loop(const std::string& mode, const std::string& folder) {
       node,
       {{"w", first}},
       {.samples = 600, .batch = 4, .slices = 4, .optimizer = {.type = "momentum"}, .checkpoints = {folder}}};
+  bool has_said_so = mode != "patient";
   while (troupe::training_step* step = run.next()) {
+    if (!std::exchange(has_said_so, true)) {
+      std::cout << "is in the loop\n" << std::flush;
+    }
     if (!step->is_replay() && step->index() == 20) {
       std::cout << "under way " << getpid() << '\n' << std::flush;
     }

@@ -17,7 +17,7 @@ def events_of(kind, events):
 
 
 def contents_of(folder):
-    return {file: file.read_bytes() for file in folder.glob("*/*")}
+    return {file: file.read_bytes() for file in folder.glob("*/*") if file.parent.name != "job-log"}
 
 
 def kill_after_a_checkpoint(*flags):

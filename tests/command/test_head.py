@@ -8,7 +8,7 @@ import signal
 import time
 
 import pytest
-from commands import TROUPE, finish, line_with, program, read_safetensors, refusal, run, status, variables
+from commands import TROUPE, finish, line_with, must_end, program, read_safetensors, refusal, run, status, variables
 from commands import weights_hash as hash_of
 from jobs import Job
 from namespaces import hosts
@@ -146,19 +146,94 @@ def test_a_host_joins_by_the_folder_and_a_successor_that_is_told_to_end_leaves_t
         ends_well(third)
 
 
+def test_a_successor_that_is_the_last_host_ends_the_job_when_told_to(train_on, saved):
+    with hosts(2) as among:
+        first, second = train_on(among, "--min-trainers", 2)
+        first.process.kill()
+        second.until("waiting")
+        second.process.terminate()
+        assert second.process.wait(60) == -signal.SIGTERM
+    assert "its newest checkpoint is of step" in second.process.stderr.read()
+    assert "no training run is writing" in refusal("status", saved)
+
+
+def test_a_frozen_launcher_with_no_process_comes_back_and_is_watched_meanwhile(train_on, start, saved):
+    with hosts(2) as among:
+        first, second = train_on(among, "-n", 0, "--failure-timeout", 8)  # Longer than status waits.
+        watch = start(*among[1].enter, TROUPE, "status", saved, "--watch")
+        line_with(watch.stdout, "RANK")
+        first.process.send_signal(signal.SIGSTOP)
+        second.until("resumed")
+        first.process.send_signal(signal.SIGCONT)
+        ends_well(second)
+        ends_well(first)
+        assert "RANK" in finish(watch)
+
+
+def test_a_folder_that_is_made_again_gets_a_new_log(train_on, saved, tmp_path):
+    with hosts(2) as among:
+        first, second = train_on(among)
+        saved.rename(tmp_path / "moved")
+        while run(*among[0].enter, TROUPE, "status", saved).returncode != 0:
+            assert first.process.poll() is None
+        first.process.kill()
+        ends_well(second)
+
+
+def test_a_killed_job_resumes_on_a_full_disk(train_on, start, saved):
+    saved.mkdir()
+    with hosts(1) as (host,):
+        host.do(f"mount -t tmpfs -o size=16m tmpfs {saved}")
+        (job,) = train_on([host])
+        step = job.until("checkpoint")["step"]
+        with must_end(job.pids):
+            job.process.kill()
+        host.do(f"cat /dev/zero > {saved}/filler || true")
+        again = Job(start(*host.enter, TROUPE, "train", "--json", *LONG, "--checkpoint", saved))
+        assert again.until("start")["step"] >= step
+        host.do(f"rm {saved}/filler")
+        ends_well(again)
+
+
+def test_a_host_that_could_not_write_the_result_says_so_when_it_joins(train_on, tmp_path):
+    (tmp_path / "out").mkdir()
+    with hosts(2) as among:
+        among[1].do(f"mount -t tmpfs -o ro tmpfs {tmp_path / 'out'}")
+        _, second = train_on(among, "--save", tmp_path / "out" / "weights")
+        line_with(second.process.stderr, "--save would fail if this host became the head")
+
+
+def run_on(start, near, far, mode, saved):
+    words, address = ("--", LOOPER, mode, saved), f"{near.address}:7000"
+    first = start(*near.enter, TROUPE, "run", "--hosts", 2, "--listen", address, *words)
+    second = start(*far.enter, TROUPE, "run", "-n", 2, "--join", address, *words)
+    line_with(second.stdout, "under way")
+    return first, second
+
+
 def test_the_launchers_of_troupe_run_go_on_too(start, saved):
-    with hosts(2) as (near, far):
-        words, address = ("--", LOOPER, "plain", saved), f"{near.address}:7000"
-        first = start(*near.enter, TROUPE, "run", "--hosts", 2, "--listen", address, *words)
-        second = start(*far.enter, TROUPE, "run", "-n", 2, "--join", address, *words)
-        line_with(second.stdout, "under way")
+    with hosts(2) as among:
+        first, second = run_on(start, *among, "plain", saved)
         first.kill()
         assert weights_in(finish(second)) == loopers_weights()
 
 
-def rank(start, host, number, saved, mode="plain", **more):
+def test_a_second_ctrl_c_for_the_first_launcher_ends_the_whole_job(start, saved):
+    with hosts(2) as among:
+        first, second = run_on(start, *among, "lag", saved)
+        while status(saved, enter=among[0].enter)["step"] < 30:  # Where rank 1 holds the save up.
+            pass
+        first.send_signal(signal.SIGINT)
+        line_with(first.stderr, "Ctrl-C again")
+        first.send_signal(signal.SIGINT)
+        assert (first.wait(60), second.wait(60)) == (-signal.SIGINT, 1)
+        assert "takes the role" not in second.stderr.read()
+
+
+def rank(start, host, number, saved, mode="plain", inside=(), **more):
     settings = {"TROUPE_SIZE": 3, "TROUPE_ADDRESS": "127.0.0.1:7000", "TROUPE_FAILURE_TIMEOUT": 2, **more}
-    return start(*host.enter, LOOPER, mode, saved, env=variables(JOB_COMPLETION_INDEX=number, **settings))
+    own = variables(JOB_COMPLETION_INDEX=number, **settings)
+    return start(*host.enter, *inside, LOOPER, mode, saved, env=own)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
@@ -175,14 +250,25 @@ def test_under_a_scheduler_the_ranks_go_on_without_rank_0(start, saved, number):
             assert files == {file: file.stat().st_mtime_ns for file in saved.rglob("*")}
 
 
-def test_the_pod_that_replaces_rank_0_finds_the_job(start, saved):
+def test_containers_that_share_a_name_and_a_pid_go_on_without_rank_0(start, saved):
+    container = ("unshare", "--pid", "--fork", "--kill-child")
+    with hosts(1) as (host,):
+        first, *others = (rank(start, host, own, saved, inside=container) for own in range(3))
+        line_with(first.stdout, "under way 1$")
+        first.kill()
+        assert [weights_in(finish(process)) for process in others] == [loopers_weights()] * 2
+
+
+def test_new_pods_find_the_job_wherever_its_head_is(start, saved):
     with hosts(3) as among:
         more = {"KUBERNETES_SERVICE_HOST": "", "TROUPE_ADDRESS": f"{among[0].address}:7000"}
         pods = [rank(start, host, own, saved, "patient", **more) for own, host in enumerate(among)]
         line_with(pods[0].stdout, "under way")
-        pods[0].kill()
-        pods[0].wait()
-        pods[0] = rank(start, among[0], 0, saved, "patient", **more)
+        for lost in (0, 1):  # The second time the role goes to rank 0's new pod.
+            pods[lost].kill()
+            pods[lost].wait()
+            pods[lost] = rank(start, among[lost], lost, saved, "patient", **more)
+            line_with(pods[lost].stdout, "is in the loop")
         outputs = list(map(finish, pods))
     assert [weights_in(output) for output in outputs] == [loopers_weights()] * 3
     assert all("on 3" in output for output in outputs)

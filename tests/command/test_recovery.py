@@ -172,15 +172,22 @@ def test_when_all_get_sigterm_the_job_saves_and_ends(launch, tmp_path, whom):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_without_membership_everyone_stops_and_the_same_command_resumes(launch, tmp_path, number):
+def test_with_no_folder_everyone_stops_without_the_head(launch, number):
+    job = launch(*JOB, "--failure-timeout", 1, "--min-trainers", 2)
+    other = launch("--join", job.until("waiting")["address"])
+    with must_end(job.under_way().pids):
+        job.process.send_signal(number)
+    assert "the launcher" in other.failure()
+
+
+def test_when_every_launcher_is_killed_the_same_command_resumes(launch, tmp_path):
     flags = (*JOB, "--checkpoint", tmp_path, "--failure-timeout", 1)
     job = launch(*flags, "--min-trainers", 2)
     other = launch("--join", job.until("waiting")["address"])
     job.under_way().until("checkpoint")
     with must_end(job.pids):
-        job.process.send_signal(number)
-    assert "the launcher" in other.failure()
-    job.process.kill()
+        job.process.kill()
+        other.process.kill()
     start, *_, done = train(*flags, "-n", 2)
     assert start["step"] > 0
     assert done["weights_sha256"] == undisturbed()
