@@ -12,6 +12,7 @@ from endurance import endurance
 from growth import growth
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
 from parameters import optimizers, service, step, tables, tensors
+from python_actors import actors
 from pytorch import backend, ddp, transformer
 from recovery import heads, kills, limping, recovery, replicas, torchft
 
@@ -120,6 +121,7 @@ def main() -> None:
             tls,
             watching,
             calls,
+            actors,
             simulation,
             soak,
             endurance,

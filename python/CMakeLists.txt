@@ -4,11 +4,11 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SK
 find_package(nanobind CONFIG REQUIRED)
 file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR} ${TROUPE_INCLUDE_DIR}/troupe/python SYMBOLIC)
 
-nanobind_add_module(troupe_python NB_SUPPRESS_WARNINGS NOMINSIZE STABLE_ABI
-  native/arrays.cpp native/devices.cpp native/group.cpp native/heap.cpp native/interpreter.cpp native/loader_worker.cpp native/module.cpp native/node.cpp
-  native/options.cpp native/parameters.cpp native/stored_model.cpp native/training.cpp)
+file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
+nanobind_add_module(troupe_python NB_SUPPRESS_WARNINGS NOMINSIZE STABLE_ABI ${sources})
+troupe_protos(troupe_python ${TROUPE_INCLUDE_DIR} troupe/python/native/calls.proto)
 troupe_compile_flags(troupe_python)
-target_link_libraries(troupe_python PRIVATE troupe::layers)
+target_link_libraries(troupe_python PRIVATE troupe::layers troupe::testing)
 target_compile_definitions(troupe_python PRIVATE TROUPE_VERSION="${PROJECT_VERSION}")
 # Nothing of Troupe's is exported, so nothing clashes with what other modules bring.
 target_link_options(troupe_python PRIVATE LINKER:--exclude-libs,ALL)
@@ -26,8 +26,9 @@ else()
   foreach(entry IN LISTS entries)
     file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/troupe/${entry} ${package}/${entry} SYMBOLIC)
   endforeach()
-  # What pip makes of the entry point in pyproject.toml.
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/troupe_pytest ${package}_pytest SYMBOLIC)
+  # What pip makes of the entry points in pyproject.toml.
   file(WRITE ${package}-${PROJECT_VERSION}.dist-info/METADATA "Name: troupe\nVersion: ${PROJECT_VERSION}\n")
   file(WRITE ${package}-${PROJECT_VERSION}.dist-info/entry_points.txt
-    "[torch.distributed.backends]\ntroupe = troupe.torch._backend:register\n")
+    "[torch.distributed.backends]\ntroupe = troupe.torch._backend:register\n[pytest11]\ntroupe = troupe_pytest\n")
 endif()

@@ -31,6 +31,9 @@ using any_actor = caf::strong_actor_ptr;
 struct actor_parts {
   std::shared_ptr<void> state;
   caf::behavior behavior;
+  /// Runs before the actor ends: on its own thread and without the loop lock, unless its node has lost that
+  /// thread.
+  std::function<void()> last_words = [] {};
 };
 
 struct actor_recipe {
@@ -39,6 +42,7 @@ struct actor_recipe {
   std::function<actor_parts(actor_context&)> make;
   bool own_thread = false;
   std::optional<actor_place> place;
+  idle_thread between_messages = idle_thread::sleeps;
 };
 
 /// A call that its actor has yet to answer. Dropping the last copy unanswered fails the call.

@@ -22,6 +22,14 @@ struct actor_place {
   std::string group;       ///< A name that no other group in the job has.
 };
 
+/// What an actor's own thread does between messages.
+enum class idle_thread : std::uint8_t {
+  sleeps,
+  /// It turns the node's loop until another thread comes for that, so its next message needs no wake-up. In
+  /// return, other messages may wait for 2 ms when a long handler starts.
+  serves,
+};
+
 /// An actor as its own code sees it. Use it only inside that actor: in its constructor, its handlers, and the
 /// functions given to `then` and `after`.
 class actor_context {

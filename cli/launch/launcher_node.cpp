@@ -15,7 +15,6 @@ namespace troupe::cli {
 namespace {
 
 job_settings settings_from(const launch_flags& flags, environment& home, int processes) {
-  const auto random_text = [&] { return fmt::format("{:016x}", home.random_number()); };
   const bool is_local = flags.listen.empty() && flags.join.empty();
   job_settings job = read_settings(process_variables(), flags.settings);
   job.head = flags.join.empty();
@@ -34,17 +33,13 @@ job_settings settings_from(const launch_flags& flags, environment& home, int pro
   // A head that is alone may be given to the processes of another launcher, which name their job themselves.
   job.id = value_of(process_variables(), "TROUPE_JOB");
   if (job.id.empty() && job.head && (job.hosts > 1 || processes > 0)) {
-    job.id = random_text();
+    job.id = fmt::format("{:016x}", home.random_number());
   }
   if (const int ports = job.ports.last - job.ports.first + 1; job.ports.first != 0 && ports < processes) {
     refuse("--ports has {}, and this host {} processes, which need one each", counted(ports, "port"),
            processes);
   }
-  if (!is_local) {
-    ensure_secret(job);
-  } else if (!detail::attempt([&] { ensure_secret(job); })) {  // Only `troupe status` would miss it.
-    job.secret = random_text() + random_text() + random_text();
-  }
+  is_local ? ensure_local_secret(job, home) : ensure_secret(job);
   return job;
 }
 

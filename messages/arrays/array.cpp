@@ -90,6 +90,15 @@ array array_sharing::thaw(const array& memory) {
   return array::adopt(memory.view_, memory.storage_);
 }
 
+array array_sharing::make_own(array memory) {
+  if (memory.storage_.use_count() != 1 || memory.lent_ || memory.view_.read_only()) {
+    return array::copy_of(memory);
+  }
+  std::atomic_thread_fence(std::memory_order_acquire);  // Another thread may have read it last.
+  memory.storage_->frozen = false;
+  return memory;
+}
+
 bool array_sharing::is_writable(const array& memory) noexcept {
   return !memory.view_.read_only() &&
          !(memory.storage_ && memory.storage_->frozen.load(std::memory_order_relaxed));

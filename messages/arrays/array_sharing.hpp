@@ -22,6 +22,9 @@ struct array_sharing {
   /// The same memory, writable again. Only for a caller who knows that nobody else can see it.
   [[nodiscard]] static array thaw(const array& memory);
 
+  /// A writable array with those values: the same memory if no other array shares it, and else a copy.
+  [[nodiscard]] static array make_own(array memory);
+
   [[nodiscard]] static bool is_writable(const array& memory) noexcept;
 };
 

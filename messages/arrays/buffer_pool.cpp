@@ -19,12 +19,14 @@ array buffer_pool::take(array_spec spec) {
   if (bytes < least_bytes_ || bytes > (std::int64_t{1} << 40)) {
     return array::allocate(std::move(spec));
   }
-  const auto is_free = [](const buffer& other) { return other.memory.use_count() == 1; };
+  const auto is_free = [this](const buffer& other) {
+    return other.memory.use_count() == 1 && !(is_away_ && is_away_(*other.memory));
+  };
   auto found = std::ranges::find_if(buffers_, [&](const buffer& other) {
     return is_free(other) && other.memory->size() >= bytes && other.memory->size() / 2 <= bytes + 64;
   });
   if (found == buffers_.end()) {
-    if (buffers_.size() == max_buffers) {
+    if (buffers_.size() == most_) {
       const auto spare = std::ranges::find_if(buffers_, is_free);
       if (spare == buffers_.end()) {
         return array::allocate(std::move(spec));

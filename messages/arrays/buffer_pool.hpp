@@ -22,6 +22,11 @@ public:
                        std::function<bool(const array&)> is_spent = {})
       : allocate_{std::move(allocate)}, is_spent_{std::move(is_spent)} {}
 
+  /// Keeps `most` buffers. One that `is_away` is still in use, though its last array has gone.
+  buffer_pool(std::function<array(std::int64_t)> allocate, std::size_t most,
+              std::function<bool(const array&)> is_away)
+      : allocate_{std::move(allocate)}, is_away_{std::move(is_away)}, most_{most} {}
+
   /// An array with any contents. While all buffers are in use, it is ordinary memory.
   [[nodiscard]] array take(array_spec spec);
 
@@ -40,6 +45,8 @@ private:
 
   std::function<array(std::int64_t)> allocate_;
   std::function<bool(const array&)> is_spent_;
+  std::function<bool(const array&)> is_away_;
+  std::size_t most_ = max_buffers;
   std::int64_t least_bytes_ = 1;
   std::vector<buffer> buffers_;
 };

@@ -14,6 +14,9 @@ using held_node = held<node>;
 /// The built-in operators, with the layers.
 [[nodiscard]] const operator_registry& all_operators();
 
+/// Lets any node of the job start Python's actors on this one.
+void offer_python_actors(node& home);
+
 void bind_node(nb::module_& module);
 void bind_group(nb::module_& module);
 void bind_parameters(nb::module_& module);
@@ -22,5 +25,11 @@ void bind_stored_model(nb::module_& module);
 void bind_heap(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_loader_worker(nb::module_& module);
+void bind_futures(nb::module_& module);
+void bind_handles(nb::module_& module);
+void bind_calls(nb::module_& module);
+void bind_python_actor(nb::module_& module);
+void bind_local_job(nb::module_& module);
+void bind_cluster(nb::module_& module);
 
 }  // namespace troupe::python

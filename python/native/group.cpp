@@ -165,21 +165,13 @@ nb::object call_group(const held_group& self, std::string_view name, nb::handle 
 bool wait_for_call(const held_call& self, std::optional<double> seconds) {
   return self.use([seconds](started_call& call) {
     const node_lock lock{*call.home};
-    if (call.outcome || seconds == 0) {
-      return call.outcome.has_value();
-    }
-    environment& home = environment_of(*call.home);
-    const time_point limit = seconds ? home.now() + to_duration(*seconds) : time_point::max();
-    // The wait looks at the clock whenever it looks for a signal.
-    std::ignore = interruption::wait_until(home, [&] { return call.outcome || home.now() >= limit; });
-    return call.outcome.has_value();
+    return wait_for(*call.home, to_duration(seconds), [&] { return call.outcome.has_value(); });
   });
 }
 
 held_group form(const held_node& home, std::vector<int> ranks, std::string name,
-                std::optional<double> seconds) {
-  const group_options options{std::move(ranks), std::move(name),
-                              seconds ? std::optional{to_duration(*seconds)} : std::nullopt};
+                std::optional<double> seconds, std::optional<int> position) {
+  const group_options options{std::move(ranks), std::move(name), to_duration(seconds), position};
   return held_group{home.use([&](node& own) { return std::make_shared<group>(own, options); })};
 }
 
@@ -187,7 +179,7 @@ held_group form(const held_node& home, std::vector<int> ranks, std::string name,
 
 void bind_group(nb::module_& module) {
   using nb::arg;
-  module.def("form_group", form, arg(), arg(), arg(), arg().none());
+  module.def("form_group", form, arg(), arg(), arg(), arg().none(), arg().none());
   nb::class_<held_call>(module, "Call")
       .def("wait", wait_for_call, arg().none())
       .def("result", [](const held_call& self) {

@@ -1,4 +1,5 @@
 #include <troupe/python/native/interpreter.hpp>
+#include <troupe/runtime/loop/environment.hpp>
 
 #include <atomic>
 #include <vector>
@@ -17,6 +18,25 @@ kept_objects& kept() {
 }
 
 constinit std::atomic<pid_t> joined_process = 0;
+thread_local bool is_own_thread = false;
+
+/// Keeps Python's state for a thread of Troupe's until that ends, with its thread-local variables.
+class python_thread {
+public:
+  python_thread() : entry_{PyGILState_Ensure()}, state_{PyEval_SaveThread()} { is_own_thread = true; }
+
+  ~python_thread() {
+    PyEval_RestoreThread(state_);
+    PyGILState_Release(entry_);
+  }
+
+  python_thread(const python_thread&) = delete;
+  python_thread& operator=(const python_thread&) = delete;
+
+private:
+  PyGILState_STATE entry_;
+  PyThreadState* state_;
+};
 
 }  // namespace
 
@@ -38,6 +58,39 @@ void drop_kept_objects() {
   for (PyObject* object : unused) {
     Py_DECREF(object);
   }
+}
+
+void in_python(const std::function<void()>& work) {
+  if (!is_own_thread && PyGILState_GetThisThreadState() == nullptr) {
+    thread_local const python_thread state;
+  }
+  const nb::gil_scoped_acquire gil;
+  try {
+    work();
+  } catch (const nb::python_error& raised) {
+    throw error{errc::exception, raised.what()};
+  }
+}
+
+bool may_get_signals() noexcept {
+  return !is_own_thread;
+}
+
+bool wait_for(node& home, std::optional<duration> limit, const std::function<bool()>& done) {
+  environment& loop = environment_of(home);
+  if (loop.halted()) {
+    loop.wait_until(done);  // It throws, which ends a program that would try again for ever.
+  }
+  if (done() || limit == duration{}) {
+    return done();
+  }
+  const auto is_late = std::make_shared<bool>();
+  const auto timer = limit ? std::optional{loop.after(*limit, [is_late] { *is_late = true; })} : std::nullopt;
+  const bool has_ended = interruption::wait_until(loop, [&] { return *is_late || done(); });
+  if (timer) {
+    loop.loop().cancel(*timer);
+  }
+  return has_ended ? done() : throw interruption::failure();
 }
 
 void check_not_forked() {

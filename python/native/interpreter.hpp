@@ -7,10 +7,12 @@
 #include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/loop/future_state.hpp>
 #include <troupe/runtime/loop/interruption.hpp>
+#include <troupe/runtime/node.hpp>
 
 #include <nanobind/nanobind.h>
 #include <unistd.h>
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -22,6 +24,18 @@ namespace nb = nanobind;
 /// Holds the object for a thread that may lack the GIL. The reference goes at the end of the next call.
 [[nodiscard]] std::shared_ptr<const void> keep(nb::object object);
 void drop_kept_objects();
+[[nodiscard]] inline nb::handle kept_object(const std::shared_ptr<const void>& kept) {
+  return static_cast<PyObject*>(const_cast<void*>(kept.get()));
+}
+
+/// For a thread that lacks the GIL and any loop lock. Python's exception comes out as an `error`.
+void in_python(const std::function<void()>& work);
+
+/// False on the threads that Troupe has started.
+[[nodiscard]] bool may_get_signals() noexcept;
+
+/// Under a `node_lock`. Returns `done()`, and throws if the wait is interrupted.
+bool wait_for(node& home, std::optional<duration> limit, const std::function<bool()>& done);
 
 /// Throws in a child that was forked after this process had joined a job.
 void check_not_forked();
@@ -31,13 +45,16 @@ void note_join();
 template <class Work>
 auto without_gil(const Work& work) {
   std::optional<nb::python_error> raised;
-  const interruption on_signal{[&raised] {
-    const nb::gil_scoped_acquire gil;
-    if (!raised && PyErr_CheckSignals() != 0) {
-      raised.emplace();
-    }
-    return raised.has_value();
-  }};
+  std::optional<interruption> on_signal;
+  if (may_get_signals()) {  // Its looks would hide an actor's end, and a simulation's deadlock.
+    on_signal.emplace([&raised] {
+      const nb::gil_scoped_acquire gil;
+      if (!raised && PyErr_CheckSignals() != 0) {
+        raised.emplace();
+      }
+      return raised.has_value();
+    });
+  }
   using value = decltype(work());
   result<value> outcome = [&]() -> result<value> {
     const nb::gil_scoped_release released;
@@ -72,13 +89,19 @@ public:
   held& operator=(held&&) = delete;
   ~held() { close(); }
 
-  /// Calls `work(T&)` without the GIL.
-  template <class Work>
-  auto use(const Work& work) const {  // NOLINT(modernize-use-nodiscard): some work gives nothing.
+  /// For what needs no loop lock.
+  [[nodiscard]] auto& with_gil() const {
     check_not_forked();
     if (!object_) {
       fail(errc::invalid_state, "this object has been closed, or its node has left the job");
     }
+    return *object_;
+  }
+
+  /// Calls `work(T&)` without the GIL.
+  template <class Work>
+  auto use(const Work& work) const {  // NOLINT(modernize-use-nodiscard): some work gives nothing.
+    std::ignore = with_gil();
     std::shared_ptr<T> shared = object_;  // Another thread may close it meanwhile.
     return without_gil([&] { return work(*std::shared_ptr<T>{std::move(shared)}); });
   }

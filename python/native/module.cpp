@@ -1,4 +1,5 @@
 #include <troupe/python/native/bindings.hpp>
+#include <troupe/runtime/testing/simulator/world.hpp>
 
 namespace troupe::python {
 namespace {
@@ -12,6 +13,8 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
         nb::module_::import_("troupe._error")
             .attr("from_native")(nb::bytes{text.data(), text.size()}, static_cast<int>(failure.code()));
     PyErr_SetObject(raised.type().ptr(), raised.ptr());
+  } catch (const testing::process_halted&) {
+    PyErr_SetNone(nb::module_::import_("troupe._error").attr("Crashed").ptr());
   }
 }
 
@@ -31,4 +34,10 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_heap(module);
   bind_devices(module);
   bind_loader_worker(module);
+  bind_futures(module);
+  bind_handles(module);
+  bind_calls(module);
+  bind_python_actor(module);
+  bind_local_job(module);
+  bind_cluster(module);
 }

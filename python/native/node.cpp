@@ -1,6 +1,12 @@
 #include <troupe/actors/devices/device_manager.hpp>
+#include <troupe/assembly/start_node.hpp>
 #include <troupe/python/native/bindings.hpp>
+#include <troupe/python/native/futures.hpp>
+#include <troupe/runtime/membership/membership.hpp>
+#include <troupe/runtime/node/job_view.hpp>
 #include <troupe/runtime/node/launcher_calls.hpp>
+#include <troupe/runtime/os/os_environment.hpp>
+#include <troupe/runtime/settings/settings.hpp>
 
 #include <cstdlib>
 
@@ -31,12 +37,23 @@ node_options read_node_options(nb::handle given) {
   return options;
 }
 
-held_node join(nb::handle given) {
+node join_as_told(const std::vector<std::string>& pairs, const node_options& options) {
+  named_values variables = process_variables();
+  for (const std::string& pair : pairs) {
+    variables.insert_or_assign(pair.substr(0, pair.find('=')), pair.substr(pair.find('=') + 1));
+  }
+  return start_node(make_os_environment(), read_settings(variables, options), options);
+}
+
+/// `variables` are NAME=VALUE, as a launcher would have set them.
+held_node join(nb::handle given, const std::vector<std::string>& variables) {
   const node_options options = read_node_options(given);
   note_join();
   return held_node{without_gil([&] {
-    auto joined = std::make_shared<node>(node::join(options));
+    auto joined =
+        std::make_shared<node>(variables.empty() ? node::join(options) : join_as_told(variables, options));
     const device_manager devices{*joined, {.operators = all_operators()}};
+    offer_python_actors(*joined);
     return joined;
   })};
 }
@@ -73,11 +90,44 @@ void leave(const held_node& self, bool failed, bool exiting) {
   });
 }
 
+/// It fails if that is because this node has lost the job.
+future<payloads> await_departure(node& home, int rank) {
+  const node_lock lock{home};
+  const result<std::uint64_t> id = job_view::of(home).node_of_rank(rank);
+  return (id ? await_end_async(home, agent_on(home, id.value())) : ready_future())
+      .then_result([&home](const result<void>&) -> result<payloads> {
+        const std::optional<error>& cause = job_view::of(home).cut_off();
+        return cause ? result<payloads>{*cause} : payloads{};
+      });
+}
+
+void bind_clock(nb::class_<held_node>& bound) {
+  bound
+      .def("is_simulated",
+           [](const held_node& self) { return environment_of(self.with_gil()).process().simulated; })
+      .def("now",
+           [](const held_node& self) {
+             return std::chrono::duration<double>{self.with_gil().now().time_since_epoch()}.count();
+           })
+      .def("sleep",
+           [](const held_node& self, double seconds) {
+             self.use([length = to_duration(seconds)](node& home) { home.sleep(length); });
+           })
+      .def("random_number",
+           [](const held_node& self) { return self.use(std::mem_fn(&node::random_number)); });
+}
+
 }  // namespace
 
 void bind_node(nb::module_& module) {
   module.def("join", join);
-  nb::class_<held_node>(module, "Node")
+  nb::class_<held_node> bound{module, "Node"};
+  bind_clock(bound);
+  bound
+      .def("await_departure",
+           [](const held_node& self, int rank) {
+             return start_future(self, [rank](node& home) { return await_departure(home, rank); });
+           })
       .def("place",
            [](const held_node& self) {
              return self.use([](node& home) {

@@ -35,6 +35,10 @@ duration to_duration(double seconds) {
   return std::chrono::round<duration>(std::chrono::duration<double>{std::min(seconds, longest)});
 }
 
+std::optional<duration> to_duration(std::optional<double> seconds) {
+  return seconds ? std::optional{to_duration(*seconds)} : std::nullopt;
+}
+
 std::optional<duration> seconds_field(nb::handle options, const char* name) {
   const auto seconds = field<std::optional<double>>(options, name);
   return seconds

@@ -41,6 +41,7 @@ template <class Choice>
 [[nodiscard]] std::string name_in(nb::handle given);
 
 [[nodiscard]] duration to_duration(double seconds);
+[[nodiscard]] std::optional<duration> to_duration(std::optional<double> seconds);
 [[nodiscard]] std::optional<duration> seconds_field(nb::handle options, const char* name);
 
 /// From a mapping of names to numbers, strings, or lists of one of those.

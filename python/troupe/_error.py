@@ -27,3 +27,13 @@ class Error(RuntimeError):
 
 def from_native(text: bytes, code: int) -> Error:
     return Error(text.decode(errors="replace"), get_args(Code)[code - 1])
+
+
+def number_of(code: Code) -> int:
+    return get_args(Code).index(code) + 1
+
+
+class Crashed(BaseException):
+    """Unwinds the threads of a node that has crashed in a simulation. Let it pass."""
+
+    __module__ = "troupe.testing"

@@ -52,7 +52,7 @@ class Group:
         `name` tells apart groups of the same ranks that form at the same time. `timeout` is how long a call
         may go without progress.
         """
-        self._attach(node, _native.form_group(node._native, list(ranks), name, timeout))
+        self._attach(node, _native.form_group(node._native, list(ranks), name, timeout, None))
 
     def _attach(self, node: Node, native: _native.Group) -> None:
         self._node = node

@@ -2,23 +2,31 @@
 
 import atexit
 import os
+import select
 import sys
+import threading
 import weakref
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Literal, Protocol, Self
+from typing import Any, Literal, NoReturn, Protocol, Self
 
 from . import _native
+from ._error import Error
+from ._spawning import Spawner
 
 
 class Closable(Protocol):
     def close(self) -> None: ...
 
 
-class Node:
-    """This process as a member of a job. `join` makes one. It leaves on `close`, or when Python exits."""
+class Node(Spawner):
+    """This process as a member of a job. `join` or `start` makes one. It leaves on `close`, or when Python exits."""
 
-    def __init__(self, native: _native.Node) -> None:
+    def __init__(self, native: _native.Node, *, is_lent: bool = False) -> None:
         self._native = native
+        self._is_lent = is_lent  # To an actor.
+        self._thread = threading.get_ident()
+        self._after_leaving: Callable[[bool], None] = lambda failed: None
         self._process = os.getpid()
         self._dependants: weakref.WeakKeyDictionary[Closable, None] = weakref.WeakKeyDictionary()
         rank, local_rank, size, address = native.place()
@@ -29,12 +37,33 @@ class Node:
         """The number of ranks that the job started with."""
         self.address = address
         """Where it listens, or an empty string."""
-        open_nodes.append(self)
+        if not is_lent:
+            open_nodes.append(self)
 
-    @property
-    def members(self) -> list[int]:
-        """The ranks that are in the job now."""
-        return self._native.members()
+    def serve(self) -> None:
+        """Hosts actors until rank 0 has gone."""
+        if self.rank == 0:
+            raise Error("rank 0 cannot serve, which is to wait until rank 0 has gone", "invalid_state")
+        gone = self._when(self._native.await_departure(0))
+        if not self._native.is_simulated():  # Outside the node, whose loop an actor's thread then has to itself.
+            news = _native.CallbackQueue()
+            gone._native.notify(news, lambda: None)
+            waiting = select.poll()
+            waiting.register(news)
+            waiting.poll()
+        gone.get()
+
+    def now(self) -> float:
+        """Seconds on the node's clock, which is virtual in a simulation."""
+        return self._native.now()
+
+    def sleep(self, seconds: float) -> None:
+        """On that clock."""
+        self._native.sleep(seconds)
+
+    def random_number(self) -> int:
+        """Of 64 bits, to seed a generator with. It is unpredictable, except in a simulation."""
+        return self._native.random_number()
 
     def barrier(self) -> None:
         """Returns when every member that is still in the job has called it."""
@@ -46,7 +75,16 @@ class Node:
 
     def close(self) -> None:
         """Closes all that was made with this node, and leaves the job."""
+        if self._is_lent:
+            raise Error("an actor cannot close its node", "invalid_state")
         self._leave(failed=False)
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("a node cannot travel; an actor has its own as self.node")
+
+    def _close_dependants(self) -> None:
+        for dependant in reversed(list(self._dependants)):
+            dependant.close()
 
     def _adopt(self, dependant: Closable) -> None:
         self._dependants[dependant] = None
@@ -56,11 +94,11 @@ class Node:
             return
         open_nodes.remove(self)
         try:
-            for dependant in reversed(list(self._dependants)):
-                dependant.close()
+            self._close_dependants()
             self._native.leave(failed, exiting)
         finally:
             self._native.close()
+            self._after_leaving(failed)
 
     def __enter__(self) -> Self:
         return self
@@ -78,6 +116,19 @@ open_nodes: list[Node] = []
 def _leave_all() -> None:
     for node in reversed(open_nodes.copy()):
         node._leave(failed=hasattr(sys, "last_value"), exiting=True)
+
+
+def close_nodes_of_thread() -> None:
+    for node in reversed(open_nodes.copy()):
+        if node._thread == threading.get_ident():
+            node.close()
+
+
+def options_of(**given: Any) -> SimpleNamespace:
+    """Those of `join`, with its defaults."""
+    options = (join.__kwdefaults__ or {}) | given
+    paths = {name: os.fspath(options[name]) for name in ("token_file", "tls", "trace")}
+    return SimpleNamespace(**options | paths)
 
 
 def join(
@@ -103,20 +154,4 @@ def join(
     unanswered, 30 minutes by default. `listen` is where this process listens. The rest, except `topology`,
     override the TROUPE_* variables of their names.
     """
-    options = SimpleNamespace(
-        timeout=timeout,
-        topology=topology,
-        listen=listen,
-        token=token,
-        token_file=os.fspath(token_file),
-        tls=os.fspath(tls),
-        plain_text=plain_text,
-        ports=ports,
-        lane=lane,
-        connect_timeout=connect_timeout,
-        failure_timeout=failure_timeout,
-        metrics=metrics,
-        trace=os.fspath(trace),
-        log=log,
-    )
-    return Node(_native.join(options))
+    return Node(_native.join(options_of(**locals()), []))

@@ -2,6 +2,7 @@
 #include <troupe/messages/arrays/array_sharing.hpp>
 #include <troupe/messages/arrays/copy_bytes.hpp>
 #include <troupe/runtime/lanes/framing.hpp>
+#include <troupe/runtime/os/gifts.hpp>
 
 #include <algorithm>
 
@@ -16,22 +17,26 @@ constexpr std::uint32_t parcel_mark = std::uint32_t{1} << 31U;
 constexpr std::size_t large_parcel = std::size_t{32} << 10;
 
 /// If the peer can use the array in place, says where in the frame's last array header.
-void lend_in_place(segment_exchange& peer, const segment_table& segments, const array& memory,
+void pass_in_place(segment_exchange& peer, const segment_table& segments, const array& memory,
                    proto::Frame& header, std::vector<segment_loan>& loans) {
   const auto owner = memory.size() > 0 ? segments.find(memory.bytes()) : nullptr;
   std::vector<std::uint64_t> freed;
-  if (owner && peer.share(owner, freed)) {
+  if (owner && (array_sharing::is_lent(memory) || owner->is_gift()) && peer.share(owner, freed)) {
     proto::ArrayHeader& place = *header.mutable_arrays()->rbegin();
     place.set_segment(owner->id());
     place.set_offset(memory.bytes().data() - owner->bytes().data());
     place.set_writable(array_sharing::is_writable(memory));
-    loans.emplace_back(owner, memory.bytes());
+    place.set_is_gift(owner->is_gift());
+    owner->is_gift() ? mark_given(*owner) : static_cast<void>(loans.emplace_back(owner, memory.bytes()));
   }
   header.mutable_freed_segments()->Add(freed.begin(), freed.end());
 }
 
-array borrow_in_place(lane& pipe, const proto::ArrayHeader& place, array_spec spec) {
+array take_in_place(lane& pipe, const proto::ArrayHeader& place, array_spec spec) {
   const auto mapped = pipe.segments() != nullptr ? pipe.segments()->peer_segment(place.segment()) : nullptr;
+  if (place.is_gift()) {
+    return accept_gift(mapped, std::move(spec));
+  }
   const std::span bytes = mapped ? mapped->bytes() : std::span<std::byte>{};
   if (place.offset() > bytes.size() || std::cmp_greater(spec.size_bytes(), bytes.size() - place.offset())) {
     refuse("a lent {} lies outside the shared memory", to_string(spec));
@@ -56,8 +61,9 @@ std::size_t frame_writer::add(lane& pipe, const segment_table& segments, proto::
                               std::vector<segment_loan>& loans) {
   for (const array& memory : arrays) {
     write_spec(memory.spec(), *header.add_arrays());
-    if (array_sharing::is_lent(memory) && pipe.segments() != nullptr) {
-      lend_in_place(*pipe.segments(), segments, memory, header, loans);
+    const bool may_be_gift = std::ssize(memory.bytes()) >= least_gift_bytes;
+    if ((array_sharing::is_lent(memory) || may_be_gift) && pipe.segments() != nullptr) {
+      pass_in_place(*pipe.segments(), segments, memory, header, loans);
     }
   }
   const std::string head = header.SerializeAsString();
@@ -139,10 +145,11 @@ void frame_reader::feed(lane& pipe, std::span<const std::byte> bytes, parcel_rou
       read_head(pipe);
       stage_ = stage::arrays;
     } else if (next_array_ < frame_.arrays.size()) {
-      if (const array& memory = frame_.arrays[next_array_++]; !array_sharing::is_lent(memory)) {
+      const array& memory = frame_.arrays[next_array_];
+      if (frame_.header.arrays(static_cast<int>(next_array_++)).segment() == 0) {
         missing_ = {memory.writable().writable_data(), memory.bytes().size()};
-        array_sharing::freeze(memory);
       }
+      array_sharing::freeze(memory);
     } else {
       expect_sizes();
       deliver(frame_);
@@ -215,7 +222,7 @@ void frame_reader::read_head(lane& pipe) {
   }
   for (const proto::ArrayHeader& entry : frame_.header.arrays()) {
     array_spec spec = read_spec(entry);
-    frame_.arrays.push_back(entry.segment() != 0 ? borrow_in_place(pipe, entry, std::move(spec))
+    frame_.arrays.push_back(entry.segment() != 0 ? take_in_place(pipe, entry, std::move(spec))
                                                  : buffers_.take(std::move(spec)));
   }
 }

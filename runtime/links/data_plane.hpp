@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/runtime/links/link.hpp>
+#include <troupe/runtime/os/gifts.hpp>
 
 #include <map>
 
@@ -27,6 +28,14 @@ public:
     return nullptr;
   }
 
+  /// An array with any contents, to be filled, sent to that node once, and dropped. It is a gift if it can
+  /// be.
+  [[nodiscard]] array allocate_for(std::uint64_t node, array_spec spec) {
+    const link* way = link_to(node);
+    const bool can_give = way != nullptr && way->shares_memory() && spec.size_bytes() >= least_gift_bytes;
+    return (can_give ? gifts_ : plain_buffers_).take(std::move(spec));
+  }
+
   [[nodiscard]] segment_table& segments() noexcept { return segments_; }
   [[nodiscard]] parcel_router& parcels() noexcept { return parcels_; }
 
@@ -40,6 +49,8 @@ protected:
 
 private:
   segment_table segments_;
+  buffer_pool gifts_ = make_gift_pool(segments_);
+  buffer_pool plain_buffers_;
   parcel_router parcels_;
   std::map<std::uint64_t, link*> members_;
   std::map<std::uint64_t, link*> guests_;

@@ -2,6 +2,7 @@
 
 #include <troupe/messages/array.hpp>
 #include <troupe/messages/schemas/wire.pb.h>
+#include <troupe/runtime/actor_context.hpp>
 #include <troupe/runtime/disk.hpp>
 #include <troupe/runtime/links/stream.hpp>
 #include <troupe/runtime/loop/event_loop.hpp>
@@ -90,7 +91,9 @@ public:
 
   /// The same, always on one thread, which ends after the result has been dropped.
   using offloader = std::function<void(std::function<void()> work, std::function<void()> done)>;
-  [[nodiscard]] virtual offloader dedicate_thread() { return std::bind_front(&environment::offload, this); }
+  [[nodiscard]] virtual offloader dedicate_thread(idle_thread /*between*/) {
+    return std::bind_front(&environment::offload, this);
+  }
 
   /// Calls `work` after every `interval` while the result lives, without the loop lock and whoever holds
   /// that. It may use `offload`, and streams that nothing else uses.

@@ -70,6 +70,7 @@ public:
   caf::behavior make_behavior() override { return std::move(behavior); }
 
   void on_exit() override {
+    std::exchange(last_words, [] {})();
     const detail::loop_guard guard{loop_.get()};
     if (owner_.handle_) {
       fail_state_ = to_exit_reason(owner_.on_exit(fail_state_));
@@ -155,6 +156,7 @@ public:
   }
 
   caf::behavior behavior;
+  std::function<void()> last_words = [] {};
 
 private:
   caf::invoke_message_result handle(caf::mailbox_element& letter) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/messages/schemas/wire.pb.h>
 #include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/interface.hpp>
 
@@ -34,9 +35,16 @@ public:
     return codec != nullptr ? codec->open(content) : detail::open_message{};
   }
 
+  /// A node that has met `Foreign` gets that for any type that it has not.
   [[nodiscard]] result<caf::message> decode(std::string_view name, std::string_view body,
                                             std::vector<array> arrays) const {
     const auto found = by_name_.find(name);
+    if (found == by_name_.end() && by_type_.contains(&typeid(message<proto::Foreign>))) {
+      message<proto::Foreign> unknown{{}, std::move(arrays)};
+      unknown.body.set_type(name.data(), name.size());
+      unknown.body.set_body(body.data(), body.size());
+      return caf::make_message(std::move(unknown));
+    }
     if (found == by_name_.end()) {
       return make_error(errc::invalid_argument, "the receiver does not take {}", name);
     }

@@ -11,21 +11,27 @@
 namespace troupe {
 
 struct envelope {
-  const detail::message_codec* codec = nullptr;
-  const google::protobuf::MessageLite* body = nullptr;
+  std::string_view name;
+  const google::protobuf::MessageLite* body = nullptr;  // If null, `bytes` has it.
+  const char* bytes = nullptr;
   std::size_t size = 0;
 };
 
 // BASP writes with a binary_serializer, and reads with a binary_deserializer.
 caf::error inspect(caf::serializer& sink, envelope& written) {
   auto& bytes = static_cast<caf::binary_serializer&>(sink);
-  std::size_t name_size = written.codec->name.size();
+  std::size_t name_size = written.name.size();
   std::ignore = bytes.begin_sequence(name_size);
-  std::ignore = bytes.apply_raw(name_size, const_cast<char*>(written.codec->name.data()));
+  std::ignore = bytes.apply_raw(name_size, const_cast<char*>(written.name.data()));
   std::ignore = bytes.begin_sequence(written.size);
   const std::size_t start = bytes.write_pos();
   bytes.skip(written.size);
-  written.body->SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(bytes.buf().data() + start));
+  char* const target = bytes.buf().data() + start;
+  if (written.body != nullptr) {
+    written.body->SerializeWithCachedSizesToArray(reinterpret_cast<std::uint8_t*>(target));
+  } else {
+    std::copy_n(written.bytes, written.size, target);
+  }
   return caf::none;
 }
 
@@ -34,7 +40,7 @@ caf::error inspect(caf::deserializer& /*source*/, envelope& /*read*/) {
 }
 
 std::string to_string(const envelope& shown) {
-  return shown.codec->name;
+  return std::string{shown.name};
 }
 
 namespace {
@@ -132,7 +138,11 @@ void register_envelope(caf::actor_system_config& config, const codec_table& code
 caf::message make_envelope(const detail::message_codec& codec, const google::protobuf::MessageLite& body) {
   const std::size_t size = body.ByteSizeLong();
   check_message_size(size);
-  return caf::make_message(envelope{&codec, &body, size});
+  if (codec.type == &typeid(message<proto::Foreign>)) {
+    const auto& foreign = static_cast<const proto::Foreign&>(body);
+    return caf::make_message(envelope{foreign.type(), nullptr, foreign.body().data(), foreign.body().size()});
+  }
+  return caf::make_message(envelope{codec.name, &body, nullptr, size});
 }
 
 void check_plain(caf::execution_unit& context, const caf::message& content) {

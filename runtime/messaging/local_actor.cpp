@@ -55,8 +55,9 @@ detail::any_actor local_actor::start(const detail::actor_recipe& recipe) {
     node().log(log_level::debug, "started");
     detail::actor_parts parts = recipe.make(*this);
     state_ = std::move(parts.state);
+    caf_actor().last_words = std::move(parts.last_words);
     caf_actor().behavior = std::move(parts.behavior);
-    thread_ = has_thread_ ? owner().loop()->dedicate_thread() : nullptr;
+    thread_ = has_thread_ ? owner().loop()->dedicate_thread(recipe.between_messages) : nullptr;
   } catch (...) {  // With no behavior, the CAF actor ends when it first runs, and takes no message.
     planned_outcome_ = error::from().during("starting " + label());
     finishing_ = true;

@@ -58,7 +58,10 @@ future<caf::message> router::call(const std::shared_ptr<endpoint>& called, caf::
 
   const auto state = std::make_shared<detail::future_state<caf::message>>(loop_);
   const std::uint64_t id = ++last_call_;
-  calls_.emplace_hint(calls_.end(), id, pending_call{state, called, &codec, bytes, limit, {}, {}});
+  local_actor* const caller = local_actor::running_on(*this);
+  const std::uint64_t shown_caller = caller != nullptr && !codec.is_built_in ? caller->address().actor : 0;
+  calls_.emplace_hint(calls_.end(), id,
+                      pending_call{state, called, &codec, bytes, limit, {}, {}, shown_caller});
   called->unanswered().add(bytes);
 
   caf::mailbox_element_ptr letter =
@@ -75,7 +78,7 @@ future<caf::message> router::call(const std::shared_ptr<endpoint>& called, caf::
   }
   state->await(limit == no_time_limit ? std::nullopt : std::optional{timeout_},
                [called, &codec] { return describe_call(*called, codec); });
-  if (local_actor* caller = local_actor::running_on(*this)) {
+  if (caller != nullptr) {
     if (called->receiver() == caller->address()) {
       state->note_actor(*caller);
     }
@@ -211,7 +214,9 @@ std::vector<std::string> router::list_waits() const {
   flow_.list_waits(lines);
   for (const auto& [id, pending] : calls_) {
     if (!pending.state->ready()) {
-      lines.push_back(fmt::format("{} to answer {}", pending.called->label(), pending.codec->name));
+      const local_actor* caller = actors_.find(pending.caller);
+      lines.push_back(fmt::format("{} to answer {}{}", pending.called->label(), pending.codec->name,
+                                  caller != nullptr ? ", called by " + caller->name() : ""));
     }
   }
   return lines;

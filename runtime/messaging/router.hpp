@@ -75,6 +75,7 @@ private:
     time_limit limit;
     actor_address routed_to;  // Zero while it waits behind a name.
     std::vector<segment_loan> loans;
+    std::uint64_t caller = 0;  // The number of the user's actor that has made it, if one has.
   };
 
   void on_answer(caf::mailbox_element& reply);

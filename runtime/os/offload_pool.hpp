@@ -42,6 +42,12 @@ public:
     return had_threads;
   }
 
+  /// Whether work waits, or `finish` does.
+  [[nodiscard]] bool is_needed() {
+    const std::lock_guard lock{mutex_};
+    return finishing_ || !queue_.empty();
+  }
+
   /// Works until `finish`.
   void serve() {
     std::unique_lock lock{mutex_};

@@ -74,12 +74,12 @@ public:
     offload_to(limited_pool_, std::move(work), std::move(done));
   }
 
-  offloader dedicate_thread() override {
+  offloader dedicate_thread(idle_thread between) override {
     const auto pool = std::make_shared<offload_pool>(0);
     unlimited_pool_.add([pool] { pool->serve(); });
     const std::shared_ptr<offload_pool> finishing{pool.get(), [pool](offload_pool*) { pool->finish(); }};
-    return [this, finishing](std::function<void()> work, std::function<void()> done) {
-      offload_to(*finishing, std::move(work), std::move(done));
+    return [this, finishing, between](std::function<void()> work, std::function<void()> done) {
+      offload_to(*finishing, std::move(work), std::move(done), between);
     };
   }
 
@@ -150,11 +150,15 @@ private:
     bool interrupted = false;
   };
 
-  void offload_to(offload_pool& pool, std::function<void()> work, std::function<void()> done) {
-    pool.add([this, work = std::move(work), done = std::move(done)]() mutable {
+  void offload_to(offload_pool& pool, std::function<void()> work, std::function<void()> done,
+                  idle_thread after = idle_thread::sleeps) {
+    pool.add([this, &pool, after, work = std::move(work), done = std::move(done)]() mutable {
       std::exchange(work, nullptr)();
       const detail::loop_guard guard{this};
       std::exchange(done, nullptr)();
+      if (after == idle_thread::serves) {
+        wait_until([&, own_visit = visits_ + 1] { return visits_ != own_visit || pool.is_needed(); });
+      }
     });
   }
 

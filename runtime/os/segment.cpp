@@ -1,3 +1,4 @@
+#include <troupe/runtime/os/fork_copy.hpp>
 #include <troupe/runtime/os/segment.hpp>
 
 #include <fcntl.h>
@@ -50,7 +51,7 @@ segment::~segment() {
     inherited().all.erase(this);
   }
   drop_fork_copy();
-  if (!is_retired() && maker_ == getpid()) {
+  if (!is_gift_ && !is_retired() && maker_ == getpid()) {
     fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, std::ssize(bytes()));
   }
 }
@@ -109,12 +110,8 @@ void segment::drop_fork_copy() {
 
 /// It writes only the pages that have changed, so children share the others. The file's holes are zeros.
 void segment::update_fork_copy() {
-  if (fork_copy_ == nullptr) {
-    void* made = mmap(nullptr, bytes().size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (made == MAP_FAILED) {
-      return;
-    }
-    fork_copy_ = made;
+  if (fork_copy_ == nullptr && (fork_copy_ = allocate_fork_copy(bytes())) == nullptr) {
+    return;
   }
   auto* const copy = static_cast<std::byte*>(fork_copy_.load());
   const auto size = static_cast<off_t>(bytes().size());
@@ -136,13 +133,7 @@ void segment::before_fork() {
 
 void segment::in_child() {
   for (segment* own : std::exchange(inherited().all, {})) {
-    const std::span place = own->bytes();
-    void* const copy = own->fork_copy_.exchange(nullptr);
-    if (copy == nullptr ||
-        mremap(copy, place.size(), place.size(), MREMAP_MAYMOVE | MREMAP_FIXED, place.data()) == MAP_FAILED) {
-      mprotect(place.data(), place.size(),
-               PROT_NONE);  // With no memory for a copy, a fault beats a wrong value.
-    }
+    move_fork_copy(own->fork_copy_.exchange(nullptr), own->bytes());
     own->file_ = {};
   }
   inherited().mutex.unlock();

@@ -31,7 +31,7 @@ public:
 
   segment(std::uint64_t id, std::size_t bytes, on_fork inheritance);
 
-  /// Gives the pages back at once, unless a borrower has been left with some.
+  /// Gives the pages back at once, unless it is a gift, or a borrower has been left with some.
   ~segment();
 
   segment(const segment&) = delete;
@@ -55,6 +55,10 @@ public:
   /// Recalls all of it, into a new file that can be lent. No other thread may write to it meanwhile.
   void renew(std::uint64_t id);
 
+  /// See gifts.hpp.
+  void make_gift() noexcept { is_gift_ = true; }
+  [[nodiscard]] bool is_gift() const noexcept { return is_gift_; }
+
   /// Frees the copy that is kept from one fork to the next, so that a loader's workers share one.
   void drop_fork_copy();
 
@@ -65,6 +69,7 @@ private:
 
   std::uint64_t id_;
   pid_t maker_ = getpid();
+  bool is_gift_ = false;
   descriptor file_;
   mapping memory_;
   std::shared_ptr<const mapping> second_;

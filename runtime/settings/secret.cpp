@@ -1,3 +1,4 @@
+#include <troupe/runtime/loop/environment.hpp>
 #include <troupe/runtime/os/descriptor.hpp>
 #include <troupe/runtime/settings/secret.hpp>
 #include <troupe/runtime/settings/settings.hpp>
@@ -97,6 +98,13 @@ void ensure_secret(job_settings& job) {
   } catch (const error& failure) {
     refuse("the job needs a secret, from TROUPE_TOKEN, --token-file or the config folder: {}",
            failure.what());
+  }
+}
+
+void ensure_local_secret(job_settings& job, environment& home) {
+  if (!detail::attempt([&] { ensure_secret(job); })) {
+    job.secret = fmt::format("{:016x}{:016x}{:016x}", home.random_number(), home.random_number(),
+                             home.random_number());
   }
 }
 

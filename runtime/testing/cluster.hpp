@@ -78,6 +78,12 @@ public:
   /// The same, with the joining done.
   void run(const std::function<void(node&)>& program);
 
+  /// For a program: its rank, also before it has joined.
+  [[nodiscard]] static int rank_of_thread();
+
+  /// Whether the calling thread is one of a node that has crashed or ended.
+  [[nodiscard]] bool is_unwinding() const;
+
   /// Calls `action`, which must not block, at a virtual time counted from the start.
   void at(duration when, std::function<void()> action);
 

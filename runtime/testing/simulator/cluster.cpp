@@ -13,6 +13,8 @@ namespace {
 
 constexpr duration step_time = std::chrono::microseconds{10};
 
+thread_local int program_rank = launcher;
+
 /// A program's exception, and the trace when it was thrown.
 struct program_failure {
   int rank;
@@ -98,7 +100,7 @@ struct cluster::state {
 
   void run_program(const std::shared_ptr<virtual_process>& home) {
     job_settings job = current_job();
-    job.rank = home->rank();
+    job.rank = program_rank = home->rank();
     job.head = false;
     join_override() = [&](const node_options& options) {
       node started = start_node(home, job, options);
@@ -184,6 +186,14 @@ void cluster::run(const std::function<void(node&)>& program) {
     node home = node::join();
     program(home);
   });
+}
+
+int cluster::rank_of_thread() {
+  return program_rank;
+}
+
+bool cluster::is_unwinding() const {
+  return state_->sim->world.is_on_halted_thread();
 }
 
 void cluster::at(duration when, std::function<void()> action) {

@@ -58,6 +58,8 @@ public:
     return on_thread() && &running_->owner == &process;
   }
 
+  [[nodiscard]] bool is_on_halted_thread() const noexcept { return on_thread() && running_->owner.halted; }
+
   /// For such a thread: lets the world go on until `done()`, or until its process is halted.
   void suspend_until(const std::function<bool()>& done);
 

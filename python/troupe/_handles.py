@@ -1,0 +1,103 @@
+"""Handles, whose attributes are an actor's methods."""
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from . import _native
+from ._future import Future, read_value, read_values
+from ._values import arrival, pack_arguments
+
+if TYPE_CHECKING:
+    from ._node import Node
+
+A_co = TypeVar("A_co", covariant=True)
+
+CONSTRUCTED = ""
+"""The call that is answered once the actor's constructor has returned."""
+
+
+class Handle(Generic[A_co]):
+    """An actor, wherever it is. `handle.method(...)` starts a call, and gives its `Future`."""
+
+    def __init__(self, node: "Node", address: bytes) -> None:
+        self._node = node
+        self._address = address
+        self._native = _native.handle_at(node._native, address)
+
+    def __getattr__(self, method: str) -> Callable[..., Future[Any]]:
+        check_is_public(method)
+        node, native = self._node, self._native
+
+        def call(*arguments: object, **keywords: object) -> Future[Any]:
+            return Future(node, _native.call(native, method, *pack_arguments(arguments, keywords)), read_value)
+
+        self.__dict__[method] = call
+        return call
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Handle) and self._address == other._address
+
+    def __hash__(self) -> int:
+        return hash(self._address)
+
+    def __repr__(self) -> str:
+        return f"<troupe.Handle of {self._native.label()}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return arrived_handle, (self._address,)
+
+    def __copy__(self) -> "Handle[A_co]":
+        return self
+
+    def __deepcopy__(self, _memo: object) -> "Handle[A_co]":
+        return self
+
+
+class ActorGroup(Generic[A_co]):
+    """A sequence of handles. `group.method(...)` calls all, and gives one `Future` of their values in order.
+
+    That future fails as soon as one call does.
+    """
+
+    def __init__(self, node: "Node", members: list[Handle[A_co]]) -> None:
+        self._node = node
+        self._members = members
+
+    def __getattr__(self, method: str) -> Callable[..., Future[list[Any]]]:
+        check_is_public(method)
+        return lambda *arguments, **keywords: self._call(method, arguments, keywords)
+
+    def _call(self, method: str, arguments: tuple[object, ...], keywords: dict[str, object]) -> Future[list[Any]]:
+        natives = [member._native for member in self._members]
+        started = _native.call_all(self._node._native, natives, method, *pack_arguments(arguments, keywords))
+        return Future(self._node, started, read_values)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __getitem__(self, index: int) -> Handle[A_co]:
+        return self._members[index]
+
+    def __iter__(self) -> Iterator[Handle[A_co]]:
+        return iter(self._members)
+
+    def __repr__(self) -> str:
+        return f"<troupe.ActorGroup of {self._members}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return arrived_group, (self._members,)
+
+
+def check_is_public(method: str) -> None:
+    if method.startswith("_"):
+        raise AttributeError(f"a handle calls only public methods, and not {method!r}")
+
+
+def arrived_handle(address: bytes) -> Handle[Any]:
+    if not hasattr(arrival, "node"):
+        raise TypeError("a handle can be unpickled only as a part of a message")
+    return Handle(arrival.node, address)
+
+
+def arrived_group(members: list[Handle[Any]]) -> ActorGroup[Any]:
+    return ActorGroup(members[0]._node, members)
