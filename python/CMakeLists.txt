@@ -15,7 +15,16 @@ target_link_options(troupe_python PRIVATE LINKER:--exclude-libs,ALL)
 set(package ${CMAKE_CURRENT_BINARY_DIR}/troupe)
 set_target_properties(troupe_python PROPERTIES OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 
+# What protoc makes of a user's schema with a handle in it imports troupe.messages.actor_address_pb2.
+set(schema ${TROUPE_INCLUDE_DIR}/troupe/messages/actor_address.proto)
+set(address_files ${package}/messages/actor_address_pb2.py ${package}/messages/actor_address.proto)
+add_custom_command(OUTPUT ${address_files} DEPENDS ${schema}
+  COMMAND protobuf::protoc --proto_path=${TROUPE_INCLUDE_DIR} --python_out=${CMAKE_CURRENT_BINARY_DIR} ${schema}
+  COMMAND ${CMAKE_COMMAND} -E copy ${schema} ${package}/messages)
+target_sources(troupe_python PRIVATE ${address_files})
+
 if(SKBUILD)
+  install(FILES ${address_files} DESTINATION troupe/messages COMPONENT python)
   # Where pip puts cuBLAS.
   set_target_properties(troupe_python troupe_command PROPERTIES INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib")
   install(TARGETS troupe_python LIBRARY DESTINATION troupe COMPONENT python)

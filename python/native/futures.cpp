@@ -7,10 +7,17 @@
 namespace troupe::python {
 namespace {
 
-void log_if_raised(const node& home, const result<payloads>& outcome) {
-  if (outcome && !outcome.value().empty() && !outcome.value().front().raised.empty()) {
-    home.log(log_level::warning,
-             "nobody has asked for the outcome of a call: " + outcome.value().front().raised, "calls");
+/// A lost process is reported by itself.
+void log_if_failed(const node& home, const result<payloads>& outcome) {
+  std::string cause;
+  if (outcome && !outcome.value().empty()) {
+    cause = outcome.value().front().raised;
+  } else if (!outcome && outcome.failure().code() != errc::lost_peer &&
+             outcome.failure().code() != errc::cancelled && !home.has_left()) {
+    cause = outcome.failure().what();
+  }
+  if (!cause.empty()) {
+    home.log(log_level::warning, "nobody has asked for the outcome of a call: " + cause, "calls");
   }
 }
 
@@ -43,9 +50,9 @@ void callback_queue::run() {
 
 pending::~pending() {
   if (outcome_ && !is_taken_) {
-    log_if_raised(*home_, *outcome_);
-  } else if (!outcome_ && !listeners_) {
-    future_.on_ready([home = home_](const result<payloads>& outcome) { log_if_raised(*home, outcome); });
+    log_if_failed(*home_, *outcome_);
+  } else if (!outcome_) {  // This replaces the listeners, which have given up.
+    future_.on_ready([home = home_](const result<payloads>& outcome) { log_if_failed(*home, outcome); });
   }
 }
 

@@ -23,19 +23,24 @@ thread_local bool is_own_thread = false;
 /// Keeps Python's state for a thread of Troupe's until that ends, with its thread-local variables.
 class python_thread {
 public:
-  python_thread() : entry_{PyGILState_Ensure()}, state_{PyEval_SaveThread()} { is_own_thread = true; }
+  python_thread() {
+    PyGILState_Ensure();
+    state_ = PyEval_SaveThread();
+    is_own_thread = true;
+  }
 
+  /// Before Python 3.12.4, `PyGILState_Release` frees the state twice if a variable's destructor takes the GIL.
   ~python_thread() {
     PyEval_RestoreThread(state_);
-    PyGILState_Release(entry_);
+    PyThreadState_Clear(state_);
+    PyThreadState_Delete(PyEval_SaveThread());
   }
 
   python_thread(const python_thread&) = delete;
   python_thread& operator=(const python_thread&) = delete;
 
 private:
-  PyGILState_STATE entry_;
-  PyThreadState* state_;
+  PyThreadState* state_ = nullptr;
 };
 
 }  // namespace

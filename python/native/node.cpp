@@ -1,6 +1,7 @@
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/assembly/start_node.hpp>
 #include <troupe/python/native/bindings.hpp>
+#include <troupe/python/native/busy_actors.hpp>
 #include <troupe/python/native/futures.hpp>
 #include <troupe/runtime/membership/membership.hpp>
 #include <troupe/runtime/node/job_view.hpp>
@@ -86,6 +87,7 @@ void leave(const held_node& self, bool failed, bool exiting) {
     } else if (std::optional<node> head = exiting ? take_held_head(home) : std::nullopt) {
       hold_head_until_exit(std::move(*head));
     }
+    const std::jthread impatience = interrupt_busy_actors(home, std::chrono::seconds{failed ? 0 : 5});
     home.leave();
   });
 }

@@ -3,6 +3,7 @@
 
 #include <troupe/messages/schemas/wire.pb.h>
 #include <troupe/python/native/bindings.hpp>
+#include <troupe/python/native/busy_actors.hpp>
 #include <troupe/python/native/calls.pb.h>
 #include <troupe/python/native/handles.hpp>
 #include <troupe/runtime/messaging/router.hpp>
@@ -55,7 +56,10 @@ public:
     if (environment::held() != nullptr) {
       throw node_core::gone();
     }
-    in_python([&] { work(kept_object(host_)); });
+    in_python([&] {
+      const busy_actor busy{*home};
+      work(kept_object(host_));
+    });
   }
 
   void end() {

@@ -1,5 +1,6 @@
 """Handles, whose attributes are an actor's methods."""
 
+import zlib
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -38,7 +39,7 @@ class Handle(Generic[A_co]):
         return isinstance(other, Handle) and self._address == other._address
 
     def __hash__(self) -> int:
-        return hash(self._address)
+        return zlib.crc32(self._address)  # The same in every process, so that a seed replays the order of a set.
 
     def __repr__(self) -> str:
         return f"<troupe.Handle of {self._native.label()}>"

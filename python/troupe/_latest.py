@@ -12,19 +12,24 @@ from ._values import pack_value
 
 PICKLE = "Python value"
 
+open_publishers: set["Publisher"] = set()
+"""A value stays published though the program has dropped its publisher."""
+
 
 class Publisher:
-    """It has its name in the job until it is closed."""
+    """It has its name in the job until it is closed, or its node or actor is."""
 
     def __init__(self, node: Node, name: str) -> None:
         self._native = _native.start_publishing(node._native, name)
         node._adopt(self)
+        open_publishers.add(self)
 
     def publish(self, value: object) -> None:
         """Replaces the value with a copy of this one, and waits for no reader. C++ can read a `Message`."""
         self._native.publish(*(encode(value) if isinstance(value, Message) else (PICKLE, *pack_value(value))))
 
     def close(self) -> None:
+        open_publishers.discard(self)
         self._native.close()
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import heapq
+import logging
 import weakref
 from collections import deque
 from collections.abc import Callable, Coroutine
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 
 ROUNDS_PER_TURN = 16
 """Tasks that keep each other ready then let the actor's next message in."""
+
+UNSEEN_LIMIT = 1
+"""Seconds after which the exception of a task that is kept, and not awaited, is logged."""
 
 CLOCK_RESOLUTION = 1e-6
 
@@ -49,6 +53,7 @@ class ActorLoop(asyncio.AbstractEventLoop):
         self._cancelled_timers = 0
         self._alarm: float | None = None
         self._tasks: dict[asyncio.Task[Any], None] = {}  # In order, as a simulation needs.
+        self._failed_tasks: weakref.WeakSet[asyncio.Task[Any]] = weakref.WeakSet()
         self._is_closed = False
         queues[self] = self._callbacks = link.callbacks()
 
@@ -91,6 +96,7 @@ class ActorLoop(asyncio.AbstractEventLoop):
     def close(self) -> None:
         self._is_closed = True
         self.turn(lambda: [task.cancel() for task in list(self._tasks)])
+        self._log_failed_tasks()
         self._tasks.clear()
         self._timers.clear()
 
@@ -125,8 +131,20 @@ class ActorLoop(asyncio.AbstractEventLoop):
     def create_task(self, work: Any, **options: Any) -> asyncio.Task[Any]:  # type: ignore[override]
         task = asyncio.Task(work, loop=self, **options)
         self._tasks[task] = None
-        task.add_done_callback(lambda done: self._tasks.pop(done, None))
+        task.add_done_callback(self._forget)
         return task
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.pop(task, None)
+        if task._log_traceback:  # It has an exception that nobody has taken yet.
+            self._failed_tasks.add(task)
+            self.call_later(UNSEEN_LIMIT, self._log_failed_tasks)
+
+    def _log_failed_tasks(self) -> None:
+        for task in list(self._failed_tasks):
+            if task._log_traceback:
+                logging.getLogger("asyncio").error("a task of an actor has failed", exc_info=task.exception())
+        self._failed_tasks.clear()
 
     def run_in_executor(self, executor: Any, work: Any, *arguments: Any) -> asyncio.Future[Any]:  # type: ignore[override]
         if executor is not None:

@@ -1,7 +1,9 @@
 """cloudpickle, with arrays and tensors beside the pickle."""
 
 import functools
+import hashlib
 import inspect
+import io
 import marshal
 import sys
 import weakref
@@ -15,13 +17,18 @@ import numpy as np
 from ._arrays import Array
 from ._values import arrival
 
-own_classes: weakref.WeakSet[type] = weakref.WeakSet()
-foreign_classes: weakref.WeakSet[type] = weakref.WeakSet()
+versions: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+"""Of the classes that travel by value. One comes with every message that has an instance, and cloudpickle would
+then reset its attributes and its methods' globals. That is right only if the process that defined it has changed them."""
+
+own_digests: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
+"""Of those that this process has defined, as they were when they last left."""
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: IO[bytes], arrays: list[Array]) -> None:
+    def __init__(self, file: IO[bytes], arrays: list[Array], *, has_versions: bool = True) -> None:
         super().__init__(file, 5)
+        self._has_versions = has_versions
         self._arrays = arrays
 
     def reducer_override(self, value: Any) -> Any:
@@ -36,10 +43,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, BaseException) and has_own_arguments(kind):
             return rebuild_exception, (kind, value.args), value.__dict__
         reduced = super().reducer_override(value)
-        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
-            if value not in foreign_classes:
-                own_classes.add(value)
-            return *reduced[:5], functools.partial(fill_class, reduced[5])
+        if self._has_versions and isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+            return *reduced[:5], functools.partial(fill_class, reduced[5], version_of(value))
         return reduced
 
     def _put_beside(self, values: Array) -> int:
@@ -57,7 +62,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         words = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}.get(values.element_size())
         index = self._put_beside((values.view(words) if words else values).numpy())
         arguments = index, tensor.dtype, tuple(tensor.shape), tensor.requires_grad
-        return take_tensor, arguments, tensor.__dict__ or None
+        if not tensor.__dict__:
+            return take_tensor, arguments
+        return take_tensor, arguments, tensor.__dict__, None, None, set_attributes
 
 
 def is_dense_on_host(tensor: Any) -> bool:
@@ -76,6 +83,10 @@ def take_tensor(index: int, dtype: Any, shape: tuple[int, ...], requires_grad: b
     return values.detach().requires_grad_(requires_grad)
 
 
+def set_attributes(tensor: object, attributes: dict[str, object]) -> None:
+    tensor.__dict__.update(attributes)
+
+
 def has_own_arguments(kind: type[BaseException]) -> bool:
     """Whether `pickle` would call a constructor with `args`, which that constructor may not take."""
     return inspect.isfunction(kind.__init__) and kind.__reduce__ is BaseException.__reduce__
@@ -85,8 +96,21 @@ def rebuild_exception(kind: type[BaseException], arguments: tuple[object, ...]) 
     return kind.__new__(kind, *arguments)
 
 
-def fill_class(fill: Callable[[type, object], object], kind: type, state: object) -> None:
-    """A class that comes back to its own process keeps its methods, whose copies have other globals."""
-    if kind not in own_classes:
-        foreign_classes.add(kind)
+def version_of(kind: type) -> int:
+    if kind in own_digests or kind not in versions:
+        file = io.BytesIO()
+        arrays: list[Array] = []
+        Pickler(file, arrays, has_versions=False).dump(kind)
+        digest = hashlib.sha256(file.getvalue())
+        for values in arrays:
+            digest.update(np.ascontiguousarray(values).data)
+        if own_digests.get(kind) != digest.digest():
+            own_digests[kind] = digest.digest()
+            versions[kind] = versions.get(kind, 0) + 1
+    return versions[kind]
+
+
+def fill_class(fill: Callable[[type, object], object], version: int, kind: type, state: object) -> None:
+    if version > versions.get(kind, 0):
         fill(kind, state)
+        versions[kind] = version

@@ -20,6 +20,10 @@ constexpr std::size_t max_given = 32;
 /// A fork copies them all.
 constexpr std::size_t max_held = 64;
 
+/// The giver keeps a gift's pages for the next one. They are freed if the receiver holds this much besides, so
+/// that a burst leaves little behind.
+constexpr std::size_t max_kept_bytes = std::size_t{256} << 20U;
+
 std::atomic_ref<std::uint32_t> given_flag(const std::byte* header) {
   return std::atomic_ref{*reinterpret_cast<std::uint32_t*>(const_cast<std::byte*>(header))};
 }
@@ -60,6 +64,19 @@ void in_child() {
   held().mutex.unlock();
 }
 
+void give_back(const mapping* gift) {
+  const std::lock_guard lock{held().mutex};
+  held().fork_copies.erase(gift);
+  std::size_t held_bytes = 0;
+  for (const auto& [other, copy] : held().fork_copies) {
+    held_bytes += other->bytes().size();
+  }
+  if (held_bytes > max_kept_bytes) {
+    madvise(gift->bytes().data() + header_bytes, gift->bytes().size() - header_bytes, MADV_REMOVE);
+  }
+  given_flag(gift->bytes().data()) = 0;
+}
+
 }  // namespace
 
 buffer_pool make_gift_pool(segment_table& segments) {
@@ -88,11 +105,7 @@ array accept_gift(std::shared_ptr<const mapping> gift, array_spec spec) {
     refuse("a {} that was given lies outside the shared memory", to_string(spec));
   }
   const mapping* const key = gift.get();
-  const std::shared_ptr<const void> owner{key, [gift = std::move(gift)](const mapping* own) {
-                                            const std::lock_guard lock{held().mutex};
-                                            held().fork_copies.erase(own);
-                                            given_flag(own->bytes().data()) = 0;
-                                          }};
+  const std::shared_ptr<const void> owner{key, [gift = std::move(gift)](const mapping* own) { give_back(own); }};
   const array in_place = array::adopt({key->bytes().data() + header_bytes, std::move(spec)}, owner);
   std::unique_lock lock{held().mutex};
   held().fork_copies.emplace(key, nullptr);

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from commands import ROOT, TROUPE, finish, line_with, must_end, program, run, variables
+from namespaces import hosts
 from ranks import environment, words_for
 
 import troupe
@@ -24,9 +25,10 @@ class Sleeper(troupe.Actor):
 """
 
 
-def test_the_readmes_program():
-    done = run(sys.executable, EXAMPLES / "counter.py")
-    assert (done.stdout, done.stderr) == ("1\n[5, 6, 5]\n", "")
+@pytest.mark.parametrize(("name", "output"), [("hello", "hello world, from rank 1\n"), ("counter", "1\n[5, 6, 5]\n")])
+def test_the_manuals_programs(name, output):
+    done = run(sys.executable, EXAMPLES / f"{name}.py")
+    assert (done.stdout, done.stderr) == (output, "")
 
 
 @pytest.mark.parametrize("how", ["return", "close", "raise", "SIGINT", "SIGTERM", "SIGKILL"])
@@ -35,10 +37,10 @@ def test_start_leaves_no_process_behind(start, how):
     code = f"""{HEADER}
 node = troupe.start(3)
 group = node.spawn_group(Sleeper, ranks=[1, 2])
-print(*(pid for own in group.pids().get() for pid in own), flush=True)
 if os.fork() == 0:  # It holds the starter's descriptors.
-    input()
+    sys.stdin.read()
     os._exit(0)
+print(*(pid for own in group.pids().get() for pid in own), flush=True)
 call = group[0].sleep()
 os.read(int(sys.argv[1]), 1)
 {ending}
@@ -66,6 +68,32 @@ except KeyboardInterrupt:
     line_with(process.stdout, "waiting")
     os.killpg(process.pid, signal.SIGINT)
     assert finish(process) == "3\n"
+
+
+BUSY = """
+class Busy(troupe.Actor):
+    def spin(self):
+        while True:
+            pass
+
+    def sleep(self):
+        print("asleep", flush=True)
+        time.sleep(600)
+"""
+
+
+def test_a_method_that_never_returns_does_not_keep_its_node_open():
+    code = f"{HEADER}{BUSY}\nwith troupe.start(2) as node:\n    node.spawn_group(Busy).spin()\nprint('closed')"
+    assert run(sys.executable, "-c", code).stdout == "closed\n"
+
+
+def test_a_second_ctrl_c_ends_a_process_whose_own_actor_is_blocked(start):
+    process = start(sys.executable, "-c", f"{HEADER}{BUSY}\ntroupe.start(1).spawn(Busy).sleep().get()")
+    line_with(process.stdout, "asleep")
+    process.send_signal(signal.SIGINT)
+    line_with(process.stderr, "Ctrl-C now ends the process")
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == -signal.SIGINT
 
 
 def test_start_says_when_a_rank_cannot_start(monkeypatch):
@@ -97,6 +125,13 @@ with troupe.join() as node:
 def test_under_a_launcher_the_other_ranks_serve():
     done = run(TROUPE, "run", "-n", 3, "--lane", "tcp", "--", sys.executable, "-c", SERVED)
     assert (done.returncode, done.stdout, done.stderr) == (0, "[0] [(0, 9), (1, 9), (2, 9)]\n", "")
+
+
+def test_they_serve_under_a_scheduler_too():
+    mpirun = "mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", 2
+    with hosts(1) as (host,):
+        done = run(*host.enter, *mpirun, sys.executable, "-c", SERVED)
+    assert (done.returncode, done.stdout) == (0, "[(0, 9), (1, 9)]\n"), done.stderr
 
 
 def talk_to_cpp(node):
@@ -131,9 +166,8 @@ def talk_to_cpp(node):
 
 def test_python_and_cpp_call_each_other(tmp_path):
     pytest.importorskip("google.protobuf")
-    folder, include = ROOT / "tests/command", program("..") / "include"
-    protos = folder / "interop.proto", include / "troupe/messages/actor_address.proto"
-    assert run("protoc", f"-I{folder}", f"-I{include}", f"--python_out={tmp_path}", *protos).returncode == 0
+    folders = f"-I{ROOT}/tests/command", f"-I{troupe.__path__[0]}/.."
+    assert run("protoc", *folders, f"--python_out={tmp_path}", "interop.proto").returncode == 0
     script = f'if [ $RANK = 0 ]; then exec "$@"; else exec {program("test_interop")}; fi'
     settings = environment()
     settings["PYTHONPATH"] += f":{tmp_path}"

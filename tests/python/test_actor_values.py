@@ -116,6 +116,24 @@ def test_a_large_array_outlives_its_sender_and_a_fork_copies_it():
     assert (second.min(), second.max()) == (4, 4)
 
 
+def test_a_burst_of_large_arrays_leaves_little_memory_behind():
+    def shared_megabytes():
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) >> 10 for line in status if line.startswith("RssShmem"))
+
+    class Maker(troupe.Actor):
+        def make(self):
+            return np.ones(100 << 20, "u1")
+
+    with troupe.start(2) as node:
+        maker, before = node.spawn(Maker, rank=1), shared_megabytes()
+        results = [maker.make().get() for _ in range(8)]
+        assert all(result.min() == 1 for result in results)
+        assert shared_megabytes() - before >= 800
+        del results
+        assert shared_megabytes() - before < 350
+
+
 def test_tensors_keep_their_type_and_modules_their_ties(shelf):
     torch = pytest.importorskip("torch")
     base = torch.arange(24.0).reshape(4, 6)
@@ -126,6 +144,9 @@ def test_tensors_keep_their_type_and_modules_their_ties(shelf):
         assert torch.equal(back.to_dense(), sent.to_dense())
     model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Linear(3, 3))
     model[1].weight = model[0].weight
+    model.scale = torch.nn.Buffer(torch.ones(2))
+    model.scale.unit = "metres"
     back = shelf.echo(model).get()
+    assert (back.scale.tolist(), back.scale.unit) == ([1, 1], "metres")
     assert back[0].weight is back[1].weight
     assert torch.equal(back(base[:, :3]), model(base[:, :3]))

@@ -1,6 +1,7 @@
 """Actors in real processes."""
 
 import asyncio
+import gc
 import os
 import signal
 import threading
@@ -215,6 +216,13 @@ class Mailbox(troupe.Actor):
 
         asyncio.create_task(fail())  # noqa: RUF006
 
+    async def keep_failed_task(self):
+        self.task = asyncio.create_task(self.take(0))
+        await asyncio.wait([self.task])
+
+    async def fail_after_a_letter(self):
+        raise KeyError(await self.letters.get())
+
 
 def test_async_methods_start_in_order_and_let_others_in(job):
     box = job.spawn(Mailbox, rank=1)
@@ -236,6 +244,22 @@ def test_a_task_that_fails_unseen_fails_its_actor(job):
     box.leave_behind()
     with pytest.raises(troupe.Error, match="KeyError: 'unseen'"):
         job.await_end(box).get(60)
+
+
+def test_failures_that_nobody_waits_for_any_more_are_logged(job, capfd, caplog):
+    box = job.spawn(Mailbox)
+
+    async def give_up():
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(box.fail_after_a_letter(), 0.01)
+
+    asyncio.run(give_up())
+    gc.collect()
+    box.put("too late").get()
+    box.keep_failed_task().get()
+    job.stop(box).get()
+    assert "KeyError: 'too late'" in capfd.readouterr().err
+    assert "TimeoutError" in caplog.text
 
 
 def test_a_programs_own_event_loop_can_await(job):
@@ -275,6 +299,26 @@ def test_a_class_that_comes_back_keeps_its_own_methods(job):
     back = on(job.spawn(Worker, rank=1), lambda _, point: type(point)(point.x + 1), Point(1))
     back.note()
     assert (type(back), calls) == (Point, [2])
+
+
+def test_a_class_is_renewed_only_when_its_own_process_has_changed_it(job):
+    class Tally(troupe.Actor):
+        unit = 1
+        total = 0
+
+        def add(self):
+            type(self).total += self.unit
+            return self.total
+
+    first = job.spawn(Tally, rank=1)
+    assert [first.add().get(), job.spawn(Tally, rank=1).add().get(), first.add().get()] == [1, 2, 3]
+    Tally.unit = 10
+    assert job.spawn(Tally, rank=1).add().get() == 10
+
+
+def test_a_value_stays_published_when_its_publisher_is_dropped(job):
+    troupe.Publisher(job, "dropped").publish(4)
+    assert troupe.Subscriber(job, "dropped").next().get(60) == 4
 
 
 def test_a_parameter_service_and_a_training_run_work_inside_actors():

@@ -143,7 +143,7 @@ def test_a_scripted_fault_moves_a_supervised_actor(explore, fault):
 
 @pytest.mark.parametrize("shared_memory", [False, True])
 def test_under_random_faults_every_call_gets_its_own_answer_or_an_error(explore, shared_memory):
-    faults = Faults(crashes=1, freezes=1, partitions=1, delays=1, after=0.004, until=0.015, longest=0.2)
+    faults = Faults(crashes=1, freezes=1, partitions=1, delays=1, after=0.008, until=0.02, longest=0.2)
     outcomes = set()
 
     def program(node):
