@@ -22,7 +22,9 @@ def actors() -> None:
     for _ in range(ROUNDS):
         for part in ("call", "array", "stream", "group"):
             for name in CONTENDERS:
-                for record in records_of(*on_loopback_only(*KEEPS_MEMORY, *peer("actor_calls.py"), name, part)):
+                for record in records_of(
+                    *on_loopback_only(*KEEPS_MEMORY, *peer("actor_calls.py"), name, part)
+                ):
                     figures[record["name"]][name].append(record["value"])
     print(f"\n| Work | {' | '.join(CONTENDERS.values())} | Monarch / Troupe | Fastest peer / Troupe |")
     print("|---" * (len(CONTENDERS) + 3) + "|")
@@ -30,4 +32,5 @@ def actors() -> None:
         medians = {name: statistics.median(values) for name, values in figures[row].items()}
         own = medians.pop("troupe")
         cells = [spread(figures[row][name]) if name in figures[row] else "" for name in CONTENDERS]
-        print(f"| {title} | {' | '.join(cells)} | {medians['monarch'] / own:.1f} | {min(medians.values()) / own:.1f} |")
+        cells += [f"{theirs / own:.1f}" for theirs in (medians["monarch"], min(medians.values()))]
+        print(f"| {title} | {' | '.join(cells)} |")

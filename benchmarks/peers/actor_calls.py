@@ -41,7 +41,9 @@ def with_troupe(count: int) -> Iterator[Contender]:
     with troupe.start(count + 1) as node:
         group = node.spawn_group(Echo, ranks=range(1, count + 1))
         group.echo(None).get()
-        yield Contender(group[0].echo, group.echo, troupe.Future.get, troupe.Future.get, time.perf_counter() - began)
+        yield Contender(
+            group[0].echo, group.echo, troupe.Future.get, troupe.Future.get, time.perf_counter() - began
+        )
 
 
 @contextlib.contextmanager
@@ -59,7 +61,9 @@ def with_monarch(count: int) -> Iterator[Contender]:
     group.echo.call(None).get()
     seconds = time.perf_counter() - began
     one = group.slice(processes=0).echo.call_one
-    yield Contender(one, group.echo.call, lambda call: call.get(), lambda call: list(call.get().values()), seconds)
+    yield Contender(
+        one, group.echo.call, lambda call: call.get(), lambda call: list(call.get().values()), seconds
+    )
     processes.stop().get()
 
 
@@ -87,7 +91,13 @@ def with_ray(count: int) -> Iterator[Contender]:
     import ray
 
     with ray_actors(count) as (actors, seconds):
-        yield Contender(actors[0].echo.remote, lambda value: [one.echo.remote(value) for one in actors], ray.get, ray.get, seconds)
+        yield Contender(
+            actors[0].echo.remote,
+            lambda value: [one.echo.remote(value) for one in actors],
+            ray.get,
+            ray.get,
+            seconds,
+        )
 
 
 @contextlib.contextmanager
@@ -146,6 +156,8 @@ def time_group(group: Contender) -> None:
 
 if __name__ == "__main__":
     make = {"troupe": with_troupe, "monarch": with_monarch, "ray": with_ray, "graph": with_graph}[sys.argv[1]]
-    measure = {"call": time_small, "array": time_array, "stream": time_stream, "group": time_group}[sys.argv[2]]
+    measure = {"call": time_small, "array": time_array, "stream": time_stream, "group": time_group}[
+        sys.argv[2]
+    ]
     with make(GROUP if measure is time_group else 1) as contender:
         measure(contender)

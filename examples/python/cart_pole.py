@@ -39,7 +39,8 @@ def play_episodes(policy: nn.Module, random: torch.Generator) -> list[Episode]:
     states = torch.rand(CARTS, 4, generator=random) * 0.1 - 0.05
     lengths = torch.zeros(CARTS, dtype=torch.int64)
     stands = torch.ones(CARTS, dtype=torch.bool)
-    seen, taken = [], []
+    seen: list[Tensor] = []
+    taken: list[Tensor] = []
     while stands.any() and len(seen) < MAX_STEPS:
         seen.append(states)
         taken.append(torch.multinomial(policy(states).softmax(1), 1, generator=random)[:, 0])

@@ -29,7 +29,8 @@ public:
     is_own_thread = true;
   }
 
-  /// Before Python 3.12.4, `PyGILState_Release` frees the state twice if a variable's destructor takes the GIL.
+  /// Before Python 3.12.4, `PyGILState_Release` frees the state twice if a variable's destructor takes the
+  /// GIL.
   ~python_thread() {
     PyEval_RestoreThread(state_);
     PyThreadState_Clear(state_);

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Place(NamedTuple):
-    """Where an actor stands among those that `spawn_group` has started with it. Any other is a group of one."""
+    """An actor's place in the group that it was spawned with. `spawn` makes a group of one."""
 
     position: int
     ranks: list[int]
@@ -23,8 +23,8 @@ class Place(NamedTuple):
 class Actor:
     """Derive from it, and start an instance with `Node.spawn`.
 
-    The constructor and the methods run one at a time on a thread of the actor's own, and may block. An `async`
-    method lets other calls in wherever it awaits. An exception goes to the caller, and the actor goes on.
+    The constructor and the methods run one at a time on a thread of the actor's own, and may block. An
+    `async` method lets other calls in wherever it awaits. An exception goes to the caller only.
     """
 
     _troupe_host: "Host"
@@ -53,5 +53,7 @@ class Actor:
 
 def host_of(actor: Actor) -> "Host":
     if not hasattr(actor, "_troupe_host"):
-        raise Error(f"this {type(actor).__name__} is not a running actor; start it with node.spawn", "invalid_state")
+        raise Error(
+            f"this {type(actor).__name__} is not a running actor; start it with node.spawn", "invalid_state"
+        )
     return actor._troupe_host

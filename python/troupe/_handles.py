@@ -30,7 +30,9 @@ class Handle(Generic[A_co]):
         node, native = self._node, self._native
 
         def call(*arguments: object, **keywords: object) -> Future[Any]:
-            return Future(node, _native.call(native, method, *pack_arguments(arguments, keywords)), read_value)
+            return Future(
+                node, _native.call(native, method, *pack_arguments(arguments, keywords)), read_value
+            )
 
         self.__dict__[method] = call
         return call
@@ -39,7 +41,9 @@ class Handle(Generic[A_co]):
         return isinstance(other, Handle) and self._address == other._address
 
     def __hash__(self) -> int:
-        return zlib.crc32(self._address)  # The same in every process, so that a seed replays the order of a set.
+        return zlib.crc32(
+            self._address
+        )  # The same in every process, so that a seed replays the order of a set.
 
     def __repr__(self) -> str:
         return f"<troupe.Handle of {self._native.label()}>"
@@ -68,7 +72,9 @@ class ActorGroup(Generic[A_co]):
         check_is_public(method)
         return lambda *arguments, **keywords: self._call(method, arguments, keywords)
 
-    def _call(self, method: str, arguments: tuple[object, ...], keywords: dict[str, object]) -> Future[list[Any]]:
+    def _call(
+        self, method: str, arguments: tuple[object, ...], keywords: dict[str, object]
+    ) -> Future[list[Any]]:
         natives = [member._native for member in self._members]
         started = _native.call_all(self._node._native, natives, method, *pack_arguments(arguments, keywords))
         return Future(self._node, started, read_values)

@@ -72,14 +72,16 @@ class Host:
     def form_group(self, timeout: float | None) -> Group:
         position, ranks = self.place
         group = object.__new__(Group)
-        group._attach(self.node, _native.form_group(self.node._native, ranks, self._group_name, timeout, position))
+        group._attach(
+            self.node, _native.form_group(self.node._native, ranks, self._group_name, timeout, position)
+        )
         return group
 
     def _own_loop(self) -> "ActorLoop":
         if self._loop is None:
             from ._loop import ActorLoop
 
-            self._loop = ActorLoop(self._link, self.node, self.quit)
+            self._loop = ActorLoop(self._link, self.node, self.quit)  # type: ignore[abstract]
         return self._loop
 
     def _handle(self, call: _native.OpenCall, method: str, request: Payload) -> None:

@@ -46,7 +46,7 @@ class Subscriber:
     def next(self) -> Future[Any]:
         """The newest value, as soon as there is one that this subscriber has not had.
 
-        It gives the same future until that has given its outcome, so asking whether it is `done` loses nothing.
+        It gives the same future until that has been read, so asking whether it is `done` loses nothing.
         """
         if self._next is None or self._next._is_taken:
             self._next = Future(self._node, self._native.next(), partial(read, self._body))

@@ -1,5 +1,7 @@
 """Futures under asyncio, and the event loop of an actor's `async` methods."""
 
+# mypy: disable-error-code="override"
+
 import asyncio
 import heapq
 import logging
@@ -23,7 +25,9 @@ UNSEEN_LIMIT = 1
 
 CLOCK_RESOLUTION = 1e-6
 
-queues: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _native.CallbackQueue] = weakref.WeakKeyDictionary()
+queues: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _native.CallbackQueue] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def when_done(node: "Node", future: _native.Future) -> asyncio.Future[None]:
@@ -34,7 +38,7 @@ def when_done(node: "Node", future: _native.Future) -> asyncio.Future[None]:
         queues[loop] = _native.CallbackQueue()
         loop.add_reader(queues[loop], queues[loop].run)
     waiter: asyncio.Future[None] = loop.create_future()
-    future.notify(queues[loop], lambda: waiter.done() or waiter.set_result(None))
+    future.notify(queues[loop], lambda: None if waiter.done() else waiter.set_result(None))
     return waiter
 
 
@@ -103,20 +107,26 @@ class ActorLoop(asyncio.AbstractEventLoop):
     def time(self) -> float:
         return self._node.now()
 
-    def call_soon(self, callback: Any, *arguments: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
+    def call_soon(self, callback: Any, *arguments: Any, context: Context | None = None) -> asyncio.Handle:
         self._ready.append(handle := asyncio.Handle(callback, arguments, self, context))
         return handle
 
-    def call_soon_threadsafe(self, callback: Any, *arguments: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
+    def call_soon_threadsafe(
+        self, callback: Any, *arguments: Any, context: Context | None = None
+    ) -> asyncio.Handle:
         handle = asyncio.Handle(callback, arguments, self, context)
         self._link.wake(lambda: self._ready.append(handle))
         return handle
 
-    def call_at(self, when: float, callback: Any, *arguments: Any, context: Context | None = None) -> asyncio.TimerHandle:  # type: ignore[override]
+    def call_at(
+        self, when: float, callback: Any, *arguments: Any, context: Context | None = None
+    ) -> asyncio.TimerHandle:
         heapq.heappush(self._timers, timer := asyncio.TimerHandle(when, callback, arguments, self, context))
         return timer
 
-    def call_later(self, delay: float, callback: Any, *arguments: Any, context: Context | None = None) -> asyncio.TimerHandle:  # type: ignore[override]
+    def call_later(
+        self, delay: float, callback: Any, *arguments: Any, context: Context | None = None
+    ) -> asyncio.TimerHandle:
         return self.call_at(self.time() + delay, callback, *arguments, context=context)
 
     def _timer_handle_cancelled(self, _timer: asyncio.TimerHandle) -> None:
@@ -128,7 +138,7 @@ class ActorLoop(asyncio.AbstractEventLoop):
     def create_future(self) -> asyncio.Future[Any]:
         return asyncio.Future(loop=self)
 
-    def create_task(self, work: Any, **options: Any) -> asyncio.Task[Any]:  # type: ignore[override]
+    def create_task(self, work: Any, **options: Any) -> asyncio.Task[Any]:
         task = asyncio.Task(work, loop=self, **options)
         self._tasks[task] = None
         task.add_done_callback(self._forget)
@@ -146,13 +156,13 @@ class ActorLoop(asyncio.AbstractEventLoop):
                 logging.getLogger("asyncio").error("a task of an actor has failed", exc_info=task.exception())
         self._failed_tasks.clear()
 
-    def run_in_executor(self, executor: Any, work: Any, *arguments: Any) -> asyncio.Future[Any]:  # type: ignore[override]
+    def run_in_executor(self, executor: Any, work: Any, *arguments: Any) -> asyncio.Future[Any]:
         if executor is not None:
             return asyncio.wrap_future(executor.submit(work, *arguments), loop=self)
         outcome = self.create_future()
 
         def settle(how: Callable[[Any], None], what: object) -> None:
-            self.call_soon_threadsafe(lambda: outcome.done() or how(what))
+            self.call_soon_threadsafe(lambda: None if outcome.done() else how(what))
 
         def run() -> None:
             try:

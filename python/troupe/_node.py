@@ -20,7 +20,7 @@ class Closable(Protocol):
 
 
 class Node(Spawner):
-    """This process as a member of a job. `join` or `start` makes one. It leaves on `close`, or when Python exits."""
+    """This process as a member of a job, from `join` or `start` until `close` or the exit of Python."""
 
     def __init__(self, native: _native.Node, *, is_lent: bool = False) -> None:
         self._native = native
@@ -45,7 +45,9 @@ class Node(Spawner):
         if self.rank == 0:
             raise Error("rank 0 cannot serve, which is to wait until rank 0 has gone", "invalid_state")
         gone = self._when(self._native.await_departure(0))
-        if not self._native.is_simulated():  # Outside the node, whose loop an actor's thread then has to itself.
+        if (
+            not self._native.is_simulated()
+        ):  # Outside the node, whose loop an actor's thread then has to itself.
             news = _native.CallbackQueue()
             gone._native.notify(news, lambda: None)
             waiting = select.poll()

@@ -18,8 +18,9 @@ from ._arrays import Array
 from ._values import arrival
 
 versions: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
-"""Of the classes that travel by value. One comes with every message that has an instance, and cloudpickle would
-then reset its attributes and its methods' globals. That is right only if the process that defined it has changed them."""
+"""Of the classes that travel by value. One comes with every message that has an instance, and cloudpickle
+would then reset its attributes and its methods' globals. That is right only if the process that defined it
+has changed them."""
 
 own_digests: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
 """Of those that this process has defined, as they were when they last left."""
@@ -43,7 +44,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, BaseException) and has_own_arguments(kind):
             return rebuild_exception, (kind, value.args), value.__dict__
         reduced = super().reducer_override(value)
-        if self._has_versions and isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) == 6:
+        if (
+            self._has_versions
+            and isinstance(value, type)
+            and isinstance(reduced, tuple)
+            and len(reduced) == 6
+        ):
             return *reduced[:5], functools.partial(fill_class, reduced[5], version_of(value))
         return reduced
 

@@ -9,6 +9,7 @@ from ._error import Error
 from ._future import Future, read_nothing
 from ._handles import CONSTRUCTED, ActorGroup, Handle
 from ._messages import Message, decode, encode, name_of
+from ._native import Future as NativeFuture
 from ._values import Packed, pack_value
 
 if TYPE_CHECKING:
@@ -71,7 +72,9 @@ class Spawner:
 
         When it fails or its process is lost, it starts afresh from the same arguments. The handle follows it.
         """
-        _native.supervise(self._native, name, list(ranks), max_restarts, *pack_start(kind, arguments, keywords))
+        _native.supervise(
+            self._native, name, list(ranks), max_restarts, *pack_start(kind, arguments, keywords)
+        )
         handle = self.find(name, kind)
         for _ in range(max_restarts + 1):  # Each instance may fail one call.
             try:
@@ -125,7 +128,7 @@ class Spawner:
     def handle_at(self, address: bytes) -> Handle[Any]:
         return Handle(cast("Node", self), address)
 
-    def _when(self, done: _native.Future) -> Future[None]:
+    def _when(self, done: NativeFuture) -> Future[None]:
         return Future(cast("Node", self), done, read_nothing)
 
 

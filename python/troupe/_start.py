@@ -92,7 +92,10 @@ class OtherRanks:
             "ranks": [self.head.variables(rank) for rank in range(1, size)],
         }
         assert self._parent.stdin is not None
-        with contextlib.suppress(BrokenPipeError), open(self._parent.stdin.fileno(), "w", closefd=False) as pipe:
+        with (
+            contextlib.suppress(BrokenPipeError),
+            open(self._parent.stdin.fileno(), "w", closefd=False) as pipe,
+        ):
             print(json.dumps(plan), file=pipe)
 
     def _report_exits(self, exits: int, size: int) -> None:
@@ -100,7 +103,11 @@ class OtherRanks:
         with open(exits) as lines:
             for rank, pid, status in (map(int, line.split()) for line in lines):
                 running.remove(rank)
-                how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+                how = (
+                    f"was killed by {signal.Signals(-status).name}"
+                    if status < 0
+                    else f"exited with status {status}"
+                )
                 if status != 0 and not self._is_ending:
                     print(f"troupe: rank {rank} (pid {pid}) {how}", file=sys.stderr)
                 self.head.report_exit(rank, pid, f"it {how}")
@@ -113,7 +120,9 @@ class OtherRanks:
             try:
                 self._reporter.join(0 if failed else EXIT_LIMIT)
             finally:
-                os.killpg(self._parent.pid, signal.SIGKILL)  # It has not been waited for, so the id is still its own.
+                os.killpg(
+                    self._parent.pid, signal.SIGKILL
+                )  # It has not been waited for, so the id is still its own.
                 self._reporter.join()
                 self._parent.communicate()
         self.head.close()

@@ -10,7 +10,11 @@ from mypy.types import CallableType, Instance, Overloaded, ProperType, Type, get
 
 HANDLE = "troupe._handles.Handle."
 GROUP = "troupe._handles.ActorGroup."
-SPAWNERS = {f"{owner}.{name}" for owner in ("troupe._node.Node", "troupe._spawning.Spawner") for name in ("spawn", "spawn_group", "supervise")}
+SPAWNERS = {
+    f"{owner}.{name}"
+    for owner in ("troupe._node.Node", "troupe._spawning.Spawner")
+    for name in ("spawn", "spawn_group", "supervise")
+}
 
 
 class TroupePlugin(Plugin):
@@ -60,7 +64,8 @@ def check_constructor(context: MethodContext) -> Type:
         if formal in ("arguments", "keywords")
     ]
     if context.args[0] and all(kind in (ARG_POS, ARG_NAMED) for _, kind, _ in passed_on):
-        call = CallExpr(context.args[0][0], *([one[part] for one in passed_on] for part in range(3)))
+        values, kinds, names = map(list, zip(*passed_on, strict=True)) if passed_on else ([], [], [])
+        call = CallExpr(context.args[0][0], values, kinds, names)
         call.set_line(context.context)
         context.api.get_expression_type(call)
     return context.default_return_type

@@ -81,7 +81,7 @@ class Cluster:
         self.seed = self._native.state()[0]
 
     def run(self, program: Callable[[Node], object] | Callable[[], object], *, serve: bool = False) -> None:
-        """Runs `program` on every rank, or with `serve` on rank 0 while the others serve actors. Call it once.
+        """Runs `program` on every rank, or with `serve` on rank 0 while the others serve. Call it once.
 
         A program that takes no node calls `troupe.join` or `troupe.start` itself. Each has a thread, and only
         one thread runs at a time, so programs and actors may share the test's variables.
@@ -190,7 +190,7 @@ def takes_node(program: Callable[..., object]) -> bool:
 
 @contextlib.contextmanager
 def repeatable(seed: int) -> Iterator[None]:
-    """Seeds the global generators. Holds off the collector of cycles, which would close objects at any time."""
+    """Seeds the global generators, and holds off the collector, which would close objects at any time."""
     with contextlib.ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())

@@ -1,4 +1,4 @@
-"""The pytest fixture `explore`. It is a package apart, so that pytest loads Troupe only for tests that use it."""
+"""The pytest fixture `explore`. It is a package apart, so that only tests that use it load Troupe."""
 
 from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any

@@ -20,8 +20,8 @@ constexpr std::size_t max_given = 32;
 /// A fork copies them all.
 constexpr std::size_t max_held = 64;
 
-/// The giver keeps a gift's pages for the next one. They are freed if the receiver holds this much besides, so
-/// that a burst leaves little behind.
+/// The giver keeps a gift's pages for the next one. They are freed if the receiver holds this much besides,
+/// so that a burst leaves little behind.
 constexpr std::size_t max_kept_bytes = std::size_t{256} << 20U;
 
 std::atomic_ref<std::uint32_t> given_flag(const std::byte* header) {
@@ -105,7 +105,8 @@ array accept_gift(std::shared_ptr<const mapping> gift, array_spec spec) {
     refuse("a {} that was given lies outside the shared memory", to_string(spec));
   }
   const mapping* const key = gift.get();
-  const std::shared_ptr<const void> owner{key, [gift = std::move(gift)](const mapping* own) { give_back(own); }};
+  const std::shared_ptr<const void> owner{key,
+                                          [gift = std::move(gift)](const mapping* own) { give_back(own); }};
   const array in_place = array::adopt({key->bytes().data() + header_bytes, std::move(spec)}, owner);
   std::unique_lock lock{held().mutex};
   held().fork_copies.emplace(key, nullptr);

@@ -16,7 +16,8 @@ using troupe::test::Meeting;
 using troupe::test::Scale;
 using troupe::test::Total;
 
-using summing_actor = troupe::actor<troupe::takes<Scale, Total>, troupe::takes<Meeting, Total>, troupe::takes<Goodbye>>;
+using summing_actor =
+    troupe::actor<troupe::takes<Scale, Total>, troupe::takes<Meeting, Total>, troupe::takes<Goodbye>>;
 
 message<Scale> scale(float factor, std::vector<float> values) {
   message<Scale> request{{}, {std::move(values)}};

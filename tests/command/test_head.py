@@ -8,7 +8,18 @@ import signal
 import time
 
 import pytest
-from commands import TROUPE, finish, line_with, must_end, program, read_safetensors, refusal, run, status, variables
+from commands import (
+    TROUPE,
+    finish,
+    line_with,
+    must_end,
+    program,
+    read_safetensors,
+    refusal,
+    run,
+    status,
+    variables,
+)
 from commands import weights_hash as hash_of
 from jobs import Job
 from namespaces import hosts

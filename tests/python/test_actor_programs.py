@@ -25,7 +25,9 @@ class Sleeper(troupe.Actor):
 """
 
 
-@pytest.mark.parametrize(("name", "output"), [("hello", "hello world, from rank 1\n"), ("counter", "1\n[5, 6, 5]\n")])
+@pytest.mark.parametrize(
+    ("name", "output"), [("hello", "hello world, from rank 1\n"), ("counter", "1\n[5, 6, 5]\n")]
+)
 def test_the_manuals_programs(name, output):
     done = run(sys.executable, EXAMPLES / f"{name}.py")
     assert (done.stdout, done.stderr) == (output, "")
@@ -83,7 +85,9 @@ class Busy(troupe.Actor):
 
 
 def test_a_method_that_never_returns_does_not_keep_its_node_open():
-    code = f"{HEADER}{BUSY}\nwith troupe.start(2) as node:\n    node.spawn_group(Busy).spin()\nprint('closed')"
+    code = (
+        f"{HEADER}{BUSY}\nwith troupe.start(2) as node:\n    node.spawn_group(Busy).spin()\nprint('closed')"
+    )
     assert run(sys.executable, "-c", code).stdout == "closed\n"
 
 
@@ -142,7 +146,9 @@ def talk_to_cpp(node):
         @troupe.takes(Scale)
         def scale(self, request):
             values = request.arrays[0]
-            return troupe.Message(Total(value=values.sum() / (1 / request.body.factor)), [values.reshape(1, -1)])
+            return troupe.Message(
+                Total(value=values.sum() / (1 / request.body.factor)), [values.reshape(1, -1)]
+            )
 
         @troupe.takes(Goodbye)
         async def goodbye(self, request):
@@ -173,7 +179,12 @@ def test_python_and_cpp_call_each_other(tmp_path):
     settings["PYTHONPATH"] += f":{tmp_path}"
     done = run(TROUPE, "run", "-n", 2, "--", "sh", "-c", script, "sh", *words_for(talk_to_cpp), env=settings)
     assert done.returncode == 0, done.stderr
-    for expected in ("total 12 of float32[1, 3]", "ZeroDivisionError", "does not take troupe.test.Meeting", "published 7"):
+    for expected in (
+        "total 12 of float32[1, 3]",
+        "ZeroDivisionError",
+        "does not take troupe.test.Meeting",
+        "published 7",
+    ):
         assert expected in done.stdout
 
 
@@ -202,7 +213,10 @@ async def use(node: troupe.Node) -> None:
 
 def test_mypy_catches_wrong_calls(tmp_path):
     pytest.importorskip("mypy")
-    (tmp_path / "mypy.ini").write_text("[mypy]\nplugins = troupe.mypy_plugin\nfollow_imports = silent\n[mypy-torch.*]\nfollow_imports = skip\n")
+    (tmp_path / "mypy.ini").write_text(
+        "[mypy]\nplugins = troupe.mypy_plugin\nfollow_imports = silent\n"
+        "[mypy-torch.*]\nfollow_imports = skip\n"
+    )
     (tmp_path / "typed.py").write_text(TYPED)
     done = run(sys.executable, "-m", "mypy", "typed.py", cwd=tmp_path)
     wrong = [number for number, line in enumerate(TYPED.split("\n"), 1) if line.endswith("# wrong")]
@@ -229,7 +243,9 @@ def test_cart_poles_test_finds_the_planted_bug_and_replays_it():
     assert "LookupError: the buffer has only 0 episodes" in found
     seed = line_with(found.splitlines(), r"^TROUPE_SEED=(\d+) pytest .*HastyRollout")[1]
     again = run(*words, "-k", "Hasty", cwd=EXAMPLES, env=variables(TROUPE_SEED=seed)).stdout
-    trace = [[line.split(" {")[0] for line in output.splitlines() if " -> " in line] for output in (found, again)]
+    trace = [
+        [line.split(" {")[0] for line in output.splitlines() if " -> " in line] for output in (found, again)
+    ]
     assert trace[0] == trace[1] != []
 
 
@@ -241,7 +257,9 @@ def fit_with_run(own):
     torch.manual_seed(0)
     model, points = torch.nn.Linear(4, 1), torch.randn(64, 4)
     adam = torch.optim.Adam(model.parameters(), 0.1)
-    for step in troupe.torch.Run(own.node, model, torch.utils.data.TensorDataset(points), batch=16, epochs=3, slices=4, state=[adam]):
+    for step in troupe.torch.Run(
+        own.node, model, torch.utils.data.TensorDataset(points), batch=16, epochs=3, slices=4, state=[adam]
+    ):
         for (x,) in step:
             step.backward((model(x) - x.sum(1, keepdim=True)).square().mean())
         adam.step()

@@ -137,8 +137,18 @@ def test_a_burst_of_large_arrays_leaves_little_memory_behind():
 def test_tensors_keep_their_type_and_modules_their_ties(shelf):
     torch = pytest.importorskip("torch")
     base = torch.arange(24.0).reshape(4, 6)
-    kinds = [base.to(dtype).T[::2] for dtype in (torch.bfloat16, torch.bool, torch.int8, torch.complex64, torch.complex128)]
-    for sent in (*kinds, base[1, 2], base[:0], (base * 1j).conj(), base.to_sparse(), base.clone().requires_grad_() * 2):
+    kinds = [
+        base.to(dtype).T[::2]
+        for dtype in (torch.bfloat16, torch.bool, torch.int8, torch.complex64, torch.complex128)
+    ]
+    for sent in (
+        *kinds,
+        base[1, 2],
+        base[:0],
+        (base * 1j).conj(),
+        base.to_sparse(),
+        base.clone().requires_grad_() * 2,
+    ):
         back = shelf.echo(sent).get()
         assert (back.dtype, back.layout, back.requires_grad) == (sent.dtype, sent.layout, sent.requires_grad)
         assert torch.equal(back.to_dense(), sent.to_dense())

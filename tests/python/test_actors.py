@@ -331,7 +331,14 @@ def test_a_parameter_service_and_a_training_run_work_inside_actors():
         return client.pull(["w"])[0].values.tolist()
 
     def train(own):
-        with troupe.Training(own.node, {"w": np.zeros(1, "f4")}, samples=8, batch=4, slices=2, optimizer=troupe.Optimizer("sgd", 1)) as run:
+        with troupe.Training(
+            own.node,
+            {"w": np.zeros(1, "f4")},
+            samples=8,
+            batch=4,
+            slices=2,
+            optimizer=troupe.Optimizer("sgd", 1),
+        ) as run:
             for step in run:
                 for part in step.slices:
                     part.gradient("w")[:] = len(part.samples)

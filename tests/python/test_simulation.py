@@ -165,7 +165,15 @@ def test_a_training_loop_keeps_its_bits_through_crashes(explore):
     weights = set()
 
     def program(node):
-        with troupe.Training(node, {"w": np.zeros(3, "f4")}, samples=60, batch=6, slices=3, optimizer=troupe.Optimizer("adam", 0.1), checkpoints=troupe.Checkpoints("saved")) as run:
+        with troupe.Training(
+            node,
+            {"w": np.zeros(3, "f4")},
+            samples=60,
+            batch=6,
+            slices=3,
+            optimizer=troupe.Optimizer("adam", 0.1),
+            checkpoints=troupe.Checkpoints("saved"),
+        ) as run:
             for step in run:
                 for part in step.slices:
                     part.gradient("w")[:] = run.weight("w") - sum(part.samples)
