@@ -102,6 +102,7 @@ def with_ray(count: int) -> Iterator[Contender]:
 
 @contextlib.contextmanager
 def with_graph(count: int) -> Iterator[Contender]:
+    os.environ.update(RAY_CGRAPH_get_timeout="100")  # Eight actors that spin on few cores take long to start.
     import ray
     from ray.dag import InputNode, MultiOutputNode
 

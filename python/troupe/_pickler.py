@@ -1,35 +1,19 @@
 """cloudpickle, with arrays and tensors beside the pickle."""
 
-import functools
-import hashlib
 import inspect
-import io
-import marshal
 import sys
-import weakref
-from collections.abc import Callable
-from types import CodeType
 from typing import IO, Any
 
-import cloudpickle
 import numpy as np
 
 from ._arrays import Array
+from ._classes import SourcePickler, definition_of, is_by_value, load_class
 from ._values import arrival
 
-versions: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
-"""Of the classes that travel by value. One comes with every message that has an instance, and cloudpickle
-would then reset its attributes and its methods' globals. That is right only if the process that defined it
-has changed them."""
 
-own_digests: weakref.WeakKeyDictionary[type, bytes] = weakref.WeakKeyDictionary()
-"""Of those that this process has defined, as they were when they last left."""
-
-
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: IO[bytes], arrays: list[Array], *, has_versions: bool = True) -> None:
+class Pickler(SourcePickler):
+    def __init__(self, file: IO[bytes], arrays: list[Array]) -> None:
         super().__init__(file, 5)
-        self._has_versions = has_versions
         self._arrays = arrays
 
     def reducer_override(self, value: Any) -> Any:
@@ -39,19 +23,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return take_array, (self._put_beside(value), dtype, value.shape)
         if (torch := sys.modules.get("torch")) and kind is torch.Tensor and is_dense_on_host(value):
             return self._reduce_tensor(torch, value)
-        if kind is CodeType:  # cloudpickle drops the file's name, which tracebacks need.
-            return marshal.loads, (marshal.dumps(value, 2),)
         if isinstance(value, BaseException) and has_own_arguments(kind):
             return rebuild_exception, (kind, value.args), value.__dict__
         reduced = super().reducer_override(value)
-        if (
-            self._has_versions
-            and isinstance(value, type)
-            and isinstance(reduced, tuple)
-            and len(reduced) == 6
-        ):
-            return *reduced[:5], functools.partial(fill_class, reduced[5], version_of(value))
-        return reduced
+        return (load_class, definition_of(value)) if is_by_value(value, reduced) else reduced
 
     def _put_beside(self, values: Array) -> int:
         """As words of any type, in their place if they can be read there."""
@@ -100,23 +75,3 @@ def has_own_arguments(kind: type[BaseException]) -> bool:
 
 def rebuild_exception(kind: type[BaseException], arguments: tuple[object, ...]) -> BaseException:
     return kind.__new__(kind, *arguments)
-
-
-def version_of(kind: type) -> int:
-    if kind in own_digests or kind not in versions:
-        file = io.BytesIO()
-        arrays: list[Array] = []
-        Pickler(file, arrays, has_versions=False).dump(kind)
-        digest = hashlib.sha256(file.getvalue())
-        for values in arrays:
-            digest.update(np.ascontiguousarray(values).data)
-        if own_digests.get(kind) != digest.digest():
-            own_digests[kind] = digest.digest()
-            versions[kind] = versions.get(kind, 0) + 1
-    return versions[kind]
-
-
-def fill_class(fill: Callable[[type, object], object], version: int, kind: type, state: object) -> None:
-    if version > versions.get(kind, 0):
-        fill(kind, state)
-        versions[kind] = version

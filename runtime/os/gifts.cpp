@@ -15,10 +15,11 @@ namespace {
 constexpr std::size_t header_bytes = 4096;
 
 /// Each takes a file descriptor of the giver's.
-constexpr std::size_t max_given = 32;
+constexpr std::size_t max_given = 200;
 
-/// A fork copies them all.
-constexpr std::size_t max_held = 64;
+/// Each takes a mapping of the receiver's, and a fork copies them all. One gift may have any size.
+constexpr std::size_t max_held = 1024;
+constexpr std::size_t max_held_bytes = std::size_t{1} << 30U;
 
 /// The giver keeps a gift's pages for the next one. They are freed if the receiver holds this much besides,
 /// so that a burst leaves little behind.
@@ -32,6 +33,7 @@ std::atomic_ref<std::uint32_t> given_flag(const std::byte* header) {
 struct held_gifts {
   std::mutex mutex;  // Held across a fork.
   std::map<const mapping*, void*> fork_copies;
+  std::size_t bytes = 0;
 };
 
 held_gifts& held() {
@@ -61,17 +63,14 @@ void in_child() {
   for (const auto& [gift, copy] : std::exchange(held().fork_copies, {})) {
     move_fork_copy(copy, gift->bytes());
   }
+  held().bytes = 0;
   held().mutex.unlock();
 }
 
 void give_back(const mapping* gift) {
   const std::lock_guard lock{held().mutex};
-  held().fork_copies.erase(gift);
-  std::size_t held_bytes = 0;
-  for (const auto& [other, copy] : held().fork_copies) {
-    held_bytes += other->bytes().size();
-  }
-  if (held_bytes > max_kept_bytes) {
+  held().bytes -= held().fork_copies.erase(gift) * gift->bytes().size();
+  if (held().bytes > max_kept_bytes) {
     madvise(gift->bytes().data() + header_bytes, gift->bytes().size() - header_bytes, MADV_REMOVE);
   }
   given_flag(gift->bytes().data()) = 0;
@@ -109,8 +108,10 @@ array accept_gift(std::shared_ptr<const mapping> gift, array_spec spec) {
                                           [gift = std::move(gift)](const mapping* own) { give_back(own); }};
   const array in_place = array::adopt({key->bytes().data() + header_bytes, std::move(spec)}, owner);
   std::unique_lock lock{held().mutex};
-  held().fork_copies.emplace(key, nullptr);
-  const bool holds_many = held().fork_copies.size() > max_held;
+  const bool holds_many = held().fork_copies.size() >= max_held || held().bytes > max_held_bytes;
+  if (held().fork_copies.emplace(key, nullptr).second) {
+    held().bytes += key->bytes().size();
+  }
   lock.unlock();
   return holds_many ? array::copy_of(in_place) : in_place;
 }

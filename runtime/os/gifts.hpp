@@ -10,7 +10,7 @@
 namespace troupe {
 
 /// A smaller array stays in the caches on its way through a lane.
-inline constexpr std::int64_t least_gift_bytes = std::int64_t{256} << 10;
+inline constexpr std::int64_t least_gift_bytes = std::int64_t{64} << 10;
 
 /// Its arrays are gifts, unless receivers hold all of those. Each may be sent once, and not be used after.
 [[nodiscard]] buffer_pool make_gift_pool(segment_table& segments);

@@ -71,13 +71,13 @@ def test_other_values_travel_too(shelf):
 @pytest.mark.parametrize("length", [4, LARGE])
 def test_neither_side_sees_the_others_writes(shelf, length):
     values = np.zeros(length)
-    for number in range(100):  # More than either side holds in shared memory.
+    for number in range(300):  # More than a sender has in shared memory.
         values[:] = number
         shelf.keep(values)
         assert values[-1] == number
     for _ in range(2):
         kept = shelf.all().get()
-        assert [(one.min(), one.max()) for one in kept] == [(number + 1, number + 1) for number in range(100)]
+        assert [(one.min(), one.max()) for one in kept] == [(number + 1, number + 1) for number in range(300)]
         kept[0][:] = -1
 
 
