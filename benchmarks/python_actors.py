@@ -26,7 +26,9 @@ def actors() -> None:
                     *on_loopback_only(*KEEPS_MEMORY, *peer("actor_calls.py"), name, part)
                 ):
                     figures[record["name"]][name].append(record["value"])
-    print(f"\n| Work | {' | '.join(CONTENDERS.values())} | Monarch / Troupe | Fastest peer / Troupe |")
+    print(
+        f"\n| Python actors | {' | '.join(CONTENDERS.values())} | Monarch / Troupe | Fastest peer / Troupe |"
+    )
     print("|---" * (len(CONTENDERS) + 3) + "|")
     for row, title in ROWS.items():
         medians = {name: statistics.median(values) for name, values in figures[row].items()}

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
-PEER = re.compile(r"CAF|Open MPI|MPICH|Gloo|PyTorch|Ray|DDP on Gloo|torchrun|torchft|A bare socket")
+PEER = re.compile(r"CAF|Open MPI|MPICH|Gloo|PyTorch|Ray|Monarch|DDP on Gloo|torchrun|torchft|A bare socket")
 TIME = re.compile(r"([\d.,]+) \(([\d.,]+)(?:-| to )([\d.,]+)\)")
 
 Table = list[list[str]]

@@ -139,10 +139,17 @@ def time_array(one: Contender) -> None:
 
 def time_stream(one: Contender) -> None:
     calls = deque(one.call_one(1) for _ in range(IN_FLIGHT))
+
+    def replace_oldest() -> int:
+        answer: int = one.get(calls.popleft())
+        calls.append(one.call_one(1))
+        return answer
+
+    for _ in range(5 * IN_FLIGHT):
+        replace_oldest()
     count, began = 0, time.perf_counter()
     while time.perf_counter() - began < 2:
-        count += one.get(calls.popleft())
-        calls.append(one.call_one(1))
+        count += replace_oldest()
     print_figure("stream", (time.perf_counter() - began) / count * 1e6)
     for call in calls:
         one.get(call)
