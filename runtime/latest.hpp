@@ -19,8 +19,10 @@ struct published_value {
   std::vector<array> arrays;
 };
 
-/// Returns the function that publishes. The name ends when that function's last copy goes.
-[[nodiscard]] std::function<void(published_value)> start_publishing(node& home, const std::string& name);
+/// Returns the function that publishes. The name ends when that function's last copy goes. `on_claimed`
+/// hears whether the name was free. Without it, a refusal is logged.
+[[nodiscard]] std::function<void(published_value)> start_publishing(
+    node& home, const std::string& name, std::function<void(result<void>)> on_claimed = {});
 
 /// Returns the function that asks for the next value.
 [[nodiscard]] std::function<future<published_value>()> start_reading(node& home, const std::string& name);

@@ -90,7 +90,7 @@ std::optional<report> follow(train_host& host, job_progress& progress, stop_requ
     }
   }
   if (progress.done()) {
-    return *progress.done();
+    return progress.done();
   }
   if (stop.signal() != 0 && !progress.started() && !progress.failure()) {
     fail(errc::cancelled, "the run was stopped before it started");
@@ -153,8 +153,8 @@ bool lead(train_host& host, bool has_no_trainer) {
     last = std::move(*result);
   } catch (const error& cause) {
     *last.body.mutable_failure() = to_proto(cause);
-    if (job.leads() &&
-        !(job.is_successor() && stop.signal() != 0 && !progress.ended())) {  // Else the others go on.
+    const bool others_go_on = job.is_successor() && stop.signal() != 0 && !progress.ended();
+    if (job.leads() && !others_go_on) {
       tell_outcome(job, last.body);
     }
     if (stop.signal() != 0) {

@@ -137,7 +137,13 @@ void bind_latest(nb::module_& module) {
       .def("close", &held<publication>::close);
   module.def("start_publishing", [](const held_node& home, const std::string& name) {
     return held<publication>{home.use([&](node& own) {
-      return std::make_shared<publication>(own.share(), detail::start_publishing(own, name));
+      const promise<> claimed{own};
+      auto made = std::make_shared<publication>(
+          own.share(), detail::start_publishing(own, name, [claimed](result<void> outcome) {
+            claimed.complete(std::move(outcome));
+          }));
+      claimed.get_future().get();
+      return made;
     })};
   });
   nb::class_<held<subscription>>(module, "Subscriber")

@@ -98,6 +98,7 @@ void bind_cluster(nb::module_& module) {
              });
            })
       .def("crash", calling(&cluster::crash))
+      .def("spare_rank_0", calling(&cluster::spare_rank_0))
       .def("restart", calling(&cluster::restart))
       .def("terminate", calling(&cluster::terminate))
       .def("break_link", calling(&cluster::break_link))

@@ -7,13 +7,14 @@
 namespace troupe::python {
 namespace {
 
-/// A lost process is reported by itself.
+/// The others come of a loss or of leaving, which are reported by themselves.
+constexpr std::array logged_codes{errc::exception, errc::invalid_argument, errc::timed_out};
+
 void log_if_failed(const node& home, const result<payloads>& outcome) {
   std::string cause;
   if (outcome && !outcome.value().empty()) {
     cause = outcome.value().front().raised;
-  } else if (!outcome && outcome.failure().code() != errc::lost_peer &&
-             outcome.failure().code() != errc::cancelled && !home.has_left()) {
+  } else if (!outcome && std::ranges::count(logged_codes, outcome.failure().code()) > 0) {
     cause = outcome.failure().what();
   }
   if (!cause.empty()) {

@@ -25,7 +25,7 @@ struct open_call {
   }
 };
 
-using held_call = held<open_call>;
+using held_open_call = held<open_call>;
 
 /// What the `Host` has of its actor. It may outlive that.
 class actor_link : public std::enable_shared_from_this<actor_link> {
@@ -129,8 +129,9 @@ public:
 private:
   void pass_on(const std::string& method, std::uint64_t caller, payload request) {
     const auto call = std::make_shared<open_call>(link_->home, detail::open_call{self_}, caller);
-    link_->with_host(
-        [&](nb::handle host) { host.attr("take")(held_call{call}, method, to_python(std::move(request))); });
+    link_->with_host([&](nb::handle host) {
+      host.attr("take")(held_open_call{call}, method, to_python(std::move(request)));
+    });
   }
 
   actor_context& self_;
@@ -154,9 +155,9 @@ detail::any_actor start_actor(node& home, std::string_view arguments, std::vecto
 }
 
 void bind_open_call(nb::module_& module) {
-  nb::class_<held_call>(module, "OpenCall")
+  nb::class_<held_open_call>(module, "OpenCall")
       .def("reply",
-           [](const held_call& self, const nb::bytes& pickle, const nb::list& arrays,
+           [](const held_open_call& self, const nb::bytes& pickle, const nb::list& arrays,
               const nb::bytes& raised) {
              message<Reply> reply;
              reply.body.set_raised(raised.c_str(), raised.size());
@@ -167,7 +168,8 @@ void bind_open_call(nb::module_& module) {
              });
            })
       .def("reply_with_message",
-           [](const held_call& self, const std::string& type, const nb::bytes& data, const nb::list& arrays) {
+           [](const held_open_call& self, const std::string& type, const nb::bytes& data,
+              const nb::list& arrays) {
              self.use([&type, value = outgoing{data, arrays}](const open_call& own) {
                message<proto::Foreign> reply{{}, value.copy_arrays(*own.home)};
                reply.body.set_type(type);
@@ -176,11 +178,11 @@ void bind_open_call(nb::module_& module) {
              });
            })
       .def("fail",
-           [](const held_call& self, const nb::bytes& text, int code) {
+           [](const held_open_call& self, const nb::bytes& text, int code) {
              self.use([failure = error{static_cast<errc>(code), {text.c_str(), text.size()}}](
                           const open_call& own) { own.answer(caf::make_message(reject(failure))); });
            })
-      .def("close", &held_call::close);
+      .def("close", &held_open_call::close);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@ is slow, and resets its attributes and its methods' globals under the actors tha
 that has defined a class counts its changes, and others take only a version that is new to them.
 """
 
+import enum
 import functools
 import hashlib
 import io
@@ -35,12 +36,15 @@ loading = threading.RLock()
 
 
 class SourcePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """It keeps the names of source files, which tracebacks need."""
+    """It keeps the names of source files, which tracebacks need, and the slots of classes."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is CodeType:
             return marshal.loads, (marshal.dumps(value, 2),)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if is_by_value(value, reduced) and "__slots__" in vars(value) and not issubclass(value, enum.Enum):
+            reduced[1][3]["__slots__"] = value.__slots__  # Else its copy's instances have another state.
+        return reduced
 
 
 class DefinitionPickler(SourcePickler):

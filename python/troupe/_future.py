@@ -27,12 +27,18 @@ class RemoteTraceback(Exception):
 class Future(Generic[T_co]):
     """The outcome of a call that is under way. `get` it, or `await` it, any number of times."""
 
-    __slots__ = ("_failure", "_is_taken", "_lock", "_native", "_node", "_read", "_value")
+    __slots__ = ("_failure", "_is_taken", "_lock", "_native", "_node", "_read", "_value", "_what")
     _value: T_co
 
     def __init__(
-        self, node: "Node", native: _native.Future, read: "Callable[[Node, list[Payload]], T_co]"
+        self,
+        node: "Node",
+        native: _native.Future,
+        read: "Callable[[Node, list[Payload]], T_co]",
+        what: object,
     ) -> None:
+        """`str(what)` says what is awaited."""
+        self._what = what
         self._node = node
         self._native = native
         self._read = read
@@ -47,7 +53,7 @@ class Future(Generic[T_co]):
         """Returns the value or raises the exception. After `timeout` seconds the call goes on."""
         if not self._is_taken:
             if not self._native.wait(timeout):
-                raise Error(f"the call has not ended within {timeout} s", "timed_out")
+                raise Error(f"{self._what} has not come within {timeout} s", "timed_out")
             with self._lock:
                 if not self._is_taken:
                     self._take()
@@ -67,11 +73,19 @@ class Future(Generic[T_co]):
             self._is_taken = True
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        if not self.done():
+        if (
+            not self._is_taken
+        ):  # Even if it is done, so that a loop of calls that fail at once lets others in.
             from ._loop import when_done
 
             yield from when_done(self._node, self._native).__await__()
         return self.get()
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a future is neither true nor false; ask what its `get` or `await` gives")
+
+    def __repr__(self) -> str:
+        return f"<troupe.Future of {self._what}>"
 
     def __reduce__(self) -> NoReturn:
         raise Error("a future cannot travel; send what its `get` or `await` gives")

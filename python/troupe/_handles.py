@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from . import _native
@@ -17,6 +18,17 @@ CONSTRUCTED = ""
 """The call that is answered once the actor's constructor has returned."""
 
 
+@dataclass
+class Answer:
+    """Names a call, once an error needs that."""
+
+    actor: _native.Handle
+    method: str
+
+    def __str__(self) -> str:
+        return f"the answer of {self.actor.label()} to {self.method}"
+
+
 class Handle(Generic[A_co]):
     """An actor, wherever it is. `handle.method(...)` starts a call, and gives its `Future`."""
 
@@ -27,15 +39,20 @@ class Handle(Generic[A_co]):
 
     def __getattr__(self, method: str) -> Callable[..., Future[Any]]:
         check_is_public(method)
-        node, native = self._node, self._native
+        node, native, answer = self._node, self._native, Answer(self._native, method)
 
         def call(*arguments: object, **keywords: object) -> Future[Any]:
-            return Future(
-                node, _native.call(native, method, *pack_arguments(arguments, keywords)), read_value
-            )
+            started = _native.call(native, method, *pack_arguments(arguments, keywords))
+            return Future(node, started, read_value, answer)
 
+        call.__qualname__ = f"{method} of an actor, whose handle has only methods"
         self.__dict__[method] = call
         return call
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(f"a handle cannot set {name!r}; give the actor a method that does")
+        super().__setattr__(name, value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Handle) and self._address == other._address
@@ -77,7 +94,7 @@ class ActorGroup(Generic[A_co]):
     ) -> Future[list[Any]]:
         natives = [member._native for member in self._members]
         started = _native.call_all(self._node._native, natives, method, *pack_arguments(arguments, keywords))
-        return Future(self._node, started, read_values)
+        return Future(self._node, started, read_values, f"the answer of a group to {method or 'its start'}")
 
     def __len__(self) -> int:
         return len(self._members)

@@ -4,7 +4,7 @@ import inspect
 import traceback
 from collections.abc import Awaitable, Callable
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import _native
 from ._actor import Actor, Place
@@ -54,6 +54,9 @@ class Host:
             self._handle(call, method, request)
         else:
             self._loop.turn(lambda: self._handle(call, method, request))
+
+    def __reduce__(self) -> NoReturn:
+        raise Error("an actor cannot travel; send its `handle`")
 
     def wake(self) -> None:
         self._own_loop().wake()

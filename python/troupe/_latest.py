@@ -38,6 +38,7 @@ class Subscriber:
 
     def __init__(self, node: Node, name: str, *, body: type | None = None) -> None:
         self._node = node
+        self._name = name
         self._body = body
         self._native = _native.start_reading(node._native, name)
         self._next: Future[Any] | None = None
@@ -49,7 +50,9 @@ class Subscriber:
         It gives the same future until that has been read, so asking whether it is `done` loses nothing.
         """
         if self._next is None or self._next._is_taken:
-            self._next = Future(self._node, self._native.next(), partial(read, self._body))
+            self._next = Future(
+                self._node, self._native.next(), partial(read, self._body), f"a new value of {self._name!r}"
+            )
         return self._next
 
     def close(self) -> None:

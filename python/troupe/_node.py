@@ -44,7 +44,7 @@ class Node(Spawner):
         """Hosts actors until rank 0 has gone."""
         if self.rank == 0:
             raise Error("rank 0 cannot serve, which is to wait until rank 0 has gone", "invalid_state")
-        gone = self._when(self._native.await_departure(0))
+        gone = self._when(self._native.await_departure(0), "the end of rank 0")
         if (
             not self._native.is_simulated()
         ):  # Outside the node, whose loop an actor's thread then has to itself.

@@ -78,6 +78,7 @@ class Cluster:
         )
         self._native = _native.make_cluster(options)
         self._raised: list[tuple[str, BaseException]] = []
+        self._has_returned = False
         self.seed = self._native.state()[0]
 
     def run(self, program: Callable[[Node], object] | Callable[[], object], *, serve: bool = False) -> None:
@@ -86,6 +87,8 @@ class Cluster:
         A program that takes no node calls `troupe.join` or `troupe.start` itself. Each has a thread, and only
         one thread runs at a time, so programs and actors may share the test's variables.
         """
+        if serve:
+            self._native.spare_rank_0()
         with repeatable(self.seed):
             failure = self._native.run(lambda rank: self._run_rank(rank, program, serve))
         if self._raised:
@@ -93,16 +96,17 @@ class Cluster:
             raise Failure(text) from cause
         if failure:
             raise Failure(failure.decode(errors="replace"))
+        if serve and not self._has_returned:
+            raise Failure(f"rank 0 has crashed, so the program has not run to its end{self.report()}")
 
     def _run_rank(self, rank: int, program: Callable[..., object], serve: bool) -> None:
         try:
             if serve and rank > 0:
                 with contextlib.suppress(Error):  # A fault may have cost it its place in the job.
                     join().serve()
-            elif takes_node(program):
-                program(join())
             else:
-                program()
+                program(*([join()] if takes_node(program) else []))
+                self._has_returned = True
         except BaseException as raised:
             self._note(f"rank {rank}", raised)
             raise

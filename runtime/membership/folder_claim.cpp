@@ -59,7 +59,10 @@ std::optional<vacancy> evict(disk& files, log_entry newest, std::shared_ptr<void
     remove_log(files, newest.folder);
     return vacancy{lock, 0};
   }
-  if (!closed.value() || (!lock && !(lock = lock_anew(files, newest.folder)))) {
+  if (closed.value() && !lock) {
+    lock = lock_anew(files, newest.folder);
+  }
+  if (!closed.value() || !lock) {
     return std::nullopt;
   }
   remove_knock(files, newest.folder);

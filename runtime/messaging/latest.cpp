@@ -2,9 +2,12 @@
 // reader costs the publisher nothing but the one value that it is still being sent.
 
 #include <troupe/messages/schemas/membership.pb.h>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/directory.hpp>
 #include <troupe/runtime/latest.hpp>
+#include <troupe/runtime/loop/environment.hpp>
 #include <troupe/runtime/messaging/names.hpp>
+#include <troupe/runtime/node/job_view.hpp>
 
 #include <deque>
 
@@ -50,8 +53,11 @@ std::string directory_name(const std::string& name) {
 }
 
 struct publication {
-  publication(node& home, const std::string& name)
-      : owner{home.share()}, holder{spawn<holder_state>(home)}, claim{home, directory_name(name)} {}
+  publication(node& home, const std::string& given)
+      : owner{home.share()},
+        name{given},
+        holder{spawn<holder_state>(home)},
+        claim{home, directory_name(given)} {}
 
   /// The name is given up at once, so that a successor on this node finds it free.
   ~publication() {
@@ -65,9 +71,44 @@ struct publication {
   publication& operator=(const publication&) = delete;
 
   std::shared_ptr<node> owner;
+  std::string name;
   holder_actor holder;
   name_claim claim;
+  result<void> refusal;
+  std::function<void(result<void>)> on_claimed;
 };
+
+/// The news that a publisher on another node has ended may still be on its way to membership.
+constexpr int claim_attempts = 20;
+constexpr duration claim_interval = std::chrono::milliseconds{50};
+
+void claim_name(const std::weak_ptr<publication>& weak, int attempts) {
+  const auto conclude = [weak, attempts](const result<void>& outcome) {
+    const auto own = weak.lock();
+    if (!own) {
+      return;
+    }
+    node& home = *own->owner;
+    const bool is_taken =
+        !outcome && outcome.failure().code() == errc::invalid_state && !job_view::of(home).cut_off();
+    if (is_taken && attempts > 1) {
+      environment_of(home).after(claim_interval, [=] { claim_name(weak, attempts - 1); });
+      return;
+    }
+    own->refusal =
+        is_taken ? make_error(errc::invalid_state, "'{}' has another publisher", own->name) : outcome;
+    if (own->on_claimed) {
+      own->on_claimed(own->refusal);
+    } else if (is_taken) {
+      home.log(log_level::warning, own->refusal.failure().what());
+    }
+  };
+  if (const auto own = weak.lock()) {
+    future_from([&] {
+      return own->claim.publish(from_proto(address_of(*own->owner, own->holder)));
+    }).on_ready(conclude);
+  }
+}
 
 /// One subscriber. Its one request serves whichever future waits when the answer comes, or else the next.
 class reading : public std::enable_shared_from_this<reading> {
@@ -120,19 +161,19 @@ private:
 
 }  // namespace
 
-std::function<void(detail::published_value)> detail::start_publishing(node& home, const std::string& name) {
+std::function<void(detail::published_value)> detail::start_publishing(
+    node& home, const std::string& name, std::function<void(result<void>)> on_claimed) {
   const node_lock lock{home};
   const auto shared = std::make_shared<publication>(home, name);
-  const auto refusal = std::make_shared<result<void>>();
-  shared->claim.publish(from_proto(address_of(home, shared->holder)))
-      .on_ready([refusal](result<void> outcome) { *refusal = std::move(outcome); });
-  return [shared, refusal](published_value value) {
+  shared->on_claimed = std::move(on_claimed);
+  claim_name(shared, claim_attempts);
+  return [shared](published_value value) {
     message<proto::Latest> latest{{}, std::move(value.arrays)};
     latest.body.set_type(std::move(value.type));
     latest.body.set_body(std::move(value.body));
     troupe::send(*shared->owner, shared->holder, std::move(latest));
     const node_lock reading{*shared->owner};
-    refusal->value();
+    shared->refusal.value();
   };
 }
 

@@ -44,7 +44,8 @@ held_gifts& held() {
 void before_fork() {
   held().mutex.lock();
   for (auto& [gift, copy] : held().fork_copies) {
-    if ((copy = allocate_fork_copy(gift->bytes())) != nullptr) {
+    copy = allocate_fork_copy(gift->bytes());
+    if (copy != nullptr) {
       std::memcpy(copy, gift->bytes().data(), gift->bytes().size());
     }
   }

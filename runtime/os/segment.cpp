@@ -110,7 +110,10 @@ void segment::drop_fork_copy() {
 
 /// It writes only the pages that have changed, so children share the others. The file's holes are zeros.
 void segment::update_fork_copy() {
-  if (fork_copy_ == nullptr && (fork_copy_ = allocate_fork_copy(bytes())) == nullptr) {
+  if (fork_copy_ == nullptr) {
+    fork_copy_ = allocate_fork_copy(bytes());
+  }
+  if (fork_copy_ == nullptr) {
     return;
   }
   auto* const copy = static_cast<std::byte*>(fork_copy_.load());

@@ -78,6 +78,9 @@ public:
   /// The same, with the joining done.
   void run(const std::function<void(node&)>& program);
 
+  /// For a program in which rank 0 alone checks the outcome: random faults that would end it end another.
+  void spare_rank_0();
+
   /// For a program: its rank, also before it has joined.
   [[nodiscard]] static int rank_of_thread();
 

@@ -124,7 +124,7 @@ def test_an_exception_that_nobody_asks_for_is_logged(job, capfd):
 
 def test_a_call_goes_on_after_a_timeout(job):
     call = job.find("late").add()
-    with pytest.raises(troupe.Error) as raised:
+    with pytest.raises(troupe.Error, match=r"late.* to add has not come within 0\.01 s") as raised:
         call.get(0.01)
     assert (raised.value.code, call.done()) == ("timed_out", False)
     job.give_name(job.spawn(Worker, 4, rank=2), "late")
@@ -280,7 +280,7 @@ def test_a_subscriber_gets_the_newest_value_and_loses_none_to_a_timeout(job):
         news.publish({"w": np.full(4, number)})
     on(reader, lambda own: own.note(troupe.Subscriber(own.node, "news")))
     assert on(reader, lambda own: own.seen[0].next().get())["w"].tolist() == [2] * 4
-    with pytest.raises(troupe.Error, match="has not ended"):
+    with pytest.raises(troupe.Error, match="a new value of 'news' has not come"):
         on(reader, lambda own: own.seen[0].next().get(0.01))
     news.publish("last")
     assert on(reader, lambda own: own.seen[0].next().get()) == "last"
@@ -319,6 +319,38 @@ def test_a_class_is_renewed_only_when_its_own_process_has_changed_it(job):
 def test_a_value_stays_published_when_its_publisher_is_dropped(job):
     troupe.Publisher(job, "dropped").publish(4)
     assert troupe.Subscriber(job, "dropped").next().get(60) == 4
+    with pytest.raises(troupe.Error, match="'dropped' has another publisher"):
+        troupe.Publisher(job, "dropped")
+
+
+def test_a_class_with_slots_goes_there_and_back(job):
+    @dataclass(slots=True)
+    class Setting:
+        rate: float
+
+    assert on(job.spawn(Worker, rank=1), lambda _, given: Setting(given.rate * 2), Setting(1)) == Setting(2)
+
+
+def test_common_mistakes_are_named(job):
+    class Adapter(troupe.Actor):
+        def __init__(self, rank=8):
+            self.rank = rank
+
+        def itself(self):
+            return self
+
+    adapter = job.spawn(Adapter, 4, rank=1)
+    for mistake, text in (
+        (lambda: job.spawn(Adapter, rank=1), "give that one by position"),
+        (lambda: job.spawn(Adapter()), "not an instance"),
+        (lambda: job.spawn(Worker, ranks=[1]), "spawn takes 'rank'"),
+        (lambda: job.spawn_group(Worker, ranks=2), "a list of ranks"),
+        (lambda: adapter.itself().get(), "send its `handle`"),
+        (lambda: setattr(adapter, "rank", 2), "cannot set 'rank'"),
+        (lambda: bool(job.spawn(Worker).add()), "neither true nor false"),
+    ):
+        with pytest.raises((troupe.Error, AttributeError, TypeError), match=text):
+            mistake()
 
 
 def test_a_parameter_service_and_a_training_run_work_inside_actors():

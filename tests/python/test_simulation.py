@@ -58,7 +58,7 @@ def test_the_hash_covers_what_is_sent():
 def test_time_is_virtual():
     def program(node):
         call = node.spawn(Peer, rank=1).nap(600)
-        with pytest.raises(troupe.Error, match="has not ended"):
+        with pytest.raises(troupe.Error, match="has not come"):
             call.get(60)
         node.sleep(40)
         assert 100 < node.now() < 101
@@ -159,6 +159,33 @@ def test_under_random_faults_every_call_gets_its_own_answer_or_an_error(explore,
     for cluster in explore(40, nodes=4, faults=faults, failure_timeout=0.1, shared_memory=shared_memory):
         cluster.run(program, serve=True)
     assert outcomes == {"answer", "lost_peer"}
+
+
+def test_a_served_program_must_run_to_its_end(explore):
+    for cluster in explore(10, nodes=2, faults=Faults(crashes=1, after=0.02)):
+        cluster.run(lambda node: node.sleep(1), serve=True)
+    cluster = Cluster(2)
+    cluster.at(0.5, lambda: cluster.crash(0))
+    with pytest.raises(Failure, match="rank 0 has crashed"):
+        cluster.run(lambda node: node.sleep(1), serve=True)
+
+
+def test_an_actor_that_retries_for_ever_lets_time_pass():
+    class Stubborn(Peer):
+        async def retry(self, other):
+            while True:
+                with contextlib.suppress(troupe.Error):
+                    return await other.rank()
+
+    def program(node):
+        stubborn, lost = node.spawn(Stubborn), node.spawn(Peer, rank=1)
+        cluster.crash(1)
+        with pytest.raises(troupe.Error, match="has not come"):
+            stubborn.retry(lost).get(0.01)
+        assert stubborn.rank().get() == 0
+
+    cluster = Cluster(2)
+    cluster.run(program, serve=True)
 
 
 def test_a_training_loop_keeps_its_bits_through_crashes(explore):

@@ -211,8 +211,7 @@ std::string ending_in(const std::string& text) {
   return {};
 }
 
-/// Runs the ordeal, restarts whoever has gone until the run is over, and says how it ended.
-std::string endure(cluster& job, ordeal plan, calm_run& calm) {
+void prepare_folder(cluster& job, ordeal& plan, const calm_run& calm) {
   if (plan.has_folder()) {
     plan.options.checkpoints.folder = "saved";
     plan.options.checkpoint_every = 4;
@@ -220,6 +219,11 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
       job.disk().write(name, contents);
     }
   }
+}
+
+/// Runs the ordeal, restarts whoever has gone until the run is over, and says how it ended.
+std::string endure(cluster& job, ordeal plan, calm_run& calm) {
+  prepare_folder(job, plan, calm);
   calm.seen.takes_span = plan.takes_span;
   calm.seen.setbacks = 0;
   loss_record losses;

@@ -147,6 +147,7 @@ struct cluster::state {
   std::function<void()> program;
   std::vector<program_failure> failures;
   int actions_pending = 0;
+  bool spares_rank_0 = false;
 };
 
 cluster::cluster(const cluster_options& options) {
@@ -160,7 +161,7 @@ cluster::cluster(const cluster_options& options) {
   for (int rank = 0; rank < options.nodes; ++rank) {
     state_->ranks.push_back(state_->start(rank));
   }
-  plan_faults(*this, state_->sim->world, options);
+  plan_faults(*this, state_->sim->world, options, state_->spares_rank_0);
 }
 
 cluster::~cluster() = default;
@@ -186,6 +187,10 @@ void cluster::run(const std::function<void(node&)>& program) {
     node home = node::join();
     program(home);
   });
+}
+
+void cluster::spare_rank_0() {
+  state_->spares_rank_0 = true;
 }
 
 int cluster::rank_of_thread() {

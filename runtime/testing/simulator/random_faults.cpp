@@ -3,7 +3,7 @@
 
 namespace troupe::testing {
 
-void plan_faults(cluster& target, world& chance, const cluster_options& options) {
+void plan_faults(cluster& target, world& chance, const cluster_options& options, const bool& spares_rank_0) {
   const random_faults& faults = options.faults;
   if (faults.from < duration{} || faults.until < faults.from || faults.longest < duration{}) {
     refuse("random faults need 0 <= from <= until, and 0 <= longest");
@@ -30,12 +30,15 @@ void plan_faults(cluster& target, world& chance, const cluster_options& options)
   });
   plan(faults.freezes, [&target](const strike& at) { target.freeze(at.rank, at.length); });
   plan(faults.broken_links, [&target](const strike& at) { target.break_link(at.rank, at.other); });
-  plan(faults.crashes, [&target](const strike& at) { target.crash(at.rank); });
-  plan(faults.restarts, [&target](const strike& at) {
-    target.crash(at.rank);
-    target.at(target.elapsed() + at.length, [&target, rank = at.rank] { target.restart(rank); });
+  const auto mortal = [&spares_rank_0](const strike& at) {
+    return spares_rank_0 && at.rank == 0 ? at.other : at.rank;
+  };
+  plan(faults.crashes, [&target, mortal](const strike& at) { target.crash(mortal(at)); });
+  plan(faults.restarts, [&target, mortal](const strike& at) {
+    target.crash(mortal(at));
+    target.at(target.elapsed() + at.length, [&target, rank = mortal(at)] { target.restart(rank); });
   });
-  plan(faults.terminations, [&target](const strike& at) { target.terminate(at.rank); });
+  plan(faults.terminations, [&target, mortal](const strike& at) { target.terminate(mortal(at)); });
   plan(faults.failed_writes, [&target](const strike& at) { target.fail_writes(at.rank); });
 }
 

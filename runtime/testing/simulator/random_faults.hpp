@@ -5,7 +5,8 @@
 
 namespace troupe::testing {
 
-/// Turns the counts in `options.faults` into a script, with choices from the world's seed.
-void plan_faults(cluster& target, world& chance, const cluster_options& options);
+/// Turns the counts in `options.faults` into a script, with choices from the world's seed. `spares_rank_0` is
+/// read when a fault strikes.
+void plan_faults(cluster& target, world& chance, const cluster_options& options, const bool& spares_rank_0);
 
 }  // namespace troupe::testing

@@ -70,7 +70,7 @@ std::string simulation::who_waits() const {
     if (process->state().freezes > 0) {
       text += fmt::format("\n  rank {} is frozen", process->rank());
     } else if (waits.empty()) {
-      text += fmt::format("\n  rank {} has no call unanswered: it waits in await_end() or next_loss()",
+      text += fmt::format("\n  rank {} has no call unanswered: it serves, or waits for an end or a loss",
                           process->rank());
     }
     for (const std::string& wait : waits) {
