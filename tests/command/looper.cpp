@@ -16,19 +16,23 @@
 
 namespace {
 
+void run_earlier(troupe::node& node) {
+  troupe::training earlier{node, {{"w", std::vector<float>(1)}}, {.samples = 4, .batch = 4}};
+  while (troupe::training_step* step = earlier.next()) {
+    for (troupe::slice& part : step->slices()) {
+      part.gradients()[0] = 1;
+      part.report(0);
+    }
+  }
+  std::cout << "the first run has left " << earlier.weights()[0] << '\n';
+}
+
 void loop(const std::string& mode, const std::string& folder) {
   using namespace std::chrono_literals;
   auto node = troupe::node::join({.timeout = mode == "hang" ? 5s : 30min});
   const std::vector<float> first(4 << 20);  // So that most of a step is the shards' writing.
   if (mode == "second") {
-    troupe::training earlier{node, {{"w", std::vector<float>(1)}}, {.samples = 4, .batch = 4}};
-    while (troupe::training_step* step = earlier.next()) {
-      for (troupe::slice& part : step->slices()) {
-        part.gradients()[0] = 1;
-        part.report(0);
-      }
-    }
-    std::cout << "the first run has left " << earlier.weights()[0] << '\n';
+    run_earlier(node);
   }
   troupe::training run{
       node,
