@@ -11,6 +11,7 @@
 #include <cart_pole/messages.pb.h>
 
 #include <algorithm>
+#include <cmath>
 #include <deque>
 #include <optional>
 
@@ -141,16 +142,22 @@ private:
     });
   }
 
-  /// A little longer than the mean, so that the workers' variations matter less and less.
+  /// A little longer than the mean, so that the workers' variations matter less and less. Its length has a
+  /// limit, since a poor policy that they no longer change would stay for ever.
   static std::vector<float> mean_of_best(const message<Batch>& batch) {
-    constexpr int best = 10;
+    constexpr int best = 20;
+    constexpr float longest = 3;
     std::vector<int> order(batch.arrays.size());
     std::iota(order.begin(), order.end(), 0);
     std::ranges::sort(order, std::greater{}, [&](int episode) { return batch.body.steps(episode); });
     std::vector<float> mean(4);
     for (const int episode : std::span{order}.first(best)) {
       std::ranges::transform(mean, batch.arrays[episode].values<float>(), mean.begin(),
-                             [](float sum, float weight) { return sum + (1.2F * weight / best); });
+                             [](float sum, float weight) { return sum + (weight / best); });
+    }
+    const float length = std::sqrt(std::inner_product(mean.begin(), mean.end(), mean.begin(), 0.0F));
+    for (float& weight : mean) {
+      weight *= std::min(1.2F, longest / length);
     }
     return mean;
   }
