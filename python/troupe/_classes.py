@@ -42,7 +42,7 @@ class SourcePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is CodeType:
             return marshal.loads, (marshal.dumps(value, 2),)
         reduced = super().reducer_override(value)
-        if is_by_value(value, reduced) and "__slots__" in vars(value) and not issubclass(value, enum.Enum):
+        if is_by_value(value, reduced) and vars(value).get("__slots__") and not issubclass(value, enum.Enum):
             reduced[1][3]["__slots__"] = value.__slots__  # Else its copy's instances have another state.
         return reduced
 

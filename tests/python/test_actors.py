@@ -1,11 +1,15 @@
 """Actors in real processes."""
 
+import abc
 import asyncio
+import collections
+import enum
 import gc
 import os
 import signal
 import threading
 import time
+import typing
 from dataclasses import dataclass
 
 import numpy as np
@@ -323,12 +327,59 @@ def test_a_value_stays_published_when_its_publisher_is_dropped(job):
         troupe.Publisher(job, "dropped")
 
 
-def test_a_class_with_slots_goes_there_and_back(job):
-    @dataclass(slots=True)
-    class Setting:
+def local_instances():
+    """Classes made in several ways. None can be imported, so all travel by value."""
+    kept = typing.TypeVar("kept")
+
+    @dataclass
+    class Plain:
         rate: float
 
-    assert on(job.spawn(Worker, rank=1), lambda _, given: Setting(given.rate * 2), Setting(1)) == Setting(2)
+    @dataclass(slots=True)
+    class Slotted:
+        rate: float
+
+    @dataclass(slots=True, frozen=True, weakref_slot=True)
+    class Frozen(typing.Generic[kept]):
+        rate: kept
+
+    class NoMoreSlots(Slotted):
+        __slots__ = ()
+
+    @dataclass
+    class OneSlot(abc.ABC):
+        __slots__ = "rate"
+        rate: float
+
+        @abc.abstractmethod
+        def describe(self): ...
+
+    class Concrete(OneSlot):
+        def describe(self):
+            return str(self.rate)
+
+    class Named(typing.NamedTuple):
+        rate: float
+
+    class Extended(collections.namedtuple("Extended", "rate")):
+        __slots__ = ()
+
+    class Choice(enum.Enum):
+        ONE = 1
+
+    class Flags(enum.IntFlag):
+        ONE = 1
+
+    kinds = Plain, Slotted, Frozen, NoMoreSlots, Concrete, Named, Extended, Choice, Flags
+    return [kind(1) for kind in kinds]
+
+
+@pytest.mark.parametrize("value", local_instances(), ids=lambda value: type(value).__name__)
+def test_a_local_class_goes_there_and_back(job, value):
+    kind = type(value)
+    same, made = on(job.spawn(Worker, rank=1), lambda _, given: (given, kind(1)), value)
+    assert same == made == value
+    assert type(same) is type(made) is kind
 
 
 def test_common_mistakes_are_named(job):
