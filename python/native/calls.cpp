@@ -5,8 +5,7 @@
 #include <troupe/python/native/calls.pb.h>
 #include <troupe/python/native/handles.hpp>
 #include <troupe/runtime/latest.hpp>
-#include <troupe/runtime/messaging/router.hpp>
-#include <troupe/runtime/node/node_core.hpp>
+#include <troupe/runtime/node/untyped.hpp>
 
 #include <map>
 
@@ -37,7 +36,7 @@ payload read_reply(node& home, caf::message reply) {
     auto& [body, arrays] = reply.get_mutable_as<message<proto::Foreign>>(0);
     return {body.type(), std::move(*body.mutable_body()), std::move(arrays), {}};
   }
-  const detail::open_message known = node_access(home)->messaging().codecs().open(reply);
+  const detail::open_message known = untyped::open(home, reply);
   if (known.body == nullptr) {
     return {};
   }

@@ -50,47 +50,28 @@ void callback_queue::run() {
 }
 
 pending::~pending() {
-  if (outcome_ && !is_taken_) {
-    log_if_failed(*home_, *outcome_);
-  } else if (!outcome_) {  // This replaces the listeners, which have given up.
-    future_.on_ready([home = home_](const result<payloads>& outcome) { log_if_failed(*home, outcome); });
+  if (!is_taken_) {
+    future_.leave_to([home = home_](const result<payloads>& outcome) { log_if_failed(*home, outcome); });
   }
 }
 
 bool pending::wait(std::optional<duration> limit) {
-  detail::future_state<payloads>& state = detail::future_access::state(future_);
   if (!limit) {
-    state.wait().value();
+    future_.wait();
   }
   const node_lock lock{*home_};
-  if (!wait_for(*home_, limit, [&] { return state.ready(); })) {
-    return false;
-  }
-  if (!outcome_) {
-    outcome_ = state.take();
-  }
-  return true;
+  return wait_for(*home_, limit, [this] { return future_.poll(); });
 }
 
 void pending::on_ready(std::function<void()> listener) {
   const node_lock lock{*home_};
-  if (future_.ready()) {
-    listener();
-    return;
-  }
-  if (!listeners_) {
-    listeners_ = std::make_shared<std::vector<std::function<void()>>>();
-    detail::future_access::state(future_).on_ready([all = listeners_] {
-      std::ranges::for_each(std::exchange(*all, {}), [](const auto& tell) { tell(); });
-    });
-  }
-  listeners_->push_back(std::move(listener));
+  future_.on_ready(std::move(listener));
 }
 
 nb::list pending::take() {
   is_taken_ = true;
   nb::list all;
-  for (payload& part : outcome_.value().value()) {
+  for (payload& part : future_.outcome().value()) {
     all.append(to_python(std::move(part)));
   }
   return all;

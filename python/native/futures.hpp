@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/python/native/payload.hpp>
+#include <troupe/runtime/loop/shared_future.hpp>
 #include <troupe/runtime/os/descriptor.hpp>
 
 #include <functional>
@@ -52,9 +53,7 @@ public:
 
 private:
   std::shared_ptr<node> home_;
-  future<payloads> future_;
-  std::shared_ptr<std::vector<std::function<void()>>> listeners_;
-  std::optional<result<payloads>> outcome_;
+  shared_future<payloads> future_;
   bool is_taken_ = false;
 };
 

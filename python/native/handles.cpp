@@ -5,8 +5,7 @@
 #include <troupe/python/native/calls.pb.h>
 #include <troupe/python/native/handles.hpp>
 #include <troupe/runtime/actor_group.hpp>
-#include <troupe/runtime/messaging/router.hpp>
-#include <troupe/runtime/node/node_core.hpp>
+#include <troupe/runtime/node/untyped.hpp>
 
 #include <unordered_map>
 
@@ -103,9 +102,8 @@ detail::any_actor actor_handle::actor() const {
 }
 
 std::uint64_t actor_handle::receiver() const {
-  const node_access core{*home_};
-  const detail::any_actor own = actor();
-  return core->messaging().actors().endpoint_of(own)->receiver().value_or(actor_address{}).node;
+  const node_lock lock{*home_};
+  return untyped::host_of(*home_, actor());
 }
 
 std::vector<const actor_handle*> handles_in(const nb::list& members) {
@@ -139,9 +137,8 @@ void bind_handles(nb::module_& module) {
   module.def("await_end", [](const held_handle& self) { return start_on(self, detail::await_end); });
   nb::class_<held_handle>(module, "Handle").def("label", [](const held_handle& self) {
     return self.use([](const actor_handle& own) {
-      const node_access core{own.home()};
-      const detail::any_actor actor = own.actor();
-      return core->messaging().actors().endpoint_of(actor)->label();
+      const node_lock lock{own.home()};
+      return untyped::label_of(own.home(), own.actor());
     });
   });
 }

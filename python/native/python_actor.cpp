@@ -6,8 +6,8 @@
 #include <troupe/python/native/busy_actors.hpp>
 #include <troupe/python/native/calls.pb.h>
 #include <troupe/python/native/handles.hpp>
-#include <troupe/runtime/messaging/router.hpp>
-#include <troupe/runtime/node/node_core.hpp>
+#include <troupe/runtime/loop/environment.hpp>
+#include <troupe/runtime/node/untyped.hpp>
 #include <troupe/runtime/supervision.hpp>
 
 namespace troupe::python {
@@ -54,7 +54,7 @@ public:
   template <class Work>
   void with_host(const Work& work) {
     if (environment::held() != nullptr) {
-      throw node_core::gone();
+      throw untyped::node_has_left();
     }
     in_python([&] {
       const busy_actor busy{*home};
@@ -188,7 +188,7 @@ void bind_open_call(nb::module_& module) {
 }  // namespace
 
 void offer_python_actors(node& home) {
-  node_access(home)->messaging().codecs().learn(python_codecs());
+  untyped::learn(home, python_codecs());
   detail::offer(home, python_actor_type, typeid(python_actor), start_actor);
 }
 
