@@ -69,6 +69,32 @@ struct blocker {
   counter_actor total;
 };
 
+/// Drops its call on a thread of its own, and takes a second to leave the handler. It throws for 0, quits for
+/// 1, and goes on for any other number.
+struct slow_leaver {
+  using interface = actor<takes<Number>>;
+  static constexpr bool own_thread = true;
+
+  explicit slow_leaver(actor_context& context) : self{context} {}
+
+  interface::behavior_type make_behavior() {
+    return {[this](const message<Number>& how) {
+      const std::shared_ptr<node> lingering{
+          &self.node(), [](node* home) { std::ignore = home->sleep_async(1s).get_result(); }};
+      const deferred<> dropped{self};
+      if (how.body.value() == 0) {
+        throw std::runtime_error{"out of luck"};
+      }
+      if (how.body.value() == 1) {
+        self.quit({});
+      }
+      return later<>;
+    }};
+  }
+
+  actor_context& self;
+};
+
 /// Sums, with its siblings, the number times 10 to the power of its index.
 struct summer {
   using interface = actor<takes<Number, Echo>>;
@@ -181,6 +207,17 @@ BOOST_AUTO_TEST_CASE(a_call_that_blocks_a_thread_of_a_leaving_node_fails_as_any_
       const auto outcome = call_async(home, find<blocker::interface>(home, "slow"), number(100)).get_result();
       BOOST_TEST((outcome.failure().code() == errc::lost_peer));
     }
+  });
+}
+
+BOOST_AUTO_TEST_CASE(a_call_that_an_ending_thread_drops_hears_why_it_ends) {
+  explore({}, life_seeds, [](cluster& job) {
+    job.run([](node& home) {
+      CHECK_THROWS("out of luck", call(home, spawn<slow_leaver>(home), number(0)));
+      CHECK_THROWS("has ended", call(home, spawn<slow_leaver>(home), number(1)));
+      const auto survivor = spawn<slow_leaver>(home);
+      CHECK_THROWS("without an answer", call(home, survivor, number(2)));
+    });
   });
 }
 
