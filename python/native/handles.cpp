@@ -128,6 +128,7 @@ void bind_handles(nb::module_& module) {
   module.def("stop", [](const held_node& home, const nb::list& members) {
     return start_future(home, [all = handles_in(members)](node&) {
       std::vector<future<void>> ends;
+      ends.reserve(all.size());
       for (const actor_handle* one : all) {
         ends.push_back(one->home().has_left() ? ready_future() : detail::stop(one->home(), one->actor()));
       }
