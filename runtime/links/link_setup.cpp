@@ -29,12 +29,21 @@ link_setup::~link_setup() {
 
 void link_setup::start(std::optional<duration> limit) {
   if (limit) {
-    deadline_ = node_.loop.after(
-        *limit, [this] { fail({errc::lost_peer, "the connection was not set up in time"}); },
-        event_loop::timer_kind::backstop);
+    constexpr int beats = 4;
+    count_down(*limit / beats, beats);
   }
   parts_.connection->on_ready([this] { advance(); });
   advance();
+}
+
+/// A pause of this process costs one beat, so that it does not blame its peer when it wakes.
+void link_setup::count_down(duration beat, int beats) {
+  if (beats == 0) {
+    fail({errc::lost_peer, "the connection was not set up in time"});
+    return;
+  }
+  deadline_ =
+      node_.loop.after(beat, [=, this] { count_down(beat, beats - 1); }, event_loop::timer_kind::backstop);
 }
 
 void link_setup::advance() {

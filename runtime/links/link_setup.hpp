@@ -115,6 +115,7 @@ private:
   struct refusing {};   // Until the dialler has read why, and hangs up.
   struct ended {};
 
+  void count_down(duration beat, int beats);
   void advance();
 
   // Each does what it can, and returns whether the state has changed. That destroys the argument.

@@ -123,6 +123,20 @@ BOOST_AUTO_TEST_CASE(the_role_passes_on_down_to_the_last_process) {
   });
 }
 
+BOOST_AUTO_TEST_CASE(the_last_process_may_pause_at_any_point_of_taking_the_role) {
+  watched_run toy{witnessed_options(false)};
+  explore({.nodes = 1, .failure_timeout = timeout}, 200, [&](cluster& job) {
+    const std::set<int> finished = toy.run(job, [&](std::int64_t steps) {
+      if (steps == 5) {
+        job.crash(launcher);
+        job.at(job.elapsed() + (job.seed() % 200 * 50us), [&] { job.freeze(0, 2 * timeout); });
+      }
+    });
+    BOOST_TEST(finished.size() == 1U, toy.errors[0]);
+    BOOST_TEST(toy.seen.setbacks == 0);
+  });
+}
+
 BOOST_AUTO_TEST_CASE(a_run_without_sync_loses_no_push_with_its_head) {
   for (const char* mode : {"async", "stale:1"}) {
     explore({.nodes = 3, .failure_timeout = timeout}, 40, [&](cluster& job) {
