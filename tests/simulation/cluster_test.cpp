@@ -1,5 +1,6 @@
 // The kit itself: replay, reports and faults.
 
+#include <troupe/runtime/loop/environment.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
 #include <tests/support/checks.hpp>
@@ -219,6 +220,22 @@ BOOST_AUTO_TEST_CASE(under_any_faults_every_call_ends_with_an_answer_or_a_lost_p
     });
   });
   BOOST_TEST(answered > 0);
+}
+
+BOOST_AUTO_TEST_CASE(only_a_deferral_that_lives_hears_of_a_termination) {
+  cluster job{{}};
+  std::set<std::string> told;
+  job.run([&](node& home) {
+    const auto defer = [&](const char* name) {
+      return environment_of(home).defer_termination([&told, name] { told.insert(name); });
+    };
+    const auto early = defer("early");
+    job.terminate(0);
+    const auto late = defer("late");
+    defer("dropped").reset();
+    home.sleep(1s);
+  });
+  BOOST_TEST((told == std::set<std::string>{"early", "late"}));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

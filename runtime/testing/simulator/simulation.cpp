@@ -163,11 +163,18 @@ void virtual_process::tick(duration interval, const std::weak_ptr<std::function<
 }
 
 std::shared_ptr<void> virtual_process::defer_termination(std::function<void()> on_request) {
+  // The deferral may go before a posted task runs, and with it whatever `on_request` refers to.
+  const auto owned = std::make_shared<std::function<void()>>(std::move(on_request));
+  const auto tell = [weak = std::weak_ptr{owned}] {
+    if (const auto alive = weak.lock()) {
+      (*alive)();
+    }
+  };
   if (terminate_) {
-    loop().post(on_request);
+    loop().post(tell);
   }
-  const auto entry = deferrals_.insert(deferrals_.end(), std::move(on_request));
-  return {nullptr, [this, entry](void*) {
+  const auto entry = deferrals_.insert(deferrals_.end(), tell);
+  return {nullptr, [this, entry, owned](void*) {
             deferrals_.erase(entry);
             terminate_if_free();
           }};
