@@ -39,7 +39,9 @@ void link::watch_idle_connection() {
 }
 
 void link::drain_and_close(const error& reason) {
-  lane_->drain();
+  if (!context_.is_delivering) {
+    lane_->drain();
+  }
   close({reason});
 }
 
@@ -48,6 +50,7 @@ void link::on_bytes(std::span<const std::byte> bytes) {
     return;
   }
   traffic_->received_bytes += bytes.size();
+  context_.is_delivering = true;
   try {
     reader_.feed(*lane_, bytes, context_.parcels, [this](frame& received) {
       const proto::Frame& header = received.header;
@@ -62,6 +65,7 @@ void link::on_bytes(std::span<const std::byte> bytes) {
   } catch (const std::exception&) {
     close({error::from()});
   }
+  context_.is_delivering = false;
 }
 
 void link::on_room() {

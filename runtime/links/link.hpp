@@ -51,6 +51,7 @@ struct link_context {
   parcel_router& parcels;
   link_events& events;
   std::map<std::string_view, lane_traffic> traffic;  ///< By the name of the lane.
+  bool is_delivering = false;                        ///< A link is handing on what it has read.
 };
 
 /// What the two ends of a link have agreed on.
@@ -111,7 +112,9 @@ public:
 
   void close(const link_end& end);
 
-  /// Delivers the frames that have reached the lane, and then closes.
+  /// Delivers the frames that have reached the lane, and then closes. Inside another delivery they are lost
+  /// with the link, like those still on the way: CAF's network layer holds a lock there, and would wait for
+  /// itself.
   void drain_and_close(const error& reason);
 
 private:

@@ -1,6 +1,8 @@
 // Actors on other nodes: calls, names, supervision and latest values.
 
 #include <troupe/runtime/latest.hpp>
+#include <troupe/runtime/links/link_table.hpp>
+#include <troupe/runtime/node/node_core.hpp>
 #include <troupe/runtime/testing/boost_fixture.hpp>
 
 #include <tests/support/captured_log.hpp>
@@ -376,6 +378,40 @@ BOOST_AUTO_TEST_CASE(a_publisher_never_waits_for_a_frozen_reader) {
     });
     BOOST_TEST(read.size() <= 3U);
   });
+}
+
+// A new head's answer lists the members that it has dropped.
+BOOST_AUTO_TEST_CASE(an_answer_can_end_the_link_to_a_node_whose_messages_are_unread) {
+  for (const bool shared_memory : {false, true}) {
+    explore({.nodes = 3, .shared_memory = shared_memory}, seeds, [](cluster& job) {
+      job.run([&](node& home) {
+        offer<counter>(home);
+        if (home.rank() != 0) {
+          home.sleep(1s);
+          return;
+        }
+        const counter_actor bearer = spawn_on<counter>(home, 1, number(0));
+        const counter_actor dropped = spawn_on<counter>(home, 2, number(0));
+        auto calls = [&] {
+          const node_access core{home};
+          const std::uint64_t banned =
+              std::ranges::find_if(core->links().member_links(), [](const auto& entry) {
+                return entry.second->peer().rank() == 2;
+              })->first;
+          job.freeze(0, 10ms);  // Both answers arrive meanwhile.
+          return std::pair{call_async(home, bearer, number(1)).then([&home, banned](const message<Number>&) {
+                             node_core::of(home).links().ban(banned, {errc::lost_peer, "it was dropped"});
+                           }),
+                           call_async(home, dropped, number(1))};
+        }();
+        calls.first.get();
+        const result<message<Number>> unread = calls.second.get_result();
+        BOOST_CHECK(unread || unread.failure().code() == errc::lost_peer);
+        CHECK_THROWS("it was dropped", add(home, dropped, 1));
+        BOOST_TEST(add(home, bearer, 1) == 2);
+      });
+    });
+  }
 }
 
 BOOST_AUTO_TEST_SUITE_END()
