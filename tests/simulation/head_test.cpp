@@ -245,6 +245,43 @@ BOOST_AUTO_TEST_CASE(steps_go_on_while_the_folder_is_out_of_reach_and_changes_wa
   BOOST_TEST(finished == (std::set{0, 1}));
 }
 
+// A head that has been deposed never closes its log, and so ends no loop that the next one could serve.
+BOOST_AUTO_TEST_CASE(a_newcomer_hears_of_the_end_of_a_run_only_once_its_log_is_closed) {
+  training_options options = saving(witnessed_options(false));
+  options.checkpoint_every = 100;
+  explore({.nodes = 2, .failure_timeout = timeout}, 10, [&](cluster& job) {
+    bool has_restarted = false;
+    bool is_stalled = false;
+    std::string refusal;
+    job.run([&](node& home) {
+      if (has_restarted) {
+        job.stall_disk(launcher, 1s);
+        is_stalled = true;
+        home.sleep(500ms);
+        refusal = thrown_by([&] { std::ignore = start_toy(home, options); });
+        BOOST_TEST(!newest_record(job).is_open());
+        return;
+      }
+      std::ignore = thrown_by([&] {
+        training run = start_toy(home, options);
+        while (training_step* step = run.next()) {
+          if (is_stalled) {
+            throw std::runtime_error{"out of cheese"};
+          }
+          if (step->index() == 1 && home.rank() == 0 && !std::exchange(has_restarted, true)) {
+            job.crash(1);
+            job.at(job.elapsed() + 20ms, [&] { job.restart(1); });
+          }
+          take_toy_step(*step);
+          home.sleep(10ms);
+        }
+      });
+      home.sleep(2s);
+    });
+    BOOST_TEST(!refusal.empty());
+  });
+}
+
 BOOST_AUTO_TEST_CASE(a_job_with_no_folder_ends_with_its_head) {
   watched_run toy{witnessed_options(false)};
   toy.options = witnessed_options(false);

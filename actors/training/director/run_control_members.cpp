@@ -155,9 +155,11 @@ void run_control::enrol(const proto::Enrol& request, const deferred<>& call) {
     fits ? call.reply() : call.fail(fits.failure());
     return;
   }
-  const result<void> added =
-      phase_ == phase::over ? why_dismissed() : detail::attempt([&] { members_.add(request); });
-  if (!added) {
+  if (phase_ == phase::over) {
+    close_log([this, call] { call.fail(why_dismissed()); });
+    return;
+  }
+  if (const result<void> added = detail::attempt([&] { members_.add(request); }); !added) {
     call.fail(added.failure());
     return;
   }
