@@ -65,7 +65,7 @@ public:
   /// From now on the loop turns even while no thread waits in the node. Safe without the loop lock.
   virtual void start() = 0;
 
-  /// Undoes `start`, and waits for offloaded work. Call it without the loop lock.
+  /// Undoes `start`, and waits for offloaded work. Call it without the loop lock. It may be repeated.
   virtual void stop() = 0;
 
   /// Unpredictable, except in a simulation.

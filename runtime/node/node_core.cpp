@@ -222,6 +222,8 @@ void node_core::leave() noexcept {
     loop_->stop();
   });
   release();
+  // That may have offloaded more. Its thread must not be the last to hold the environment, which joins it.
+  std::ignore = detail::attempt([this] { loop_->stop(); });
   held_head_.reset();
   redirecting_head_.reset();
 }

@@ -100,13 +100,13 @@ public:
   }
 
   void stop() override {
-    while (limited_pool_.finish() || unlimited_pool_.finish()) {  // Work in either may add to the other.
-    }
+    finish_offloaded();
     if (background_.joinable()) {
       stopping_ = true;
       unpark_background();
       poller_.interrupt();
       background_.join();
+      finish_offloaded();  // Its last turns may have added some.
     }
   }
 
@@ -160,6 +160,11 @@ private:
         wait_until([&, own_visit = visits_ + 1] { return visits_ != own_visit || pool.is_needed(); });
       }
     });
+  }
+
+  void finish_offloaded() {
+    while (limited_pool_.finish() || unlimited_pool_.finish()) {  // Work in either may add to the other.
+    }
   }
 
   void run_in_background() {

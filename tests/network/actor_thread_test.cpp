@@ -7,7 +7,9 @@
 #include <tests/support/real_job.hpp>
 #include <tests/support/scratch_folder.hpp>
 
+#include <atomic>
 #include <latch>
+#include <thread>
 
 namespace troupe::test {
 namespace {
@@ -96,6 +98,20 @@ BOOST_AUTO_TEST_CASE(work_that_fills_the_pool_does_not_hold_up_a_checkpoint) {
   gate.count_down();
   BOOST_TEST(std::filesystem::exists(saved.value() / "manifest.json"));
   when_all(std::move(busy)).get();
+}
+
+BOOST_AUTO_TEST_CASE(a_node_waits_for_work_that_is_offloaded_while_it_leaves) {
+  const auto has_run = std::make_shared<std::atomic<bool>>();
+  {
+    node home = node::join();
+    home.next_loss_async().on_ready([&home, has_run](const auto& /*the node has left*/) {
+      std::ignore = home.offload([has_run] {
+        std::this_thread::sleep_for(100ms);
+        *has_run = true;
+      });
+    });
+  }
+  BOOST_TEST(has_run->load());
 }
 
 BOOST_AUTO_TEST_SUITE_END()
