@@ -177,6 +177,8 @@ def pytorch_test(name: str) -> Callable[[Check], None]:
 CHECKS: dict[str, Callable[[Check], None]] = {  # The longest first.
     "The conformance suite under compute-sanitizer": sanitized_conformance,
     "A compiled model under the trainer, with a kill": pytorch_test("compiled"),
+    "An own loop in float32, with a replacement and a resume": pytorch_test("own_loop and float32"),
+    "An own loop in float16, with a replacement and a resume": pytorch_test("own_loop and float16"),
     "The conformance suite": conformance,
     "A CNN under the trainer, with a kill": pytorch_test("convolutions"),
     "The backend on CUDA tensors and side streams": pytorch_test("backend"),
@@ -258,7 +260,7 @@ class JobTimings:
     def time_steps(self, check: Check) -> None:
         require_packages("torch")
         gloo = self._records(check, "ddp", "gloo")
-        for name, words in {"DDP": ("ddp", "troupe"), "Trainer": ("trainer",)}.items():
+        for name, words in {"DDP": ("ddp", "troupe"), "Run": ("run",), "Trainer": ("trainer",)}.items():
             ours = self._records(check, *words)
             if not math.isclose(ours[0]["loss"], gloo[0]["loss"], rel_tol=1e-4):
                 raise Failed(f"{name} has learnt something else than DDP on Gloo")

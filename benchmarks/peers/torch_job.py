@@ -1,4 +1,4 @@
-"""One process of a PyTorch job under `troupe run`: torch_job.py allreduce|ddp|trainer BACKEND [BYTES...]
+"""One process of a PyTorch job under `troupe run`: torch_job.py allreduce|ddp|run|trainer BACKEND [BYTES...]
 
 BENCH_DEVICE=cuda puts the tensors on a card, and BENCH_WIDTH sets the size of the network.
 """
@@ -51,6 +51,18 @@ def ddp() -> None:
     report(moments, model, samples)
 
 
+def own_loop() -> None:
+    model, optimizer, samples = network()
+    moments = []
+    with troupe.join() as node:
+        for step in troupe.torch.Run(node, model, samples, batch=2 * BATCH, shuffle=False, state=[optimizer]):
+            for own in step:
+                step.backward(loss_of(model, own))
+            optimizer.step()
+            moments.append(now(DEVICE))
+        report(moments, model, samples)
+
+
 def trainer() -> None:
     model, optimizer, samples = network()
     with troupe.join() as node:
@@ -68,8 +80,8 @@ def allreduce() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    if sys.argv[1] == "trainer":
-        trainer()
+    if loop := {"run": own_loop, "trainer": trainer}.get(sys.argv[1]):
+        loop()
     else:
         distributed.init_process_group(sys.argv[2])
         {"allreduce": allreduce, "ddp": ddp}[sys.argv[1]]()

@@ -9,12 +9,13 @@ import warnings
 from types import SimpleNamespace
 
 import pytest
-from ranks import on_ranks
+from ranks import launch, on_ranks
 
 import troupe
 
 torch = pytest.importorskip("torch")
-Trainer = pytest.importorskip("troupe.torch").Trainer
+Run, Trainer = pytest.importorskip("troupe.torch").Run, troupe.torch.Trainer
+AveragedModel = pytest.importorskip("torch.optim.swa_utils").AveragedModel
 nn, dist = torch.nn, torch.distributed
 
 DEVICE = os.environ.get("TEST_TROUPE_DEVICE", "cpu")
@@ -128,13 +129,24 @@ def convolutions():
     return nn.Sequential(*features, nn.Flatten(), nn.Dropout(0.1), nn.Linear(28, 3))
 
 
+def pictures():
+    labels = torch.arange(96) % 3
+    images = torch.randn(3, 1, 9, 9)[labels] + torch.randn(96, 1, 9, 9) / 2
+    return torch.utils.data.TensorDataset(images, labels)
+
+
+def print_hash(*modules):
+    parts = (part.cpu().numpy().tobytes() for module in modules for part in module.state_dict().values())
+    print("result", hashlib.sha256(b"".join(parts)).hexdigest())
+
+
+results = functools.partial(re.findall, "result.*")
+
+
 def trains(node, kind, victim=""):
     warnings.filterwarnings("error", ".*deterministic")
     torch.manual_seed(0)
-    labels = torch.arange(96) % 3
-    dataset = torch.utils.data.TensorDataset(
-        torch.randn(3, 1, 9, 9)[labels] + torch.randn(96, 1, 9, 9) / 2, labels
-    )
+    dataset = pictures()
     model = torch.compile(Attention().to(DEVICE)) if kind == "compiled" else convolutions().to(DEVICE)
 
     def loss(batch):
@@ -148,12 +160,49 @@ def trains(node, kind, victim=""):
         if progress.steps == 12 and victim == str(node.rank):
             os.kill(os.getpid(), signal.SIGKILL)
     assert progress.loss < 0.2
-    values = b"".join(part.cpu().numpy().tobytes() for part in model.state_dict().values())
-    print("result", hashlib.sha256(values).hexdigest())
+    print_hash(model)
 
 
 @pytest.mark.parametrize("kind", ["convolutions", "compiled"])
 def test_a_model_has_the_same_bits_through_a_kill(kind):
-    results = functools.partial(re.findall, "result.*")
     (expected,) = results(on_ranks(1, trains, kind))
     assert results(on_ranks(2, trains, kind, 0)) == [expected]
+
+
+def loops(node, precision, folder="", victim=""):
+    """The victim dies once, within its slices. With a folder, the run saves there."""
+    torch.manual_seed(0)
+    dataset, model = pictures(), convolutions().to(DEVICE)
+    optimizer = torch.optim.RAdam(model.parameters(), 0.02)
+    scaler = torch.amp.GradScaler(DEVICE, enabled=precision == "float16")
+    average = AveragedModel(model)
+    options = {"batch": 32, "epochs": 20, "slices": 4, "state": [optimizer, scaler, average]}
+    if folder:
+        options |= {"checkpoints": troupe.Checkpoints(folder), "min_trainers": 2 * (node.size > 1)}
+    run = Run(node, model, dataset, **options)
+    is_newcomer = run.progress.steps > 0
+    for step in run:
+        for images, labels in step:
+            with torch.autocast(DEVICE, getattr(torch, precision), enabled=precision != "float32"):
+                loss = nn.functional.cross_entropy(model(images.to(DEVICE)), labels.to(DEVICE))
+            step.backward(scaler.scale(loss))
+            if step.index == 13 and victim == str(node.rank) and not is_newcomer:
+                os.kill(os.getpid(), signal.SIGKILL)
+        scaler.step(optimizer)
+        scaler.update()
+        model[-1].bias.data += torch.rand((), device=DEVICE) / 100
+        average.update_parameters(model)
+    (right,) = run.evaluate(
+        dataset, lambda batch: [(model(batch[0].to(DEVICE)).argmax(1).cpu() == batch[1]).sum()], batch=16
+    )
+    assert right > 85
+    print_hash(model, average)
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16"])
+def test_an_own_loop_has_the_same_bits_through_a_replacement_and_a_resume(tmp_path, precision):
+    (expected,) = results(on_ranks(1, loops, precision))
+    replaced = on_ranks(2, loops, precision, tmp_path / "first", 0, flags=("--max-restarts", 1))
+    assert results(replaced) == [expected] * 2
+    assert launch(1, loops, precision, tmp_path / "second", 0).returncode != 0
+    assert results(on_ranks(3, loops, precision, tmp_path / "second")) == [expected] * 3
