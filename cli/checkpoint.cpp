@@ -1,6 +1,6 @@
 // `troupe checkpoint inspect` and `export`.
 
-#include <troupe/actors/checkpoints/format/stored_model.hpp>
+#include <troupe/actors/checkpoints/format/table_file.hpp>
 #include <troupe/actors/checkpoints/saving/folder.hpp>
 #include <troupe/cli/commands.hpp>
 #include <troupe/cli/data/holding_disk.hpp>
@@ -12,7 +12,6 @@
 #include <nlohmann/json.hpp>
 
 #include <cstdio>
-#include <queue>
 
 namespace troupe::cli {
 namespace {
@@ -38,17 +37,6 @@ std::vector<path> checkpoints_at(disk& files, const path& given) {
 bool has_been_removed(const path& own_folder) {
   std::error_code ignored;
   return std::filesystem::symlink_status(own_folder, ignored).type() == std::filesystem::file_type::not_found;
-}
-
-folder_survey survey_while_written(disk& files, const path& folder) {
-  while (true) {
-    const std::vector<path> before = checkpoints_at(files, folder);
-    result<folder_survey> survey = detail::attempt([&] { return survey_folder(files, folder); });
-    if ((survey && survey.value().newest && survey.value().damaged.empty()) ||
-        std::ranges::none_of(before, has_been_removed)) {
-      return std::move(survey).value();
-    }
-  }
 }
 
 nlohmann::ordered_json to_report(const path& folder, const result<checkpoint>& verified) {
@@ -103,59 +91,6 @@ tensor_source export_weight(const stored_model& stored, const std::string& name,
   return {name, entry.spec, produce, entry.code};
 }
 
-/// Goes through the rows of one tensor, a chunk at a time.
-class row_cursor {
-public:
-  row_cursor(const tensor_file& file, std::string name) : file_{&file}, name_{std::move(name)} {}
-
-  /// Empty at the end. Valid until the next call.
-  std::span<const std::byte> next() {
-    const array_spec& spec = file_->spec(name_);
-    const std::int64_t width = spec.shape.size() > 1 ? spec.shape[1] : 1;
-    if (unread_.empty() && loaded_ < spec.size()) {
-      chunk_ = array::allocate(
-          {spec.type,
-           {std::min(std::max<std::int64_t>(chunk_size / width, 1) * width, spec.size() - loaded_)}});
-      file_->read(name_, std::exchange(loaded_, loaded_ + chunk_.size()), chunk_.writable());
-      unread_ = chunk_.bytes();
-    }
-    const std::size_t bytes = unread_.empty() ? 0 : width * size_of(spec.type);
-    return std::exchange(unread_, unread_.subspan(bytes)).first(bytes);
-  }
-
-private:
-  const tensor_file* file_;
-  std::string name_;
-  std::int64_t loaded_ = 0;
-  array chunk_;
-  std::span<const std::byte> unread_;
-};
-
-/// Merges the keys or the weights of a table from all shards' files, in order of the keys.
-void merge_rows(const stored_model& stored, const std::string& table, bool gives_keys,
-                const byte_sink& sink) {
-  std::vector<row_cursor> keys;
-  std::vector<row_cursor> rows;
-  using head = std::pair<std::uint64_t, std::size_t>;
-  std::priority_queue<head, std::vector<head>, std::greater<>> heads;
-  const auto advance = [&](std::size_t file) {
-    if (const std::span key = keys[file].next(); !key.empty()) {
-      heads.emplace(*reinterpret_cast<const std::uint64_t*>(key.data()), file);
-    }
-  };
-  for (const stored_tensors::row_source& source : stored.rows_of(table)) {
-    keys.emplace_back(*source.file, source.keys);
-    rows.emplace_back(*source.file, gives_keys ? source.keys : source.rows("Weights"));
-    advance(keys.size() - 1);
-  }
-  while (!heads.empty()) {
-    const std::size_t file = heads.top().second;
-    heads.pop();
-    sink(rows[file].next());
-    advance(file);
-  }
-}
-
 }  // namespace
 
 int inspect_checkpoints(const std::string& folder, bool json) {
@@ -203,7 +138,10 @@ int export_checkpoint(const std::string& folder, const std::string& file) {
   for (const std::string& warning : folder_survey{.damaged = survey.damaged}.warnings()) {
     warn(warning);
   }
-  const auto& [own_folder, contents] = survey.newest.value();
+  if (!survey.newest) {
+    refuse("{} holds no checkpoint", folder);
+  }
+  const auto& [own_folder, contents] = *survey.newest;
   const stored_model stored{files, own_folder};
   std::vector<tensor_source> tensors;
   for (const auto& [name, entry] : stored.weights()) {
@@ -218,12 +156,9 @@ int export_checkpoint(const std::string& folder, const std::string& file) {
     return places.contains(tensor.name) ? places.at(tensor.name) : places.size();
   });
   for (const auto& [name, entry] : stored.tables()) {
-    tensors.push_back({name + ".keys",
-                       {element_type::uint64, {entry.spec.shape.at(0)}},
-                       std::bind_front(merge_rows, std::cref(stored), name, true)});
-    tensors.push_back({name, entry.spec, std::bind_front(merge_rows, std::cref(stored), name, false)});
+    add_exported_table(tensors, stored, name);
   }
-  save_weights(file, std::move(tensors));
+  save_weights(file, std::move(tensors), stored.metadata());
   fmt::print(stderr, "wrote the weights of step {} to {}\n", contents.step, printable(file));
   return status_done;
 }

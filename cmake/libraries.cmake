@@ -43,7 +43,7 @@ add_library(troupe::testing ALIAS troupe_testing)
 target_link_libraries(troupe_testing PUBLIC troupe)
 
 troupe_vectorise(
-  messages/arrays/copy_bytes.cpp
+  messages/arrays/copy_bytes.cpp actors/parameters/tables/row_batch.cpp
   kernels/cpu/cast.cpp kernels/cpu/reduce.cpp kernels/cpu/update.cpp kernels/operators/arithmetic.cpp
   kernels/operators/square_sums.cpp kernels/layers/activations.cpp kernels/layers/fully_connected.cpp)
 foreach(target IN ITEMS troupe_messages troupe_kernels)

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
@@ -53,6 +54,19 @@ public:
   /// NFS too. It is not synced.
   [[nodiscard]] virtual bool create(const std::filesystem::path& file,
                                     std::span<const std::byte> contents) = 0;
+
+  /// Gives a file that will not change again a second name, which is free. Where there are no hard links it
+  /// makes a copy.
+  virtual void duplicate(const std::filesystem::path& from, const std::filesystem::path& to) {
+    write_synced(to, [&, bytes = size(from)](const sink& put) {
+      std::vector<std::byte> piece;
+      for (std::int64_t offset = 0; offset < bytes; offset += std::ssize(piece)) {
+        piece.resize(static_cast<std::size_t>(std::min(bytes - offset, std::int64_t{4} << 20)));
+        read(from, offset, piece);
+        put(piece);
+      }
+    });
+  }
 
   /// Replaces the file `to` at a stroke. It also moves a folder, to a name that is free.
   virtual void rename(const std::filesystem::path& from, const std::filesystem::path& to) = 0;

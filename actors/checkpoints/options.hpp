@@ -23,6 +23,7 @@ struct warm_start {
   /// none.
   std::filesystem::path source;
   bool optimizer_state = false;
+  bool only_tables = false;  ///< For a loop that reads its other weights itself.
 };
 
 }  // namespace troupe

@@ -22,7 +22,7 @@ enum class rate_schedule : std::uint8_t {
 
 struct optimizer_options {
   /// An optimizer operator: sgd, momentum, adagrad, adadelta, rmsprop, adam, adamw, or your own of the same
-  /// shape.
+  /// shape. A table may also have rowwise_adagrad, whose state is one float a row.
   std::string type = "sgd";
   std::optional<double> rate;  ///< By default 0.001 for adam and adamw, 1 for adadelta, and else 0.01.
   rate_schedule schedule = rate_schedule::constant;
@@ -53,6 +53,16 @@ struct table_options {
 
   /// The most bytes that rows and their state may take on one shard, not counting replicas. 0 means no limit.
   std::int64_t memory_limit = 0;
+
+  /// A key gets its row in the update that is its `admit_after`-th. Its earlier gradients are dropped.
+  std::int64_t admit_after = 1;
+
+  /// A row is removed once this many updates in a row have had no gradient for it. 0 means never.
+  std::int64_t evict_after = 0;
+
+  /// The most rows, from 64 up. The keys fall into 64 groups by hash, and each keeps its share of this
+  /// number: those that were updated last. 0 means no limit.
+  std::int64_t max_rows = 0;
 };
 
 /// How long a push waits for those of the other trainers.

@@ -3,6 +3,7 @@
 // Parameters that live on shards, for loops that push and pull by hand. docs/parameters.md is the guide.
 
 #include <troupe/actors/checkpoints/options.hpp>
+#include <troupe/actors/parameters/keys.hpp>
 #include <troupe/actors/parameters/options.hpp>
 #include <troupe/messages/array.hpp>
 #include <troupe/runtime/node.hpp>
@@ -35,7 +36,8 @@ struct client_options {
   std::optional<int> trainer;
   std::optional<int> trainers;
 
-  /// It is no trainer, and nobody waits for it.
+  /// It is no trainer, and nobody waits for it. On nodes that serve no parameters it reads those of their
+  /// oldest training run.
   bool pull_only = false;
 
   /// If set, `begin_init` asks it whether this client may initialise.
@@ -57,7 +59,9 @@ struct service_options {
   /// Where each shard keeps its parameters. The default is its node's best device for the optimizers.
   std::string shard_device;
 
-  /// If the folder has a checkpoint, its values replace those that were given.
+  /// If the folder has a checkpoint, its values replace those that were given. If that is a training run's,
+  /// the service is read-only, and has all that the checkpoint has. So it is with one such checkpoint, or an
+  /// export.
   checkpoint_options checkpoints;
 
   /// How many shards hold each piece. The default is 2 if the shards are linked members of one job, and
@@ -71,7 +75,7 @@ struct service_options {
 struct gradient {
   std::string name;
   array_view values;
-  std::span<const std::uint64_t> keys;
+  key_span keys;
 };
 
 struct push_options {
@@ -150,10 +154,34 @@ public:
   [[nodiscard]] future<std::vector<pulled>> pull_async(const std::vector<std::string>& names);
 
   /// A matrix with a row for each key.
-  [[nodiscard]] pulled pull_rows(const std::string& table, std::span<const std::uint64_t> keys) {
+  [[nodiscard]] pulled pull_rows(const std::string& table, key_span keys) {
     return detail::block_on([&] { return pull_rows_async(table, keys); });
   }
-  [[nodiscard]] future<pulled> pull_rows_async(const std::string& table, std::span<const std::uint64_t> keys);
+  [[nodiscard]] future<pulled> pull_rows_async(const std::string& table, key_span keys);
+
+  /// The same from several tables.
+  [[nodiscard]] std::vector<pulled> pull_rows(const std::vector<row_request>& requests) {
+    return detail::block_on([&] { return pull_rows_async(requests); });
+  }
+  [[nodiscard]] future<std::vector<pulled>> pull_rows_async(const std::vector<row_request>& requests);
+
+  /// The keys that have rows, rising.
+  [[nodiscard]] array keys(const std::string& table) {
+    return detail::block_on([&] { return keys_async(table); });
+  }
+  [[nodiscard]] future<array> keys_async(const std::string& table);
+
+  /// Gives the keys these rows, with new optimizer state, or takes their rows away. Each is a push with no
+  /// weight.
+  void load_rows(const std::string& table, key_span keys, const array_view& values) {
+    detail::block_on([&] { return load_rows_async(table, keys, values); });
+  }
+  [[nodiscard]] future<void> load_rows_async(const std::string& table, key_span keys,
+                                             const array_view& values);
+  void remove_rows(const std::string& table, key_span keys) {
+    detail::block_on([&] { return remove_rows_async(table, keys); });
+  }
+  [[nodiscard]] future<void> remove_rows_async(const std::string& table, key_span keys);
 
   /// A push, and then a pull. If they name the same parameters, the optimizer's pass writes the answer too.
   [[nodiscard]] round_trip push_pull(const std::vector<gradient>& gradients,
@@ -180,6 +208,13 @@ public:
   }
   [[nodiscard]] future<std::filesystem::path> save_async(const std::string& state = {});
 
+  /// Turns a read-only service to its folder's newest checkpoint, and gives the step that it serves. That
+  /// costs one listing of the folder if there is nothing new. Pulls go on meanwhile.
+  std::int64_t refresh() {
+    return detail::block_on([&] { return refresh_async(); });
+  }
+  [[nodiscard]] future<std::int64_t> refresh_async();
+
   /// Waits for the initialisation to end.
   [[nodiscard]] starting_point origin() {
     return detail::block_on([&] { return origin_async(); });
@@ -189,6 +224,8 @@ public:
 private:
   class session;
   [[nodiscard]] future<bool> stand();
+  [[nodiscard]] future<void> edit_rows(const std::string& table, key_span keys,
+                                       std::optional<array_view> values);
   explicit parameter_client(std::shared_ptr<session> opened) : session_{std::move(opened)} {}
 
   [[nodiscard]] session& own() const;

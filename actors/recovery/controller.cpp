@@ -162,9 +162,8 @@ void controller::ask_for_holdings(std::function<void()> go_on) {
     if (is_inheriting_) {
       adopt_newest_service();
     }
-    found_ = is_loaded() && !service_.catalog().returns_sums()
-                 ? settle(holders_, reports_, service_.commits_steps())
-                 : settlement{};
+    found_ =
+        is_loaded() && holds_values() ? settle(holders_, reports_, service_.commits_steps()) : settlement{};
     found_.behind.empty() ? go_on() : catch_up(go_on);
   });
 }
@@ -188,9 +187,15 @@ void controller::settle_at(std::int64_t steps) {
   for (const auto& [node, one] : candidates_.empty() ? members_ : decltype(members_){}) {
     among.push_back(as_candidate(node, false));
   }
-  if (!among.empty()) {
-    wanted_ = place(std::move(wanted_), service_.dense_pieces(), among, 1);
+  if (among.empty()) {
+    return;
+  }
+  wanted_ = place(std::move(wanted_), service_.dense_pieces(), among, service_.copies());
+  if (!holds_values()) {
     found_ = {.holders = wanted_, .least = {steps}, .most = {steps}};
+  } else if (!found_.holders.empty()) {
+    std::copy_n(wanted_.begin(), service_.dense_pieces(), found_.holders.begin());
+    found_.kept.reset();  // The trainers' sums may not be whole.
   }
 }
 
@@ -222,7 +227,8 @@ void controller::load(proto::Resume order, const terms& given, std::function<voi
   for (const candidate& one :
        order.has_stored() || order.has_warm_start() ? candidates_ : std::vector<candidate>{}) {
     if (one.stands_in) {
-      std::ranges::for_each(holders, [&](auto& nodes) { std::erase(nodes, one.node); });
+      std::for_each(holders.begin() + (service_.catalog().returns_sums() ? service_.dense_pieces() : 0),
+                    holders.end(), [&](auto& nodes) { std::erase(nodes, one.node); });
     }
   }
   order.set_steps(service_.first_step());

@@ -66,8 +66,8 @@ public:
   /// learns from the shards which is the last. If that has other values than the adopted one, none is loaded.
   void inherit();
   void halt(std::function<void()> go_on);
-  /// After a halt of shards that only return sums: the trainers have those of `steps`. Such shards lose
-  /// nothing, and any can take another's pieces.
+  /// After a halt of shards that return sums: the trainers have those of `steps`. Any shard can take
+  /// another's dense pieces. Where there are tables, those say which steps count.
   void settle_at(std::int64_t steps);
   /// Needs what was found to be whole. `order` may have seats.
   void resume(proto::Resume order, const terms& given, std::function<void()> go_on);
@@ -113,6 +113,9 @@ private:
 
   /// `cause` becomes a failure unless membership soon bears it out, and a generation starts.
   void expect_loss(const error& cause);
+  [[nodiscard]] bool holds_values() const {
+    return !service_.catalog().returns_sums() || !service_.catalog().tables().empty();
+  }
   [[nodiscard]] shard_actor shard_on(std::uint64_t node) const;
   [[nodiscard]] bool needs_commits(const placement& holders, const terms& given) const;
   void ask_for_holdings(std::function<void()> go_on);

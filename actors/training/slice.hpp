@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/actors/parameters/keys.hpp>
 #include <troupe/actors/parameters/options.hpp>
 #include <troupe/messages/array.hpp>
 
@@ -56,7 +57,12 @@ public:
   [[nodiscard]] array_view gradient(std::string_view parameter);
 
   /// Adds to the gradients of a table's rows. It copies `gradients`, which has a row of float32 for each key.
-  void add_rows(const std::string& table, std::span<const std::uint64_t> keys, const array_view& gradients);
+  void add_rows(const std::string& table, key_span keys, const array_view& gradients);
+
+  /// After this step's update the keys have these rows, with new optimizer state, or have none. Later slices
+  /// and later calls count over earlier ones.
+  void load_rows(const std::string& table, key_span keys, const array_view& values);
+  void remove_rows(const std::string& table, key_span keys);
 
   /// Call first to save the zeroing, if every gradient will be overwritten.
   void skip_zeroing();
@@ -82,6 +88,8 @@ private:
   slice(training_state& owner, slice_plan plan) : owner_{&owner}, plan_{std::move(plan)} {}
 
   void check_open() const;
+  /// `add_rows` with no copy.
+  void take_rows(const std::string& table, key_span keys, array gradients);
   const array& buffer(bool zeroed);
 
   training_state* owner_;
@@ -151,6 +159,9 @@ struct step_sums {
   /// The first parameter whose sum has an infinity or a NaN, unless the option `non_finite` is `ignore`. It
   /// is for the loop to stop, or to skip the update.
   std::optional<int> non_finite;
+  /// Under `non_finite::skip`: the gradient of a table's row was not finite. The tables stay out of such a
+  /// step, and of one whose loss or sums are not finite.
+  bool has_non_finite_rows = false;
 };
 
 /// This trainer's part in one step.

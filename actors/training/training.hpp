@@ -39,7 +39,8 @@ struct training_options {
   bool drop_last = false;  ///< Leaves out an epoch's last step if that would be short.
   optimizer_options optimizer;
   /// The loop keeps the weights and updates them itself, from each step's `sums`, and they are a part of its
-  /// state. It needs `save_state`, sync and the blocking `next`, and has no tables and no `clip_norm`.
+  /// state. It needs `save_state`, sync and the blocking `next`, and has no `clip_norm`. Its tables stay on
+  /// the shards, which have updated them when the sums come.
   bool own_optimizer = false;
   std::vector<table_options> tables;
 
@@ -174,13 +175,27 @@ public:
   [[nodiscard]] array_view weight(std::string_view parameter) const;
 
   /// A matrix with a table's row for each key. It works after the loop too.
-  [[nodiscard]] array rows(const std::string& table, std::span<const std::uint64_t> keys) {
+  [[nodiscard]] array rows(const std::string& table, key_span keys) {
     return detail::block_on([&] { return rows_async(table, keys); });
   }
-  [[nodiscard]] future<array> rows_async(const std::string& table, std::span<const std::uint64_t> keys);
+  [[nodiscard]] future<array> rows_async(const std::string& table, key_span keys);
 
-  /// Whether `rows` has given zeros, and `evaluate` NaNs, since the last call of `next`, because the run is
-  /// going back to a checkpoint. Finish the step as usual: it is discarded, and comes again.
+  /// The same from several tables, in one message to each shard. A step's rows do not change while it has
+  /// slices, so the next slice's can be fetched while this one is computed and reported.
+  [[nodiscard]] std::vector<array> rows(const std::vector<row_request>& requests) {
+    return detail::block_on([&] { return rows_async(requests); });
+  }
+  [[nodiscard]] future<std::vector<array>> rows_async(const std::vector<row_request>& requests);
+
+  /// The keys that have rows, rising.
+  [[nodiscard]] array keys(const std::string& table) {
+    return detail::block_on([&] { return keys_async(table); });
+  }
+  [[nodiscard]] future<array> keys_async(const std::string& table);
+
+  /// Whether `rows` has given zeros, `evaluate` NaNs or the step no sums, since the last call of `next`,
+  /// because the run is going back to a checkpoint. Finish the step as usual: it is discarded, and comes
+  /// again.
   [[nodiscard]] bool interrupted() const;
 
   [[nodiscard]] const training_progress& progress() const;

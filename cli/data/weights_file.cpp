@@ -29,15 +29,15 @@ fs::path destination(const fs::path& file) {
 /// Writes a draft that has the mode of the file which it will replace, and its owner and group where that is
 /// allowed. It is never more open than that file.
 void write_draft(disk& files, const fs::path& draft, const fs::path& target,
-                 std::vector<tensor_source> tensors) {
+                 std::vector<tensor_source> tensors, const tensor_metadata& metadata) {
   struct stat old{};
   if (stat(target.c_str(), &old) < 0) {
-    save_tensors(files, draft, std::move(tensors));
+    save_tensors(files, draft, std::move(tensors), metadata);
     return;
   }
   const descriptor opened{
       checked(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600), draft.string())};
-  save_tensors(files, draft, std::move(tensors));
+  save_tensors(files, draft, std::move(tensors), metadata);
   const bool has_group =
       fchown(opened.get(), old.st_uid, old.st_gid) == 0 || fchown(opened.get(), -1, old.st_gid) == 0;
   checked(fchmod(opened.get(), old.st_mode & (has_group ? 0777U : 0707U)), draft.string());
@@ -57,14 +57,17 @@ void check_can_save(const fs::path& file) {
   }
 }
 
-void save_weights(const fs::path& file, std::vector<tensor_source> tensors) {
+void save_weights(const fs::path& file, std::vector<tensor_source> tensors, const tensor_metadata& metadata) {
   if (std::error_code ignored; fs::is_other(file, ignored)) {  // A pipe or a device cannot be replaced.
     std::ofstream stream{file, std::ios::binary};
-    encode_tensors(std::move(tensors), [&](std::span<const std::byte> piece) {
-      if (!stream.write(reinterpret_cast<const char*>(piece.data()), std::ssize(piece)).flush()) {
-        throw system_failure("saving to " + file.string());
-      }
-    });
+    encode_tensors(
+        std::move(tensors),
+        [&](std::span<const std::byte> piece) {
+          if (!stream.write(reinterpret_cast<const char*>(piece.data()), std::ssize(piece)).flush()) {
+            throw system_failure("saving to " + file.string());
+          }
+        },
+        metadata);
     return;
   }
   os_disk files;
@@ -72,7 +75,7 @@ void save_weights(const fs::path& file, std::vector<tensor_source> tensors) {
   const fs::path draft = target.parent_path() / fmt::format(".troupe-{}.tmp", getpid());
   try {
     files.remove(draft);
-    write_draft(files, draft, target, std::move(tensors));
+    write_draft(files, draft, target, std::move(tensors), metadata);
     files.rename(draft, target);
     files.sync(target.parent_path() / ".");
   } catch (const error& failure) {

@@ -10,6 +10,7 @@ namespace troupe::cli {
 void check_can_save(const std::filesystem::path& file);
 
 /// Writes a safetensors file where the user asked. An older file is replaced only by a whole new one.
-void save_weights(const std::filesystem::path& file, std::vector<tensor_source> tensors);
+void save_weights(const std::filesystem::path& file, std::vector<tensor_source> tensors,
+                  const tensor_metadata& metadata = {});
 
 }  // namespace troupe::cli

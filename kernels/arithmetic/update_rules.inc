@@ -4,16 +4,19 @@
 // Code for an instruction set must be compiled inside that set's namespace, so this file is included once in
 // each, after update_rule.hpp and a function `root` that takes the square root of a V.
 
+/// The step's mean gradient, with the weight decay unless that is decoupled.
+template <bool Decouples = false, class V>
+TROUPE_HOST_DEVICE V gradient_of(const update_constants<V>& c, V gradient_sum, V weight) {
+  const V gradient = c.multiplies ? gradient_sum * c.divisor : gradient_sum / c.divisor;
+  return c.has_decay && !Decouples ? gradient + (c.decay * weight) : gradient;
+}
+
 template <update_rule Rule, class V>
 TROUPE_HOST_DEVICE void apply_rule(const update_constants<V>& c, V gradient_sum, V& weight, V& first,
                                    V& second) {
-  V gradient = c.multiplies ? gradient_sum * c.divisor : gradient_sum / c.divisor;
-  if (c.has_decay) {
-    if constexpr (Rule == update_rule::adamw) {
-      weight = weight * c.decay;
-    } else {
-      gradient = gradient + (c.decay * weight);
-    }
+  const V gradient = gradient_of < Rule == update_rule::adamw > (c, gradient_sum, weight);
+  if (Rule == update_rule::adamw && c.has_decay) {
+    weight = weight * c.decay;
   }
 
   V direction = gradient;

@@ -67,6 +67,18 @@ struct weight_update {
 void update(const weight_update<float>& work, std::int64_t first, std::int64_t count);
 void update(const weight_update<double>& work, std::int64_t first, std::int64_t count);
 
+/// How the rows of a table are updated. A row holds its weights, and then each array of its state.
+struct row_update {
+  update_rule rule;
+  update_constants<float> constants;
+  /// For Adagrad: the state is one float, which sums the means of a row's squares.
+  bool is_row_wise = false;
+};
+
+/// Updates rows where they lie, with the bits that `update` gives. `gradients` has `width` floats for each.
+void update_rows(const row_update& work, std::span<float* const> rows, const float* gradients,
+                 std::size_t width);
+
 /// Converts as convert.hpp says.
 void cast(element_type from, const std::byte* source, element_type to, std::byte* target, std::int64_t count);
 

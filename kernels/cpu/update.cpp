@@ -12,6 +12,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <vector>
 
 // clang-format off
 #undef HWY_TARGET_INCLUDE
@@ -167,6 +168,81 @@ void update_doubles(const weight_update<double>& work, std::size_t first, std::s
   update_range(work, first, end);
 }
 
+/// Calls `update(row, its gradient)` for each, and fetches the next few meanwhile.
+template <class Update>
+HWY_INLINE void each_row(std::span<float* const> rows, const float* gradients, std::size_t width,
+                         std::size_t floats, const Update& update) {
+  constexpr std::size_t look_ahead = 8;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    if (i + look_ahead < rows.size()) {
+      prefetch(rows[i + look_ahead], std::min<std::size_t>(floats * sizeof(float), 1024));
+      prefetch(rows[i + look_ahead] + floats - 1, 1);
+    }
+    update(rows[i], gradients + (i * width));
+  }
+}
+
+template <update_rule Rule>
+void update_each_row(const update_constants<float> constants, std::span<float* const> rows,
+                     const float* gradients, std::size_t width) {
+  each_row(rows, gradients, width, width * (1 + state_count(Rule)),
+           [&](float* row, const float* slope) HWY_ATTR {
+             sweep<float>(width, [&](auto tag, std::size_t i) HWY_ATTR {
+               auto weight = hn::LoadU(tag, row + i);
+               auto first = state_count(Rule) > 0 ? hn::LoadU(tag, row + width + i) : hn::Zero(tag);
+               auto second = state_count(Rule) > 1 ? hn::LoadU(tag, row + (2 * width) + i) : hn::Zero(tag);
+               apply_rule<Rule>(broadcast(tag, constants), hn::LoadU(tag, slope + i), weight, first, second);
+               hn::StoreU(weight, tag, row + i);
+               if constexpr (state_count(Rule) > 0) {
+                 hn::StoreU(first, tag, row + width + i);
+               }
+               if constexpr (state_count(Rule) > 1) {
+                 hn::StoreU(second, tag, row + (2 * width) + i);
+               }
+             });
+           });
+}
+
+/// The squares are added in eight running sums, however wide the vectors are, so that the bits are the same.
+void update_row_wise(const update_constants<float> c, std::span<float* const> rows, const float* gradients,
+                     std::size_t width) {
+  constexpr std::size_t sums = 8;
+  std::vector<float> room((width + sums - 1) / sums * sums);
+  float* const gradient = room.data();
+  each_row(rows, gradients, width, width + 1, [&](float* row, const float* slope) HWY_ATTR {
+    sweep<float>(width, [&](auto tag, std::size_t i) HWY_ATTR {
+      hn::StoreU(gradient_of(broadcast(tag, c), hn::LoadU(tag, slope + i), hn::LoadU(tag, row + i)), tag,
+                 gradient + i);
+    });
+    const hn::CappedTag<float, sums> some;
+    std::array<float, sums> squares{};
+    for (std::size_t lane = 0; lane < sums; lane += hn::Lanes(some)) {
+      auto sum = hn::Zero(some);
+      for (std::size_t i = lane; i < room.size(); i += sums) {
+        sum = sum + (hn::LoadU(some, gradient + i) * hn::LoadU(some, gradient + i));
+      }
+      hn::StoreU(sum, some, squares.data() + lane);
+    }
+    const float total = ((squares[0] + squares[1]) + (squares[2] + squares[3])) +
+                        ((squares[4] + squares[5]) + (squares[6] + squares[7]));
+    row[width] += total / static_cast<float>(width);
+    const float rate = c.rate / (std::sqrt(row[width]) + c.epsilon);
+    sweep<float>(width, [&](auto tag, std::size_t i) HWY_ATTR {
+      hn::StoreU(hn::LoadU(tag, row + i) - (hn::Set(tag, rate) * hn::LoadU(tag, gradient + i)), tag, row + i);
+    });
+  });
+}
+
+void update_listed_rows(const row_update& work, std::span<float* const> rows, const float* gradients,
+                        std::size_t width) {
+  using enum update_rule;
+  constexpr std::array rules{update_each_row<sgd>,     update_each_row<momentum>, update_each_row<nesterov>,
+                             update_each_row<adagrad>, update_each_row<adadelta>, update_each_row<rmsprop>,
+                             update_each_row<adam>,    update_each_row<adamw>};
+  (work.is_row_wise ? update_row_wise : rules.at(static_cast<std::size_t>(work.rule)))(work.constants, rows,
+                                                                                       gradients, width);
+}
+
 bool all_finite_range(const float* values, std::size_t count) {
   constexpr std::uint32_t infinity = 0x7F80'0000;
   std::uint32_t largest = 0;
@@ -189,6 +265,7 @@ namespace troupe::cpu {
 
 HWY_EXPORT(update_floats);
 HWY_EXPORT(update_doubles);
+HWY_EXPORT(update_listed_rows);
 HWY_EXPORT(all_finite_range);
 HWY_EXPORT(target);
 
@@ -200,6 +277,12 @@ void update(const weight_update<float>& work, std::int64_t first, std::int64_t c
 void update(const weight_update<double>& work, std::int64_t first, std::int64_t count) {
   const ieee_mode mode;
   HWY_DYNAMIC_DISPATCH(update_doubles)(work, first, first + count);
+}
+
+void update_rows(const row_update& work, std::span<float* const> rows, const float* gradients,
+                 std::size_t width) {
+  const ieee_mode mode;
+  HWY_DYNAMIC_DISPATCH(update_listed_rows)(work, rows, gradients, width);
 }
 
 bool all_finite(std::span<const float> values) {

@@ -144,6 +144,10 @@ series_kernel update_on_cpu(update_rule rule, const operation& op, element_type 
                                        : cpu_update<float>{rule, op};
 }
 
+cpu::row_update update_of_rows(update_rule rule, const operation& op) {
+  return {variant_of(rule, op), constants_of<float>(rule, op)};
+}
+
 series_kernel update_on_gpu(update_rule rule, const operation& op, element_type type) {
   const bool wide = type == element_type::float64;
   return

@@ -185,6 +185,12 @@ std::vector<std::int64_t> positions_of_inputs(const operation& op) {
   return positions;
 }
 
+std::optional<update_rule> built_in_rule(std::string_view type) {
+  static const std::vector<optimizer_family> all = families();
+  const auto found = std::ranges::find(all, type, [](const auto& one) { return std::string_view{one.type}; });
+  return found != all.end() ? std::optional{found->rule} : std::nullopt;
+}
+
 void add_optimizers(operator_registry& registry) {
   for (const optimizer_family& family : families()) {
     operator_definition made{.schema = schema_of(family), .infer = infer_update};

@@ -25,6 +25,8 @@ public:
     }
   }
 
+  void remove(const std::string& name) { entries_.erase(name); }
+
   /// Null if there is no such offer yet.
   [[nodiscard]] const provider* find(const std::string& name) const {
     const auto found = entries_.find(name);

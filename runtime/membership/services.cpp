@@ -28,6 +28,10 @@ void offer_actor(node& home, const std::string& name,
                                   });
 }
 
+void withdraw_offer(node& home, const std::string& name) {
+  node_access(home)->offers().remove(name);
+}
+
 future<proto::ActorAddress> ask_for(node& home, std::uint64_t node, const std::string& name,
                                     const std::string& arguments) {
   message<proto::Spawn> request;

@@ -31,6 +31,7 @@ template <class Interface>
 /// `provide` runs inside this node's agent for each `ask_for`, and starts or finds an actor.
 void offer_actor(node& home, const std::string& name,
                  std::function<proto::ActorAddress(node& home, const std::string& arguments)> provide);
+void withdraw_offer(node& home, const std::string& name);
 
 /// Waits until that node offers `name`.
 [[nodiscard]] future<proto::ActorAddress> ask_for(node& home, std::uint64_t node, const std::string& name,

@@ -131,6 +131,13 @@ bool os_disk::create(const path& file, std::span<const std::byte> contents) {
   return status.st_nlink > 1;
 }
 
+void os_disk::duplicate(const path& from, const path& to) {
+  if (link(from.c_str(), to.c_str()) < 0) {
+    remove(to);  // NFS may have made it after all, and the copy would then overwrite its source.
+    disk::duplicate(from, to);
+  }
+}
+
 void os_disk::rename(const path& from, const path& to) {
   checked(std::rename(from.c_str(), to.c_str()),
           fmt::format("renaming {} to {}", from.string(), to.string()));

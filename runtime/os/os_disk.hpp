@@ -18,6 +18,7 @@ public:
   void write_synced(const std::filesystem::path& file,
                     const std::function<void(const sink&)>& produce) override;
   [[nodiscard]] bool create(const std::filesystem::path& file, std::span<const std::byte> contents) override;
+  void duplicate(const std::filesystem::path& from, const std::filesystem::path& to) override;
   void rename(const std::filesystem::path& from, const std::filesystem::path& to) override;
   void remove(const std::filesystem::path& file) override;
   [[nodiscard]] std::vector<std::string> list(const std::filesystem::path& folder) override;

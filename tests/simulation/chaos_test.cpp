@@ -37,8 +37,9 @@ std::optional<std::uint64_t> seed_in(const char* variable) {
   return given != nullptr ? std::optional{std::stoull(given)} : std::nullopt;
 }
 
-std::array<training_options, 3> loops() {
-  return {witnessed_options(false), witnessed_options(true), with_own_optimizer(witnessed_options(false))};
+std::array<training_options, 4> loops() {
+  return {witnessed_options(false), witnessed_options(true), with_own_optimizer(witnessed_options(false)),
+          with_own_optimizer(witnessed_options(true))};
 }
 
 /// One cluster's layout, faults and options, which all follow from its seed.
@@ -107,7 +108,7 @@ struct ordeal {
   kind sort = static_cast<kind>(pick(3));
   int trainers = 2 + pick(3);
   int hosts = pick(4) % 3;
-  std::size_t loop = pick(3);  // Among `loops`.
+  std::size_t loop = pick(4);  // Among `loops`.
   bool takes_span = pick(4) == 0;
   training_options options = loops().at(loop);
   random_faults faults{.until = pick(4) == 0 ? 15ms : 120ms, .longest = 80ms};
@@ -252,7 +253,8 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
       const loss_record so_far = losses;  // NOLINT(performance-unnecessary-copy-initialization)
       const proto::Departures gone = list_departures(home);
       is_excused = true;
-      BOOST_CHECK_MESSAGE(so_far.excuses(gone, plan.options.own_optimizer ? INT_MAX : plan.options.copies),
+      const bool has_copies = !plan.options.own_optimizer || !plan.options.tables.empty();
+      BOOST_CHECK_MESSAGE(so_far.excuses(gone, has_copies ? plan.options.copies : INT_MAX),
                           "the run has lost steps, though a copy of everything was left");
     }
   };
@@ -297,7 +299,7 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
 BOOST_FIXTURE_TEST_SUITE(chaos_test, testing::boost_fixture)
 
 BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
-  std::array calm{calm_run{loops()[0]}, calm_run{loops()[1]}, calm_run{loops()[2]}};
+  std::array calm{calm_run{loops()[0]}, calm_run{loops()[1]}, calm_run{loops()[2]}, calm_run{loops()[3]}};
   std::map<std::string, int> endings;
   const bool is_replay = seed_in("TROUPE_SEED").has_value();
   const std::uint64_t first = seed_in("TROUPE_SEED").value_or(seed_in("CHAOS_FIRST_SEED").value_or(1));

@@ -23,8 +23,12 @@ inline training_options witnessed_options(bool with_table) {
   training_options options{
       .samples = 11, .batch = 4, .epochs = 6, .slices = 4, .optimizer = {.type = "adam"}};
   if (with_table) {
-    options.tables = {
-        {.name = "t", .width = 2, .optimizer = optimizer_options{.type = "adagrad", .rate = 0.1}}};
+    options.tables = {{.name = "t",
+                       .width = 2,
+                       .optimizer = optimizer_options{.type = "adagrad", .rate = 0.1},
+                       .admit_after = 2,
+                       .evict_after = 5,
+                       .max_rows = 64}};
     options.clip_norm = 1;
   }
   return options;
@@ -32,6 +36,7 @@ inline training_options witnessed_options(bool with_table) {
 
 inline training_options with_own_optimizer(training_options options) {
   options.own_optimizer = true;
+  options.clip_norm.reset();
   return options;
 }
 
@@ -84,6 +89,7 @@ public:
       std::vector<std::uint64_t> keys(40);
       std::iota(keys.begin(), keys.end(), 0);
       check("the final rows", run.rows("t", keys));
+      check("the final keys", run.keys("t"));
     }
   }
 
@@ -140,6 +146,10 @@ private:
       std::vector<float> gradients(rows.size());
       loss += toy_backward(rows.values<float>(), part.samples(), gradients);
       part.add_rows("t", keys, gradients);
+      if (step.index() % 4 == 1 && part.index() == 2) {
+        part.load_rows("t", std::vector{keys[1] + 9}, std::span{gradients}.first(2));
+        part.remove_rows("t", std::span{keys}.first(1));
+      }
     }
     part.report(loss);
   }

@@ -126,27 +126,6 @@ BOOST_AUTO_TEST_CASE(a_keys_rows_are_summed_in_the_fixed_tree_of_their_slices) {
   });
 }
 
-BOOST_AUTO_TEST_CASE(a_snapshot_of_rows_does_not_see_later_changes) {
-  proto::Catalog::Table table;
-  table.set_width(100'000);  // So that the rows take several pages.
-  row_store store{table, 2};
-  std::vector<std::uint64_t> keys(20);
-  std::iota(keys.begin(), keys.end(), 0);
-  const auto fill = [&](std::size_t count, float value) {
-    const row_store::batch taken = store.take(std::span{keys}.first(count));
-    std::ranges::fill(taken.slots[0].writable().values<float>(), value);
-    store.put_back(taken);
-  };
-  fill(18, 1);
-  const row_pages snapshot = store.rows();
-  fill(20, 2);
-  BOOST_TEST(snapshot.keys().size() == 18U);
-  for (std::size_t place = 0; place < 18; ++place) {
-    BOOST_TEST((snapshot.row(place)[99'999] == 1 && store.rows().row(place)[99'999] == 2 &&
-                store.rows().row(place)[199'999] == 0));
-  }
-}
-
 BOOST_AUTO_TEST_CASE(a_manifest_notices_any_flipped_bit_and_refuses_a_later_format) {
   const std::string text =
       manifest{.step = 3, .files = {{"shard-00000.safetensors", {}}, {"state.safetensors", {}}}}.encode();
@@ -156,8 +135,8 @@ BOOST_AUTO_TEST_CASE(a_manifest_notices_any_flipped_bit_and_refuses_a_later_form
     flipped[bit / 8] = static_cast<char>(flipped[bit / 8] ^ (1 << (bit % 8)));
     CHECK_THROWS("its checksum is wrong", manifest::decode(flipped));
   }
-  const std::string later = "\n\"format\": 2}";
-  CHECK_THROWS("it has format 2",
+  const std::string later = "\n\"format\": 3}";
+  CHECK_THROWS("it has format 3",
                manifest::decode(fmt::format(R"({{"checksum": "{:016x}",{})",
                                             checksum_of(std::as_bytes(std::span{later})), later)));
 }

@@ -1,6 +1,5 @@
 #include <troupe/actors/parameters/placement/piece_map.hpp>
 #include <troupe/actors/parameters/placement/placement.hpp>
-#include <troupe/actors/parameters/tables/row_store.hpp>
 
 #include <tests/support/checks.hpp>
 
@@ -84,32 +83,6 @@ BOOST_AUTO_TEST_CASE(a_trainer_stands_in_only_for_a_replica_that_has_no_other_ho
   };
   BOOST_TEST(holders_with("c") == (std::vector<std::uint64_t>{2, 3}));
   BOOST_TEST(holders_with("a") == (std::vector<std::uint64_t>{2, 1}));
-}
-
-BOOST_AUTO_TEST_CASE(rows_that_move_between_stores_keep_their_values_and_state) {
-  CHECK_PROPERTY([](const std::set<std::uint64_t>& distinct) {
-    proto::Catalog::Table table;
-    table.set_width(200'000);  // So that the rows take several pages.
-    row_store source{table, 2};
-    row_store target{table, 2};
-    const std::vector keys(distinct.begin(),
-                           std::next(distinct.begin(), std::min<std::ptrdiff_t>(std::ssize(distinct), 9)));
-    const row_store::batch taken = source.take(keys);
-    for (std::size_t row = 0; row < keys.size(); ++row) {
-      taken.slots[1].writable().values<float>()[row * table.width()] = static_cast<float>(row);
-    }
-    source.put_back(taken);
-    const auto moves = [](std::uint64_t key) { return bucket_of(key, 2) == 0; };
-    target.adopt(source.copy_out(moves));
-    source.remove(moves);
-    RC_ASSERT(source.rows().keys().size() + target.rows().keys().size() == keys.size());
-    for (std::size_t row = 0; row < keys.size(); ++row) {
-      const std::span key{&keys[row], 1};
-      RC_ASSERT((moves(keys[row]) ? source : target).count_missing(key) == 1);
-      RC_ASSERT((moves(keys[row]) ? target : source).take(key).slots[1].values<float>()[0] ==
-                static_cast<float>(row));
-    }
-  });
 }
 
 BOOST_AUTO_TEST_CASE(a_slow_node_holds_a_piece_only_where_no_other_host_can) {

@@ -71,8 +71,9 @@ manifest manifest::decode(std::string_view text) {
     refuse("its checksum is wrong");
   }
   const json whole = parse_json_object(text);
-  if (const std::int64_t format = read_integer(whole.at("format"), "format"); format != format_version) {
-    fail(errc::invalid_state, "it has format {}, and this release of Troupe reads format {}", format,
+  if (const std::int64_t format = read_integer(whole.at("format"), "format");
+      format < 1 || format > format_version) {
+    fail(errc::invalid_state, "it has format {}, and this release of Troupe reads formats 1 to {}", format,
          format_version);
   }
   manifest read{.step = read_integer(whole.at("step"), "step"),

@@ -18,7 +18,7 @@ using run_settings = std::map<std::string, std::string>;
 struct manifest {
   static constexpr std::string_view file_name = "manifest.json";
   static constexpr std::string_view state_file = "state.safetensors";
-  static constexpr int format_version = 1;
+  static constexpr int format_version = 2;  ///< Each has only added to the one before.
 
   struct entry {
     std::string name;
@@ -33,7 +33,7 @@ struct manifest {
   std::vector<entry> tables;
   std::map<std::string, file_digest> files;
 
-  /// All files but the state's.
+  /// All files but the state's. Some may be those of earlier checkpoints.
   [[nodiscard]] std::vector<std::string> shard_files(const std::filesystem::path& folder) const;
 
   [[nodiscard]] std::string encode() const;

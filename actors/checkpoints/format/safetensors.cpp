@@ -44,16 +44,16 @@ private:
   std::int64_t bytes_ = 0;
 };
 
-std::string header_of(std::span<const tensor_source> tensors) {
+std::string header_of(std::span<const tensor_source> tensors, const tensor_metadata& metadata) {
   std::set<std::string_view> names;
-  std::string header = "{";
+  std::string header = metadata.empty() ? "{" : R"({"__metadata__":)" + nlohmann::json(metadata).dump();
   std::int64_t offset = 0;
   for (const auto& [name, spec, produce, code] : tensors) {
     if (!names.insert(name).second) {
       refuse("two tensors are named '{}'", name);
     }
     header += fmt::format(R"({}{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
-                          names.size() > 1 ? "," : "", nlohmann::json(name).dump(),
+                          header.size() > 1 ? "," : "", nlohmann::json(name).dump(),
                           code.empty() ? type_code(spec.type) : code, fmt::join(spec.shape, ","), offset,
                           offset + spec.size_bytes());
     offset += spec.size_bytes();
@@ -75,7 +75,8 @@ tensor_source tensor_of(std::string name, const array& values) {
   return {std::move(name), values.spec(), [values](const byte_sink& sink) { sink(values.bytes()); }};
 }
 
-void encode_tensors(std::vector<tensor_source> tensors, const byte_sink& sink) {
+void encode_tensors(std::vector<tensor_source> tensors, const byte_sink& sink,
+                    const tensor_metadata& metadata) {
   std::ranges::stable_sort(tensors, std::greater{},
                            [](const tensor_source& tensor) { return size_of(tensor.spec.type); });
   std::vector<std::byte> gathered;
@@ -92,7 +93,7 @@ void encode_tensors(std::vector<tensor_source> tensors, const byte_sink& sink) {
       gathered.insert(gathered.end(), piece.begin(), piece.end());
     }
   };
-  const std::string header = header_of(tensors);
+  const std::string header = header_of(tensors, metadata);
   const std::uint64_t length = header.size();
   gather(std::as_bytes(std::span{&length, 1}));
   gather(std::as_bytes(std::span{header}));
@@ -123,13 +124,17 @@ file_digest digest_of(disk& files, const std::filesystem::path& file) {
   return whole.digest();
 }
 
-file_digest save_tensors(disk& files, const std::filesystem::path& file, std::vector<tensor_source> tensors) {
+file_digest save_tensors(disk& files, const std::filesystem::path& file, std::vector<tensor_source> tensors,
+                         const tensor_metadata& metadata) {
   digester whole;
   files.write_synced(file, [&](const disk::sink& write) {
-    encode_tensors(std::move(tensors), [&](std::span<const std::byte> piece) {
-      write(piece);
-      whole.add(piece);
-    });
+    encode_tensors(
+        std::move(tensors),
+        [&](std::span<const std::byte> piece) {
+          write(piece);
+          whole.add(piece);
+        },
+        metadata);
   });
   return whole.digest();
 }

@@ -29,8 +29,11 @@ struct tensor_source {
 
 [[nodiscard]] tensor_source tensor_of(std::string name, const array& values);
 
+using tensor_metadata = std::map<std::string, std::string>;
+
 /// Gives `sink` a whole file, in large pieces. Wider types come first, so that every tensor is aligned.
-void encode_tensors(std::vector<tensor_source> tensors, const byte_sink& sink);
+void encode_tensors(std::vector<tensor_source> tensors, const byte_sink& sink,
+                    const tensor_metadata& metadata = {});
 
 struct file_digest {
   std::int64_t bytes = 0;
@@ -41,7 +44,8 @@ struct file_digest {
 [[nodiscard]] file_digest digest_of(disk& files, const std::filesystem::path& file);
 
 /// Writes and syncs a file.
-file_digest save_tensors(disk& files, const std::filesystem::path& file, std::vector<tensor_source> tensors);
+file_digest save_tensors(disk& files, const std::filesystem::path& file, std::vector<tensor_source> tensors,
+                         const tensor_metadata& metadata = {});
 
 class tensor_file {
 public:
@@ -53,7 +57,8 @@ public:
   [[nodiscard]] std::optional<tensor_file> inner(const std::string& name, std::string_view mark) const;
 
   [[nodiscard]] std::vector<std::string> names() const;
-  [[nodiscard]] const std::map<std::string, std::string>& metadata() const noexcept { return metadata_; }
+  [[nodiscard]] bool has(const std::string& name) const { return entries_.contains(name); }
+  [[nodiscard]] const tensor_metadata& metadata() const noexcept { return metadata_; }
 
   /// These throw if there is no such tensor. A type that Troupe lacks, such as BOOL, is read as unsigned
   /// integers of its size.
@@ -78,7 +83,7 @@ private:
   disk* files_;
   std::filesystem::path file_;
   std::map<std::string, entry> entries_;
-  std::map<std::string, std::string> metadata_;
+  tensor_metadata metadata_;
 };
 
 }  // namespace troupe

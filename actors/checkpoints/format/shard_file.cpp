@@ -1,7 +1,5 @@
 #include <troupe/actors/checkpoints/format/shard_file.hpp>
-#include <troupe/actors/checkpoints/format/stored_model.hpp>
-#include <troupe/actors/checkpoints/format/stored_tensors.hpp>
-#include <troupe/messages/text/fail.hpp>
+#include <troupe/actors/checkpoints/format/table_file.hpp>
 
 namespace troupe {
 namespace {
@@ -18,92 +16,26 @@ void for_each_part(const catalog& contents, const shard_layout::segment& home, c
   }
 }
 
-/// In order of their keys, so that the files of several shards can be merged as streams.
-std::int64_t add_rows(std::vector<tensor_source>& tensors, const std::string& table,
-                      const std::vector<std::string>& slots, const row_pages& rows,
-                      const key_filter& is_saved) {
-  const auto order = std::make_shared<std::vector<std::pair<std::uint64_t, std::size_t>>>();
-  order->reserve(rows.keys().size());
-  for (std::size_t place = 0; place < rows.keys().size(); ++place) {
-    if (is_saved(rows.keys()[place])) {
-      order->emplace_back(rows.keys()[place], place);
-    }
-  }
-  std::ranges::sort(*order);
-  tensors.push_back({stored_tensors::keys_name(table),
-                     {element_type::uint64, {std::ssize(*order)}},
-                     [order](const byte_sink& sink) {
-                       for (const auto& [key, place] : *order) {
-                         sink(std::as_bytes(std::span{&key, 1}));
-                       }
-                     }});
-  for (std::size_t slot = 0; slot < slots.size(); ++slot) {
-    tensors.push_back({stored_tensors::rows_name(slots[slot], table),
-                       {element_type::float32, {std::ssize(*order), rows.width()}},
-                       [order, slot, &rows](const byte_sink& sink) {
-                         for (const auto& [key, place] : *order) {
-                           sink(std::as_bytes(std::span{rows.row(place) + (slot * rows.width()),
-                                                        static_cast<std::size_t>(rows.width())}));
-                         }
-                       }});
-  }
-  return std::ssize(*order);
-}
-
-/// Reads the first of a row's slots. It calls `on_chunk` with the keys of each lot.
-void read_rows(const stored_tensors::row_source& source, std::span<const std::string> slots,
-               const key_filter& is_held, row_store& store,
-               const std::function<void(std::span<const std::uint64_t>)>& on_chunk) {
-  const tensor_file& file = *source.file;
-  const std::int64_t width = store.rows().width();
-  const std::int64_t count = file.spec(source.keys).size();
-  const std::int64_t chunk = std::max<std::int64_t>((std::int64_t{1} << 20) / width, 1);
-  std::vector<float> values;
-  for (std::int64_t first = 0; first < count; first += chunk) {
-    std::vector<std::uint64_t> keys(std::min(chunk, count - first));
-    file.read(source.keys, first, keys);
-    std::vector<std::uint64_t> own;
-    std::ranges::copy_if(keys, std::back_inserter(own), is_held);
-    const row_store::batch taken = store.take(own);
-    values.resize(keys.size() * width);
-    for (std::size_t slot = 0; slot < slots.size() && !own.empty(); ++slot) {
-      file.read(source.rows(slots[slot]), first * width, values);
-      float* next = taken.slots[slot].writable().values<float>().data();
-      for (std::size_t row = 0; row < keys.size(); ++row) {
-        next = is_held(keys[row]) ? std::copy_n(&values[row * width], width, next) : next;
-      }
-    }
-    store.put_back(taken);
-    on_chunk(own);
-  }
-}
-
 std::vector<int> pieces_in(std::span<const piece_values> values) {
   std::vector<int> pieces;
   std::ranges::transform(values, std::back_inserter(pieces), &piece_values::piece);
   return pieces;
 }
 
-void read_table(std::span<const stored_tensors::row_source> sources, const shard_layout& layout, int number,
-                std::span<const std::string> slots, std::span<const int> owned,
-                shard_values<row_store>& values) {
-  const proto::Catalog::Table& table = layout.contents().wire().tables(number);
-  row_store& store = values.tables[number];
-  const key_filter is_held = layout.keys_of(pieces_in(values.pieces));
-  const key_filter is_owned = layout.keys_of(owned);
-  std::int64_t count = 0;
-  const auto check_limit = [&](std::span<const std::uint64_t> keys) {
-    count += std::ranges::count_if(keys, is_owned);
-    if (table.memory_limit() > 0 && count > table.memory_limit() / store.rows().row_bytes()) {
-      fail(errc::out_of_memory,
-           "the stored rows of table '{}' exceed its 'memory_limit' of {} on a shard; raise that, or add "
-           "shards",
-           table.name(), table.memory_limit());
-    }
-  };
-  for (const stored_tensors::row_source& source : sources) {
-    read_rows(source, slots, is_held, store, check_limit);
-  }
+table_loading loading_of(const shard_layout& layout, int table, std::span<const int> owned,
+                         std::span<const piece_values> values) {
+  const std::vector<int> held = pieces_in(values);
+  const proto::Catalog::Table& entry = layout.contents().wire().tables(table);
+  // The buckets come last, and start with one version.
+  const std::int64_t version =
+      held.empty() || layout.is_dense(held.back()) ? 0 : values.back().progress.versions[table];
+  return {entry,
+          layout.slots_of(entry.optimizer()),
+          version,
+          version,
+          layout.keys_of(held),
+          layout.buckets_in(held),
+          layout.buckets_in(owned)};
 }
 
 void warm_up_segment(const stored_model& stored, const proto::WarmStart& plan, const catalog& contents,
@@ -125,8 +57,8 @@ void warm_up_segment(const stored_model& stored, const proto::WarmStart& plan, c
 
 }  // namespace
 
-proto::Saved write_shard(disk& files, const std::filesystem::path& file, const shard_layout& layout,
-                         const shard_values<row_pages>& copied) {
+proto::Saved write_shard(disk& files, const proto::Save& order, const shard_layout& layout,
+                         const shard_snapshot& copied) {
   const catalog& contents = layout.contents();
   proto::Saved saved;
   saved.mutable_versions()->Resize(contents.parameters() + contents.wire().tables_size(), 0);
@@ -147,15 +79,28 @@ proto::Saved write_shard(disk& files, const std::filesystem::path& file, const s
     std::ranges::transform(values.progress.versions,
                            std::ranges::subrange{versions, saved.mutable_versions()->end()}, versions,
                            std::ranges::max);
+    for (int table = 0; !layout.is_dense(values.piece) && table < std::ssize(copied.tables); ++table) {
+      const std::int64_t own = values.progress.versions[table];
+      std::int64_t& least = saved.mutable_least_versions()->insert({table, own}).first->second;
+      least = std::min(least, own);
+    }
     saved.set_last_number(std::max(saved.last_number(), std::ranges::max(values.progress.ledger)));
   }
   const key_filter is_saved = layout.keys_of(pieces_in(copied.pieces));
+  const bool has_base = !order.base().empty() && files.exists(order.base());
   for (int i = 0; i < std::ssize(copied.tables); ++i) {
     const proto::Catalog::Table& table = contents.wire().tables(i);
-    saved.add_rows(
-        add_rows(tensors, table.name(), layout.slots_of(table.optimizer()), copied.tables[i], is_saved));
+    const auto [all, unchanged] =
+        add_table(tensors,
+                  {table, layout.slots_of(table.optimizer()), is_saved,
+                   has_base ? std::optional{order.base_versions().at(i)} : std::nullopt},
+                  copied.tables[i]);
+    saved.add_rows(all);
+    saved.set_row_bytes(saved.row_bytes() +
+                        (all * (copied.tables[i].rows.row_bytes() + std::int64_t{sizeof(std::uint64_t)})));
+    saved.set_needs_base(saved.needs_base() || unchanged > 0);
   }
-  const file_digest digest = save_tensors(files, file, std::move(tensors));
+  const file_digest digest = save_tensors(files, order.file(), std::move(tensors));
   saved.set_bytes(digest.bytes);
   saved.set_checksum(digest.checksum);
   return saved;
@@ -181,8 +126,8 @@ void read_shard(disk& files, const shard_layout& layout, const proto::StoredValu
     }
   }
   for (int i = 0; i < contents.wire().tables_size(); ++i) {
-    const proto::Catalog::Table& table = contents.wire().tables(i);
-    read_table(stored.rows_of(table.name()), layout, i, layout.slots_of(table.optimizer()), owned, values);
+    read_table(std::bind_front(&stored_tensors::rows_of, &stored),
+               loading_of(layout, i, owned, values.pieces), values.tables[i]);
   }
 }
 
@@ -206,12 +151,27 @@ void warm_up_shard(disk& files, const shard_layout& layout, const proto::WarmSta
     }
   }
   for (int i = 0; i < contents.wire().tables_size(); ++i) {
-    const proto::Catalog::Table& table = contents.wire().tables(i);
     if (const int use = plan.uses(contents.parameters() + i); use != proto::WarmStart::NOTHING) {
-      read_table(stored.rows_of(table.name()), layout, i,
-                 layout.slots_of(use == proto::WarmStart::ALL_SLOTS ? table.optimizer() : -1), owned, values);
+      table_loading how = loading_of(layout, i, owned, values.pieces);
+      how.stored_version = stored.tables().at(how.table.name()).version;
+      how.slots.resize(use == proto::WarmStart::ALL_SLOTS ? how.slots.size() : 1);
+      read_table(std::bind_front(&stored_model::rows_of, &stored), how, values.tables[i]);
     }
   }
+}
+
+void read_served(disk& files, const shard_layout& layout, const std::filesystem::path& place,
+                 shard_values<row_store>& values) {
+  for (piece_values& piece : values.pieces) {
+    for (const shard_layout::segment& home : layout.segments_of(piece.piece)) {
+      piece.segments.push_back({array::zeros(home.spec)});
+    }
+  }
+  proto::WarmStart all;  // The catalog's optimizers have only the one slot.
+  all.set_source(place);
+  all.mutable_uses()->Resize(layout.contents().parameters() + layout.contents().wire().tables_size(),
+                             proto::WarmStart::ALL_SLOTS);
+  warm_up_shard(files, layout, all, {}, values);
 }
 
 }  // namespace troupe

@@ -3,6 +3,8 @@
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/text/fail.hpp>
 
+#include <charconv>
+
 namespace troupe {
 namespace {
 
@@ -19,6 +21,18 @@ std::string optimizer_in(const run_settings& settings, std::string_view kind, co
              : found->second.substr(start + 2, found->second.find(',', start) - start - 2);
 }
 
+/// The number that follows `label` in a text about a table.
+template <class T>
+T number_after(std::string_view label, std::string_view text, const std::string& table) {
+  T number{};
+  const std::size_t at = text.find(label);
+  if (at == std::string_view::npos ||
+      std::from_chars(text.data() + at + label.size(), text.data() + text.size(), number).ec != std::errc{}) {
+    refuse("'{}' does not give the seed or the bound of table '{}'", text, table);
+  }
+  return number;
+}
+
 stored_model::weight weight_in(const tensor_file& file, const std::string& name) {
   return {.spec = file.spec(name), .code = std::string{file.code(name)}, .source = name};
 }
@@ -32,6 +46,7 @@ stored_model::stored_model(disk& files, const std::filesystem::path& place) {
     return;
   }
   const manifest contents = manifest::read(files, place);
+  step_ = contents.step;
   shards_.emplace(files, contents.shard_files(place));
   plain_ = state_.emplace(files, place / manifest::state_file).inner("user", model_mark);
   list_checkpoint(contents);
@@ -49,9 +64,13 @@ void stored_model::list_file() {
     const auto keys = weights_.find(name + ".keys");
     if (const array_spec& rows = file.spec(name);
         keys != weights_.end() && rows.type == element_type::float32 && rows.shape.size() == 2 &&
-        keys->second.spec == array_spec{element_type::uint64, {rows.shape[0]}}) {
+        (keys->second.spec == array_spec{element_type::uint64, {rows.shape[0]}} ||
+         (keys->second.spec == array_spec{element_type::int64, {rows.shape[0]}}))) {
       weights_.erase(keys);
-      tables_.insert(weights_.extract(name));
+      weight& table = tables_.insert(weights_.extract(name)).position->second;
+      tensor_metadata given = file.metadata();
+      table.seed = number_after<std::uint64_t>("", given.emplace(name + ".seed", "0").first->second, name);
+      table.bound = number_after<float>("", given.emplace(name + ".bound", "0").first->second, name);
     }
   }
 }
@@ -63,6 +82,11 @@ void stored_model::list_checkpoint(const manifest& contents) {
       listed->emplace(name, weight{spec, std::string{type_code(spec.type)}, name, true, version,
                                    optimizer_in(contents.settings, kind, name)});
     }
+  }
+  for (auto& [name, table] : tables_) {
+    const std::string& definition = contents.settings.at(fmt::format("table '{}'", name));
+    table.seed = number_after<std::uint64_t>("seed ", definition, name);
+    table.bound = number_after<float>("bound ", definition, name);
   }
 }
 
@@ -97,11 +121,26 @@ void stored_model::read(const std::string& slot, const weight& entry, std::int64
   }
 }
 
-std::vector<stored_tensors::row_source> stored_model::rows_of(const std::string& table) const {
+stored_rows stored_model::rows_of(const row_names& names) const {
   if (shards_) {
-    return shards_->rows_of(table);
+    return shards_->rows_of(names);
   }
-  return {{&plain_.value(), table + ".keys", [table](const std::string&) { return table; }}};
+  const auto name = [names](const std::string& part) {
+    if (names.of_candidates || (part != "Weights" && part != row_names::keys)) {
+      return names(part);
+    }
+    return part == "Weights" ? names.table : names.table + ".keys";
+  };
+  return stored_rows{{{&plain_.value(), name}}};
+}
+
+tensor_metadata stored_model::metadata() const {
+  tensor_metadata made;
+  for (const auto& [name, table] : tables_) {
+    made[name + ".seed"] = std::to_string(table.seed);
+    made[name + ".bound"] = fmt::format("{}", table.bound);
+  }
+  return made;
 }
 
 array stored_model::user_state() const {

@@ -19,6 +19,9 @@ public:
     bool is_sharded;        ///< Whether that is a parameter.
     std::int64_t version;   ///< These two are for parameters and tables.
     std::string optimizer;  ///< Its type.
+    std::uint64_t
+        seed;  ///< These two are for tables. A file that does not give them has zeros for unseen keys.
+    float bound;
   };
 
   /// `place` is a file, or a checkpoint that has been verified.
@@ -31,7 +34,11 @@ public:
   /// Fills a contiguous array from element `first` on, and converts between floats. Only a parameter has
   /// other slots than "Weights".
   void read(const std::string& slot, const weight& entry, std::int64_t first, const array& target) const;
-  [[nodiscard]] std::vector<stored_tensors::row_source> rows_of(const std::string& table) const;
+  [[nodiscard]] stored_rows rows_of(const row_names& names) const;
+  /// What an export has to say of the tables.
+  [[nodiscard]] tensor_metadata metadata() const;
+  /// 0 for a file.
+  [[nodiscard]] std::int64_t step() const noexcept { return step_; }
   /// Empty for a file.
   [[nodiscard]] array user_state() const;
 
@@ -40,6 +47,7 @@ private:
   void list_checkpoint(const manifest& contents);
   void list_inner_model();
 
+  std::int64_t step_ = 0;
   std::optional<stored_tensors> shards_;
   std::optional<tensor_file> state_;
   std::optional<tensor_file> plain_;  // The file, or the user's state if that is one.

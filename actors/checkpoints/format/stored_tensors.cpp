@@ -1,6 +1,7 @@
 #include <troupe/actors/checkpoints/format/stored_tensors.hpp>
 #include <troupe/messages/text/fail.hpp>
 
+#include <algorithm>
 #include <charconv>
 
 namespace troupe {
@@ -10,14 +11,16 @@ std::string stored_tensors::piece_name(const std::string& slot, std::int64_t fir
   return fmt::format("{}/{}/{}", slot, first, parameter);
 }
 
-std::string stored_tensors::rows_name(const std::string& slot, const std::string& table) {
-  return fmt::format("{}/rows/{}", slot, table);
-}
-
-stored_tensors::stored_tensors(disk& files, const std::vector<std::string>& paths) {
+stored_tensors::stored_tensors(disk& files, std::vector<std::string> paths) {
   constexpr std::string_view prefix = "Weights/";
+  const auto earlier = std::ranges::partition(paths, [](const std::filesystem::path& path) {
+    return !path.filename().string().starts_with(earlier_prefix);
+  });
+  std::ranges::sort(earlier, std::greater{});
+  own_files_ = paths.size() - earlier.size();
   for (const std::string& path : paths) {
-    for (const std::string& name : files_.emplace_back(files, path).names()) {
+    const tensor_file& file = files_.emplace_back(files, path);
+    for (const std::string& name : files_.size() <= own_files_ ? file.names() : std::vector<std::string>{}) {
       std::int64_t first = 0;
       if (name.starts_with(prefix)) {
         const auto [end, failure] = std::from_chars(&name[prefix.size()], name.data() + name.size(), first);
@@ -29,14 +32,15 @@ stored_tensors::stored_tensors(disk& files, const std::vector<std::string>& path
   }
 }
 
-std::vector<stored_tensors::row_source> stored_tensors::rows_of(const std::string& table) const {
-  std::vector<row_source> sources;
+stored_rows stored_tensors::rows_of(const row_names& names) const {
+  std::vector<stored_rows::source> sources;
   sources.reserve(files_.size());
   for (const tensor_file& file : files_) {
-    sources.push_back(
-        {&file, keys_name(table), [table](const std::string& slot) { return rows_name(slot, table); }});
+    if (sources.size() < own_files_ || !names.of_candidates) {
+      sources.push_back({&file, names, sources.size() >= own_files_});
+    }
   }
-  return sources;
+  return stored_rows{std::move(sources)};
 }
 
 void stored_tensors::read(const std::string& slot, const std::string& parameter, std::int64_t first,

@@ -22,21 +22,22 @@ std::string shard_name(std::size_t shard) {
 }
 
 void add_catalog(run_settings& settings, const proto::Catalog& wire) {
-  const auto optimizer = [&](int index) {
-    return index < 0 ? ""
-                     : "; " + (wire.returns_sums() ? "the loop's own optimizer"
-                                                   : to_string(wire.optimizers(index)));
-  };
+  const auto optimizer = [&](int index) { return index < 0 ? "" : "; " + to_string(wire.optimizers(index)); };
   std::string order;
   for (const proto::Catalog::Parameter& entry : wire.parameters()) {
     settings[fmt::format("parameter '{}'", entry.name())] =
-        to_string(read_spec(entry.spec())) + optimizer(entry.optimizer());
+        to_string(read_spec(entry.spec())) +
+        (wire.returns_sums() ? "; the loop's own optimizer" : optimizer(entry.optimizer()));
     order += entry.name() + '\0';
   }
+  const auto limit = [](std::string_view name, std::int64_t value) {
+    return value > 0 ? fmt::format(", {} {}", name, value) : "";
+  };
   for (const proto::Catalog::Table& entry : wire.tables()) {
     settings[fmt::format("table '{}'", entry.name())] =
-        fmt::format("width {}, seed {}, bound {}{}", entry.width(), entry.seed(), entry.bound(),
-                    optimizer(entry.optimizer()));
+        fmt::format("width {}, seed {}, bound {}{}{}{}{}", entry.width(), entry.seed(), entry.bound(),
+                    limit("admit_after", entry.admit_after()), limit("evict_after", entry.evict_after()),
+                    limit("max_rows", entry.max_rows()), optimizer(entry.optimizer()));
   }
   settings["consistency"] = wire.consistency();
   if (wire.clip_norm() > 0) {  // The norm's blocks depend on the order.
@@ -170,6 +171,7 @@ future<void> checkpoint_writer::open() {
         }
         const bool is_first = !self->has_claimed_;
         is_first ? self->lock(files) : self->confirm_claim(files);
+        self->bases_.forget();
         self->survey_ = survey_folder(files, self->options_.folder);
         self->newest_step_ = self->found() != nullptr ? self->found()->step : -1;
         if (is_first) {
@@ -261,14 +263,21 @@ future<shard_set::source> checkpoint_writer::resume(std::vector<array> first_val
       offload_start::at_once);
 }
 
-checkpoint_writer::draft checkpoint_writer::start_save(shard_set& shards, const path& folder,
-                                                       std::int64_t step, bool when_all_have_left) {
-  const path own = draft_path(folder, step, shards.home().random_number());
-  std::vector<path> files(shards.owners().size());
-  for (std::size_t shard = 0; shard < files.size(); ++shard) {
-    files[shard] = own / shard_name(shard);
+checkpoint_writer::draft checkpoint_writer::start_save(shard_set& shards, std::int64_t step,
+                                                       bool when_all_have_left) const {
+  const path own = draft_path(folder(), step, shards.home().random_number());
+  // One that is under way may yet remove the base.
+  const auto base = saves_under_way_ == 0 ? bases_.for_next_save() : nullptr;
+  std::vector<proto::Save> orders(shards.owners().size());
+  for (std::size_t shard = 0; shard < orders.size(); ++shard) {
+    orders[shard].set_file(own / shard_name(shard));
+    orders[shard].set_when_all_have_left(when_all_have_left);
+    if (base) {
+      orders[shard].set_base(base->saved.folder / manifest::file_name);
+      orders[shard].mutable_base_versions()->Add(base->versions.begin(), base->versions.end());
+    }
   }
-  return {step, own, shards.save(files, when_all_have_left), when_all_have_left};
+  return {step, own, shards.save(orders), when_all_have_left, base};
 }
 
 std::int64_t checkpoint_writer::step_to_publish(disk& files, std::int64_t step, bool is_last,
@@ -289,10 +298,10 @@ manifest checkpoint_writer::describe(std::int64_t step, std::span<const proto::S
   const catalog& contents = contents_.value();
   manifest made{.step = step, .slices = slices_, .settings = settings_};
   const std::vector<std::int64_t> versions = versions_in(saved);
-  auto version = versions.begin();
   for (int parameter = 0; parameter < contents.parameters() && !contents.wire().returns_sums(); ++parameter) {
-    made.parameters.push_back({contents.name(parameter), contents.spec(parameter), *version++});
+    made.parameters.push_back({contents.name(parameter), contents.spec(parameter), versions[parameter]});
   }
+  auto version = versions.begin() + contents.parameters();
   for (const proto::Catalog::Table& table : contents.wire().tables()) {
     std::int64_t rows = 0;
     for (const proto::Saved& part : saved) {
@@ -320,7 +329,7 @@ future<path> checkpoint_writer::finish_save(draft started, std::vector<array> st
   using written = result<std::vector<proto::Saved>>;
   ++saves_under_way_;
   const auto publish = [self = shared_from_this(), step = started.step, is_last = started.when_all_have_left,
-                        folder = started.folder,
+                        folder = started.folder, base = started.base,
                         state = std::move(state)](disk& files, const written& saved) {
     const result<void> claimed = detail::attempt([&] {
       if (saved && !files.exists(folder / shard_name(0))) {
@@ -333,6 +342,9 @@ future<path> checkpoint_writer::finish_save(draft started, std::vector<array> st
       claimed.value();
       manifest contents =
           self->describe(self->step_to_publish(files, step, is_last, saved.value()), saved.value());
+      if (std::ranges::any_of(saved.value(), &proto::Saved::needs_base)) {
+        base_checkpoints::lend_files(files, *base, folder, contents);
+      }
       std::vector<tensor_source> tensors;
       std::ranges::for_each(
           state, [&](const array& one) { tensors.push_back(tensor_of(state_name(tensors.size()), one)); });
@@ -342,9 +354,11 @@ future<path> checkpoint_writer::finish_save(draft started, std::vector<array> st
           publish_checkpoint(files, folder, contents, [&] { self->confirm_role(proof::writing); });
       self->newest_updates_ = count_updates(versions_in(saved.value()));
       self->newest_step_ = contents.step;
+      self->bases_.note({published, std::move(contents)}, saved.value());
       return published;
     });
     if (!own_folder) {
+      self->bases_.forget();
       std::ignore = detail::attempt([&] { files.remove(folder); });  // Else a later save removes it.
     }
     const bool is_alone = --self->saves_under_way_ == 0;

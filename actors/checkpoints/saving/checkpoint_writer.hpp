@@ -1,7 +1,7 @@
 #pragma once
 
 #include <troupe/actors/checkpoints/options.hpp>
-#include <troupe/actors/checkpoints/saving/folder.hpp>
+#include <troupe/actors/checkpoints/saving/base_checkpoints.hpp>
 #include <troupe/actors/parameters/client/shard_set.hpp>
 #include <troupe/runtime/membership/folder_claim.hpp>
 
@@ -54,11 +54,11 @@ public:
     std::filesystem::path folder;
     future<std::vector<proto::Saved>> written;
     bool when_all_have_left = false;  ///< The shards then say which step it is.
+    std::shared_ptr<const base_checkpoints::base> base;
   };
 
   /// The shards copy their values in turn with the set's other requests, and write them meanwhile.
-  [[nodiscard]] static draft start_save(shard_set& shards, const std::filesystem::path& folder,
-                                        std::int64_t step, bool when_all_have_left);
+  [[nodiscard]] draft start_save(shard_set& shards, std::int64_t step, bool when_all_have_left) const;
 
   /// `state` has the user's bytes, a list of float64 of Troupe's own, and any streams' positions. Gives the
   /// checkpoint's folder. After a failure the draft is gone, and the earlier checkpoints are as they were.
@@ -83,6 +83,7 @@ private:
   bool has_claimed_ = false;
   std::atomic<int> saves_under_way_ = 0;
   folder_survey survey_;
+  base_checkpoints bases_{options_.keep};
   std::string token_;  // What the probe holds. All heads of a job have the same.
   std::optional<catalog> contents_;
   std::int64_t slices_ = 0;

@@ -134,6 +134,17 @@ folder_survey survey_folder(disk& files, const path& folder) {
   return survey;
 }
 
+folder_survey survey_while_written(disk& files, const path& folder) {
+  while (true) {
+    const std::vector<path> before = list_checkpoints(files, folder);
+    result<folder_survey> survey = detail::attempt([&] { return survey_folder(files, folder); });
+    if ((survey && survey.value().newest && survey.value().damaged.empty()) ||
+        std::ranges::includes(list_checkpoints(files, folder), before, std::greater{})) {
+      return std::move(survey).value();
+    }
+  }
+}
+
 void discard_draft(disk& files, const path& draft) {
   const path aside = draft.parent_path() / removed_name(own_name(0));
   files.remove(aside);

@@ -49,6 +49,9 @@ struct folder_survey {
 /// Changes nothing. Throws if there are checkpoints and none is whole, or if one that counts cannot be read.
 [[nodiscard]] folder_survey survey_folder(disk& files, const std::filesystem::path& folder);
 
+/// The same for a folder that a running job may be pruning.
+[[nodiscard]] folder_survey survey_while_written(disk& files, const std::filesystem::path& folder);
+
 /// Its writer may live, and be about to publish it. That then happens whole or not at all.
 void discard_draft(disk& files, const std::filesystem::path& draft);
 

@@ -46,7 +46,7 @@ std::filesystem::path locate_weights(disk& files, const std::filesystem::path& g
   if (!files.exists(given / ".")) {
     return given;
   }
-  const folder_survey survey = survey_folder(files, given);
+  const folder_survey survey = survey_while_written(files, given);
   if (!survey.newest) {
     refuse("{} holds no checkpoint; to start from a safetensors file, name that", given.string());
   }
@@ -59,8 +59,9 @@ proto::WarmStart plan_warm_start(disk& files, proto::WarmStart given, const cata
   const auto optimizer = [&](const auto& entry) {
     return wanted.wire().optimizers(entry.optimizer()).type();
   };
-  weight_map weights = stored.weights();
-  for (int number = 0; number < wanted.parameters(); ++number) {
+  weight_map weights = given.only_tables() ? weight_map{} : stored.weights();
+  given.mutable_uses()->Resize(given.only_tables() ? wanted.parameters() : 0, proto::WarmStart::NOTHING);
+  for (int number = given.uses_size(); number < wanted.parameters(); ++number) {
     match(given, weights, wanted.name(number), optimizer(wanted.wire().parameters(number)),
           [&](const array_spec& spec) { return spec.shape == wanted.spec(number).shape; });
   }
@@ -74,7 +75,8 @@ proto::WarmStart plan_warm_start(disk& files, proto::WarmStart given, const cata
       given.add_unmatched(fmt::format("'{}' is only there", name));
     }
   }
-  if (std::ranges::all_of(given.uses(), [](int use) { return use == proto::WarmStart::NOTHING; })) {
+  if (!given.only_tables() &&
+      std::ranges::all_of(given.uses(), [](int use) { return use == proto::WarmStart::NOTHING; })) {
     refuse("nothing in {} fits this run{}", given.source(),
            given.unmatched().empty() ? "" : ": " + given.unmatched(0));
   }

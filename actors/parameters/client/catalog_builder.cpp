@@ -1,4 +1,5 @@
 #include <troupe/actors/parameters/client/catalog_builder.hpp>
+#include <troupe/actors/parameters/placement/piece_map.hpp>
 #include <troupe/actors/parameters/shard/optimizer.hpp>
 #include <troupe/messages/arrays/array_header.hpp>
 #include <troupe/messages/text/spelling.hpp>
@@ -12,6 +13,7 @@ namespace troupe {
 namespace {
 
 constexpr std::int64_t max_width = std::int64_t{1} << 20;
+constexpr std::int64_t max_admit_after = 1'000'000;  // A float counts that far.
 
 }  // namespace
 
@@ -44,6 +46,9 @@ void catalog_builder::add(const std::string& name, const array_spec& spec,
     refuse("parameter '{}' is {}; integers are added to, and take no optimizer", name, to_string(spec));
   }
   const int index = is_float(spec.type) ? add_optimizer(name, optimizer) : -1;
+  if (index >= 0 && is_row_wise(wire_.optimizers(index).type())) {
+    refuse("rowwise_adagrad is for tables, and '{}' is a parameter", name);
+  }
   proto::Catalog::Parameter& entry = *wire_.add_parameters();
   entry.set_name(*names_.insert(name).first);
   write_spec(spec, *entry.mutable_spec());
@@ -58,6 +63,17 @@ void catalog_builder::add(const table_options& table) {
   if (!std::isfinite(table.bound) || table.bound < 0 || table.memory_limit < 0) {
     refuse("the 'bound' and 'memory_limit' of table '{}' must be finite and not negative", table.name);
   }
+  if (table.admit_after < 1 || table.admit_after > max_admit_after) {
+    refuse("the 'admit_after' of table '{}' must be from 1 to {}, not {}", table.name, max_admit_after,
+           table.admit_after);
+  }
+  if (table.evict_after < 0) {
+    refuse("the 'evict_after' of table '{}' must not be negative", table.name);
+  }
+  if (table.max_rows != 0 && table.max_rows < piece_map::least_buckets) {
+    refuse("the 'max_rows' of table '{}' must be 0 or at least {}, not {}", table.name,
+           piece_map::least_buckets, table.max_rows);
+  }
   const int index = add_optimizer(table.name, table.optimizer);
   proto::Catalog::Table& entry = *wire_.add_tables();
   entry.set_name(*names_.insert(table.name).first);
@@ -66,6 +82,9 @@ void catalog_builder::add(const table_options& table) {
   entry.set_seed(table.seed);
   entry.set_bound(table.bound);
   entry.set_memory_limit(table.memory_limit);
+  entry.set_admit_after(table.admit_after > 1 ? table.admit_after : 0);
+  entry.set_evict_after(table.evict_after);
+  entry.set_max_rows(table.max_rows);
 }
 
 proto::Catalog catalog_builder::finish(const consistency& mode, std::optional<double> clip_norm,

@@ -1,4 +1,5 @@
 #include <troupe/actors/parameters/client/client_session.hpp>
+#include <troupe/actors/parameters/client/row_requests.hpp>
 #include <troupe/actors/parameters/client/shard_finder.hpp>
 #include <troupe/actors/parameters/shard/optimizer.hpp>
 #include <troupe/actors/parameters/shard/record_log.hpp>
@@ -54,104 +55,39 @@ void parameter_client::session::detach(bool stays) {
   }
 }
 
-future<bool> parameter_client::session::stand() {
-  message<proto::Elect> request;
-  *request.body.mutable_client() = connection_->id();
-  return call_async(home(), shards_->members().front().actor, request)
-      .waiting_for("the client that initialises the parameters to call finish_init")
-      .then_result([self = shared_from_this(), generation = shards_->generation()](const auto& elected) {
-        if (!elected) {  // Only a service that is initialised outlives its first shard.
-          return self->connection_->recover(elected.failure(), generation).then([] { return false; });
-        }
-        const std::int64_t term = elected.value().body.term();
-        if (term > 0) {
-          self->draft_.emplace(term, catalog_builder{self->devices_.operators(), {}, std::nullopt});
-        }
-        return ready_future<bool>(term > 0);
-      });
-}
-
-parameter_client::session::draft& parameter_client::session::drafting() {
-  if (!draft_) {
-    fail(errc::invalid_state, "{}",
-         shards_->is_described() ? "the parameters are initialised already"
-                                 : "only a client whose begin_init has returned true may initialise");
-  }
-  return *draft_;
-}
-
-void parameter_client::session::add(const std::string& name, const array_view& values,
-                                    const std::optional<optimizer_options>& optimizer) {
-  draft& own = drafting();
-  array copy = copier_.copy_of(values);
-  own.builder.add(name, values.spec(), optimizer);
-  own.values.emplace(name, std::move(copy));
-}
-
-future<void> parameter_client::session::install(const service_options& options) {
-  const draft& own = drafting();
-  proto::Service service;
-  std::vector<proto::Member> hosts;
-  std::ranges::transform(connection_->greetings(), std::back_inserter(hosts), &proto::Attached::member);
-  const bool are_linked = std::ranges::all_of(connection_->greetings(), [&](const proto::Attached& shard) {
-    return shard.head() != 0 && shard.head() == connection_->greetings().front().head();
-  });
-  if (options.copies.value_or(1) < 1) {
-    refuse("the option 'copies' must be at least 1, not {}", *options.copies);
-  }
-  if (options.copies.value_or(1) > 1 && !are_linked) {
-    refuse("{} copies need shards that are all members of one job, and linked to each other",
-           *options.copies);
-  }
-  service.set_copies(options.copies.value_or(are_linked ? 2 : 1));
-  service.set_has_controller(service.copies() > 1 && hosts.size() > 1);
-  service.set_device(options.shard_device);
-  service.mutable_trainer_ranks()->Add(trainer_ranks_.begin(), trainer_ranks_.end());
-  proto::Catalog& wire = *service.mutable_catalog() =
-      own.builder.finish(options.consistency, options.clip_norm, options.non_finite);
-  // Parameters that one operator can update come together.
-  std::stable_sort(wire.mutable_parameters()->pointer_begin(), wire.mutable_parameters()->pointer_end(),
-                   [](const auto* left, const auto* right) {
-                     return std::pair{left->spec().type(), left->optimizer()} <
-                            std::pair{right->spec().type(), right->optimizer()};
-                   });
-  std::vector<array> values;
-  for (const proto::Catalog::Parameter& entry : wire.parameters()) {
-    values.push_back(own.values.at(entry.name()));
-  }
-
-  const auto self = shared_from_this();
-  const auto install = [self, service, hosts, term = own.term](const shard_set::source& from) mutable {
-    const manifest* found = self->writer_ ? self->writer_->found() : nullptr;
-    service.set_first_step(found != nullptr ? found->step : 0);
-    if (self->writer_) {
-      *service.mutable_folder() = self->writer_->claim();
-    }
-    return self->shards_->install(service, hosts, term, from);
-  };
-  writer_ = options.checkpoints.folder.empty()
-                ? nullptr
-                : std::make_shared<checkpoint_writer>(home(), settled(options.checkpoints, home().disk()));
-  future<shard_set::source> from =
-      !writer_ ? ready_future<shard_set::source>(shard_set::source{.values = values})
-               : writer_->open().then([self, wire, values, opened = writer_] {
-                   return opened->check_seen_by(self->shards_->members()).then([opened, wire, values] {
-                     opened->expect(wire, 0, {});
-                     return opened->resume(values);
-                   });
-                 });
-  return from.then(install).then_result([self](const result<void>& outcome) {
-    if (!outcome) {
-      self->writer_.reset();
-      throw outcome.failure().during("initialising the parameters");
-    }
-    self->draft_.reset();
-  });
-}
-
 future<round_trip> parameter_client::session::push(const std::vector<gradient>& gradients,
                                                    const std::vector<std::string>& names,
                                                    const push_options& options, bool may_borrow) {
+  return push(options, names, [&](exchange& request) {
+    request_memory memory{copier_, gradient_buffers_};
+    if (std::ranges::any_of(gradients, [](const gradient& given) { return given.values.on_gpu(); })) {
+      memory.gpu = shards_->local_gpu();
+    }
+    if (may_borrow) {
+      memory.borrow = std::bind_front(&shard_set::borrow, shards_);
+    }
+    add_gradients(request, shards_->contents(), gradients, shards_->trainer(), memory);
+  });
+}
+
+future<void> parameter_client::session::edit_rows(const std::string& table, const key_span& keys,
+                                                  const std::optional<array_view>& values) {
+  return push({.weight = 0}, {},
+              [&](exchange& request) {
+                const row_adder adder{request, shards_->contents(), shards_->trainer(), gradient_buffers_,
+                                      copier_};
+                values ? adder.load(table, keys, *values) : adder.remove(table, keys);
+              })
+      .then([](const round_trip&) {});
+}
+
+future<round_trip> parameter_client::session::push(const push_options& options,
+                                                   const std::vector<std::string>& names,
+                                                   const std::function<void(exchange&)>& fill) {
+  if (const std::string& served = shards_->service().body.served(); !served.empty()) {
+    fail(errc::invalid_state,
+         "this service is read-only, since it serves {}; a training run can go on from there", served);
+  }
   if (shards_->trainer() < 0 || left_) {
     fail(errc::invalid_state, "this client cannot push: it {}", left_ ? "has left" : "is 'pull_only'");
   }
@@ -177,14 +113,7 @@ future<round_trip> parameter_client::session::push(const std::vector<gradient>& 
   body.mutable_partials(0)->set_weight(options.weight);
   const std::int64_t number = body.number();
   add_settings(body, contents, number - 1, options.settings, devices_.operators());
-  request_memory memory{copier_, gradient_buffers_};
-  if (std::ranges::any_of(gradients, [](const gradient& given) { return given.values.on_gpu(); })) {
-    memory.gpu = shards_->local_gpu();
-  }
-  if (may_borrow) {
-    memory.borrow = std::bind_front(&shard_set::borrow, shards_);
-  }
-  add_gradients(request, contents, gradients, shards_->trainer(), memory);
+  fill(request);
   future<round_trip> sent = send(std::move(request), names);
   last_push_ = std::max(last_push_, id);
   last_number_ = std::max(last_number_, number);
@@ -233,13 +162,15 @@ future<std::vector<pulled>> parameter_client::session::pull(const std::vector<st
       [](result<round_trip> made) { return std::move(made.value().parameters); });
 }
 
-future<pulled> parameter_client::session::pull_rows(const std::string& table, array keys) {
-  exchange request{.keys = std::move(keys)};
-  request.body.mutable_pull()->set_table(shards_->contents().table_named(table));
-  return connection_->send(std::move(request))
-      .then_result([carrier = copier_, gpu = results_on_](const result<message<proto::Exchanged>>& answer) {
-        const array& rows = answer.value().arrays.at(0);
-        return pulled{gpu ? carrier.copy_of(rows, gpu) : rows, answer.value().body.versions(0)};
+future<std::vector<pulled>> parameter_client::session::pull_rows(std::span<const row_request> requests) {
+  return connection_->send(pull_of_rows(shards_->contents(), requests))
+      .then_result([carrier = copier_, gpu = results_on_](const shard_set::reply& answer) {
+        std::vector<pulled> all;
+        for (const array& rows : answer.value().arrays) {
+          all.push_back({gpu ? carrier.copy_of(rows, gpu) : rows,
+                         answer.value().body.versions(static_cast<int>(all.size()))});
+        }
+        return all;
       });
 }
 
@@ -264,7 +195,7 @@ future<std::filesystem::path> parameter_client::session::save(const std::string&
         .then([self = shared_from_this(), state] { return self->save(state); });
   }
   return writer_
-      ->finish_save(checkpoint_writer::start_save(*shards_, writer_->folder(), step, left_),
+      ->finish_save(writer_->start_save(*shards_, step, left_),
                     {array::copy_of(state), array{std::vector<double>{}}})
       .then_result([self = shared_from_this(), state, step,
                     generation = shards_->generation()](const result<std::filesystem::path>& saved) {

@@ -37,7 +37,11 @@ public:
                                         const std::vector<std::string>& names, const push_options& options,
                                         bool may_borrow);
   [[nodiscard]] future<std::vector<pulled>> pull(const std::vector<std::string>& names);
-  [[nodiscard]] future<pulled> pull_rows(const std::string& table, array keys);
+  [[nodiscard]] future<std::vector<pulled>> pull_rows(std::span<const row_request> requests);
+  /// With no values it removes them.
+  [[nodiscard]] future<void> edit_rows(const std::string& table, const key_span& keys,
+                                       const std::optional<array_view>& values);
+  [[nodiscard]] future<std::int64_t> refresh();
   [[nodiscard]] future<std::filesystem::path> save(const std::string& state);
 
   /// Whether a call can go to the shards now: the catalog is known, and no earlier call still waits for it.
@@ -66,6 +70,13 @@ private:
   };
 
   [[nodiscard]] draft& drafting();
+  /// The two halves of `install`, once it knows what the folder is.
+  [[nodiscard]] future<void> install_own(proto::Service service, const service_options& options);
+  [[nodiscard]] future<void> install_served(proto::Service service, const std::filesystem::path& source);
+  [[nodiscard]] std::vector<proto::Member> hosts() const;
+  /// `fill` adds the gradients or the edits.
+  [[nodiscard]] future<round_trip> push(const push_options& options, const std::vector<std::string>& names,
+                                        const std::function<void(exchange&)>& fill);
   [[nodiscard]] std::int64_t number_of(std::int64_t id) const;
   [[nodiscard]] std::int64_t pushes() const;
   [[nodiscard]] future<round_trip> send(exchange request, const std::vector<std::string>& names);
@@ -81,6 +92,7 @@ private:
   std::shared_ptr<checkpoint_writer> writer_;
   buffer_pool gradient_buffers_;
   buffer_pool result_buffers_;
+  std::optional<std::int64_t> refreshed_to_;
   int held_back_ = 0;
   bool left_ = false;
   std::int64_t last_push_ = 0;

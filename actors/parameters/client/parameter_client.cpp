@@ -1,6 +1,7 @@
 // The public face of a client: it takes the loop lock, and copies what has to wait for the catalog.
 
 #include <troupe/actors/parameters/client/client_session.hpp>
+#include <troupe/actors/parameters/client/row_requests.hpp>
 #include <troupe/actors/parameters/client/shard_finder.hpp>
 #include <troupe/messages/text/fail.hpp>
 
@@ -100,7 +101,7 @@ future<round_trip> parameter_client::push_pull_async(const std::vector<gradient>
     std::vector<array> memory;
     for (const auto& [name, values, keys] : gradients) {
       copies.push_back({name, memory.emplace_back(array_copier{own().home()}.copy_of(values)),
-                        memory.emplace_back(array::copy_of(keys)).values<std::uint64_t>()});
+                        key_span::of(memory.emplace_back(key_array(keys)))});
     }
     return own().in_turn(false, [&held = own(), copies, memory, names, options,
                                  token = std::make_shared<std::shared_ptr<const void>>(own().push_token())] {
@@ -142,12 +143,61 @@ future<std::vector<pulled>> parameter_client::pull_async(const std::vector<std::
   });
 }
 
-future<pulled> parameter_client::pull_rows_async(const std::string& table,
-                                                 std::span<const std::uint64_t> keys) {
+future<pulled> parameter_client::pull_rows_async(const std::string& table, key_span keys) {
+  return pull_rows_async({{table, keys}}).then_result([](result<std::vector<pulled>> all) {
+    return std::move(all.value().front());
+  });
+}
+
+future<std::vector<pulled>> parameter_client::pull_rows_async(const std::vector<row_request>& requests) {
   return future_from([&] {
     const node_lock lock{own().home()};
+    std::vector<row_request> copies = requests;
+    std::vector<array> memory;
+    for (row_request& copy : own().is_ready() ? std::span<row_request>{} : copies) {
+      copy.keys = key_span::of(memory.emplace_back(key_array(copy.keys)));
+    }
     return own().in_turn(
-        true, [&held = own(), table, copy = array::copy_of(keys)] { return held.pull_rows(table, copy); });
+        true, [&held = own(), copies = std::move(copies), memory] { return held.pull_rows(copies); });
+  });
+}
+
+future<array> parameter_client::keys_async(const std::string& table) {
+  return future_from([&] {
+    const node_lock lock{own().home()};
+    return own().in_turn(true, [&held = own(), table] {
+      return held.connection()
+          .send(pull_of_keys(held.shards().contents(), table))
+          .then_result([](const shard_set::reply& answer) { return answer.value().arrays.at(0); });
+    });
+  });
+}
+
+future<void> parameter_client::load_rows_async(const std::string& table, key_span keys,
+                                               const array_view& values) {
+  return edit_rows(table, keys, values);
+}
+
+future<void> parameter_client::remove_rows_async(const std::string& table, key_span keys) {
+  return edit_rows(table, keys, std::nullopt);
+}
+
+future<void> parameter_client::edit_rows(const std::string& table, key_span keys,
+                                         std::optional<array_view> values) {
+  return future_from([&] {
+    const node_lock lock{own().home()};
+    const array copy = values && !own().is_ready() ? array_copier{own().home()}.copy_of(*values) : array{};
+    values = copy.size() > 0 ? array_view{copy} : values;
+    return own().in_turn(false, [&held = own(), table, listed = key_array(keys), values, copy] {
+      return held.edit_rows(table, key_span::of(listed), values);
+    });
+  });
+}
+
+future<std::int64_t> parameter_client::refresh_async() {
+  return future_from([&] {
+    const node_lock lock{own().home()};
+    return own().in_turn(true, [&held = own()] { return held.refresh(); });
   });
 }
 

@@ -1,4 +1,5 @@
 #include <troupe/actors/parameters/client/request_builder.hpp>
+#include <troupe/actors/parameters/client/row_requests.hpp>
 #include <troupe/messages/arrays/copy_bytes.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/messages/text/fail.hpp>
@@ -83,12 +84,9 @@ void add_gradients(exchange& request, const catalog& contents, const std::vector
   std::vector<std::pair<int, const array_view*>> dense;
   for (const gradient& given : gradients) {
     if (contents.is_table(given.name)) {
-      proto::Push::Rows& rows = *push.add_rows();
-      rows.set_table(contents.table_named(given.name));
-      rows.set_position(trainer);
-      push.add_tables(rows.table());
-      request.rows.push_back(
-          copy_rows(contents, rows.table(), given.keys, given.values, memory.buffers, memory.carrier));
+      row_adder{request, contents, trainer, memory.buffers, memory.carrier}.add_gradients(
+          given.name, given.keys, given.values);
+      push.add_tables(push.rows().rbegin()->table());
     } else {
       check_gradient(
           given,

@@ -13,12 +13,23 @@ namespace {
 
 constexpr const char* offer_name = "troupe/shard";
 
+constexpr const char* readers_offer_name = "troupe/shard to read";
+
 const node_local<bool> serves;
+const node_local<std::vector<shard_actor>> readable;  // The service's, and then the runs'.
+
+void renew_readers_offer(node& home) {
+  withdraw_offer(home, readers_offer_name);
+  if (!readable.on(home).empty()) {
+    offer_actor(home, readers_offer_name,
+                [](node& own, const std::string&) { return address_of(own, readable.on(own).front()); });
+  }
+}
 
 future<shard_set::member> find_shard(node& home, future<std::uint64_t> host, const std::string& label,
-                                     const std::string& name) {
-  return host.then([&home, label, name](std::uint64_t id) {
-    return ask_for(home, id, offer_name)
+                                     const std::string& name, bool only_pulls) {
+  return host.then([&home, label, name, only_pulls](std::uint64_t id) {
+    return ask_for(home, id, only_pulls ? readers_offer_name : offer_name)
         .waiting_for(label + " to serve parameters")
         .then_result([&home, label, name, id](result<proto::ActorAddress> found) {
           if (!found && found.failure().code() != errc::timed_out) {
@@ -65,8 +76,22 @@ future<void> serve_parameters_async(node& home) {
     await_end_async(home, shard).on_ready([over](const result<void>& outcome) { over.complete(outcome); });
     offer_actor(home, offer_name,
                 [address = address_of(home, shard)](node&, const std::string&) { return address; });
+    readable.on(home).insert(readable.on(home).begin(), shard);
+    renew_readers_offer(home);
     return over.get_future();
   });
+}
+
+void offer_to_readers(node& home, const shard_actor& shard) {
+  readable.on(home).push_back(shard);
+  renew_readers_offer(home);
+}
+
+void withdraw_from_readers(node& home, const shard_actor& shard) {
+  if (!home.has_left()) {
+    std::erase(readable.on(home), shard);
+    renew_readers_offer(home);
+  }
 }
 
 std::vector<int> default_trainer_ranks(const node& home, const client_options& options) {
@@ -99,7 +124,7 @@ future<found_shards> find_shards(node& given_home, const client_options& options
   const auto missing = std::make_shared<std::optional<error>>();
   const auto look_for = [&](future<std::uint64_t> host, const std::string& label, const std::string& name) {
     found.push_back(
-        find_shard(home, std::move(host), label, name)
+        find_shard(home, std::move(host), label, name, options.pull_only)
             .then_result(
                 [missing](const result<shard_set::member>& shard) -> std::optional<shard_set::member> {
                   if (shard || shard.failure().code() != errc::lost_peer) {

@@ -209,7 +209,7 @@ future<void> shard_set::install(proto::Service service, std::span<const proto::M
 
   std::vector<message<proto::Stage>> requests(shards_.size());
   const piece_map planned{service};
-  for (int piece = 0; piece < planned.dense_pieces() && !from.stored; ++piece) {
+  for (int piece = 0; piece < planned.dense_pieces() && !from.stored && from.served.empty(); ++piece) {
     for (auto [parameter, end] = planned.parameters(piece); parameter < end; ++parameter) {
       const range whole = planned.contents().elements(parameter);
       const range part = whole.within(planned.elements(piece));
@@ -224,6 +224,7 @@ future<void> shard_set::install(proto::Service service, std::span<const proto::M
   for (message<proto::Stage>& request : requests) {
     *request.body.mutable_service() = service;
     request.body.set_term(term);
+    request.body.set_served(from.served);
     request.body.set_shard(static_cast<int>(staged.size()));
     if (from.stored) {
       *request.body.mutable_stored() = *from.stored;
@@ -254,16 +255,14 @@ future<void> shard_set::describe(bool wait) {
       });
 }
 
-future<std::vector<proto::Saved>> shard_set::save(std::span<const std::filesystem::path> files,
-                                                  bool when_all_have_left) {
+future<std::vector<proto::Saved>> shard_set::save(std::span<const proto::Save> orders) {
   std::vector<future<std::optional<reply>>> ended;
   for (const int shard : owners_) {
     message<proto::Exchange> request;
     *request.body.mutable_generation() = service_.body.generation();
     request.body.set_shard(shard);
     request.body.set_trainer(trainer_);
-    request.body.mutable_save()->set_file(files[ended.size()].string());
-    request.body.mutable_save()->set_when_all_have_left(when_all_have_left);
+    *request.body.mutable_save() = orders[ended.size()];
     ended.push_back(call_async(home(), shards_[shard].actor, request).then_result([](reply outcome) {
       return std::optional{std::move(outcome)};
     }));

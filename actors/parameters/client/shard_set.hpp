@@ -49,6 +49,7 @@ public:
   struct source {
     std::vector<array> values;                  ///< One for each parameter, lent until the future is ready.
     std::optional<proto::StoredValues> stored;  ///< Or else a checkpoint,
+    std::filesystem::path served;               ///< or what a read-only service shows,
     std::vector<array> state;                   ///< and what goes from there to every client.
   };
 
@@ -81,7 +82,7 @@ public:
 
   /// Gradients and targets may be on a GPU. An early push lists the pieces that it brings, and a closing one
   /// those that it leaves out. The answer has an array for each span that was pulled, which is its target or
-  /// one that arrived whole; or the rows.
+  /// one that arrived whole; or each table's rows; or the keys that were listed.
   ///
   /// The set holds the lent arrays and `kept` until every shard has answered. A loss in a service with a
   /// controller is reported only then, so that the request can be made again. Returns what says whom it waits
@@ -95,10 +96,9 @@ public:
   /// Ready when the shards have been sent the verdict on every push that needs one.
   [[nodiscard]] future<void> votes_carried();
 
-  /// Owner i writes `files[i]`, in turn with this trainer's requests. The future is ready when all have
+  /// Owner i carries out `orders[i]`, in turn with this trainer's requests. The future is ready when all have
   /// ended, also if one has failed.
-  [[nodiscard]] future<std::vector<proto::Saved>> save(std::span<const std::filesystem::path> files,
-                                                       bool when_all_have_left);
+  [[nodiscard]] future<std::vector<proto::Saved>> save(std::span<const proto::Save> orders);
 
 private:
   struct transfer;
@@ -120,10 +120,11 @@ private:
   void add_push(exchange& part, int shard, transfer& whole);
   void add_overwrites(exchange& part, const exchange& all) const;
   void add_pull(exchange& part, int shard, transfer& whole);
+  void add_tables(exchange& part, int shard, transfer& whole);
   [[nodiscard]] bool concerns(const exchange& part, int shard) const;
   void carry_votes(const proto::Push& push);
   [[nodiscard]] message<proto::Exchanged> join(const transfer& whole) const;
-  [[nodiscard]] array join_rows(const transfer& whole) const;
+  [[nodiscard]] array join_rows(const transfer& whole, int number) const;
 
   std::shared_ptr<node> home_;
   array_copier copier_;

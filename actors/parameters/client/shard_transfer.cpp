@@ -15,15 +15,22 @@ using row_numbers = std::vector<std::int64_t>;
 /// Fewer bytes of rows travel as fast inside the message.
 constexpr std::int64_t worth_lending = 64 << 10;
 
-/// For each shard, which of `keys` go to it.
-std::vector<row_numbers> deal(const array& keys, std::span<const int> shard_of_bucket, std::size_t shards) {
-  std::vector<row_numbers> dealt(shards);
-  std::int64_t row = 0;
-  for (const std::uint64_t key : keys.values<std::uint64_t>()) {
-    dealt[shard_of_bucket[bucket_of(key, static_cast<int>(shard_of_bucket.size()))]].push_back(row++);
+/// Which rows of a batch go to which shard.
+struct dealt_rows {
+  std::optional<int> only_shard;  // If one holds every bucket, the rows are not listed.
+  std::vector<row_numbers> by_shard;
+
+  dealt_rows(const array& keys, std::span<const int> shard_of_bucket, std::size_t shards) : by_shard(shards) {
+    if (std::ranges::count(shard_of_bucket, shard_of_bucket.front()) == std::ssize(shard_of_bucket)) {
+      only_shard = shard_of_bucket.front();
+      return;
+    }
+    std::int64_t row = 0;
+    for (const std::uint64_t key : key_span::of(keys)) {
+      by_shard[shard_of_bucket[bucket_of(key, static_cast<int>(shard_of_bucket.size()))]].push_back(row++);
+    }
   }
-  return dealt;
-}
+};
 
 void take_least_versions(proto::Exchanged& joined, const proto::Exchanged& part) {
   auto& versions = *joined.mutable_versions();
@@ -39,15 +46,15 @@ void take_least_versions(proto::Exchanged& joined, const proto::Exchanged& part)
 struct shard_set::transfer {
   struct share {
     std::vector<cut> pulled;
-    array row_target;  // Where the shard writes them in place.
+    std::vector<array> row_targets;  // Where the shard writes them in place.
     bool is_awaited = false;
     std::optional<message<proto::Exchanged>> answer;
   };
 
   exchange content;
   std::shared_ptr<const void> kept;
-  std::function<void(reply)> on_end;            // Null once it has been called.
-  std::vector<std::vector<row_numbers>> dealt;  // For each batch of rows, and then for the keys of the pull.
+  std::function<void(reply)> on_end;  // Null once it has been called.
+  std::vector<dealt_rows> dealt;      // For each batch of rows, and then for each table of the pull.
   std::vector<array> loans;
   std::vector<share> shares;  // By shard.
   std::ptrdiff_t missing = 0;
@@ -115,9 +122,11 @@ void shard_set::add_push(exchange& part, int shard, transfer& whole) {
   part.gradients = stage(shards_[shard], std::move(part.gradients), whole);
   add_overwrites(part, all);
   for (std::size_t i = 0; i < all.rows.size(); ++i) {
-    const row_numbers& rows = whole.dealt[i][shard];
-    part.rows.push_back({pick_rows(all.rows[i].keys, rows),
-                         array_sharing::lend(whole.loans.emplace_back(pick_rows(all.rows[i].values, rows)))});
+    const auto pick = [&, &dealt = whole.dealt[i]](const array& rows) {
+      return dealt.only_shard == shard ? rows : pick_rows(rows, dealt.by_shard[shard]);
+    };
+    part.rows.push_back(
+        {pick(all.rows[i].keys), array_sharing::lend(whole.loans.emplace_back(pick(all.rows[i].values)))});
   }
 }
 
@@ -159,15 +168,26 @@ void shard_set::add_pull(exchange& part, int shard, transfer& whole) {
     part.targets.push_back(
         array_sharing::lend(elements.of(all.targets[span], contents().elements(pull.spans(span)))));
   }
-  if (pull.has_table()) {
-    part.keys = pick_rows(all.keys, whole.dealt.back()[shard]);
-    const array_spec spec = contents().rows_spec(pull.table(), part.keys.size());
-    if (spec.size_bytes() >= worth_lending && can_lend(shards_[shard], {})) {
-      const std::array target{row_buffers_.take(spec)};
-      if (can_lend(shards_[shard], target)) {
-        pull.set_in_place(true);
-        part.targets = {array_sharing::lend(own.row_target = target[0])};
-      }
+  if (!pull.tables().empty()) {
+    add_tables(part, shard, whole);
+  }
+}
+
+void shard_set::add_tables(exchange& part, int shard, transfer& whole) {
+  std::int64_t bytes = 0;
+  for (const array& keys : whole.content.keys) {
+    const dealt_rows& dealt = whole.dealt[whole.content.rows.size() + part.keys.size()];
+    part.keys.push_back(dealt.only_shard == shard ? keys : pick_rows(keys, dealt.by_shard[shard]));
+  }
+  const std::vector<array_spec> specs = part.specs_of_rows(contents());
+  std::ranges::for_each(specs, [&](const array_spec& spec) { bytes += spec.size_bytes(); });
+  if (bytes >= worth_lending && can_lend(shards_[shard], {})) {
+    std::vector<array> targets =
+        carve(specs, [this](array_spec all) { return row_buffers_.take(std::move(all)); });
+    if (can_lend(shards_[shard], targets)) {
+      part.body.mutable_pull()->set_in_place(true);
+      std::ranges::transform(targets, std::back_inserter(part.targets), array_sharing::lend);
+      whole.shares[shard].row_targets = std::move(targets);
     }
   }
 }
@@ -176,8 +196,9 @@ bool shard_set::concerns(const exchange& part, int shard) const {
   if (part.body.push().stage() == proto::Push::EARLY) {
     return !part.body.push().pieces().empty();
   }
-  if (part.body.pull().has_table() && service_.body.slices() > 0) {  // A training loop needs no versions.
-    return part.keys.size() > 0;
+  if (!part.keys.empty() && service_.body.slices() > 0 &&
+      trainer_ >= 0) {  // A training loop needs no versions.
+    return std::ranges::any_of(part.keys, [](const array& keys) { return keys.size() > 0; });
   }
   return service_.body.commits_steps() || std::ranges::binary_search(owners_, shard);
 }
@@ -190,10 +211,10 @@ std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<co
   *content.body.mutable_generation() = service_.body.generation();
   content.body.set_trainer(trainer_);
   for (const row_batch& batch : content.rows) {
-    moving->dealt.push_back(deal(batch.keys, pushes_.shard_of_bucket, shards));
+    moving->dealt.emplace_back(batch.keys, pushes_.shard_of_bucket, shards);
   }
-  if (content.body.pull().has_table()) {
-    moving->dealt.push_back(deal(content.keys, pulls_.shard_of_bucket, shards));
+  for (const array& keys : content.keys) {
+    moving->dealt.emplace_back(keys, pulls_.shard_of_bucket, shards);
   }
   moving->shares.resize(shards);
   std::vector<exchange> parts;  // All before any is sent, since staging may fail.
@@ -331,6 +352,9 @@ message<proto::Exchanged> shard_set::join(const transfer& whole) const {
       add_vote(*joined.body.mutable_vote(), body.vote());
     }
     take_least_versions(joined.body, body);
+    if (pull.has_listed()) {
+      joined.arrays.push_back(arrived.at(0));
+    }
     for (std::size_t i = 0; i < own.pulled.size() && !arrived.empty(); ++i) {
       const auto& [span, elements] = own.pulled[i];
       const range all = contents().elements(pull.spans(span));
@@ -342,24 +366,29 @@ message<proto::Exchanged> shard_set::join(const transfer& whole) const {
     }
   }
   copier_.copy(requests);
-  if (pull.has_table()) {
-    joined.arrays = {join_rows(whole)};
+  if (pull.has_listed()) {
+    joined.arrays = {sorted_keys(joined.arrays)};
+  }
+  for (int number = 0; number < pull.tables_size(); ++number) {
+    joined.arrays.push_back(join_rows(whole, number));
   }
   return joined;
 }
 
-array shard_set::join_rows(const transfer& whole) const {
-  const array_spec spec = contents().rows_spec(whole.content.body.pull().table(), whole.content.keys.size());
+array shard_set::join_rows(const transfer& whole, int number) const {
+  const array_spec spec =
+      contents().rows_spec(whole.content.body.pull().tables(number), whole.content.keys[number].size());
+  const dealt_rows& dealt = whole.dealt[whole.content.rows.size() + number];
   const std::int64_t width = spec.shape[1];
   std::optional<array> joined;
-  for (std::size_t shard = 0; shard < whole.shares.size(); ++shard) {
-    const row_numbers& rows = whole.dealt.back()[shard];
-    if (rows.empty()) {
+  for (int shard = 0; shard < std::ssize(whole.shares) && spec.size() > 0; ++shard) {
+    const row_numbers& rows = dealt.by_shard[shard];
+    if (rows.empty() && dealt.only_shard != shard) {
       continue;
     }
     const std::vector<array>& arrived = whole.shares[shard].answer.value().arrays;
-    const array& part = arrived.empty() ? whole.shares[shard].row_target : arrived.front();
-    if (std::ssize(rows) == spec.shape[0]) {
+    const array& part = (arrived.empty() ? whole.shares[shard].row_targets : arrived).at(number);
+    if (part.spec() == spec) {
       return part;
     }
     const std::span all =

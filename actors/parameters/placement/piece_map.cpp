@@ -4,7 +4,6 @@ namespace troupe {
 namespace {
 
 constexpr std::int64_t most_piece_bytes = std::int64_t{4} << 20;
-constexpr std::int64_t least_buckets = 64;
 
 constexpr std::int64_t divide_up(std::int64_t count, std::int64_t unit) {
   return (count + unit - 1) / unit;
@@ -19,7 +18,11 @@ int piece_map::dense_pieces_for(const catalog& contents, int shards) {
 }
 
 int piece_map::buckets_for(const catalog& contents, int shards) {
-  return contents.wire().tables().empty() ? 0 : static_cast<int>(divide_up(least_buckets, shards) * shards);
+  const auto& tables = contents.wire().tables();
+  if (std::ranges::any_of(tables, [](const auto& table) { return table.max_rows() > 0; })) {
+    return least_buckets;
+  }
+  return tables.empty() ? 0 : static_cast<int>(divide_up(least_buckets, shards) * shards);
 }
 
 piece_map::piece_map(const proto::Service& service)
@@ -37,13 +40,19 @@ piece_map::piece_map(const proto::Service& service)
   }
 }
 
-std::function<bool(std::uint64_t)> piece_map::keys_of(std::span<const int> pieces) const {
-  std::vector<bool> is_listed(buckets_);
+std::vector<int> piece_map::buckets_in(std::span<const int> pieces) const {
+  std::vector<int> found;
   for (const int piece : pieces) {
     if (!is_dense(piece)) {
-      is_listed[piece - dense_pieces()] = true;
+      found.push_back(piece - dense_pieces());
     }
   }
+  return found;
+}
+
+std::function<bool(std::uint64_t)> piece_map::keys_of(std::span<const int> pieces) const {
+  std::vector<bool> is_listed(buckets_);
+  std::ranges::for_each(buckets_in(pieces), [&](int bucket) { is_listed[bucket] = true; });
   return [is_listed = std::move(is_listed), buckets = buckets_](std::uint64_t key) -> bool {
     return is_listed[bucket_of(key, buckets)];
   };

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <troupe/actors/parameters/placement/catalog.hpp>
-#include <troupe/messages/hashing/mix.hpp>
+#include <troupe/actors/parameters/tables/row_batch.hpp>
 
 #include <functional>
 #include <span>
@@ -17,16 +17,14 @@ struct cut {
   range elements;  ///< Not empty.
 };
 
-/// Which of `buckets` holds a table's row.
-[[nodiscard]] inline int bucket_of(std::uint64_t key, int buckets) {
-  return static_cast<int>(((mix(0, key) >> 32U) * static_cast<std::uint64_t>(buckets)) >> 32U);
-}
-
 /// How a catalog is cut into *pieces*, the units that shards hold and move. The *dense* ones are ranges of
 /// the parameters' elements. After them come the *buckets*, each with the rows of all tables whose keys hash
 /// to it. It never changes.
 class piece_map {
 public:
+  /// A service with tables has at least this many buckets, and just these if one has `max_rows`.
+  static constexpr int least_buckets = 64;
+
   /// Both suit a service that starts on that many shards.
   [[nodiscard]] static int dense_pieces_for(const catalog& contents, int shards);
   [[nodiscard]] static int buckets_for(const catalog& contents, int shards);
@@ -47,6 +45,8 @@ public:
   }
   /// Whether a key is in one of `pieces`.
   [[nodiscard]] std::function<bool(std::uint64_t)> keys_of(std::span<const int> pieces) const;
+  /// The buckets among them, counted from 0.
+  [[nodiscard]] std::vector<int> buckets_in(std::span<const int> pieces) const;
 
   /// These two are for dense pieces. The parameters include those that only touch the piece's ends, so that
   /// an empty one has a piece to count its versions.

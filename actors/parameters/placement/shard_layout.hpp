@@ -28,7 +28,7 @@ public:
   /// Throws if an optimizer is unknown.
   shard_layout(const proto::Service& service, const operator_registry& operators) : piece_map{service} {
     for (const proto::Optimizer& optimizer : contents().wire().optimizers()) {
-      schemas_.push_back(operators.at(optimizer.type()).schema);
+      schemas_.push_back(optimizer_schema(optimizer.type(), operators));
     }
     for (int piece = 0; piece < dense_pieces(); ++piece) {
       for (auto [first, last] = parameters(piece); first < last; first = contents().segment_end(first)) {
@@ -49,6 +49,13 @@ public:
   /// Integers have the optimizer -1.
   [[nodiscard]] std::vector<std::string> slots_of(int optimizer) const {
     return optimizer < 0 ? std::vector<std::string>{"Weights"} : optimizer_slots(schema(optimizer));
+  }
+
+  [[nodiscard]] row_store empty_table(int number) const {
+    const proto::Catalog::Table& table = contents().wire().tables(number);
+    const bool is_small = is_row_wise(contents().wire().optimizers(table.optimizer()).type());
+    return {table, is_small ? table.width() + 1 : table.width() * std::ssize(slots_of(table.optimizer())),
+            buckets()};
   }
 
   /// Those that have an element of `part`, in order.
@@ -87,15 +94,17 @@ struct piece_progress {
 struct piece_values {
   int piece;
   piece_progress progress;
-  std::vector<std::vector<array>> segments;  ///< For each, its slots in order. Missing ones are zeros.
-  std::vector<row_batch> rows;               ///< By table, with all slots in a row. Empty if it has none.
+  std::vector<std::vector<array>> segments;    ///< For each, its slots in order. Missing ones are zeros.
+  std::vector<table_contents<row_copy>> rows;  ///< By table. Empty if it has none.
 };
 
-/// What a shard starts from, with `row_store`, or saves, with `row_pages`. The rows are in the tables.
+/// What a shard starts from, with `row_store`, or saves, with a snapshot. The rows are in the tables.
 template <class Table>
 struct shard_values {
   std::vector<piece_values> pieces;
   std::vector<Table> tables;
 };
+
+using shard_snapshot = shard_values<table_contents<row_pages>>;
 
 }  // namespace troupe

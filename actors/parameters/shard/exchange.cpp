@@ -45,20 +45,25 @@ void check_rows(const exchange& opened, const catalog& contents) {
   const proto::Push& push = opened.body.push();
   const proto::Pull& pull = opened.body.pull();
   const auto is_table = [&](int table) { return table >= 0 && table < contents.wire().tables_size(); };
+  const auto are_keys = [](const array& keys) {
+    return keys.type() == element_type::uint64 || keys.type() == element_type::int64;
+  };
   for (int i = 0; i < push.rows_size(); ++i) {
     const int table = push.rows(i).table();
     const auto& [keys, values] = opened.rows[i];
-    expect(is_table(table) && keys.type() == element_type::uint64 &&
-               values.spec() == contents.rows_spec(table, keys.size()),
+    expect(is_table(table) && are_keys(keys) &&
+               (values.spec() == contents.rows_spec(table, keys.size()) ||
+                (push.rows(i).is_edit() &&
+                 values.spec() == array_spec{element_type::float32, {keys.size(), 0}})),
            "its rows have the wrong type or size");
   }
-  expect(std::ranges::all_of(push.tables(), is_table) &&
-             (!pull.has_table() || (is_table(pull.table()) && opened.keys.type() == element_type::uint64)),
+  expect(std::ranges::all_of(push.tables(), is_table) && std::ranges::all_of(pull.tables(), is_table) &&
+             std::ranges::all_of(opened.keys, are_keys) && (!pull.has_listed() || is_table(pull.listed())),
          "there is no such table");
-  expect(!pull.has_table() ||
+  expect(pull.tables().empty() ||
              (pull.spans().empty() &&
               (opened.targets.empty() ||
-               opened.targets[0].spec() == contents.rows_spec(pull.table(), opened.keys.size()))),
+               std::ranges::equal(opened.targets, opened.specs_of_rows(contents), {}, &array::spec))),
          "the target of its rows has the wrong type or size");
 }
 
@@ -74,11 +79,9 @@ void take_arrays(exchange& opened, std::vector<array> arrays, std::size_t pushed
   std::generate_n(std::back_inserter(opened.overwrites), push.overwritten_size(), take);
   std::generate_n(std::back_inserter(opened.rows), push.rows_size(),
                   [&] { return row_batch{take(), take()}; });
-  std::generate_n(std::back_inserter(opened.targets),
-                  pull.in_place() ? pulled + (pull.has_table() ? 1 : 0) : 0, take);
-  if (pull.has_table()) {
-    opened.keys = take();
-  }
+  std::generate_n(std::back_inserter(opened.targets), pull.in_place() ? pulled + pull.tables_size() : 0,
+                  take);
+  std::generate_n(std::back_inserter(opened.keys), pull.tables_size(), take);
 }
 
 }  // namespace
@@ -106,8 +109,8 @@ exchange exchange::from(message<proto::Exchange> packed, const piece_map& pieces
                opened.overwrites[i].spec() == array_spec{element_type::float32, {part.size()}},
            "the weights that it overwrites have the wrong type or size");
   }
-  expect(!opened.body.has_push() || contents.wire().returns_sums() || push.stage() == proto::Push::EARLY ||
-             push.stage() == proto::Push::CLOSING ||
+  expect(!opened.body.has_push() || (contents.wire().returns_sums() && pieces.buckets() == 0) ||
+             push.stage() == proto::Push::EARLY || push.stage() == proto::Push::CLOSING ||
              push.settings_size() == contents.wire().optimizers_size(),
          "it lacks an optimizer's settings");
   return opened;
@@ -117,6 +120,15 @@ bool exchange::can_take_in_place() const {
   return body.pull().in_place() && std::ranges::all_of(targets, [](const array& target) {
            return target.size() == 0 || array_sharing::is_lent(target);
          });
+}
+
+std::vector<array_spec> exchange::specs_of_rows(const catalog& contents) const {
+  std::vector<array_spec> specs;
+  specs.reserve(keys.size());
+  for (const int table : body.pull().tables()) {
+    specs.push_back(contents.rows_spec(table, keys[specs.size()].size()));
+  }
+  return specs;
 }
 
 std::size_t cut_with(std::span<const cut> cuts, const range& elements) {
@@ -149,9 +161,7 @@ message<proto::Exchange> exchange::pack() && {
     packed.arrays.push_back(std::move(batch.values));
   }
   std::ranges::move(targets, std::back_inserter(packed.arrays));
-  if (packed.body.pull().has_table()) {
-    packed.arrays.push_back(std::move(keys));
-  }
+  std::ranges::move(keys, std::back_inserter(packed.arrays));
   return packed;
 }
 
@@ -183,19 +193,6 @@ void check_weight(std::string_view owner, double weight) {
   if (std::isnan(weight) || (weight != 0 && (weight < 1e-30 || weight > 1e30))) {
     refuse("the weight of {} is {}, and must be 0 or from 1e-30 to 1e30", owner, weight);
   }
-}
-
-row_batch copy_rows(const catalog& contents, int table, std::span<const std::uint64_t> keys,
-                    const array_view& gradients, buffer_pool& buffers, const array_copier& carrier) {
-  const array_spec wanted = contents.rows_spec(table, std::ssize(keys));
-  if (gradients.type() != wanted.type || gradients.size() != wanted.size() ||
-      (gradients.shape().size() == 2 && gradients.spec() != wanted)) {
-    refuse("the gradient of table '{}' is {}, but {} keys need {}", contents.wire().tables(table).name(),
-           to_string(gradients.spec()), keys.size(), to_string(wanted));
-  }
-  const array values = buffers.take(wanted);
-  carrier.copy(gradients, values.writable());
-  return {array::copy_of(keys), values};
 }
 
 }  // namespace troupe

@@ -2,7 +2,6 @@
 
 #include <troupe/actors/devices/client/array_copier.hpp>
 #include <troupe/actors/parameters/placement/piece_map.hpp>
-#include <troupe/actors/parameters/tables/row_store.hpp>
 #include <troupe/messages/arrays/buffer_pool.hpp>
 #include <troupe/messages/error.hpp>
 #include <troupe/messages/message.hpp>
@@ -20,7 +19,7 @@ struct exchange {
   std::vector<array> overwrites;
   std::vector<row_batch> rows;
   std::vector<array> targets;
-  array keys;
+  std::vector<array> keys;  ///< For each table of the pull.
   std::vector<cut> pushed;  ///< These two are set on a shard.
   std::vector<cut> pulled;
 
@@ -35,6 +34,9 @@ struct exchange {
   }
   /// Whether its pull is in place, and its targets are the caller's own memory and no copies of that.
   [[nodiscard]] bool can_take_in_place() const;
+
+  /// Of the rows that it pulls from each table.
+  [[nodiscard]] std::vector<array_spec> specs_of_rows(const catalog& contents) const;
 
   /// One partial's gradient of `elements`, which lie within one cut.
   [[nodiscard]] array gradient(int partial, const range& elements) const;
@@ -59,10 +61,5 @@ void add_vote(proto::Vote& sum, const proto::Vote& vote);
 
 /// Throws unless `weight` is 0, or one whose sums a float32 can divide by.
 void check_weight(std::string_view owner, double weight);
-
-/// A copy of a table's gradients, on the host. Throws unless they are a row of float32 for each key.
-[[nodiscard]] row_batch copy_rows(const catalog& contents, int table, std::span<const std::uint64_t> keys,
-                                  const array_view& gradients, buffer_pool& buffers,
-                                  const array_copier& carrier);
 
 }  // namespace troupe

@@ -118,7 +118,7 @@ std::vector<std::string> optimizer_slots(const operator_schema& schema) {
 
 proto::Optimizer check_optimizer(const optimizer_options& options, const operator_registry& operators,
                                  std::optional<std::int64_t> steps) {
-  const operator_schema& schema = operators.at(options.type).schema;
+  const operator_schema& schema = optimizer_schema(options.type, operators);
   if (!is_optimizer(schema)) {
     refuse("operator {} is not an optimizer", options.type);
   }
@@ -182,7 +182,7 @@ void add_settings(proto::Push& push, const catalog& contents, std::int64_t step,
   }
   for (const auto& [group, settings] : changes) {
     for (const int i : contents.optimizers_in(group)) {
-      change_settings(*push.mutable_settings(i), operators.at(optimizers[i].type()).schema, settings);
+      change_settings(*push.mutable_settings(i), optimizer_schema(optimizers[i].type(), operators), settings);
     }
   }
 }
@@ -193,7 +193,7 @@ void check_change(const catalog& contents, std::int64_t step, const group_settin
     const proto::Optimizer& optimizer = contents.wire().optimizers(i);
     proto::Push::Settings trial;
     trial.set_rate(rate_at(optimizer, step));
-    change_settings(trial, operators.at(optimizer.type()).schema, change.settings);
+    change_settings(trial, optimizer_schema(optimizer.type(), operators), change.settings);
   }
 }
 

@@ -17,6 +17,17 @@ namespace troupe {
 
 [[nodiscard]] bool is_optimizer(const operator_schema& schema);
 
+/// Row-wise Adagrad is for tables, and is no operator. It has Adagrad's settings and slots.
+[[nodiscard]] inline bool is_row_wise(std::string_view type) {
+  return type == "rowwise_adagrad";
+}
+
+/// Throws if there is no such operator.
+[[nodiscard]] inline const operator_schema& optimizer_schema(std::string_view type,
+                                                             const operator_registry& operators) {
+  return operators.at(is_row_wise(type) ? "adagrad" : type).schema;
+}
+
 /// The slots that an optimizer updates in place: "Weights", and then its state.
 [[nodiscard]] std::vector<std::string> optimizer_slots(const operator_schema& schema);
 

@@ -102,7 +102,7 @@ void piece_holder::serve(const proto::Record& record, std::span<const piece_upda
   }
   shard_work work = start_work();
   std::function<void()> finish = store_.apply(record, updates, readers, work);
-  shard_values<row_pages> saved;
+  shard_snapshot saved;
   if (std::ranges::any_of(requests, [](const held_request& one) { return one.content->body.has_save(); })) {
     std::ranges::transform(owned_, std::back_inserter(saved.pieces),
                            [&](int piece) { return store_.copy_out(piece, false, work); });
@@ -125,13 +125,13 @@ void piece_holder::serve(const proto::Record& record, std::span<const piece_upda
   });
 }
 
-void piece_holder::write(const held_request& request, shard_values<row_pages> values) const {
+void piece_holder::write(const held_request& request, shard_snapshot values) const {
   self_.node()
       .offload(
-          [&files = self_.node().disk(), file = request.content->body.save().file(), layout = layout_,
+          [&files = self_.node().disk(), order = request.content->body.save(), layout = layout_,
            values = std::move(values)] {
             message<proto::Exchanged> made;
-            *made.body.mutable_saved() = write_shard(files, file, *layout, values);
+            *made.body.mutable_saved() = write_shard(files, order, *layout, values);
             return made;
           },
           offload_start::at_once)

@@ -26,6 +26,7 @@ public:
   piece_holder(actor_context& self, setup given, std::function<void()> on_idle);
 
   [[nodiscard]] const shard_layout& layout() const noexcept { return *layout_; }
+  [[nodiscard]] std::shared_ptr<const shard_layout> shared_layout() const noexcept { return layout_; }
   [[nodiscard]] shard_store& store() noexcept { return store_; }
   [[nodiscard]] record_log& records() noexcept { return records_; }
   [[nodiscard]] bool is_busy() const noexcept { return is_busy_; }
@@ -50,7 +51,7 @@ public:
 
 private:
   [[nodiscard]] result<message<proto::Exchanged>> answer(const exchange& request) const;
-  void write(const held_request& request, shard_values<row_pages> values) const;
+  void write(const held_request& request, shard_snapshot values) const;
 
   actor_context& self_;
   device_manager devices_;

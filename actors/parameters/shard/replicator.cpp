@@ -27,7 +27,11 @@ void add_update(const piece_update& update, message<proto::Sums>& sums) {
     proto::Sums::Table& added = *entry.add_tables();
     added.set_table(rows.table);
     added.set_weight(rows.weight);
+    added.set_edits(static_cast<int>(rows.edits.size()));
     sums.arrays.insert(sums.arrays.end(), {rows.sums.keys, rows.sums.values});
+    for (const row_batch& edit : rows.edits) {
+      sums.arrays.insert(sums.arrays.end(), {edit.keys, edit.values});
+    }
   }
   for (const auto& [elements, values] : update.overwrites) {
     proto::Elements& added = *entry.add_overwritten();
@@ -159,8 +163,10 @@ std::size_t replicator::pack(const piece_values& values, message<proto::Copy>& c
   for (const std::vector<array>& slots : values.segments) {
     copy.arrays.insert(copy.arrays.end(), slots.begin(), slots.end());
   }
-  for (const row_batch& rows : values.rows) {
-    copy.arrays.insert(copy.arrays.end(), {rows.keys, rows.values});
+  for (const table_contents<row_copy>& table : values.rows) {
+    for (const row_copy* part : {&table.rows, &table.candidates}) {
+      copy.arrays.insert(copy.arrays.end(), {part->rows.keys, part->rows.values, part->stamps});
+    }
   }
   std::size_t bytes = 0;
   std::ranges::for_each(std::span{copy.arrays}.subspan(first),
@@ -171,6 +177,7 @@ std::size_t replicator::pack(const piece_values& values, message<proto::Copy>& c
 std::vector<piece_update> replicator::unpack(const message<proto::Sums>& sums, const piece_map& pieces) {
   std::vector<piece_update> updates;
   std::size_t next = 0;
+  const auto take_batch = [&] { return row_batch{sums.arrays.at(next++), sums.arrays.at(next++)}; };
   for (const proto::Sums::Update& entry : sums.body.updates()) {
     piece_update& update = updates.emplace_back(std::vector(entry.pieces().begin(), entry.pieces().end()));
     for (const proto::Sums::Stretch& part : entry.stretches()) {
@@ -184,9 +191,8 @@ std::vector<piece_update> replicator::unpack(const message<proto::Sums>& sums, c
       }
     }
     for (const proto::Sums::Table& rows : entry.tables()) {
-      update.tables.push_back(
-          {rows.table(), {sums.arrays.at(next), sums.arrays.at(next + 1)}, rows.weight()});
-      next += 2;
+      update.tables.push_back({rows.table(), take_batch(), rows.weight()});
+      std::generate_n(std::back_inserter(update.tables.back().edits), rows.edits(), take_batch);
     }
     for (const proto::Elements& part : entry.overwritten()) {
       update.overwrites.emplace_back(range{part.first(), part.end()}, sums.arrays.at(next++));
@@ -207,8 +213,12 @@ std::vector<piece_values> replicator::unpack(const message<proto::Copy>& copy, c
       std::generate_n(std::back_inserter(values.segments.emplace_back()), home.slots.size(), take);
     }
     std::generate_n(std::back_inserter(values.rows),
-                    layout.is_dense(entry.piece()) ? 0 : layout.contents().wire().tables_size(),
-                    [&] { return row_batch{take(), take()}; });
+                    layout.is_dense(entry.piece()) ? 0 : layout.contents().wire().tables_size(), [&] {
+                      const auto take_part = [&] { return row_copy{{take(), take()}, take()}; };
+                      const row_copy rows = take_part();
+                      return table_contents<row_copy>{rows, take_part(),
+                                                      key_span::of(rows.rows.keys).is_signed()};
+                    });
   }
   return pieces;
 }

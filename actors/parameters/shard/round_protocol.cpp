@@ -57,7 +57,7 @@ std::vector<piece_update> round_protocol::plan(const proto::Record& record, cons
                 [&](int piece) { return only_lacking && holder_.store().has_applied(piece, record); });
   std::vector<piece_update> updates;
   for (const int piece : pieces) {
-    if (!changes_values(record)) {
+    if (record.has_failure() || (record.outcome().skipped() && layout.is_dense(piece))) {
       updates.push_back({{piece}});
     } else if (layout.is_dense(piece)) {
       updates.push_back(
@@ -67,7 +67,7 @@ std::vector<piece_update> round_protocol::plan(const proto::Record& record, cons
       updates.back().overwrites = overwrites_in(layout.elements(piece), pushed.pushes);
     }
   }
-  if (changes_values(record) && layout.buckets() > 0) {
+  if (!record.has_failure() && layout.buckets() > 0) {
     std::ranges::move(plan_buckets(layout, followers_.group_buckets(pieces), pushed.pushes),
                       std::back_inserter(updates));
   }

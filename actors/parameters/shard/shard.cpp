@@ -17,7 +17,8 @@ public:
   static constexpr const char* name = "shard";
 
   /// Without `on_deserted` it is a training run's.
-  shard_state(actor_context& self, std::function<void()> on_deserted) : self_{self} {
+  shard_state(actor_context& self, std::function<void()> on_deserted)
+      : self_{self}, has_controller_{!on_deserted} {
     if (on_deserted) {
       clients_.emplace(self_, std::move(on_deserted));
       self_.hold_until(take_lost_place(self_, own_address())
@@ -32,11 +33,15 @@ public:
   interface::behavior_type make_behavior() {
     return {[this](const message<proto::Attach>& in) {
               return serve_in<proto::Attached>(in.body.generation(), [this, in](const auto& call) {
-                call.reply({clients_.value().attach(in.body, is_committed() ? &running() : nullptr)});
+                // A reader of a run learns of its first generation as of any other.
+                shard_engine* engine = is_committed() || !clients_ ? &running() : nullptr;
+                call.reply({clients_ ? clients_->attach(in.body, engine) : proto::Attached{}});
               });
             },
             [this](const message<proto::Detach>& in) {
-              clients_.value().detach(in.body);
+              if (clients_) {
+                clients_->detach(in.body);
+              }
               return serve_in<void>(in.body.generation(), [this](const auto& call) {
                 if (is_committed()) {
                   std::ignore = running();
@@ -45,7 +50,9 @@ public:
               });
             },
             [this](const message<proto::Elect>& in) {
-              return serve<proto::Elected>([&](const auto& call) { clients_.value().elect(in.body, call); });
+              return serve<proto::Elected>([&](const auto& call) {
+                clients_ ? clients_->elect(in.body, call) : call.reply(message<proto::Elected>{});
+              });
             },
             [this](const message<proto::Stage>& in) {
               return serve<void>([&](const auto& call) { stage(in, call); });
@@ -59,6 +66,9 @@ public:
             },
             [this](const message<proto::Describe>& in) {
               return serve<proto::Service>([&](const auto& call) { describe(in.body, call); });
+            },
+            [this](const message<proto::Reload>& in) {
+              return serve_in<void>(in.body.generation(), [this, in](const auto& call) { reload(in, call); });
             },
             [this](message<proto::Exchange>& in) {
               const proto::Generation generation = in.body.generation();
@@ -229,6 +239,25 @@ private:
     };
   }
 
+  [[nodiscard]] shard_engine::loader loader_of_served(const std::string& place) const {
+    return
+        [place, &files = self_.node().disk()](const shard_layout& layout, shard_values<row_store>& values) {
+          read_served(files, layout, place, values);
+        };
+  }
+
+  void reload(const message<proto::Reload>& order, const deferred<>& call) {
+    running()
+        .reload(order.body.step(), loader_of_served(order.body.checkpoint()))
+        .then(
+            self_,
+            [this, call, state = order.arrays] {
+              state_ = state;
+              call.reply();
+            },
+            [call](const error& failure) { call.fail(failure); });
+  }
+
   void stage(const message<proto::Stage>& request, const deferred<>& call) {
     if (is_committed() || request.body.term() < term_) {
       fail(errc::invalid_state, "{}",
@@ -243,7 +272,9 @@ private:
     const auto fill = [parts = request.arrays](const shard_layout& layout, shard_values<row_store>& values) {
       shard_store::fill(layout, parts, values);
     };
-    shard_engine::start(self_, order, request.body.has_stored() ? loader_of(order) : fill)
+    const shard_engine::loader given = request.body.has_stored() ? loader_of(order) : fill;
+    shard_engine::start(self_, order,
+                        request.body.served().empty() ? given : loader_of_served(request.body.served()))
         .then(
             self_,
             [this, call, number = ++stagings_](std::shared_ptr<shard_engine> started) {
@@ -435,13 +466,13 @@ private:
   std::shared_ptr<shard_engine> engine_;
   std::vector<std::pair<std::int64_t, std::function<void()>>> ahead_;  // Requests of later generations.
   tally_sheet tallies_;
+  bool has_controller_;
 
   // Of a plain service.
   std::optional<client_desk> clients_;
   std::int64_t term_ = 0;
   std::int64_t stagings_ = 0;
   std::vector<array> state_;
-  bool has_controller_ = false;
   std::optional<error> broken_;  // Why it is beyond recovery.
   std::vector<std::pair<proto::Describe, deferred<proto::Service>>> describing_;
 };

@@ -15,7 +15,7 @@ namespace troupe {
 /// generation that is still to come waits for it.
 using shard_actor = actor<
     // From each parameter_client, first, in each later generation, and last. One whose node is lost is
-    // detached unasked.
+    // detached unasked. A run's shard takes only clients that pull, and keeps no track of them.
     takes<proto::Attach, proto::Attached>, takes<proto::Detach>,
     // To the first shard. Answered when the client is elected, or the initialisation has ended.
     takes<proto::Elect, proto::Elected>,
@@ -27,6 +27,8 @@ using shard_actor = actor<
     takes<proto::Commit>,
     // To the first shard, or for a later generation to any. May be repeated.
     takes<proto::Describe, proto::Service>,
+    // To every shard of a read-only service. Answered when it serves that checkpoint.
+    takes<proto::Reload>,
     // To every owner, or in a service that commits steps to every shard. A trainer's are answered in order,
     // as round_table or step_table says, but a save only when its file is synced. May be repeated in a later
     // generation. Its arrays may be lent.

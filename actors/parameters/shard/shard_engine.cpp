@@ -6,7 +6,8 @@ namespace troupe {
 
 std::vector<int> shard_engine::pieces_at(const proto::Service& service, int place, bool only_owned) {
   std::vector<int> pieces;
-  for (int piece = 0; piece < service.placement_size(); ++piece) {
+  const int first = service.catalog().returns_sums() && !only_owned ? service.dense_pieces() : 0;
+  for (int piece = first; piece < service.placement_size(); ++piece) {
     const auto& holders = service.placement(piece).holders();
     if (only_owned ? holders[0] == place : std::ranges::count(holders, place) > 0) {
       pieces.push_back(piece);
@@ -124,6 +125,25 @@ void shard_engine::take_copy(const message<proto::Copy>& copy, std::function<voi
 void shard_engine::take(const proto::AskVote& asked, const deferred<proto::Vote>& call) {
   std::ignore = rounds();
   rounds_.value().take(asked, call);
+}
+
+future<void> shard_engine::reload(std::int64_t step, loader load) {
+  const std::shared_ptr<const shard_layout> layout = holder_.shared_layout();
+  const auto values = std::make_shared<shard_values<row_store>>(
+      shard_store::blank(*layout, service_, pieces_at(service_, place_, false)));
+  return self_.node()
+      .offload([layout, values, load = std::move(load)] { load(*layout, *values); }, offload_start::at_once)
+      .then(self_, [this, step, values] {
+        const promise<> done{self_};
+        inbox_.emplace_back([this, step, values, done] {
+          shard_work work = holder_.start_work();
+          holder_.store().replace(std::move(*values), work);
+          service_.set_first_step(step);
+          holder_.submit(std::move(work), [done] { done.complete(); });
+        });
+        advance();
+        return done.get_future();
+      });
 }
 
 void shard_engine::await_copies(const deferred<>& call) {
@@ -261,15 +281,16 @@ void shard_engine::enter(const proto::Resume& order) {
   place_ = order.shard();
   const std::vector<int> owned = pieces_at(service_, place_, true);
   const bool returns_sums = service_.catalog().returns_sums();
-  holder_.own(returns_sums ? std::vector<int>{} : owned,
-              std::ranges::any_of(service_.places(), [this](const auto& other) {
+  const auto first_held =
+      returns_sums ? std::ranges::lower_bound(owned, service_.dense_pieces()) : owned.begin();
+  holder_.own({first_held, owned.end()}, std::ranges::any_of(service_.places(), [this](const auto& other) {
                 const link* route = data_plane::of(self_).link_to(other.shard().node());
                 return route != nullptr && route->shares_memory();
               }));
   followers_.emplace(self_, holder_, service_, place_, [this] { advance(); });
   steps_.resume(order, *followers_);
   if (returns_sums) {
-    sums_.emplace(holder_, order, owned);
+    sums_.emplace(holder_, steps_, order, std::span{owned.begin(), first_held});
   } else if (!service_.commits_steps()) {
     rounds_.emplace(holder_, *followers_, service_);
   }

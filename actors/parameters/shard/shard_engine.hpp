@@ -16,7 +16,8 @@ public:
   /// Fills in the values of the pieces that are listed. It runs on another thread.
   using loader = std::function<void(const shard_layout&, shard_values<row_store>&)>;
 
-  /// The pieces that the shard in that place holds, or only those that it owns. Both rise.
+  /// The pieces that the shard in that place holds, or only those that it owns. Both rise. A dense
+  /// piece whose sums are returned has an owner, and nobody holds it.
   [[nodiscard]] static std::vector<int> pieces_at(const proto::Service& service, int place, bool only_owned);
 
   [[nodiscard]] static future<device> open_device(actor_context& self, const proto::Service& service,
@@ -37,6 +38,9 @@ public:
   void take(const message<proto::Copy>& copy, const deferred<>& call);
   void take(const proto::AskVote& asked, const deferred<proto::Vote>& call);
   void await_copies(const deferred<>& call);
+
+  /// For a read-only service. It goes on serving while it loads, and then changes all its pieces at once.
+  [[nodiscard]] future<void> reload(std::int64_t step, loader load);
 
   /// Call `advance` after changing them.
   [[nodiscard]] round_table& rounds();

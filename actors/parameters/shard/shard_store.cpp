@@ -7,6 +7,10 @@
 namespace troupe {
 namespace {
 
+void lower(std::int64_t& least, std::int64_t version) {
+  least = least < 0 ? version : std::min(least, version);
+}
+
 /// Memory that is to get the weights of some elements.
 struct read_target {
   range elements;
@@ -25,8 +29,9 @@ std::vector<std::vector<read_target>> give_targets(std::span<exchange* const> re
     pull.set_in_place(reader->can_take_in_place());
     if (!pull.in_place()) {
       reader->targets.clear();
-      if (pull.has_table()) {
-        reader->targets.push_back(buffers.take(contents.rows_spec(pull.table(), reader->keys.size())));
+      if (!pull.tables().empty()) {
+        reader->targets = carve(reader->specs_of_rows(contents),
+                                [&](array_spec all) { return buffers.take(std::move(all)); });
         continue;
       }
       const auto twin = std::ranges::find_if(distinct, [&](const exchange* other) {
@@ -85,8 +90,8 @@ shard_values<row_store> shard_store::blank(const shard_layout& layout, const pro
                              {std::vector<std::int64_t>(end - first),
                               std::vector<std::int64_t>(service.streams(), service.first_step())}});
   }
-  for (const proto::Catalog::Table& table : layout.contents().wire().tables()) {
-    values.tables.emplace_back(table, layout.slots_of(table.optimizer()).size());
+  for (int table = 0; table < layout.contents().wire().tables_size(); ++table) {
+    values.tables.push_back(layout.empty_table(table));
   }
   return values;
 }
@@ -115,11 +120,19 @@ void shard_store::fill(const shard_layout& layout, std::span<const array> parts,
 }
 
 void shard_store::add(const piece_values& values, shard_work& work) {
-  pieces_.insert_or_assign(values.piece, values.progress);
+  const bool is_new = pieces_.insert_or_assign(values.piece, values.progress).second;
   work.load(values);
   for (std::size_t table = 0; table < values.rows.size(); ++table) {
-    tables_[table].adopt(values.rows[table]);
+    if (!is_new) {  // The older copy may have rows that have gone since.
+      tables_.stores()[table].remove(layout_->keys_of({&values.piece, 1}));
+    }
+    tables_.stores()[table].adopt(values.rows[table]);
   }
+}
+
+void shard_store::replace(shard_values<row_store> values, shard_work& work) {
+  std::ranges::move(values.tables, tables_.stores().begin());
+  std::ranges::for_each(values.pieces, [&](const piece_values& piece) { add(piece, work); });
 }
 
 void shard_store::drop(std::span<const int> pieces, shard_work& work) {
@@ -128,8 +141,9 @@ void shard_store::drop(std::span<const int> pieces, shard_work& work) {
     work.release(piece);
   }
   if (std::ranges::any_of(pieces, [this](int piece) { return !layout_->is_dense(piece); })) {
-    std::ranges::for_each(
-        tables_, [is_dropped = layout_->keys_of(pieces)](row_store& rows) { rows.remove(is_dropped); });
+    std::ranges::for_each(tables_.stores(), [is_dropped = layout_->keys_of(pieces)](row_store& rows) {
+      rows.remove(is_dropped);
+    });
   }
 }
 
@@ -137,62 +151,21 @@ piece_values shard_store::copy_out(int piece, bool with_rows, shard_work& work) 
   piece_values values{piece, pieces_.at(piece), work.read_slots(piece)};
   if (with_rows && !layout_->is_dense(piece)) {
     std::ranges::transform(
-        tables_, std::back_inserter(values.rows),
+        tables_.stores(), std::back_inserter(values.rows),
         [is_in = layout_->keys_of({&piece, 1})](const row_store& rows) { return rows.copy_out(is_in); });
   }
   return values;
 }
 
-std::vector<row_pages> shard_store::share_rows() const {
-  std::vector<row_pages> shared;
-  std::ranges::transform(tables_, std::back_inserter(shared), &row_store::rows);
+std::vector<table_contents<row_pages>> shard_store::share_rows() const {
+  std::vector<table_contents<row_pages>> shared;
+  std::ranges::transform(tables_.stores(), std::back_inserter(shared), &row_store::snapshot);
   return shared;
 }
 
 void shard_store::own(std::span<const int> pieces) {
-  reserved_.clear();
-  if (is_owned_ && std::ranges::equal(pieces, owned_)) {
-    return;
-  }
   owned_.assign(pieces.begin(), pieces.end());
-  is_owned_ = layout_->keys_of(pieces);
-  owned_rows_.clear();
-  for (int table = 0; table < std::ssize(tables_); ++table) {
-    count_owned_rows(table, 0);
-  }
-}
-
-void shard_store::count_owned_rows(int table, std::size_t first_place) {
-  if (layout_->contents().wire().tables(table).memory_limit() > 0) {
-    owned_rows_[table] += std::ranges::count_if(tables_[table].rows().keys().subspan(first_place), is_owned_);
-  }
-}
-
-result<void> shard_store::reserve_rows(int voter, int table, const array& keys) {
-  const proto::Catalog::Table& limits = layout_->contents().wire().tables(table);
-  const row_store& store = tables_[table];
-  if (limits.memory_limit() == 0) {
-    return {};
-  }
-  const std::int64_t added = store.count_missing(keys.values<std::uint64_t>());
-  std::int64_t count = owned_rows_[table];
-  for (const auto& [other, reserved] : reserved_[table]) {
-    count += reserved;
-  }
-  if (added > 0 && count + added > limits.memory_limit() / store.rows().row_bytes()) {
-    return make_error(errc::out_of_memory,
-                      "table '{}' is full on a shard: {} new rows beside {}, at {} bytes each, exceed its "
-                      "'memory_limit' of {}; raise that, or add shards",
-                      limits.name(), added, count, store.rows().row_bytes(), limits.memory_limit());
-  }
-  reserved_[table][voter] += added;
-  return {};
-}
-
-void shard_store::release(int voter) {
-  for (auto& [table, voters] : reserved_) {
-    voters.erase(voter);
-  }
+  tables_.own(pieces);
 }
 
 std::function<proto::Vote()> shard_store::vote(std::span<const piece_update> updates, int voter,
@@ -207,9 +180,9 @@ std::function<proto::Vote()> shard_store::vote(std::span<const piece_update> upd
         blocks.push_back(work.measure(part));
       }
     }
-    for (const auto& [table, sums, weight] : update.tables) {
-      const table_update rows{table, rows_where(sums, is_owned_), weight};
-      if (const result<void> room = reserve_rows(voter, table, rows.sums.keys); !room) {
+    for (const table_update& held : update.tables) {
+      const table_update rows = held.where(tables_.is_owned());
+      if (const result<void> room = tables_.reserve(voter, rows); !room) {
         *own.mutable_objection() = to_proto(room.failure());
       } else if (clipping && rows.sums.keys.size() > 0) {
         blocks.push_back(work.measure(rows));
@@ -242,7 +215,6 @@ std::function<void()> shard_store::apply(const proto::Record& record, std::span<
   const double clipping = clipping_divisor(record.outcome(), layout_->contents());
   std::vector<std::vector<read_target>> targets = give_targets(readers, layout_->contents(), buffers_);
   std::vector<read_target> unfilled;
-  std::vector<std::pair<int, row_store::batch>> taken;
   for (const piece_update& update : changes_values(record) ? updates : updates.first(0)) {
     for (const stretch& part : update.stretches) {
       const int piece = update.pieces.front();
@@ -254,17 +226,9 @@ std::function<void()> shard_store::apply(const proto::Record& record, std::span<
                     ride_along(part, targets, unfilled));
       }
     }
-    for (const table_update& rows : update.tables) {
-      std::int64_t number = 0;
-      std::ranges::for_each(update.pieces,
-                            [&](int piece) { number = ++pieces_.at(piece).versions[rows.table]; });
-      if (rows.sums.keys.size() > 0) {
-        const std::size_t known = tables_[rows.table].rows().keys().size();
-        taken.emplace_back(rows.table, tables_[rows.table].take(rows.sums.keys.values<std::uint64_t>()));
-        count_owned_rows(rows.table, known);
-        work.update(rows, {.divisor = rows.weight * clipping, .number = number}, record, taken.back().second);
-      }
-    }
+  }
+  for (const piece_update& update : record.has_failure() ? updates.first(0) : updates) {
+    start_tables(update, record, work);
   }
   std::ranges::for_each(targets,
                         [&](const auto& own) { unfilled.insert(unfilled.end(), own.begin(), own.end()); });
@@ -272,19 +236,51 @@ std::function<void()> shard_store::apply(const proto::Record& record, std::span<
     const range rest{filled_until, elements.end};
     work.read(rest, rest.of(memory, elements));
   }
-  return [this, taken = std::move(taken)] {
-    for (const auto& [table, rows] : taken) {
-      tables_[table].put_back(rows);
+  return [this] { tables_.finish(); };
+}
+
+void shard_store::start_tables(const piece_update& update, const proto::Record& record, shard_work& work) {
+  const double clipping = clipping_divisor(record.outcome(), layout_->contents());
+  std::vector<std::int64_t*> versions;
+  for (const int piece : update.tables.empty() ? std::span<const int>{} : update.pieces) {
+    versions.push_back(pieces_.at(piece).versions.data());
+  }
+  for (const table_update& rows : update.tables) {
+    if (changes_values(record) || !rows.edits.empty()) {
+      std::ranges::for_each(versions, [&](std::int64_t* own) { ++own[rows.table]; });
+      tables_.start(rows, update.pieces,
+                    {.divisor = rows.weight * clipping, .number = versions.front()[rows.table]}, record,
+                    work);
     }
-  };
+  }
+}
+
+void shard_store::read_tables(const exchange& reader, message<proto::Exchanged>& answer) const {
+  const proto::Pull& pull = reader.body.pull();
+  if (pull.has_listed()) {
+    answer.arrays = {tables_.stores()[pull.listed()].keys_where(tables_.is_owned())};
+  }
+  if (pull.tables().empty()) {
+    return;
+  }
+  auto& versions = *answer.body.mutable_versions();
+  versions.Resize(pull.tables_size(), -1);
+  for (auto bucket = pieces_.lower_bound(layout_->dense_pieces()); bucket != pieces_.end(); ++bucket) {
+    if (owned_.empty() || std::ranges::binary_search(owned_, bucket->first)) {  // A replica may be behind.
+      for (int i = 0; i < pull.tables_size(); ++i) {
+        lower(versions[i], bucket->second.versions[pull.tables(i)]);
+      }
+    }
+  }
+  for (int i = 0; i < pull.tables_size(); ++i) {
+    tables_.stores()[pull.tables(i)].read(key_span::of(reader.keys[i]),
+                                          reader.targets.at(i).writable().values<float>());
+  }
 }
 
 message<proto::Exchanged> shard_store::answer(const exchange& reader) const {
   const proto::Pull& pull = reader.body.pull();
   message<proto::Exchanged> made{{}, pull.in_place() ? std::vector<array>{} : reader.targets};
-  const auto lower = [](std::int64_t& least, std::int64_t version) {
-    least = least < 0 ? version : std::min(least, version);
-  };
   auto& versions = *made.body.mutable_versions();
   auto first_piece = pull.pieces().begin();
   for (const proto::Span& span : pull.spans()) {
@@ -302,16 +298,7 @@ message<proto::Exchanged> shard_store::answer(const exchange& reader) const {
       }
     }
   }
-  if (pull.has_table()) {
-    versions.Add(-1);
-    for (const int piece : owned_) {
-      if (!layout_->is_dense(piece)) {
-        lower(versions[0], pieces_.at(piece).versions[pull.table()]);
-      }
-    }
-    tables_[pull.table()].read(reader.keys.values<std::uint64_t>(),
-                               reader.targets.at(0).writable().values<float>());
-  }
+  read_tables(reader, made);
   return made;
 }
 

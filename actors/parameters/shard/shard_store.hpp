@@ -1,6 +1,6 @@
 #pragma once
 
-#include <troupe/actors/parameters/shard/shard_work.hpp>
+#include <troupe/actors/parameters/tables/shard_tables.hpp>
 #include <troupe/messages/arrays/buffer_pool.hpp>
 
 #include <map>
@@ -14,7 +14,7 @@ namespace troupe {
 class shard_store {
 public:
   shard_store(std::shared_ptr<const shard_layout> layout, std::vector<row_store> tables)
-      : layout_{std::move(layout)}, tables_{std::move(tables)} {}
+      : layout_{std::move(layout)}, tables_{layout_, std::move(tables)} {}
 
   /// Pieces with no values yet that have applied nothing since `service` started, and empty tables.
   [[nodiscard]] static shard_values<row_store> blank(const shard_layout& layout,
@@ -34,7 +34,9 @@ public:
   void drop(std::span<const int> pieces, shard_work& work);
   /// Its arrays are whole when the work is done.
   [[nodiscard]] piece_values copy_out(int piece, bool with_rows, shard_work& work) const;
-  [[nodiscard]] std::vector<row_pages> share_rows() const;
+  [[nodiscard]] std::vector<table_contents<row_pages>> share_rows() const;
+  /// Gives up all that it holds for other values of the same pieces.
+  void replace(shard_values<row_store> values, shard_work& work);
 
   /// Starts a generation. The tables' limits and this shard's votes count only these pieces.
   void own(std::span<const int> pieces);
@@ -42,7 +44,7 @@ public:
   /// Sets room aside for the new rows, under `voter`, until that is given to `release`.
   [[nodiscard]] std::function<proto::Vote()> vote(std::span<const piece_update> updates, int voter,
                                                   shard_work& work);
-  void release(int voter);
+  void release(int voter) { tables_.release(voter); }
 
   /// Applies `updates` unless the record forbids, and then reads for `readers`.
   [[nodiscard]] std::function<void()> apply(const proto::Record& record,
@@ -53,17 +55,14 @@ public:
   [[nodiscard]] message<proto::Exchanged> answer(const exchange& reader) const;
 
 private:
-  [[nodiscard]] result<void> reserve_rows(int voter, int table, const array& keys);
-  void count_owned_rows(int table, std::size_t first_place);
+  void start_tables(const piece_update& update, const proto::Record& record, shard_work& work);
+  void read_tables(const exchange& reader, message<proto::Exchanged>& answer) const;
 
   std::shared_ptr<const shard_layout> layout_;
-  std::vector<row_store> tables_;
+  shard_tables tables_;
   std::map<int, piece_progress> pieces_;
   buffer_pool buffers_;
   std::vector<int> owned_;
-  key_filter is_owned_;
-  std::map<int, std::int64_t> owned_rows_;               // Of the tables that have a limit.
-  std::map<int, std::map<int, std::int64_t>> reserved_;  // By table, then by voter.
 };
 
 }  // namespace troupe

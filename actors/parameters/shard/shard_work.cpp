@@ -1,4 +1,5 @@
 #include <troupe/actors/parameters/shard/shard_work.hpp>
+#include <troupe/kernels/operators/optimizer_kernels.hpp>
 #include <troupe/messages/arrays/array_header.hpp>
 #include <troupe/messages/arrays/array_sharing.hpp>
 
@@ -7,7 +8,9 @@ namespace troupe {
 std::vector<std::string> shard_work::operator_types(const catalog& contents) {
   std::vector<std::string> types{"cast"};
   for (const proto::Optimizer& optimizer : contents.wire().optimizers()) {
-    types.push_back(optimizer.type());
+    if (!is_row_wise(optimizer.type())) {
+      types.push_back(optimizer.type());
+    }
   }
   if (contents.wire().clip_norm() > 0) {
     types.emplace_back("square_sums");
@@ -146,13 +149,33 @@ void shard_work::update(const stretch& part, optimizer_step step, const proto::R
   add_optimizer(layout_.contents().wire().parameters(part.first).optimizer(), step, record);
 }
 
-void shard_work::update(const table_update& rows, optimizer_step step, const proto::Record& record,
-                        const row_store::batch& taken) {
-  for (const array& slot : taken.slots) {
+void shard_work::update(int optimizer, std::span<const array> slots, const array& gradients,
+                        optimizer_step step, const proto::Record& record) {
+  for (const array& slot : slots) {
     step.variables.push_back(bind(slot));
   }
-  step.gradients = {bind(rows.sums.values)};
-  add_optimizer(layout_.contents().wire().tables(rows.table).optimizer(), step, record);
+  step.gradients = {bind(gradients)};
+  add_optimizer(optimizer, step, record);
+}
+
+const cpu::row_update* shard_work::row_update_of(int optimizer, const optimizer_step& step,
+                                                 const proto::Record& record) {
+  const operator_schema& schema = layout_.schema(optimizer);
+  const std::optional<update_rule> rule = built_in_rule(schema.type());
+  if (!rule) {
+    return nullptr;
+  }
+  const auto [entry, is_new] = row_updates_.try_emplace({optimizer, step.divisor, step.number});
+  if (is_new) {
+    const proto::Optimizer& given = layout_.contents().wire().optimizers(optimizer);
+    optimizer_step named = step;
+    named.variables = optimizer_slots(schema);
+    named.gradients = {"gradient"};
+    entry->second = update_of_rows(
+        *rule, operators_.instantiate(named.describe(schema, given, record.settings(optimizer))));
+    entry->second.is_row_wise = is_row_wise(given.type());
+  }
+  return &entry->second;
 }
 
 void shard_work::read(const range& elements, const array& target) {

@@ -2,9 +2,11 @@
 
 #include <troupe/actors/parameters/placement/shard_layout.hpp>
 #include <troupe/actors/parameters/shard/update_plan.hpp>
+#include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/messages/schemas/device.pb.h>
 
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -34,8 +36,12 @@ public:
   /// `copies` get the new values in the same pass.
   void update(const stretch& part, optimizer_step step, const proto::Record& record,
               std::span<const array> copies);
-  void update(const table_update& rows, optimizer_step step, const proto::Record& record,
-              const row_store::batch& taken);
+  /// For an optimizer that is not built in. It has a matrix for each slot.
+  void update(int optimizer, std::span<const array> slots, const array& gradients, optimizer_step step,
+              const proto::Record& record);
+  /// For one that is, which needs no device. Null for any other.
+  [[nodiscard]] const cpu::row_update* row_update_of(int optimizer, const optimizer_step& step,
+                                                     const proto::Record& record);
 
   /// Fills `target` with the weights of those elements.
   void read(const range& elements, const array& target);
@@ -65,6 +71,7 @@ private:
   const shard_layout& layout_;
   const operator_registry& operators_;
   message<proto::DeviceWork> work_;
+  std::map<std::tuple<int, double, std::int64_t>, cpu::row_update> row_updates_;  // Many tables share one.
 };
 
 }  // namespace troupe

@@ -15,6 +15,10 @@ void end_loans(piece_update& update) {
   for (table_update& rows : update.tables) {
     end_loan(rows.sums.keys);
     end_loan(rows.sums.values);
+    for (row_batch& edit : rows.edits) {
+      end_loan(edit.keys);
+      end_loan(edit.values);
+    }
   }
   std::ranges::for_each(update.overwrites, [](auto& entry) { end_loan(entry.second); });
 }
@@ -146,7 +150,7 @@ std::vector<piece_update> step_protocol::plan(const proto::Record& record) const
   const shard_layout& layout = holder_.layout();
   std::vector<piece_update> updates;
   for (const auto& [piece, sum] : sums_) {
-    if (!changes_values(record)) {
+    if (record.has_failure() || (record.outcome().skipped() && layout.is_dense(piece))) {
       updates.push_back({sum.pieces});
     } else if (layout.is_dense(piece)) {
       const std::vector<array>& total = sum.stretches.front().gradients;
@@ -205,7 +209,7 @@ void step_protocol::catch_up(std::int64_t steps, std::function<void()> done) {
     if (std::erase_if(sum.pieces, [this](int piece) { return !holder_.store().pieces().contains(piece); }) >
         0) {
       for (table_update& rows : sum.tables) {
-        rows.sums = rows_where(rows.sums, holder_.layout().keys_of(sum.pieces));
+        rows = rows.where(holder_.layout().keys_of(sum.pieces));
       }
     }
     if (!sum.pieces.empty()) {

@@ -13,19 +13,50 @@ message<proto::Exchanged> sums_for(const exchange& request) {
 
 }  // namespace
 
-sum_protocol::sum_protocol(piece_holder& holder, const proto::Resume& order, std::span<const int> owned)
-    : holder_{holder} {
+sum_protocol::sum_protocol(piece_holder& holder, step_protocol& tables, const proto::Resume& order,
+                           std::span<const int> owned)
+    : holder_{holder}, tables_{tables} {
   table_.resume(order.steps(), order.service().trainers(), owned, false);
+}
+
+held_request sum_protocol::share_with_tables(held_request whole) {
+  using reply = result<message<proto::Exchanged>>;
+  struct halves {
+    std::optional<reply> sums;
+    std::optional<reply> rows;
+  };
+  const auto take_half = [both = std::make_shared<halves>(), send = std::move(whole.reply)](
+                             std::optional<reply> halves::* half, reply answer) {
+    (*both).*half = std::move(answer);
+    if (both->sums && both->rows) {
+      if (*both->sums && *both->rows) {
+        *both->sums->value().body.mutable_vote() = both->rows->value().body.vote();
+      }
+      send(std::move(*both->rows ? *both->sums : *both->rows));
+    }
+  };
+  const auto rows =
+      std::make_shared<exchange>(exchange{.body = whole.content->body, .rows = whole.content->rows});
+  rows->body.clear_pull();
+  rows->body.mutable_push()->clear_pieces();
+  tables_.take(held_request{rows, std::bind_front(take_half, &halves::rows)});
+  return {std::move(whole.content), std::bind_front(take_half, &halves::sums)};
 }
 
 void sum_protocol::take(held_request arrived) {
   exchange& request = *arrived.content;
   if (!request.body.has_push()) {
-    others_.push_back(std::move(arrived));
+    if (!request.body.pull().spans().empty()) {
+      refuse("the loop of this run has its own optimizer, so its shards hold only tables");
+    }
+    tables_.take(std::move(arrived));
     return;
   }
   const proto::Push& push = request.body.push();
   table_.check_number(push.number());
+  if (push.stage() != proto::Push::EARLY && holder_.layout().buckets() > 0) {
+    arrived = share_with_tables(std::move(arrived));
+  }
   if (!request.can_take_in_place()) {
     request.body.mutable_pull()->set_in_place(false);
     request.targets.assign(request.pulled.size(), {});
@@ -43,9 +74,7 @@ void sum_protocol::take(held_request arrived) {
 }
 
 bool sum_protocol::advance() {
-  if (!others_.empty()) {
-    holder_.serve({}, {}, std::exchange(others_, {}), [](const piece_holder::answers& send) { send(); });
-  } else if (const std::vector<int> complete = table_.take_complete(); !complete.empty()) {
+  if (const std::vector<int> complete = table_.take_complete(); !complete.empty()) {
     sum(complete);
   } else if (table_.is_prepared() && !closings_.empty()) {
     answer_closings();
@@ -54,7 +83,7 @@ bool sum_protocol::advance() {
     std::ranges::for_each(std::exchange(seals_, {}),
                           [](const held_request& seal) { seal.reply(message<proto::Exchanged>{}); });
   } else {
-    return false;
+    return tables_.advance();
   }
   return true;
 }
@@ -123,7 +152,8 @@ void sum_protocol::sum(const std::vector<int>& pieces) {
 }
 
 void sum_protocol::answer_closings() {
-  const proto::Record record = summarise(closings_);
+  proto::Record record = summarise(closings_);
+  judge(record, {}, holder_.layout().contents());
   for (const auto& [trainer, request] : std::exchange(closings_, {})) {
     if (record.has_failure()) {
       request.reply(from_proto(record.failure()));
@@ -138,10 +168,11 @@ void sum_protocol::answer_closings() {
 }
 
 void sum_protocol::dismiss(const error& cause) {
-  for (std::vector<held_request>* open : {&others_, &early_, &seals_}) {
+  for (std::vector<held_request>* open : {&early_, &seals_}) {
     std::ranges::for_each(std::exchange(*open, {}), [&](const held_request& one) { one.reply(cause); });
   }
   std::ranges::for_each(std::exchange(closings_, {}), [&](const auto& entry) { entry.second.reply(cause); });
+  tables_.dismiss(cause);
 }
 
 }  // namespace troupe

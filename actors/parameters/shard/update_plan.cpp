@@ -1,16 +1,14 @@
 #include <troupe/actors/parameters/shard/update_plan.hpp>
 #include <troupe/kernels/arithmetic/exact_sum.hpp>
 #include <troupe/kernels/arithmetic/sum_tree.hpp>
-#include <troupe/kernels/cpu/ieee_mode.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/messages/text/fail.hpp>
-
-#include <absl/container/flat_hash_map.h>
 
 #include <cmath>
 #include <functional>
 #include <limits>
 #include <map>
+#include <ranges>
 #include <set>
 
 namespace troupe {
@@ -26,7 +24,7 @@ public:
   }
 
   [[nodiscard]] double loss() const { return sum(&proto::Push::Partial::loss); }
-  [[nodiscard]] double weight() const { return sum(&proto::Push::Partial::weight); }
+  [[nodiscard]] double weight() const { return partials_.empty() ? 0 : sum(&proto::Push::Partial::weight); }
 
 private:
   [[nodiscard]] double sum(double (proto::Push::Partial::*field)() const) const {
@@ -89,6 +87,7 @@ piece_update cut_up(const piece_map& pieces, int piece, std::span<const std::int
 struct table_terms {
   leaves contributed;
   std::vector<std::pair<std::int64_t, row_batch>> batches;
+  std::multimap<std::int64_t, row_batch> edits;  // By position.
 };
 
 std::map<int, table_terms> sort_by_table(push_list pushes) {
@@ -99,36 +98,15 @@ std::map<int, table_terms> sort_by_table(push_list pushes) {
       sorted[table].contributed.add(*push);
     }
     for (int i = 0; i < body.rows_size(); ++i) {
-      sorted[body.rows(i).table()].batches.emplace_back(body.rows(i).position(), push->rows[i]);
+      table_terms& terms = sorted[body.rows(i).table()];
+      if (body.rows(i).is_edit()) {
+        terms.edits.emplace(body.rows(i).position(), push->rows[i]);
+      } else {
+        terms.batches.emplace_back(body.rows(i).position(), push->rows[i]);
+      }
     }
   }
   return sorted;
-}
-
-/// One row of a push. Those of a key form a list.
-struct row_term {
-  const float* values;
-  std::int64_t position;
-  std::size_t next;  // 0 at the end.
-};
-
-/// Adds up the list that starts at `first`. `stack` is room for the partial sums.
-void sum_terms(std::span<const row_term> terms, std::size_t first, std::span<float> total,
-               std::vector<float>& stack) {
-  const auto at = [&](std::size_t depth) {
-    return depth == 0 ? total.data() : &stack[(depth - 1) * total.size()];
-  };
-  const auto merge = [&](std::size_t depth) {
-    std::transform(at(depth), at(depth) + total.size(), at(depth + 1), at(depth), std::plus{});
-  };
-  sum_tree::cursor walked;
-  for (const row_term* term = &terms[first]; term != nullptr;) {
-    const row_term* next = term->next != 0 ? &terms[term->next] : nullptr;
-    stack.resize(std::max(stack.size(), walked.depth() * total.size()));
-    std::copy_n(term->values, total.size(), at(walked.depth()));
-    walked.take(term->position, next != nullptr ? std::optional{next->position} : std::nullopt, merge);
-    term = next;
-  }
 }
 
 }  // namespace
@@ -197,8 +175,10 @@ void judge(proto::Record& record, const proto::Vote& verdict, const catalog& con
           to_proto(error{errc::not_finite, "the gradients are finite, but their sum or its norm is not"});
     }
   }
+  // A loop with its own optimizer judges its sums itself, and the tables only stay out of such a step.
+  const bool is_loops = contents.wire().returns_sums() && verdict.has_objection();
   if (record.has_failure() && from_proto(record.failure()).code() == errc::not_finite &&
-      contents.on_non_finite() == non_finite::skip) {
+      (contents.on_non_finite() == non_finite::skip || is_loops)) {
     record.clear_failure();
     outcome.set_skipped(true);
   }
@@ -259,81 +239,31 @@ std::vector<piece_update> plan_buckets(const piece_map& pieces, std::vector<std:
     made.push_back({std::move(buckets)});
   }
   for (auto& [table, terms] : sort_by_table(made.empty() ? push_list{} : pushes)) {
-    if (const double weight = terms.contributed.weight(); weight > 0) {
-      std::ranges::stable_sort(terms.batches, {}, [](const auto& batch) { return batch.first; });
-      const row_batch sums = sum_rows(terms.batches, pieces.contents().wire().tables(table).width());
-      for (std::size_t group = 0; group < made.size(); ++group) {
-        made[group].tables.push_back(
-            {table,
-             rows_where(sums, [&](std::uint64_t key) { return group_of[pieces.piece_of(key)] == group; }),
-             weight});
-      }
+    const double weight = terms.contributed.weight();
+    if (weight == 0) {
+      terms.batches.clear();
+    }
+    std::ranges::stable_sort(terms.batches, {}, [](const auto& batch) { return batch.first; });
+    table_update all{table, sum_rows(terms.batches, pieces.contents().wire().tables(table).width()), weight};
+    std::ranges::copy(terms.edits | std::views::values, std::back_inserter(all.edits));
+    for (std::size_t group = 0; group < made.size() && (weight > 0 || !all.edits.empty()); ++group) {
+      made[group].tables.push_back(
+          all.where([&](std::uint64_t key) { return group_of[pieces.piece_of(key)] == group; }));
     }
   }
   return made;
 }
 
-row_batch rows_where(const row_batch& all, const key_filter& is_wanted) {
-  const std::span keys = all.keys.values<std::uint64_t>();
-  const std::int64_t count = std::ranges::count_if(keys, is_wanted);
-  if (count == std::ssize(keys)) {
-    return all;
-  }
-  const std::int64_t width = all.values.shape().at(1);
-  std::vector<std::uint64_t> kept;
-  kept.reserve(count);
-  const array values = array::allocate({element_type::float32, {count, width}});
-  const float* source = all.values.values<float>().data();
-  float* target = values.writable().values<float>().data();
-  for (const std::uint64_t key : keys) {
-    if (is_wanted(key)) {
-      kept.push_back(key);
-      target = std::copy_n(source, width, target);
-    }
-    source += width;
-  }
-  return {std::move(kept), values};
+table_update table_update::where(const key_filter& is_wanted) const {
+  table_update part{table, rows_where(sums, is_wanted), weight};
+  std::ranges::transform(edits, std::back_inserter(part.edits),
+                         [&](const row_batch& edit) { return rows_where(edit, is_wanted); });
+  return part;
 }
 
 double clipping_divisor(const proto::Outcome& outcome, const catalog& contents) {
   constexpr double margin = 1e-6;  // PyTorch's.
   return outcome.has_norm() ? std::max(1.0, (outcome.norm() + margin) / contents.wire().clip_norm()) : 1;
-}
-
-row_batch sum_rows(std::span<const std::pair<std::int64_t, row_batch>> batches, std::int64_t width) {
-  std::size_t count = 0;
-  for (const auto& [position, batch] : batches) {
-    count += batch.keys.size();
-  }
-  std::vector<row_term> terms;
-  terms.reserve(count);
-  absl::flat_hash_map<std::uint64_t, std::size_t> last_terms(count);
-  std::vector<std::size_t> first_terms;
-  std::vector<std::uint64_t> keys;
-  for (const auto& [position, batch] : batches) {
-    const float* values = batch.values.values<float>().data();
-    for (const std::uint64_t key : batch.keys.values<std::uint64_t>()) {
-      if (const auto [last, is_new] = last_terms.try_emplace(key, terms.size()); is_new) {
-        keys.push_back(key);
-        first_terms.push_back(terms.size());
-      } else {
-        terms[std::exchange(last->second, terms.size())].next = terms.size();
-      }
-      terms.push_back({std::exchange(values, values + width), position, 0});
-    }
-  }
-  if (batches.size() == 1 && keys.size() == count) {
-    return batches.front().second;
-  }
-
-  const cpu::ieee_mode mode;
-  const array sums = array::allocate({element_type::float32, {std::ssize(keys), width}});
-  const std::span all = sums.writable().values<float>();
-  std::vector<float> stack;
-  for (std::size_t i = 0; i < keys.size(); ++i) {
-    sum_terms(terms, first_terms[i], all.subspan(i * width, width), stack);
-  }
-  return {std::move(keys), sums};
 }
 
 }  // namespace troupe

@@ -23,7 +23,11 @@ struct stretch {
 struct table_update {
   int table;
   row_batch sums;  ///< Each key once.
-  double weight;
+  double weight;   ///< If it is 0, only the edits count.
+  std::vector<row_batch>
+      edits;  ///< For `row_store::edit`. They come last, and count in a step that is skipped too.
+
+  [[nodiscard]] table_update where(const key_filter& is_wanted) const;
 };
 
 /// The gradients of one dense piece, or of buckets that are alike in their versions and their holders. What
@@ -71,13 +75,5 @@ void add_terms(stretch& part, push_list pushes);
 /// An update for each group of buckets.
 [[nodiscard]] std::vector<piece_update> plan_buckets(const piece_map& pieces,
                                                      std::vector<std::vector<int>> groups, push_list pushes);
-
-/// The batch itself, if it has no other rows.
-[[nodiscard]] row_batch rows_where(const row_batch& all, const key_filter& is_wanted);
-
-/// Sums each key's rows: those of one position in order, and the positions in the fixed tree. The batches
-/// come in order of their positions.
-[[nodiscard]] row_batch sum_rows(std::span<const std::pair<std::int64_t, row_batch>> batches,
-                                 std::int64_t width);
 
 }  // namespace troupe

@@ -1,122 +1,70 @@
 #pragma once
 
-#include <troupe/messages/array.hpp>
-#include <troupe/messages/arrays/huge_pages.hpp>
+#include <troupe/actors/parameters/tables/row_set.hpp>
 #include <troupe/messages/schemas/parameters.pb.h>
-
-#include <absl/container/flat_hash_map.h>
-
-#include <cstdint>
-#include <functional>
-#include <memory>
-#include <span>
-#include <vector>
 
 namespace troupe {
 
-struct row_batch {
-  array keys;    ///< uint64.
-  array values;  ///< float32, a row for each key.
+/// A table's rows and its candidates: `Rows` is `row_copy` between shards, and `row_pages` in a snapshot.
+template <class Rows>
+struct table_contents {
+  Rows rows;
+  Rows candidates;
+  bool is_signed;
 };
 
-using key_filter = std::function<bool(std::uint64_t)>;
-
-/// Rows in the order of their arrival, each with its optimizer's state behind it. A copy shares the pages
-/// until one side writes to them, so it is a cheap snapshot, which another thread may read.
-class row_pages {
-public:
-  /// A row has `slots` parts of `width` floats: its weights, and its state.
-  row_pages(std::int64_t width, std::int64_t slots);
-
-  [[nodiscard]] std::int64_t width() const noexcept { return width_; }
-  [[nodiscard]] std::int64_t row_bytes() const noexcept { return stride_ * std::int64_t{sizeof(float)}; }
-  [[nodiscard]] std::span<const std::uint64_t> keys() const noexcept { return keys_; }
-
-  [[nodiscard]] const float* row(std::size_t place) const {
-    return pages_[place >> page_bits_].start + offset(place);
-  }
-  [[nodiscard]] float* writable_row(std::size_t place);
-
-  /// The place of a new row, with any contents.
-  std::size_t add(std::uint64_t key);
-  /// The last row takes its place.
-  void remove(std::size_t place);
-
-private:
-  struct page {
-    std::shared_ptr<array> memory;
-    float* start;
-  };
-
-  [[nodiscard]] page make_page() const;
-  [[nodiscard]] std::size_t offset(std::size_t place) const {
-    return (place & ((std::size_t{1} << page_bits_) - 1)) * stride_;
-  }
-
-  std::int64_t width_;
-  std::int64_t stride_;
-  unsigned page_bits_;
-  std::vector<page> pages_;
-  std::vector<std::uint64_t> keys_;
-};
-
-/// One shard's rows of a table. Its functions take many keys at once, so that their cache misses overlap.
+/// One shard's part of a table. Its *candidates* are the keys that have yet to be admitted. Each has a row of
+/// one float, which counts its updates, and they are evicted like rows, with a `max_rows` of their own.
+///
+/// All that happens to a key depends only on the updates of its bucket, so on no number of shards.
 class row_store {
 public:
-  row_store(const proto::Catalog::Table& table, std::int64_t slots)
-      : seed_{table.seed()}, bound_{table.bound()}, slots_{slots}, rows_{table.width(), slots} {}
+  /// A row has `floats`, with its optimizer's state.
+  row_store(const proto::Catalog::Table& table, std::int64_t floats, int buckets);
 
-  [[nodiscard]] const row_pages& rows() const noexcept { return rows_; }
+  [[nodiscard]] const row_pages& rows() const noexcept { return rows_.pages(); }
+  [[nodiscard]] std::int64_t count_in(std::span<const int> buckets) const;
   [[nodiscard]] std::int64_t count_missing(std::span<const std::uint64_t> keys) const;
+  [[nodiscard]] array keys_where(const key_filter& is_wanted) const;
 
   /// Fills `weights` with a row for each key. A key with no row gives its first values, and nothing is
   /// stored.
   void read(std::span<const std::uint64_t> keys, std::span<float> weights) const;
 
-  /// Some rows, as a matrix for each slot.
-  struct batch {
-    std::vector<std::size_t> places;
-    std::vector<array> slots;
-  };
+  // An update is these four in turn. `version` is its number.
+  /// Counts the candidates among the keys, which are distinct, and gives the batch without those that remain.
+  [[nodiscard]] row_batch admit(const row_batch& sums, std::int64_t version);
+  /// The rows for the optimizer to change, after making those that are missing. They stay valid until the
+  /// next call that changes the store.
+  [[nodiscard]] std::vector<float*> open(const key_span& keys, std::int64_t version);
+  /// Gives rows these weights and new state, or removes them if the batch has no columns.
+  void edit(const row_batch& changes, std::int64_t version);
+  void evict(std::span<const int> buckets, std::int64_t version);
 
-  /// Copies rows out, after making those that are missing.
-  [[nodiscard]] batch take(std::span<const std::uint64_t> keys);
-  void put_back(const batch& changed);
-
-  /// These move rows between stores, with all slots in a row. The first two look at every key.
-  [[nodiscard]] row_batch copy_out(const key_filter& is_wanted) const;
+  /// These move buckets between stores. The first two look at every key.
+  [[nodiscard]] table_contents<row_copy> copy_out(const key_filter& is_wanted) const;
   void remove(const key_filter& is_dropped);
-  /// Replaces the rows that it has already.
-  void adopt(const row_batch& added);
+  void adopt(const table_contents<row_copy>& added);
+
+  [[nodiscard]] table_contents<row_pages> snapshot() const {
+    return {rows(), candidates_.pages(), is_signed_};
+  }
+  /// For loading a checkpoint.
+  [[nodiscard]] row_set& rows_to_load(bool is_signed);
+  [[nodiscard]] row_set& candidates_to_load() noexcept { return candidates_; }
 
 private:
-  static constexpr std::size_t absent = -1;
-
-  /// Asks for huge pages: every lookup in a large index would otherwise miss the TLB too.
-  template <class T>
-  struct index_allocator : std::allocator<T> {
-    index_allocator() = default;
-    template <class Other>
-    index_allocator(const index_allocator<Other>& /*other*/) {}
-
-    [[nodiscard]] T* allocate(std::size_t count) {
-      T* start = std::allocator<T>::allocate(count);
-      prefer_huge_pages(start, count * sizeof(T));
-      return start;
-    }
-  };
-
-  [[nodiscard]] std::vector<std::size_t> find(std::span<const std::uint64_t> keys) const;
   void first_values(std::uint64_t key, float* weights) const;
-  void fetch_ahead(std::span<const std::size_t> places, std::size_t now, std::int64_t slots) const;
 
-  std::uint64_t seed_;
-  float bound_;
-  std::int64_t slots_;
-  row_pages rows_;
-  absl::flat_hash_map<std::uint64_t, std::size_t, absl::Hash<std::uint64_t>, std::equal_to<>,
-                      index_allocator<std::pair<const std::uint64_t, std::size_t>>>
-      places_;
+  proto::Catalog::Table table_;
+  int buckets_;
+  row_set rows_;
+  row_set candidates_;
+  bool is_signed_ = false;
 };
+
+[[nodiscard]] inline bool evicts(const proto::Catalog::Table& table) {
+  return table.evict_after() > 0 || table.max_rows() > 0;
+}
 
 }  // namespace troupe

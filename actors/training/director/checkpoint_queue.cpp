@@ -69,8 +69,7 @@ std::int64_t checkpoint_queue::last_due(std::int64_t step) const {
 
 future<proto::SavedCheckpoint> checkpoint_queue::save(shard_set& shards, std::int64_t step,
                                                       std::vector<array> state) {
-  const auto draft = std::make_shared<checkpoint_writer::draft>(
-      checkpoint_writer::start_save(shards, options_.folder, step, false));
+  const auto draft = std::make_shared<checkpoint_writer::draft>(writer_->start_save(shards, step, false));
   future<std::filesystem::path> saved =
       in_turn<std::filesystem::path>([writer = writer_, draft, state = std::move(state)] {
         return writer->finish_save(std::move(*draft), state);

@@ -262,12 +262,14 @@ void run_control::load(const checkpoint_queue::newest& found, const steps_by_nod
   }
 
   proto::Resume order;
-  if (has_own_optimizer()) {  // The shards have nothing to load.
+  if (has_own_optimizer() && plan().catalog().tables().empty()) {  // The shards have nothing to load.
     if (!found.step) {
       std::ignore = members_.source_of_first_weights();
     }
   } else if (found.stored.stored) {
     *order.mutable_stored() = *found.stored.stored;
+  } else if (has_own_optimizer() && !members_.in_role(role::active).empty()) {
+    throw all_copies_gone();  // Their weights could not start afresh with the tables.
   } else if (members_.in_role(role::admitted).empty()) {
     if (!awaits_first_weights()) {
       throw all_copies_gone();

@@ -17,10 +17,10 @@ void check_at_least(std::string_view option, std::int64_t value, std::int64_t le
 }
 
 void check_own_optimizer(const training_options& options) {
-  for (const auto& [option, is_given] : {std::pair{"tables", !options.tables.empty()},
-                                         {"clip_norm", options.clip_norm.has_value()},
-                                         {"consistency", !options.consistency.is_sync()},
-                                         {"start_from", !options.start_from.source.empty()}}) {
+  for (const auto& [option, is_given] :
+       {std::pair{"clip_norm", options.clip_norm.has_value()},
+        {"consistency", !options.consistency.is_sync()},
+        {"start_from", !options.start_from.source.empty() && options.tables.empty()}}) {
     if (is_given) {
       refuse("the training option '{}' needs the shards' optimizers, and cannot go with 'own_optimizer'",
              option);
@@ -84,14 +84,14 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   plan.set_checkpoint_every(options.checkpoint_every);
   plan.mutable_settings()->insert(options.checkpoints.settings.begin(), options.checkpoints.settings.end());
   plan.set_min_trainers(options.min_trainers);
-  plan.set_copies(options.own_optimizer ? 1 : options.copies);
+  plan.set_copies(options.own_optimizer && options.tables.empty() ? 1 : options.copies);
   plan.set_has_state(static_cast<bool>(options.save_state));
   catalog_builder builder{operators, options.optimizer, schedule{plan}.steps()};
   for (const auto& [name, initial, optimizer] : parameters) {
     if (initial.type() != element_type::float32) {
       refuse("parameter '{}' is {}, and training needs float32", name, to_string(initial.spec()));
     }
-    builder.add(name, initial.spec(), optimizer);
+    builder.add(name, initial.spec(), options.own_optimizer ? optimizer_options{} : optimizer);
   }
   std::ranges::for_each(options.tables, [&](const table_options& table) { builder.add(table); });
   *plan.mutable_catalog() = builder.finish(options.consistency, options.clip_norm, options.non_finite);

@@ -40,14 +40,7 @@ void push_builder::object(std::int64_t index, const std::string& fault) {
                           fault, index, setup_.rank));
 }
 
-void push_builder::add_rows(std::int64_t index, const std::string& table, std::span<const std::uint64_t> keys,
-                            const array_view& gradients) {
-  const int number = setup_.layout.table_named(table);
-  const row_batch& added = rest_.rows.emplace_back(
-      copy_rows(setup_.layout, number, keys, gradients, row_buffers_, setup_.carrier));
-  proto::Push::Rows& rows = *rest_.body.mutable_push()->add_rows();
-  rows.set_table(number);
-  rows.set_position(index);
+void push_builder::check_rows(std::int64_t index, const std::string& table, const row_batch& added) {
   if (!rest_.body.push().has_objection() && setup_.layout.on_non_finite() != non_finite::ignore) {
     if (const auto found = setup_.carrier.find_non_finite(added.values)) {
       object(index, fmt::format("the gradient of '{}' is not finite ({})", table, found->second));

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <troupe/actors/devices/client/gpu_reducer.hpp>
-#include <troupe/actors/parameters/shard/exchange.hpp>
+#include <troupe/actors/parameters/client/row_requests.hpp>
 #include <troupe/actors/training/loop/early_pieces.hpp>
 #include <troupe/actors/training/loop/partial_sums.hpp>
 
@@ -34,8 +34,11 @@ public:
   [[nodiscard]] array take_buffer() { return sums_.take_buffer(); }
   void release_pages() { sums_.release_pages(); }
 
-  void add_rows(std::int64_t index, const std::string& table, std::span<const std::uint64_t> keys,
-                const array_view& gradients);
+  [[nodiscard]] row_adder adder_at(std::int64_t index) {
+    return {rest_, setup_.layout, index, row_buffers_, setup_.carrier};
+  }
+  /// Objects to gradients that its adder has taken, unless they are finite.
+  void check_rows(std::int64_t index, const std::string& table, const row_batch& added);
   void move_to(std::int64_t index, std::string position);
   void overwrite(int parameter, const array_view& values);
   [[nodiscard]] bool has_overwrites() const noexcept { return !rest_.overwrites.empty(); }

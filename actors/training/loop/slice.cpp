@@ -32,10 +32,26 @@ array_view slice::gradient(std::string_view parameter) {
   return layout.part(buffer(true), last_asked_).writable();
 }
 
-void slice::add_rows(const std::string& table, std::span<const std::uint64_t> keys,
-                     const array_view& gradients) {
+void slice::add_rows(const std::string& table, key_span keys, const array_view& gradients) {
   check_open();
-  owner_->gradients_.add_rows(index(), table, keys, gradients);
+  push_builder& push = owner_->gradients_;
+  push.check_rows(index(), table, push.adder_at(index()).add_gradients(table, keys, gradients));
+}
+
+void slice::take_rows(const std::string& table, key_span keys, array gradients) {
+  check_open();
+  push_builder& push = owner_->gradients_;
+  push.check_rows(index(), table, push.adder_at(index()).take_gradients(table, keys, std::move(gradients)));
+}
+
+void slice::load_rows(const std::string& table, key_span keys, const array_view& values) {
+  check_open();
+  owner_->gradients_.adder_at(index()).load(table, keys, values);
+}
+
+void slice::remove_rows(const std::string& table, key_span keys) {
+  check_open();
+  owner_->gradients_.adder_at(index()).remove(table, keys);
 }
 
 const std::string& slice::position() const {

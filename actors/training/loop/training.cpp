@@ -62,7 +62,9 @@ std::uint64_t checksum_of_first(const std::vector<parameter>& parameters, const 
   return all;
 }
 
-warm_start settled(warm_start given, const checkpoint_options& checkpoints, disk& files) {
+warm_start settled(const training_options& options, const checkpoint_options& checkpoints, disk& files) {
+  warm_start given = options.start_from;
+  given.only_tables = given.only_tables || options.own_optimizer;
   given.source = given.source.empty() ? given.source : files.resolve(given.source);
   if (!given.source.empty() &&
       (given.source / "").lexically_normal() == (checkpoints.folder / "").lexically_normal()) {
@@ -195,6 +197,27 @@ struct training::client : std::enable_shared_from_this<client> {
           }
           return use(*self, outcome.value());
         });
+  }
+
+  /// Pulls from the tables. While the run goes back to a checkpoint, it gives zeros with these specs.
+  static future<std::vector<array>> read(const std::shared_ptr<client>& self, exchange pull,
+                                         std::vector<array_spec> specs) {
+    self->check_idle();
+    if (specs.empty()) {
+      return ready_future<std::vector<array>>(std::vector<array>{});
+    }
+    message<proto::ReadRows> request{{}, std::move(pull.keys)};
+    request.body.mutable_pull()->Swap(pull.body.mutable_pull());
+    return ask(self, std::move(request),
+               [specs = std::move(specs)](client& own, const message<proto::RowsRead>& found) {
+                 std::vector<array> arrays = found.arrays;
+                 if (arrays.empty()) {
+                   own.alone = true;
+                   own.state.interrupt();
+                   std::ranges::transform(specs, std::back_inserter(arrays), array::zeros);
+                 }
+                 return arrays;
+               });
   }
 
   void end_computing() {
@@ -344,7 +367,7 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
     const auto presence = std::make_shared<loop_presence>(home);
     const trainer_actor trainer = spawn_trainer(
         home, {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
-               checkpoints, settled(options.start_from, checkpoints, home.disk()), setup.weights,
+               checkpoints, settled(options, checkpoints, home.disk()), setup.weights,
                checksum_of_first(parameters, carrier), own_part, client::run_list::of(home)->seen_from_next(),
                presence});
     setup.send_early = [kept, trainer](message<proto::TakeStep> push) {
@@ -460,22 +483,26 @@ future<std::vector<double>> training::start_evaluation(std::int64_t samples, std
   });
 }
 
-future<array> training::rows_async(const std::string& table, std::span<const std::uint64_t> keys) {
+future<array> training::rows_async(const std::string& table, key_span keys) {
+  return rows_async({{table, keys}}).then_result([](const result<std::vector<array>>& all) {
+    return all.value().front();
+  });
+}
+
+future<std::vector<array>> training::rows_async(const std::vector<row_request>& requests) {
   return future_from([&] {
-    client_->check_idle();
-    message<proto::ReadRows> request{{}, {array::copy_of(keys)}};
     const catalog& layout = client_->state.given().layout;
-    request.body.set_table(layout.table_named(table));
-    const auto take = [spec = layout.rows_spec(request.body.table(), std::ssize(keys))](
-                          client& self, const message<proto::RowsRead>& read) {
-      if (read.arrays.empty()) {
-        self.alone = true;
-        self.state.interrupt();
-        return array::zeros(spec);
-      }
-      return read.arrays.front();
-    };
-    return client::ask(client_, std::move(request), take);
+    exchange request = pull_of_rows(layout, requests);
+    std::vector<array_spec> specs = request.specs_of_rows(layout);
+    return client::read(client_, std::move(request), std::move(specs));
+  });
+}
+
+future<array> training::keys_async(const std::string& table) {
+  return future_from([&] {
+    return client::read(client_, pull_of_keys(client_->state.given().layout, table),
+                        {{element_type::uint64, {0}}})
+        .then_result([](const result<std::vector<array>>& all) { return all.value().front(); });
   });
 }
 

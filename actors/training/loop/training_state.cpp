@@ -6,6 +6,7 @@
 #include <troupe/messages/text/fail.hpp>
 
 #include <algorithm>
+#include <numeric>
 
 namespace troupe {
 namespace {
@@ -78,6 +79,12 @@ training_state::turn training_state::take(const message<proto::StepTaken>& taken
   }
   if (body.kind() == proto::StepTaken::INTERRUPTED) {
     is_closed_ = true;
+    if (has_own_optimizer()) {
+      interrupt();
+      sums_ = {.gradients = gradients_.memory_for_sums(),
+               .omitted = std::vector<int>(setup_.layout.parameters())};
+      std::iota(sums_->omitted.begin(), sums_->omitted.end(), 0);
+    }
     return turn::go_on;
   }
   const bool has_ended_step = body.kind() == proto::StepTaken::APPLIED && !book_.owes_by(progress_.steps);
@@ -102,7 +109,8 @@ training_state::turn training_state::take(const message<proto::StepTaken>& taken
             body.outcome().loss(),
             body.outcome().weight(),
             {body.omitted().begin(), body.omitted().end()},
-            body.non_finite().empty() ? std::nullopt : std::optional{std::ranges::min(body.non_finite())}};
+            body.non_finite().empty() ? std::nullopt : std::optional{std::ranges::min(body.non_finite())},
+            body.outcome().skipped()};
       }
       break;
     case proto::StepTaken::APPLIED:
@@ -271,6 +279,10 @@ std::int64_t training_state::samples_in_step() const {
 }
 
 void training_state::adjust(group_settings changes) {
+  if (sums_ && !setup_.layout.wire().tables().empty()) {
+    fail(errc::invalid_state, "step {}: the tables are updated already; adjust before the slices end",
+         step_.index_);
+  }
   check_change(setup_.layout, step_.index_, changes, setup_.operators);
   changes_.push_back(std::move(changes));
 }
@@ -350,6 +362,9 @@ message<proto::TakeStep> training_state::closing_request() {
   message<proto::TakeStep> step = request_from(std::move(push));
   if (trainer_ == 0 && !sharing_.empty()) {
     step.body.mutable_push()->set_shared(sharing_);
+  }
+  if (has_own_optimizer() && !setup_.layout.wire().tables().empty()) {  // The tables' update follows at once.
+    add_settings(*step.body.mutable_push(), setup_.layout, step_.index_, changes_, setup_.operators);
   }
   return step;
 }

@@ -1,3 +1,4 @@
+#include <troupe/actors/parameters/client/shard_finder.hpp>
 #include <troupe/actors/parameters/shard/shard.hpp>
 #include <troupe/actors/training/director/run_parts.hpp>
 #include <troupe/actors/training/trainer/enrolment.hpp>
@@ -22,6 +23,7 @@ future<void> enrolment::start(describer describe, std::optional<bool> saves) {
   run_ = static_cast<int>(parts.size()) + 1;
   parts[run_] = {};
   const shard_actor shard = spawn_shard(home_);
+  offer_to_readers(home_, shard);
   const auto self = shared_from_this();
   const auto enrol_with = [self, describe = std::move(describe), shard](const director_actor& found) {
     const promise<> over{self->home_};
@@ -38,6 +40,7 @@ future<void> enrolment::start(describer describe, std::optional<bool> saves) {
       .then_result([self, shard, deferrals = defer_signals(saves)](const result<void>& outcome) mutable {
         self->conclude(outcome);
         deferrals.clear();
+        withdraw_from_readers(self->home_, shard);
         std::ignore = stop_async(self->home_, shard);
         outcome.value();
       });

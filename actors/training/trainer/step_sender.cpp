@@ -1,5 +1,8 @@
 #include <troupe/actors/training/trainer/step_sender.hpp>
+#include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/links/data_plane.hpp>
+
+#include <cmath>
 
 namespace troupe {
 
@@ -96,12 +99,20 @@ void step_sender::fetch_sums(exchange request, const on_answer& done, const othe
     done(last_sums_);
     return;
   }
-  const auto seal = [this, number, done, rest](const message<proto::Exchanged>& sums) {
-    summed_ = number;
+  proto::Push record;  // For the tables.
+  record.set_stage(proto::Push::SEAL);
+  record.set_number(number);
+  record.add_streams(0);
+  *record.mutable_settings() = request.body.push().settings();
+  const auto seal = [this, record, done, rest](const message<proto::Exchanged>& sums) {
+    summed_ = record.number();
     last_sums_ = {sums.body};
     exchange notice;
-    notice.body.mutable_push()->set_stage(proto::Push::SEAL);
-    notice.body.mutable_push()->set_number(number);
+    *notice.body.mutable_push() = record;
+    proto::Vote& verdict = *notice.body.mutable_push()->mutable_verdict() = sums.body.vote();
+    if (!sums.body.non_finite().empty() || !std::isfinite(sums.body.outcome().loss())) {
+      *verdict.mutable_objection() = to_proto(error{errc::not_finite, "the sums are not finite"});
+    }
     send(
         std::move(notice),
         [this, done](const auto&) {

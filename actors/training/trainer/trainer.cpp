@@ -153,6 +153,7 @@ private:
     own.set_keep(setup_.checkpoints.keep);
     own.mutable_start_from()->set_source(setup_.start_from.source.string());
     own.mutable_start_from()->set_optimizer_state(setup_.start_from.optimizer_state);
+    own.mutable_start_from()->set_only_tables(setup_.start_from.only_tables);
     proto::Standing& standing = *request.mutable_standing() = standing_;
     standing.set_steps(steps_);
     standing.set_meeting(meeting_);
@@ -489,8 +490,8 @@ private:
         call.reply(message<proto::RowsRead>{});
         return;
       }
-      exchange request{.keys = asked.arrays.at(0)};
-      request.body.mutable_pull()->set_table(asked.body.table());
+      exchange request{.keys = asked.arrays};
+      *request.body.mutable_pull() = asked.body.pull();
       sender_.send(
           std::move(request),
           [call](const message<proto::Exchanged>& rows) { call.reply({{}, rows.arrays}); },
