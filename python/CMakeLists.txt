@@ -8,6 +8,7 @@ file(GLOB sources CONFIGURE_DEPENDS native/*.cpp)
 nanobind_add_module(troupe_python NB_SUPPRESS_WARNINGS NOMINSIZE STABLE_ABI ${sources})
 troupe_protos(troupe_python ${TROUPE_INCLUDE_DIR} troupe/python/native/calls.proto)
 troupe_compile_flags(troupe_python)
+troupe_vectorise(native/bags.cpp)
 target_link_libraries(troupe_python PRIVATE troupe::layers troupe::testing)
 target_compile_definitions(troupe_python PRIVATE TROUPE_VERSION="${PROJECT_VERSION}")
 # Nothing of Troupe's is exported, so nothing clashes with what other modules bring.

@@ -25,5 +25,9 @@ struct loan {
 
 /// A NumPy array. For bfloat16 and for a GPU's memory, an object with `__dlpack__`.
 [[nodiscard]] nb::object to_python(const loan& memory);
+/// The same for a new array on the host.
+[[nodiscard]] inline nb::object to_numpy(const array& values) {
+  return to_python({values.writable(), std::make_shared<array>(values)});
+}
 
 }  // namespace troupe::python

@@ -22,6 +22,7 @@ void bind_group(nb::module_& module);
 void bind_parameters(nb::module_& module);
 void bind_training(nb::module_& module);
 void bind_stored_model(nb::module_& module);
+void bind_lookups(nb::module_& module);
 void bind_heap(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_loader_worker(nb::module_& module);

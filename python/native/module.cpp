@@ -31,6 +31,7 @@ NB_MODULE(_native, module) {  // NOLINT(performance-unnecessary-value-param)
   bind_parameters(module);
   bind_training(module);
   bind_stored_model(module);
+  bind_lookups(module);
   bind_heap(module);
   bind_devices(module);
   bind_loader_worker(module);

@@ -90,6 +90,12 @@ std::optional<optimizer_options> read_optimizer(nb::handle optimizer) {
       .group = field<std::string>(optimizer, "group")};
 }
 
+row_requests::row_requests(const nb::list& given) {
+  for (const nb::handle entry : given) {
+    all.push_back({name_in(entry[0]), key_span::of(keys.emplace_back(borrow(entry[1])).view)});
+  }
+}
+
 table_options read_table(nb::handle table) {
   check_class(table, "Table");
   return {.name = field<std::string>(table, "name"),
@@ -97,7 +103,10 @@ table_options read_table(nb::handle table) {
           .seed = field<std::uint64_t>(table, "seed"),
           .bound = field<float>(table, "bound"),
           .optimizer = read_optimizer(table.attr("optimizer")),
-          .memory_limit = field<std::int64_t>(table, "memory_limit")};
+          .memory_limit = field<std::int64_t>(table, "memory_limit"),
+          .admit_after = field<std::int64_t>(table, "admit_after"),
+          .evict_after = field<std::int64_t>(table, "evict_after"),
+          .max_rows = field<std::int64_t>(table, "max_rows")};
 }
 
 checkpoint_options read_checkpoints(nb::handle checkpoints) {

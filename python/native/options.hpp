@@ -3,8 +3,9 @@
 // Options come as Python objects whose attributes have the names that the package documents.
 
 #include <troupe/actors/checkpoints/options.hpp>
+#include <troupe/actors/parameters/keys.hpp>
 #include <troupe/actors/parameters/options.hpp>
-#include <troupe/python/native/interpreter.hpp>
+#include <troupe/python/native/arrays.hpp>
 #include <troupe/runtime/time.hpp>
 
 #include <nanobind/stl/map.h>
@@ -49,6 +50,14 @@ template <class Choice>
 
 /// Nothing for None.
 [[nodiscard]] std::optional<optimizer_options> read_optimizer(nb::handle optimizer);
+/// The requests in a list of (table, keys), with what keeps their memory.
+struct row_requests {
+  explicit row_requests(const nb::list& given);
+
+  std::vector<loan> keys;
+  std::vector<row_request> all;
+};
+
 [[nodiscard]] table_options read_table(nb::handle table);
 [[nodiscard]] checkpoint_options read_checkpoints(nb::handle checkpoints);
 [[nodiscard]] non_finite read_non_finite(nb::handle options);

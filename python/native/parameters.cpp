@@ -69,7 +69,7 @@ nb::tuple push_pull(const client_binding& self, const nb::list& gradients,
   for (const nb::handle entry : gradients) {
     gradient& added = given.emplace_back(name_in(entry[0]), loans.emplace_back(borrow(entry[1])).view);
     if (!entry[2].is_none()) {
-      added.keys = loans.emplace_back(borrow(entry[2])).view.values<const std::uint64_t>();
+      added.keys = key_span::of(loans.emplace_back(borrow(entry[2])).view);
     }
   }
   push_options options{.weight = weight, .id = id};
@@ -83,6 +83,35 @@ nb::tuple push_pull(const client_binding& self, const nb::list& gradients,
   });
   return nb::make_tuple(nb::make_tuple(outcome.weight, outcome.norm, outcome.skipped),
                         pulled_to_python(values));
+}
+
+void bind_tables(nb::class_<client_binding>& type) {
+  type.def("pull_rows",
+           [](const client_binding& self, const nb::list& given) {
+             return pulled_to_python(self.use([requests = row_requests{given}](auto& client, node& home) {
+               return lend_all(home, client.pull_rows(requests.all));
+             }));
+           })
+      .def("keys",
+           [](const client_binding& self, const std::string& table) {
+             return to_python(
+                 self.use([&](auto& client, node& home) { return lend(home, client.keys(table)); }));
+           })
+      .def("load_rows",
+           [](const client_binding& self, const std::string& table, nb::handle keys, nb::handle values) {
+             self.use([&table, listed = borrow(keys), rows = borrow(values)](auto& client, node&) {
+               client.load_rows(table, key_span::of(listed.view), rows.view);
+             });
+           })
+      .def("remove_rows",
+           [](const client_binding& self, const std::string& table, nb::handle keys) {
+             self.use([&table, listed = borrow(keys)](auto& client, node&) {
+               client.remove_rows(table, key_span::of(listed.view));
+             });
+           })
+      .def("refresh", [](const client_binding& self) {
+        return self.use([](auto& client, node&) { return client.refresh(); });
+      });
 }
 
 void bind_initialising(nb::class_<client_binding>& type) {
@@ -121,18 +150,13 @@ void bind_parameters(nb::module_& module) {
   });
   nb::class_<client_binding> type{module, "ParameterClient"};
   bind_initialising(type);
+  bind_tables(type);
   type.def(nb::init<const held_node&, nb::handle>())
       .def("push_pull", push_pull, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
       .def("pull",
            [](const client_binding& self, const std::vector<std::string>& names) {
              return pulled_to_python(
                  self.use([&](auto& client, node& home) { return lend_all(home, client.pull(names)); }));
-           })
-      .def("pull_rows",
-           [](const client_binding& self, const std::string& table, nb::handle keys) {
-             return pulled_to_python(self.use([&table, memory = borrow(keys)](auto& client, node& home) {
-               return lend_all(home, {client.pull_rows(table, memory.view.values<const std::uint64_t>())});
-             }));
            })
       .def("allocate",
            [](const client_binding& self, const std::string& element, const extents& shape) {

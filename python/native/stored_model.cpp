@@ -1,6 +1,6 @@
 // Reads the weights of a checkpoint or a safetensors file, and checksums of memory.
 
-#include <troupe/actors/checkpoints/format/stored_model.hpp>
+#include <troupe/actors/checkpoints/format/table_file.hpp>
 #include <troupe/actors/checkpoints/saving/warm_start.hpp>
 #include <troupe/python/native/bindings.hpp>
 
@@ -39,6 +39,21 @@ nb::object read_slot(const held_model& self, const std::string& slot, const std:
   }));
 }
 
+void bind_stored_table(nb::module_& module) {
+  nb::class_<row_store>(module, "StoredTable")
+      .def("rows",
+           [](const row_store& table, nb::handle keys) {
+             const loan listed = borrow(keys);
+             const array rows =
+                 array::allocate({element_type::float32, {listed.view.size(), table.rows().width()}});
+             table.read(key_span::of(listed.view), rows.writable().values<float>());
+             return to_numpy(rows);
+           })
+      .def("keys", [](const row_store& table) {
+        return to_numpy(sorted_keys(std::array{table.keys_where([](std::uint64_t) { return true; })}));
+      });
+}
+
 }  // namespace
 
 void bind_stored_model(nb::module_& module) {
@@ -47,7 +62,21 @@ void bind_stored_model(nb::module_& module) {
       return std::make_shared<open_model>(own, given);
     })};
   });
+  bind_stored_table(module);
   nb::class_<held_model>(module, "StoredModel")
+      .def("step", [](const held_model& self) { return self.with_gil().stored.step(); })
+      .def("widths",
+           [](const held_model& self) {
+             std::map<std::string, std::int64_t> all;
+             for (const auto& [name, entry] : self.with_gil().stored.tables()) {
+               all[name] = entry.spec.shape.at(1);
+             }
+             return all;
+           })
+      .def("table",
+           [](const held_model& self, const std::string& name) {
+             return self.use([&](const open_model& model) { return read_whole_table(model.stored, name); });
+           })
       .def("weights", list_weights)
       .def("read", read_slot)
       .def("user_state",

@@ -1,3 +1,4 @@
+#include <troupe/actors/parameters/tables/row_batch.hpp>
 #include <troupe/actors/training/training.hpp>
 #include <troupe/python/native/bindings.hpp>
 
@@ -8,6 +9,9 @@ struct training_access {
   static std::shared_ptr<const void> memory_of(const training& run) { return run.client_; }
   /// On a GPU too.
   static array_view gradients_of(slice& part) { return part.buffer(true).writable(); }
+  static void take_rows(slice& part, const std::string& table, const row_batch& gradients) {
+    part.take_rows(table, key_span::of(gradients.keys), gradients.values);
+  }
 };
 
 namespace python {
@@ -69,6 +73,7 @@ struct run_state {
   loan memory;  ///< All views of the run share its owner, so that only the last one's end waits for a GPU.
   training_step* step = nullptr;
   std::span<slice> slices;
+  future<std::vector<array>> rows;  ///< That are being fetched.
   std::recursive_mutex mutex;
 };
 
@@ -112,7 +117,8 @@ training_options read_training_options(nb::handle given) {
       .alignment = field<std::int64_t>(given, "alignment"),
       .checkpoints = read_checkpoints(given.attr("checkpoints")),
       .checkpoint_every = field<std::int64_t>(given, "checkpoint_every"),
-      .start_from = {bytes_in(given.attr("start_from")), field<bool>(given, "with_optimizer_state")},
+      .start_from = {bytes_in(given.attr("start_from")), field<bool>(given, "with_optimizer_state"),
+                     field<bool>(given, "only_tables")},
       .state_on_demand = field<bool>(given, "state_on_demand"),
       .min_trainers = field<int>(given, "min_trainers"),
       .copies = field<int>(given, "copies")};
@@ -253,14 +259,8 @@ void bind_slices(nb::class_<held_run>& type) {
            [](const held_run& self) {
              return in_run(self, [](run_state& state) {
                const step_sums& sums = state.open_step().sums();
-               return std::tuple{sums.loss_sum, sums.weight, sums.omitted, sums.non_finite};
-             });
-           })
-      .def("add_rows",
-           [](const held_run& self, std::size_t position, const std::string& table, nb::handle keys,
-              nb::handle values) {
-             in_run(self, [&, rows = borrow(keys), slopes = borrow(values)](run_state& state) {
-               state.slice_at(position).add_rows(table, rows.view.values<const std::uint64_t>(), slopes.view);
+               return std::tuple{sums.loss_sum, sums.weight, sums.omitted, sums.non_finite,
+                                 sums.has_non_finite_rows};
              });
            })
       .def(
@@ -277,6 +277,59 @@ void bind_slices(nb::class_<held_run>& type) {
            })
       .def("share", [](const held_run& self, const nb::bytes& bytes) {
         in_run(self, [text = bytes_in(bytes)](run_state& state) { state.open_step().share(text); });
+      });
+}
+
+/// For the methods of a slice that take a table, keys and rows.
+template <auto Method>
+void give_rows(const held_run& self, std::size_t position, const std::string& table, nb::handle keys,
+               nb::handle values) {
+  in_run(self, [&, listed = borrow(keys), rows = borrow(values)](run_state& state) {
+    (state.slice_at(position).*Method)(table, key_span::of(listed.view), rows.view);
+  });
+}
+
+void bind_tables(nb::class_<held_run>& type) {
+  type.def("add_rows", give_rows<&slice::add_rows>)
+      .def("load_rows", give_rows<&slice::load_rows>)
+      .def("take_rows",
+           [](const held_run& self, std::size_t position,
+              const std::vector<std::pair<std::string, row_batch>>& all) {
+             in_run(self, [&](run_state& state) {
+               for (const auto& [table, gradients] : all) {
+                 training_access::take_rows(state.slice_at(position), table, gradients);
+               }
+             });
+           })
+      .def("remove_rows",
+           [](const held_run& self, std::size_t position, const std::string& table, nb::handle keys) {
+             in_run(self, [&, listed = borrow(keys)](run_state& state) {
+               state.slice_at(position).remove_rows(table, key_span::of(listed.view));
+             });
+           })
+      .def("ask_for_rows",
+           [](const held_run& self, const nb::list& given) {
+             in_run(self, [requests = row_requests{given}](run_state& state) {
+               detail::check_may_block().value();
+               state.rows = state.run.rows_async(requests.all);
+             });
+           })
+      .def("await_rows",
+           [](const held_run& self) {
+             nb::list all;
+             for (const loan& rows : in_run(self, [](run_state& state) {
+                    std::vector<loan> loans;
+                    std::ranges::transform(std::exchange(state.rows, {}).get(), std::back_inserter(loans),
+                                           [&](const array& one) { return lend(*state.home, one); });
+                    return loans;
+                  })) {
+               all.append(to_python(rows));
+             }
+             return all;
+           })
+      .def("keys", [](const held_run& self, const std::string& table) {
+        return to_python(
+            in_run(self, [&](run_state& state) { return lend(*state.home, state.run.keys(table)); }));
       });
 }
 
@@ -307,6 +360,7 @@ void bind_training(nb::module_& module) {
   module.def("host_shard", [](const held_node& home) { home.use(host_shard); });
   nb::class_<held_run> type{module, "Training"};
   bind_slices(type);
+  bind_tables(type);
   type.def("next", next_step, nb::arg(), nb::arg().none())
       .def("weight", weight_of, nb::arg().none(), nb::arg())
       .def("evaluate", evaluate)
@@ -319,12 +373,6 @@ void bind_training(nb::module_& module) {
                plans.emplace_back(plan.index, plan.epoch, plan.seed, std::move(plan.samples));
              }
              return plans;
-           })
-      .def("rows",
-           [](const held_run& self, const std::string& table, nb::handle keys) {
-             return to_python(in_run(self, [&, memory = borrow(keys)](run_state& state) {
-               return lend(*state.home, state.run.rows(table, memory.view.values<const std::uint64_t>()));
-             }));
            })
       .def("progress",
            [](const held_run& self) {

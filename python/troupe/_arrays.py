@@ -2,7 +2,7 @@
 
 import operator
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, SupportsFloat, TypeAlias
 
 import numpy as np
@@ -28,17 +28,24 @@ def capsule_on_gpu(array: Array, stream: int) -> object:
         return array.__dlpack__(stream=stream)
 
 
-def as_keys(keys: ArrayLike) -> NDArray[np.uint64]:
-    """A table's keys, in a row. Negative ones wrap."""
+def as_keys(keys: ArrayLike) -> NDArray[np.int64 | np.uint64]:
+    """A table's keys, in a row. They are signed if one is negative and all fit."""
     try:
         if isinstance(keys, list | tuple | range):  # NumPy would round a mix of small and large ones.
-            return np.array([operator.index(key) % 2**64 for key in keys], np.uint64)
+            numbers = [operator.index(key) for key in keys]
+            bits = np.array([number % 2**64 for number in numbers], np.uint64)
+            return bits.view(np.int64) if numbers and min(numbers) < 0 and max(numbers) < 2**63 else bits
         given = np.asarray(keys)
     except TypeError as cause:
         raise Error(f"keys must be integers in host memory: {cause}") from None
     if given.dtype.kind not in "iu":
         raise Error(f"keys must be integers, not {given.dtype}")
-    return np.ascontiguousarray(given, np.uint64).reshape(-1)
+    signed = np.ascontiguousarray(given, np.int64).reshape(-1)
+    return signed if given.dtype.kind == "i" and signed.min(initial=0) < 0 else signed.view(np.uint64)
+
+
+def as_requests(keys: Mapping[str, ArrayLike]) -> list[tuple[str, Array]]:
+    return [(table, as_keys(own)) for table, own in keys.items()]
 
 
 def as_spec(shape: int | Iterable[int], dtype: DTypeLike) -> tuple[str, list[int]]:

@@ -11,7 +11,10 @@ NonFinite: TypeAlias = Literal["error", "skip", "ignore"]
 
 @dataclass(frozen=True)
 class Optimizer:
-    """How shards update a parameter: sgd, momentum, adagrad, adadelta, rmsprop, adam or adamw."""
+    """How shards update a parameter: sgd, momentum, adagrad, adadelta, rmsprop, adam or adamw.
+
+    A table may also have rowwise_adagrad.
+    """
 
     type: str = "sgd"
     rate: float | None = None
@@ -39,6 +42,12 @@ class Table:
     optimizer: Optimizer | None = None
     memory_limit: int = 0
     """In bytes on one shard. 0 means none."""
+    admit_after: int = 1
+    """A key gets its row in the update that is its n-th. Its earlier gradients are dropped."""
+    evict_after: int = 0
+    """A row goes once this many updates in a row have had no gradient for it. 0 means never."""
+    max_rows: int = 0
+    """From 64 up. Those that were updated last stay. 0 means no limit."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 from numpy.typing import ArrayLike, DTypeLike
 
 from . import _native
-from ._arrays import Array, as_keys, as_spec
+from ._arrays import Array, as_keys, as_requests, as_spec
 from ._node import Node
 from ._options import Argument, Checkpoints, NonFinite, Optimizer, Table
 
@@ -95,7 +95,7 @@ class ParameterClient:
         checkpoints: Checkpoints | None = None,
         copies: int | None = None,
     ) -> None:
-        """`consistency` is "sync", "stale:N" or "async"."""
+        """`consistency` is "sync", "stale:N" or "async". A training run's `checkpoints` are served read-only."""
         options = SimpleNamespace(
             consistency=consistency,
             clip_norm=clip_norm,
@@ -138,7 +138,27 @@ class ParameterClient:
 
     def pull_rows(self, table: str, keys: ArrayLike) -> Pulled:
         """A matrix with a row for each key."""
-        return Pulled(*self._native.pull_rows(table, as_keys(keys))[0])
+        return Pulled(*self._native.pull_rows([(table, as_keys(keys))])[0])
+
+    def pull_tables(self, keys: Mapping[str, ArrayLike]) -> list[Pulled]:
+        """`pull_rows` for several tables, in one message to each shard."""
+        return [Pulled(*one) for one in self._native.pull_rows(as_requests(keys))]
+
+    def keys(self, table: str) -> Array:
+        """Those that have rows, rising."""
+        return self._native.keys(table)
+
+    def load_rows(self, table: str, keys: ArrayLike, values: Array) -> None:
+        """Gives the keys these rows, with new optimizer state. It is a push with no weight."""
+        self._native.load_rows(table, as_keys(keys), values)
+
+    def remove_rows(self, table: str, keys: ArrayLike) -> None:
+        """It is a push with no weight."""
+        self._native.remove_rows(table, as_keys(keys))
+
+    def refresh(self) -> int:
+        """Turns a read-only service to its folder's newest checkpoint, and gives the step that it serves."""
+        return self._native.refresh()
 
     def allocate(self, shape: int | Iterable[int], dtype: DTypeLike = "float32") -> Array:
         """Zeros that shards on this host read in place, which saves a large push its copy."""

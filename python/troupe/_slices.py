@@ -34,6 +34,8 @@ class Sums:
     """The numbers of the parameters that every slice has omitted."""
     non_finite: int | None
     """The first parameter whose sum has an infinity or a NaN, unless the run's `non_finite` is "ignore"."""
+    has_non_finite_rows: bool
+    """Under "skip": the gradient of a table's row was not finite, so the tables have skipped the step."""
 
 
 class _Lease:
@@ -101,6 +103,14 @@ class Slice:
 
     def add_rows(self, table: str, keys: ArrayLike, gradients: Array) -> None:
         self._run().add_rows(self._position, table, as_keys(keys), gradients)
+
+    def load_rows(self, table: str, keys: ArrayLike, values: Array) -> None:
+        """After this step's update the keys have these rows, with new optimizer state."""
+        self._run().load_rows(self._position, table, as_keys(keys), values)
+
+    def remove_rows(self, table: str, keys: ArrayLike) -> None:
+        """After this step's update the keys have no rows."""
+        self._run().remove_rows(self._position, table, as_keys(keys))
 
     def report(self, loss_sum: float, weight: float | None = None) -> None:
         """The step divides by its slices' total `weight`, which is by default their number of samples."""

@@ -11,7 +11,7 @@ from typing import Self, SupportsFloat
 from numpy.typing import ArrayLike
 
 from . import _native
-from ._arrays import Array, as_keys, as_sums
+from ._arrays import Array, as_requests, as_sums
 from ._error import Error
 from ._node import Node
 from ._options import Checkpoints, NonFinite, Optimizer, Table
@@ -92,6 +92,7 @@ class Training:
         checkpoint_every: int = 0,
         start_from: str | os.PathLike[str] = "",
         with_optimizer_state: bool = False,
+        only_tables: bool = False,
         save_state: Callable[[], bytes | list[Array]] | None = None,
         load_state: Callable[[bytes], object] | None = None,
         state_on_demand: bool = False,
@@ -100,7 +101,7 @@ class Training:
     ) -> None:
         """`parameters` are float32, and the first trainer's count. `optimizers` has exceptions, by name.
 
-        `save_state` may give a list of bytes and contiguous arrays, which count as joined.
+        With `only_tables`, nothing else comes from `start_from`. `save_state` may give a list of bytes and contiguous arrays, which count as joined.
         """
         own = optimizers or {}
         if unknown := own.keys() - parameters.keys():
@@ -130,6 +131,7 @@ class Training:
             checkpoint_every=checkpoint_every,
             start_from=os.fsencode(start_from),
             with_optimizer_state=with_optimizer_state,
+            only_tables=only_tables,
             state_on_demand=state_on_demand,
             min_trainers=min_trainers,
             copies=copies,
@@ -172,7 +174,16 @@ class Training:
 
     def rows(self, table: str, keys: ArrayLike) -> Array:
         """A matrix with a row for each key."""
-        return self._native.rows(table, as_keys(keys))
+        return self.tables({table: keys})[0]
+
+    def tables(self, keys: Mapping[str, ArrayLike]) -> list[Array]:
+        """`rows` for several tables, in one message to each shard."""
+        self._native.ask_for_rows(as_requests(keys))
+        return self._native.await_rows()
+
+    def keys(self, table: str) -> Array:
+        """Those that have rows, rising."""
+        return self._native.keys(table)
 
     def upcoming(self, step: int) -> list[SlicePlan]:
         """This trainer's slices in any step, unless the trainers change. For prefetching."""
@@ -204,7 +215,7 @@ class Training:
 
     @property
     def interrupted(self) -> bool:
-        """Whether `rows` has given zeros, as the run goes back to a checkpoint. The step will come again."""
+        """Whether rows or sums were missing, as the run goes back to a checkpoint. The step will come again."""
         return self._native.place()[2]
 
     @property

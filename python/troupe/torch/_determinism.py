@@ -24,12 +24,12 @@ def _setting(owner: Any, name: str, value: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _algorithms(*, warn_only: bool) -> Iterator[None]:
+def _algorithms_with_warnings() -> Iterator[None]:
     were_on = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     compiler = importlib.import_module("torch._inductor.config")  # It takes a second, so not at the top.
     with _setting(compiler, "deterministic", True):  # PyTorch overwrites it in both calls.
-        torch.use_deterministic_algorithms(True, warn_only=warn_only)
+        torch.use_deterministic_algorithms(True, warn_only=True)
         try:
             yield
         finally:
@@ -61,7 +61,7 @@ class Determinism:
         if not torch.are_deterministic_algorithms_enabled():
             # That would cost a pass over every new tensor.
             enter(_setting(torch.utils.deterministic, "fill_uninitialized_memory", False))
-            enter(_algorithms(warn_only=True))
+            enter(_algorithms_with_warnings())
         self._strict = torch.is_deterministic_algorithms_warn_only_enabled()
 
     def restore(self) -> None:
@@ -77,12 +77,15 @@ class Determinism:
             work()
             return True
         try:
-            with _algorithms(warn_only=False):
-                work()
-                return True
+            # `use_deterministic_algorithms` would also set the compiler's option again, which is slow.
+            torch._C._set_deterministic_algorithms(True, warn_only=False)
+            work()
+            return True
         except RuntimeError as failure:
             if not (found := _NO_ALGORITHM.search(str(failure))):
                 raise
+        finally:
+            torch._C._set_deterministic_algorithms(True, warn_only=True)
         self._strict = False
         warnings.warn(
             f"PyTorch has no deterministic algorithm for {found[1]}, so the weights may differ from run to "

@@ -51,9 +51,15 @@ class Generators:
 
 @contextlib.contextmanager
 def generators_kept(device: torch.device) -> Iterator[None]:
-    generators = Generators(device)
-    before = generators.state_dict()
+    """A step pays for this, so it takes the shortest way that each library has."""
+    of_python, of_numpy = random.getstate(), np.random.get_state(legacy=False)
+    of_torch = [(generator, generator.get_state()) for generator in _of_torch(device)]
     try:
         yield
     finally:
-        generators.load_state_dict(before)
+        random.setstate(of_python)
+        if "key" in (state := of_numpy["state"]):  # It would read an array one element at a time.
+            state["key"] = state["key"].tolist()
+        np.random.set_state(of_numpy)
+        for generator, values in of_torch:
+            generator.set_state(values)

@@ -60,7 +60,7 @@ def differentiate(
         if gradient is None or name in final:
             return
         if gradient.is_sparse:
-            raise Error(f"the gradient of '{name}' is sparse; make it dense, or use a troupe.Table")
+            gradient = gradient.coalesce().to_dense()
         if name in unwritten:
             unwritten.remove(name)
             torch.mul(gradient.float(), factor, out=targets[name])
@@ -95,9 +95,13 @@ def is_finite(values: Tensor) -> bool:
     return bool(values.sum().isfinite() or values.isfinite().all())
 
 
-def hand_over_sums(step: Step, parameters: Mapping[str, Tensor], omitted: list[int]) -> None:
-    """Each `grad` becomes a view of the sums, or None if no slice has had one."""
+def hand_over_sums(
+    step: Step, parameters: Mapping[str, Tensor], omitted: list[int], sparse: set[Tensor]
+) -> None:
+    """Each `grad` becomes a view of the sums, or None if no slice has had one. Those that are to be `sparse`
+    have the rows that are not zero."""
     without = set(omitted)
     for number, (name, parameter) in enumerate(parameters.items()):
         if number not in without:
-            parameter.grad = _laid_out_like(parameter, step.sum(name)).to(parameter.dtype)
+            gradient = _laid_out_like(parameter, step.sum(name)).to(parameter.dtype)
+            parameter.grad = gradient.to_sparse(1) if parameter in sparse else gradient

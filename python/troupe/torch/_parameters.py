@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import Optimizer, SparseAdam
 
 from .._error import Error
 from ._outside import OutsideParameters
@@ -27,6 +27,7 @@ class Parameters:
         stored: StoredRun,
         *,
         is_sharded: bool,
+        has_tables: bool,
     ) -> None:
         """`modules` are by the prefix of their names, which is empty for the model."""
         self._model = modules[""]
@@ -47,14 +48,20 @@ class Parameters:
             if parameter.requires_grad
         }
         """By the names that the shards know."""
-        if not any(one.requires_grad and (one in optimized or not optimizers) for one in own):
+        if not has_tables and not any(
+            one.requires_grad and (one in optimized or not optimizers) for one in own
+        ):
             raise Error("the optimizer has no parameter of this model that requires a gradient")
         trained = set(self.trained.values())
         self.sharded = {parameter: name for name, parameter in self.trained.items() if is_sharded}
         """Those whose values the shards keep."""
         self.fixed = {name: parameter for parameter, name in self.names.items() if parameter not in trained}
         self._frozen = [one for one in (optimized if is_sharded else own | optimized) if one not in trained]
-        self.device = next(iter(self.trained.values())).device
+        self.device = next((one.device for one in self.trained.values()), torch.device("cpu"))
+        self.takes_sparse = {
+            parameter for one in optimizers if isinstance(one, SparseAdam) for parameter in parameters_of(one)
+        }
+        """Those whose optimizer refuses a dense gradient."""
         for one, name in self.names.items():
             self._check(name, one, is_trained=one in trained)
 

@@ -22,6 +22,7 @@ from .._training import Progress, SavedCheckpoint, Training
 from ._buffers import Buffers
 from ._cards import finish_kernels
 from ._determinism import Determinism
+from ._embeddings import tables_in
 from ._feed import Batches, Collate, Feed
 from ._generators import generators_kept, seed_for, seed_generators
 from ._notes import Notes
@@ -34,6 +35,7 @@ from ._state import State, name_objects
 from ._step import Step
 from ._stored_run import StoredRun
 from ._streams import Streams, is_stream
+from ._tables import Tables
 from ._tensors import parameters_of, usable
 from ._warm_start import warm_start
 
@@ -78,6 +80,7 @@ class Run:
         start_from: str | os.PathLike[str] | None = None,
         with_optimizer_state: bool = False,
         min_trainers: int = 0,
+        copies: int = 2,
         deterministic: bool = True,
     ) -> None:
         """Returns when all members have come.
@@ -111,6 +114,14 @@ class Run:
         }
 
         stored = StoredRun(kept.folder)
+        tables = tables_in(model)
+        if not (start_from or stored.exists) and (
+            trained := [tables[one] for one in tables if one._was_trained]
+        ):
+            raise Error(
+                f"the rows of '{trained[0]}' belong to an earlier run, and this one would start without them; give it "
+                "that run's folder of checkpoints as 'start_from'"
+            )
         self.unmatched: list[str] = []
         """What `start_from` has left out or lacks, a sentence each."""
         if start_from and not stored.exists:
@@ -123,7 +134,9 @@ class Run:
                 "there with 'start_from', 'with_optimizer_state' and another folder"
             )
         self._place = Place(kept.folder, stored)
-        self._parameters = Parameters(self._modules, optimizers, stored, is_sharded=is_sharded)
+        self._parameters = Parameters(
+            self._modules, optimizers, stored, is_sharded=is_sharded, has_tables=bool(tables)
+        )
         device = self._parameters.device
         self._buffers = Buffers(list(self._modules.values()), self._parameters.fixed, device)
         self._renormed = RenormedRows(self._modules.values())
@@ -149,7 +162,11 @@ class Run:
             seed=seed,
             shuffle=shuffle,
             drop_last=drop_last,
-            non_finite="ignore" if self._scalers else non_finite,
+            tables=[module._definition(name) for module, name in tables.items()],
+            start_from=start_from if start_from and tables else "",
+            with_optimizer_state=with_optimizer_state,
+            only_tables=True,
+            non_finite=("skip" if tables else "ignore") if self._scalers else non_finite,
             shard_device=device.type,
             arrays_on=str(device) if device.type == "cuda" else "",
             alignment=_ALIGNMENT,
@@ -157,9 +174,11 @@ class Run:
             save_state=self._state.save,
             load_state=self._state.load,
             min_trainers=min_trainers,
+            copies=copies,
             **self._optimizer_options(kept, stored),
         )
         self._sharded = ShardedWeights(self._parameters.trained, self._training) if is_sharded else None
+        self._tables = Tables(tables, self._training) if tables else None
         progress = self._training.progress
         self._first_step = progress.steps
         self._length = progress.total_steps - progress.steps
@@ -173,6 +192,7 @@ class Run:
         self._has_left = False
         for sentence in self.unmatched if self.trainer == 0 else ():
             warnings.warn(f"starting from {start_from}: {sentence}", stacklevel=2)
+        self.unmatched += self._training.unmatched  # Of the tables. The director has warned of those.
         node._adopt(self)
 
     def _users_scalers(self, state: Sequence[object]) -> list[torch.amp.GradScaler]:
@@ -219,11 +239,17 @@ class Run:
             )
         finish_kernels(self._parameters.device)  # Others are about to read or write the run's memory.
         is_first = self._step is None
+        if self._tables:
+            self._tables.forget_rows()
         native = self._training.next()
         self._place.opened = self._place.ended = self._training.progress.steps
         if is_first and self._first_step:
             self._place.check_peers(self._state.stored_peers, self._first_step)
         self._step = None if native is None else Step(self, native)
+        if self._tables and native is None:
+            self._tables.outlive_loop(self._training)
+        elif self._tables and is_first:
+            self._tables.note_training()
         return self._step
 
     def _check_is_state(self, optimizer: Optimizer, *_: object) -> None:
@@ -246,9 +272,15 @@ class Run:
         return min(self._batch, self._samples - step % self._training.progress.steps_per_epoch * self._batch)
 
     def _batch_of(self, step: _slices.Step, part: _slices.Slice, notes: Notes) -> Any:
-        if self._source is None:
+        if (source := self._source) is None:
             raise Error("the run is over", "invalid_state")
-        return self._source.batch_of(step, part, notes)
+        if not self._tables:
+            return source.batch_of(step, part, notes)
+        # A stream's position goes into its own slice's notes, so it is not read ahead.
+        later = [] if self._is_stream else step.slices[part._position + 1 : part._position + 2]
+        return self._tables.open_slice(
+            part, next(iter(later), None), lambda one: source.batch_of(step, one, notes)
+        )
 
     def evaluate(self, dataset: Any, metrics: Metrics, *, batch: int) -> list[float]:
         """The sums of `metrics` over a dataset's collated batches, in eval mode and without gradients.
@@ -267,6 +299,8 @@ class Run:
             seed = seed_for(self._seed, part.start)
             collated = batches[seed, list(part)]
             seed_generators(seed, device)
+            if self._tables:
+                self._tables.fetch_for(collated)
             # Whatever the forward pass writes would depend on this trainer's share.
             with self._renormed.taken_back({}):
                 sums = as_sums(metrics(collated))
@@ -285,6 +319,8 @@ class Run:
                 sums = [measure(samples[first : first + batch]) for first in samples[::batch]]
                 return [sum(column) for column in zip(*sums, strict=True)]
         finally:
+            if self._tables:
+                self._tables.forget_rows()
             for module, mode in modes.items():
                 module.training = mode
 
@@ -315,8 +351,10 @@ class Run:
             self._sharded.detach()
 
     def close(self) -> None:
-        """Ends the run. The model keeps the weights that it has reached."""
+        """Ends the run. The model keeps the weights that it has reached, but its tables end with the run."""
         self._has_left = True
+        if self._tables:
+            self._tables.detach()
         self._place.end()
         self._training.close()
         self._end_loop()

@@ -1,5 +1,6 @@
 """One trainer's part in one step of a run."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from .. import _slices
 from .._error import Error
 from . import _audit
 from ._cards import finish_kernels
+from ._embeddings import TableModule
 from ._generators import generators_kept, seed_generators
 from ._gradients import differentiate, hand_over_sums, is_finite
 from ._loss_scale import is_scaled, scale_for, update_scale
@@ -53,8 +55,10 @@ class Step:
         """From 0, over the whole run."""
         self.epoch = native.index // progress.steps_per_epoch
         self.ends_epoch = (native.index + 1) % progress.steps_per_epoch == 0
+        self.is_replay = native.is_replay
+        """The run has been here before: it has lost all copies of a table, and gone back to a checkpoint."""
         self.skipped = False
-        """After the batches: whether `non_finite="skip"` has left every `grad` as None."""
+        """After the batches: whether `non_finite="skip"`, or such a loss, has left every `grad` as None."""
         self._samples = run._samples_in(native.index)
         self._slices = min(progress.slices, self._samples)
         self._is_audited = _audit.is_audited(native.index, progress.total_steps)
@@ -122,6 +126,8 @@ class Step:
         if part.index == 0 and (described or changes):
             self._native.share(described + b"\n" + changes)
         write_notes(part, attempt.notes)
+        if run._tables:
+            run._tables.close_slice(part)
         finish_kernels(run._parameters.device)
         assert attempt.outcome is not None
         part.report(*attempt.outcome)
@@ -146,29 +152,51 @@ class Step:
             self._run._sharded and not attempt.sent
         ):  # Only now, so that it takes the forward pass's writes too.
             self._run._sharded.send_changes(attempt.part, self._slices)
-        self._try(lambda: self._differentiate(attempt, loss, count))
         users_scale = math.prod(scaler.get_scale() for scaler in self._run._scalers[:1])
+        self._try(lambda: self._differentiate(attempt, loss, count, users_scale))
         attempt.outcome = (loss.item() / users_scale * count if count else 0.0, count)
+
+    def load_rows(self, module: TableModule, ids: Tensor, values: Tensor) -> None:
+        """With a batch. After this step's update the ids have these rows, with new optimizer state."""
+        self._edit(module, ids, values)
+
+    def remove_rows(self, module: TableModule, ids: Tensor) -> None:
+        """With a batch. After this step's update the ids have no rows."""
+        self._edit(module, ids, None)
+
+    def _edit(self, module: TableModule, ids: Tensor, values: Tensor | None) -> None:
+        if self._attempt is None or not self._run._tables:
+            raise Error(
+                "rows change only in the loop over a step's batches, in a run that has tables",
+                "invalid_state",
+            )
+        self._run._tables.edit(module, ids, values)
 
     def _try(self, work: Callable[[], object]) -> None:
         """If an operation has no deterministic algorithm, the batch comes again."""
         if not self._run._determinism.attempt(work) and self._attempt:
             self._attempt.must_repeat = True
 
-    def _differentiate(self, attempt: _Attempt, loss: Tensor, count: float) -> None:
+    def _differentiate(self, attempt: _Attempt, loss: Tensor, count: float, users_scale: float) -> None:
         run = self._run
         # The shards divide by the step's weight. For a loop's own optimizer, that is mostly its samples.
         factor = count if run._sharded else count / self._samples
         scale = (
             None if run._scalers or not count else scale_for(loss, attempt.notes, may_look=self._is_audited)
         )
-        if scale is None:
-            differentiate(loss, factor, run._parameters.trained, attempt.part, attempt.sent)
-            return
-        with torch.enable_grad():
-            differentiate(loss.float() * scale, factor / scale, run._parameters.trained, attempt.part, None)
+        tables = run._tables
+        with tables.collecting(count / users_scale / (scale or 1)) if tables else contextlib.nullcontext():
+            if scale is None:
+                differentiate(loss, factor, run._parameters.trained, attempt.part, attempt.sent)
+                return
+            with torch.enable_grad():
+                differentiate(
+                    loss.float() * scale, factor / scale, run._parameters.trained, attempt.part, None
+                )
         if loss.isfinite():
-            is_whole = is_finite(torch.from_dlpack(attempt.part.gradients()))
+            is_whole = is_finite(torch.from_dlpack(attempt.part.gradients())) and (
+                not tables or tables.are_finite()
+            )
             attempt.must_repeat = update_scale(attempt.notes, is_finite=is_whole)
 
     def _take_sums(self) -> None:
@@ -178,7 +206,8 @@ class Step:
         run._renormed.shrink(read_notes(self._native, index) for index in range(self._slices))
         if sums.weight not in (0, self._samples):
             torch.from_dlpack(sums.gradients).mul_(self._samples / sums.weight)
-        hand_over_sums(self._native, run._parameters.trained, sums.omitted)
+        hand_over_sums(self._native, run._parameters.trained, sums.omitted, run._parameters.takes_sparse)
+        self.skipped = bool(run._tables) and run._training.interrupted
         if fault := None if run._scalers else self._find_fault(sums):
             if run._non_finite != "skip":
                 advice = (
@@ -192,5 +221,5 @@ class Step:
         if not math.isfinite(sums.loss_sum):
             return "the loss"
         if sums.non_finite is None:
-            return None
+            return "the gradient of a table" if sums.has_non_finite_rows else None
         return f"the gradient of '{list(self._run._parameters.trained)[sums.non_finite]}'"

@@ -83,7 +83,6 @@ class Trainer(Run):
         self._scheduler = None if isinstance(scheduler, ReduceLROnPlateau) else scheduler
         self._schedule_every = schedule_every
         self._clip_norm = clip_norm
-        self._copies = copies
         self._may_shard = shard_optimizer
         super().__init__(
             node,
@@ -109,6 +108,7 @@ class Trainer(Run):
             start_from=start_from,
             with_optimizer_state=with_optimizer_state,
             min_trainers=min_trainers,
+            copies=copies,
             deterministic=deterministic,
         )
 
@@ -136,7 +136,6 @@ class Trainer(Run):
         return {
             "optimizers": optimizers,
             "clip_norm": self._clip_norm,
-            "copies": self._copies,
             "checkpoints": dataclasses.replace(
                 kept, settings={**kept.settings, **self._parameters.digest_setting(stored)}
             ),

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from .. import _native
 from .._error import Error
 from .._node import Node
+from ._embeddings import tables_in
 from ._optimizer_state import OptimizerState
 from ._packing import from_bytes, unpack
 from ._stored_run import plain_name
@@ -33,7 +34,7 @@ def _family(kind: str) -> str:
     return "Adam" if kind == "AdamW" else kind
 
 
-class _Source:
+class StoredWeights:
     def __init__(self, stored: _native.StoredModel) -> None:
         self._stored = stored
         self.entries = {plain_name(name): (name, *entry) for name, entry in stored.weights().items()}
@@ -57,38 +58,44 @@ class _Source:
                     found |= part["state"] or {}
         return found
 
-
-def _load_weights(source: _Source, model: nn.Module) -> tuple[set[str], list[str]]:
-    """The names that were taken, and what did not match."""
-    entries = model.state_dict(keep_vars=True)
-    own = {plain_name(key): key for key, value in entries.items() if isinstance(value, Tensor)}
-    taken = {
-        name
-        for name, key in own.items()
-        if name in source.entries and source.entries[name][2] == list(entries[key].shape)
-    }
-    tied = {id(entries[own[name]]) for name in taken}  # A file often has such a tensor under one name only.
-    unmatched = [
-        f"'{name}' is {source.entries[name][2]} there, which does not fit"
-        if name in source.entries
-        else f"'{name}' is not there"
-        for name, key in own.items()
-        if id(entries[key]) not in tied
-    ]
-    entries.update((own[name], source.read(name)) for name in taken)
-    model.load_state_dict(entries)
-    return taken, unmatched + [f"'{name}' is only there" for name in source.entries if name not in own]
+    def read_for(self, model: nn.Module) -> tuple[dict[str, Any], list[str], set[str]]:
+        """A state_dict with the entries that fit, a sentence for each that it lacks, and the names that it took."""
+        entries = model.state_dict(keep_vars=True)
+        own = {plain_name(key): key for key, value in entries.items() if isinstance(value, Tensor)}
+        taken = {
+            name
+            for name, key in own.items()
+            if name in self.entries and self.entries[name][2] == list(entries[key].shape)
+        }
+        tied = {
+            id(entries[own[name]]) for name in taken
+        }  # A file often has such a tensor under one name only.
+        lacking = [
+            f"'{name}' is {self.entries[name][2]} there, which does not fit"
+            if name in self.entries
+            else f"'{name}' is not there"
+            for name, key in own.items()
+            if id(entries[key]) not in tied
+        ]
+        entries.update((own[name], self.read(name)) for name in taken)
+        return entries, lacking, taken
 
 
 def warm_start(
     node: Node, path: str | os.PathLike[str], model: nn.Module, optimizers: Sequence[Optimizer]
 ) -> list[str]:
-    """Gives what did not match, a sentence each."""
+    """Gives what did not match, a sentence each. The tables are left to the shards."""
     with contextlib.closing(_native.open_model(node._native, os.fsencode(path))) as stored:
-        source = _Source(stored)
-        taken, unmatched = _load_weights(source, model)
-        if not taken:
-            raise Error(f"'start_from': nothing in {os.fspath(path)} fits this run: {unmatched[0]}")
+        source = StoredWeights(stored)
+        weights, unmatched, taken = source.read_for(model)
+        own = set(map(plain_name, weights))
+        unmatched += [f"'{name}' is only there" for name in source.entries if name not in own]
+        widths = stored.widths()
+        if not taken and all(widths.get(name) != one.embedding_dim for one, name in tables_in(model).items()):
+            raise Error(
+                ": ".join([f"'start_from': nothing in {os.fspath(path)} fits this run", *unmatched[:1]])
+            )
+        model.load_state_dict(weights)
         names: Mapping[Tensor, str] = {one: plain_name(name) for name, one in model.named_parameters()}
         for optimizer in optimizers:
             kind = type(optimizer).__name__
