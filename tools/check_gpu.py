@@ -181,6 +181,7 @@ CHECKS: dict[str, Callable[[Check], None]] = {  # The longest first.
     "An own loop in float16, with a replacement and a resume": pytorch_test("own_loop and float16"),
     "The conformance suite": conformance,
     "A CNN under the trainer, with a kill": pytorch_test("convolutions"),
+    "A table under the trainer, with a kill": pytorch_test("a_table"),
     "The backend on CUDA tensors and side streams": pytorch_test("backend"),
     "troupe train: one hash from 1 process, from 2, and with a kill": training,
     "troupe train: one hash from CPU and GPU shards": shards,

@@ -206,3 +206,25 @@ def test_an_own_loop_has_the_same_bits_through_a_replacement_and_a_resume(tmp_pa
     assert results(replaced) == [expected] * 2
     assert launch(1, loops, precision, tmp_path / "second", 0).returncode != 0
     assert results(on_ranks(3, loops, precision, tmp_path / "second")) == [expected] * 3
+
+
+def embeds(node, victim=""):
+    torch.manual_seed(0)
+    ids = torch.randint(-20, 20, (96, 2))
+    adagrad = troupe.Optimizer("rowwise_adagrad", 0.1)
+    model = nn.Sequential(troupe.torch.EmbeddingBag(8, optimizer=adagrad), nn.Linear(8, 1)).to(DEVICE)
+
+    def loss(batch):
+        return (model(batch)[:, 0] - (batch.to(DEVICE) % 2).sum(1)).square().mean()
+
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for progress in Trainer(node, model, optimizer, ids, loss, batch=32, epochs=20, slices=4):
+        if progress.steps == 12 and victim == str(node.rank):
+            os.kill(os.getpid(), signal.SIGKILL)
+    assert progress.loss < 0.1
+    print("result", model(ids).tolist())
+
+
+def test_a_table_has_the_same_bits_through_a_kill():
+    (expected,) = results(on_ranks(1, embeds))
+    assert results(on_ranks(2, embeds, 0)) == [expected]
