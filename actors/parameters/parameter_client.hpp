@@ -59,9 +59,9 @@ struct service_options {
   /// Where each shard keeps its parameters. The default is its node's best device for the optimizers.
   std::string shard_device;
 
-  /// If the folder has a checkpoint, its values replace those that were given. If that is a training run's,
-  /// the service is read-only, and has all that the checkpoint has. So it is with one such checkpoint, or an
-  /// export.
+  /// If the folder has a checkpoint, its values replace those that were given. If none were given, or it is a
+  /// training run's, the service is read-only, and has all that the checkpoint has. That may also be named
+  /// itself, or be an export.
   checkpoint_options checkpoints;
 
   /// How many shards hold each piece. The default is 2 if the shards are linked members of one job, and

@@ -260,6 +260,7 @@ void controller::start(proto::Resume order, const placement& holders, const plac
     proto::Service::Place& place = *service_.add_places();
     *place.mutable_shard() = members_.at(node).shard;
     place.set_rank(members_.at(node).who.rank());
+    place.set_address(members_.at(node).who.address());
     place.set_stands_in(has_had_stand_ins_ && service_.own_devices().contains(node));
   }
   write_placement(service_, holders, wanted);

@@ -18,8 +18,8 @@ class Clicks(nn.Module):
     def __init__(self, columns: list[str]) -> None:
         super().__init__()
         adagrad = troupe.Optimizer("rowwise_adagrad", 0.05)
-        tables = {name: troupe.torch.Embedding(16, optimizer=adagrad, max_rows=2**21) for name in columns}
-        self.tables = nn.ModuleDict(tables)
+        tables = [troupe.torch.Embedding(16, optimizer=adagrad, max_rows=2**21) for _ in columns]
+        self.tables = nn.ModuleDict({f"of {name}": one for name, one in zip(columns, tables, strict=True)})
         self.head = nn.Sequential(nn.Linear(16, 64), nn.ReLU(), nn.Linear(64, 1), nn.Flatten(0))
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -36,7 +36,7 @@ def read_day(path: str) -> tuple[list[str], Tensor]:
         np.savetxt(f"{path}.{os.getpid()}", rows, "%d", ",", header="clicked,user,item,site", comments="")
         os.replace(f"{path}.{os.getpid()}", path)
     with open(path, encoding="utf-8-sig") as file:
-        columns = next(csv.reader(file))[1:]
+        columns = [name.strip().replace(".", "_") for name in next(csv.reader(file))[1:]]
         return columns, torch.from_numpy(np.loadtxt(file, np.int64, delimiter=",", quotechar='"', ndmin=2))
 
 
@@ -44,7 +44,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.manual_seed(0)
     columns, day = read_day(sys.argv[1])
-    model, saved = Clicks(columns), troupe.Checkpoints(sys.argv[2])
+    model, saved = Clicks(columns), troupe.Checkpoints(sys.argv[2], settings={"data": f"{day.sum()}"})
     adam = torch.optim.Adam(model.parameters(), 0.003)
     run = troupe.torch.Run(
         troupe.join(), model, day, batch=512, slices=4, state=[adam], checkpoints=saved,

@@ -1,4 +1,4 @@
-"""Scores a day's first rows with the model that clicks.py has trained: python serve_clicks.py DAY.csv FOLDER"""
+"""Scores a day's first rows with what clicks.py has trained: python serve_clicks.py DAY.csv FOLDER"""
 
 import sys
 

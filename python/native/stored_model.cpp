@@ -9,9 +9,10 @@ namespace {
 
 struct open_model {
   open_model(node& own, const std::string& given)
-      : home{own.share()}, stored{own.disk(), locate_weights(own.disk(), given)} {}
+      : home{own.share()}, place{locate_weights(own.disk(), given)}, stored{own.disk(), place} {}
 
   std::shared_ptr<node> home;
+  std::string place;
   stored_model stored;
 };
 using held_model = held<open_model>;
@@ -64,6 +65,10 @@ void bind_stored_model(nb::module_& module) {
   });
   bind_stored_table(module);
   nb::class_<held_model>(module, "StoredModel")
+      .def("place",
+           [](const held_model& self) {
+             return nb::bytes{self.with_gil().place.data(), self.with_gil().place.size()};
+           })
       .def("step", [](const held_model& self) { return self.with_gil().stored.step(); })
       .def("widths",
            [](const held_model& self) {

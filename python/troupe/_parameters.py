@@ -95,7 +95,7 @@ class ParameterClient:
         checkpoints: Checkpoints | None = None,
         copies: int | None = None,
     ) -> None:
-        """`consistency` is "sync", "stale:N" or "async". A training run's `checkpoints` are served read-only."""
+        """`consistency` is "sync", "stale:N" or "async". A run's `checkpoints` are served read-only."""
         options = SimpleNamespace(
             consistency=consistency,
             clip_norm=clip_norm,

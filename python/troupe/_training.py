@@ -101,7 +101,8 @@ class Training:
     ) -> None:
         """`parameters` are float32, and the first trainer's count. `optimizers` has exceptions, by name.
 
-        With `only_tables`, nothing else comes from `start_from`. `save_state` may give a list of bytes and contiguous arrays, which count as joined.
+        With `only_tables`, nothing else comes from `start_from`.
+        `save_state` may give a list of bytes and contiguous arrays, which count as joined.
         """
         own = optimizers or {}
         if unknown := own.keys() - parameters.keys():
@@ -215,7 +216,7 @@ class Training:
 
     @property
     def interrupted(self) -> bool:
-        """Whether rows or sums were missing, as the run goes back to a checkpoint. The step will come again."""
+        """Whether rows or sums were missing, as the run goes back to a checkpoint. The step comes again."""
         return self._native.place()[2]
 
     @property

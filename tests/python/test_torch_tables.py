@@ -5,10 +5,11 @@ import os
 import re
 import signal
 import sys
+import time
 
 import pytest
 from commands import ROOT, TROUPE, finish, line_with, run
-from ranks import environment, on_ranks
+from ranks import environment, on_ranks, words_for
 
 import troupe
 
@@ -158,10 +159,144 @@ def test_an_overflow_under_a_scaler_leaves_the_rows_alone(node):
             assert model[0](torch.tensor(5)).item() == -2 * step.index
 
 
+def test_a_scaler_backs_off_when_only_the_rows_overflow(node):
+    model = nn.Sequential(Embedding(1, bound=0), nn.Linear(1, 1, bias=False))
+    nn.init.constant_(model[1].weight, 30)
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 0), torch.amp.GradScaler("cpu", 2.0**14)
+    for step in Run(node, model, torch.tensor([5]), batch=1, epochs=4, state=[optimizer, scaler]):
+        for ids in step:
+            with torch.autocast("cpu", torch.float16):
+                step.backward(scaler.scale(model(ids).float().sum()))
+        scaler.step(optimizer)
+        scaler.update()
+    assert (scaler.get_scale(), model[0].ids().tolist()) == (2.0**11, [5])
+
+
+def test_guesses_that_never_fit_again_are_dropped(node):
+    model, lengths = Embedding(1), range(3, 60)
+    made = Run(node, model, lengths, batch=1, collate_fn=lambda length: torch.arange(length[0]))
+    for step in made:
+        for ids in step:
+            step.backward(model(ids[1:]).sum())
+    assert len(made._tables._lookups._views) == 1
+
+
+def test_a_frozen_table_does_not_age_and_a_new_limit_keeps_the_newest_rows(node, tmp_path):
+    def train_on(model, ids, **options):
+        with Run(node, model, ids, batch=100, shuffle=False, **options) as made:
+            for step in made:
+                for batch in step:
+                    step.backward(sum(table(batch) for table in model).sum())
+            return [set(table.ids().tolist()) for table in model]
+
+    first = nn.ModuleList([Embedding(1, evict_after=3), Embedding(1)])
+    before = train_on(first, torch.arange(5000).flip(0), checkpoints=troupe.Checkpoints(tmp_path))
+    second = nn.ModuleList([Embedding(1, evict_after=3).requires_grad_(False), Embedding(1, max_rows=640)])
+    after = train_on(second, torch.zeros(900, dtype=torch.int64), start_from=tmp_path)
+    assert after[0] == before[0] == set(range(300))
+    assert after[1] >= set(range(100))
+
+
+def test_a_served_model_turns_its_service_with_it(node, tmp_path):
+    model, served_model, saved = Model(), Model(), troupe.Checkpoints(tmp_path)
+    train(node, model, epochs=1, checkpoints=saved).close()
+    troupe.serve_parameters(node, wait=False)
+    client = troupe.ParameterClient(node)
+    assert client.begin_init()
+    client.finish_init(checkpoints=saved)
+    served = Served(node, served_model, tmp_path, tables=client)
+    with train(node, model, epochs=2, checkpoints=saved):
+        assert served.refresh() == 6
+        assert torch.equal(served_model(data()), model(data()))
+
+
+def test_a_served_model_follows_a_link_to_another_day_with_as_many_steps(node, tmp_path):
+    scores, current, served_model = [], tmp_path / "current", Model()
+    for day in (0, 1):
+        with train(
+            node, model := Model(), ids=data(day), checkpoints=troupe.Checkpoints(tmp_path / str(day))
+        ):
+            scores.append(model(data()))
+    current.symlink_to("0")
+    served = Served(node, served_model, current)
+    current.unlink()
+    current.symlink_to("1")
+    assert (served.refresh(), torch.equal(served_model(data()), scores[1])) == (9, True)
+
+
+def test_a_service_that_is_too_early_leaves_the_folder_alone(node, tmp_path):
+    troupe.serve_parameters(node, wait=False)
+    client = troupe.ParameterClient(node)
+    assert client.begin_init()
+    with pytest.raises(troupe.Error, match="holds no checkpoint"):
+        client.finish_init(checkpoints=troupe.Checkpoints(tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_starts_from_a_file_of_rows_or_says_what_is_wrong_with_it(node, tmp_path):
+    def start_from(rows, keys):
+        pytest.importorskip("safetensors.torch").save_file(
+            {"table": rows, "table.keys": keys}, tmp_path / "rows"
+        )
+        return Run(node, model, data(), batch=1, epochs=0, start_from=tmp_path / "rows")
+
+    model, rows, keys = Embedding(2), torch.rand(3, 2), torch.tensor([9, -4, 2])
+    with start_from(rows, keys) as made:
+        list(made)
+        assert torch.equal(model(keys), rows)
+    for wrong in [(rows.half(), keys), (rows, keys.int()), (rows, keys[:2])]:
+        with pytest.raises(troupe.Error, match="must be a float32 matrix"):
+            start_from(*wrong)
+    with pytest.raises(troupe.Error, match="has width 3 there"):
+        start_from(torch.rand(3, 3), keys)
+
+
+def counts_up(node):
+    """Each row counts the steps. The test ends it."""
+    print("at", node.address, os.getpid())
+    with troupe.Training(node, {}, batch=2, steps=10**6, slices=2, tables=[COUNTS], min_trainers=2) as made:
+        for step in made:
+            for part in step.slices:
+                part.add_rows("t", range(99), -torch.ones(99, 1))
+                part.report(0)
+            time.sleep(0.002)
+
+
+COUNTS = troupe.Table("t", 1, bound=0, optimizer=troupe.Optimizer("sgd", 1))
+
+
+def test_a_reader_of_another_job_follows_a_run_to_a_replacement(start):
+    words = words_for(counts_up)
+    job = start(
+        TROUPE,
+        "run",
+        "-n",
+        2,
+        "--listen",
+        "127.0.0.1:0",
+        "--max-restarts",
+        1,
+        "--",
+        *words,
+        env=environment(),
+    )
+    places = [line_with(job.stdout, r"at (\S+) (\d+)") for _ in range(2)]
+    with troupe.join(timeout=60) as node:
+        reader = troupe.ParameterClient(node, addresses=[place[1] for place in places], pull_only=True)
+        before = reader.pull_rows("t", range(99)).version
+        os.kill(int(places[1][2]), signal.SIGKILL)
+        line_with(job.stdout, "at ")
+        while (rows := reader.pull_rows("t", range(99))).version < before + 500:
+            pass
+        assert rows.values.min() == rows.version
+
+
 def test_misuse_is_named(node):
     bag, ids = EmbeddingBag(2), torch.arange(4)
     with pytest.raises(troupe.Error, match="has no rows"):
         bag(ids[None])
+    with pytest.raises(troupe.Error, match="only the width"):
+        EmbeddingBag(1000, 2)
     with pytest.raises(troupe.Error, match="'sum' or 'mean'"):
         EmbeddingBag(2, mode="max")
     for step in Run(node, bag, ids, batch=4):

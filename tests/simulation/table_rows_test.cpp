@@ -101,6 +101,16 @@ BOOST_AUTO_TEST_CASE(rows_are_loaded_listed_and_removed_and_signed_keys_stay_sig
   });
 }
 
+BOOST_AUTO_TEST_CASE(keys_that_wait_for_admission_take_none_of_the_memory_limit) {
+  with_service(1, 1, [](node&, parameter_client& client) {
+    init_table(client, {.width = 1, .memory_limit = 8, .admit_after = 2});
+    client.push({{"t", floats(9), keys_from(0, 9)}});
+    CHECK_THROWS("3 new rows beside 0", client.push({{"t", floats(3), keys_from(0, 3)}}));
+    client.push({{"t", floats(9), keys_from(7, 9)}});
+    BOOST_TEST(client.keys("t").size() == 2);
+  });
+}
+
 BOOST_AUTO_TEST_CASE(bad_limits_are_named) {
   with_service(1, 1, [](node&, parameter_client& client) {
     BOOST_TEST(client.begin_init());
@@ -166,6 +176,14 @@ BOOST_AUTO_TEST_CASE(a_large_table_saves_only_its_changes_and_every_kept_checkpo
       expected[saved] = client.pull_rows("t", all).values;
       BOOST_TEST((own_bytes(home.disk(), saved) < 300'000) == (round >= 2));
     }
+    const std::filesystem::path base = std::prev(expected.end(), 2)->first / "manifest.json";
+    const std::vector<std::byte> text = home.disk().read_all(base);
+    home.disk().write(base, std::span{text}.first(9));  // As if that step had been saved again.
+    client.push({{"t", floats(width, 1), keys_from(50, 1)}});
+    const std::filesystem::path saved = client.save();
+    expected[saved] = client.pull_rows("t", all).values;
+    BOOST_TEST(own_bytes(home.disk(), saved) > 16'000'000);
+    home.disk().write(base, text);
   });
   const std::vector<std::filesystem::path> kept = list_checkpoints(job.disk(), "saved");
   BOOST_TEST(kept.size() == 3U);

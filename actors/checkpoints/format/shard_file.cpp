@@ -1,8 +1,20 @@
 #include <troupe/actors/checkpoints/format/shard_file.hpp>
 #include <troupe/actors/checkpoints/format/table_file.hpp>
+#include <troupe/runtime/loop/future_state.hpp>
 
 namespace troupe {
 namespace {
+
+constexpr std::int64_t key_and_stamp_bytes = 16;
+
+/// The folder may have been moved, or another client may have saved that step again.
+bool finds_base(disk& files, const proto::Save& order) {
+  if (order.base().empty()) {
+    return false;
+  }
+  const auto found = detail::attempt([&] { return checksum_of(files.read_all(order.base())); });
+  return found && found.value() == order.base_checksum();
+}
 
 /// Calls `visit(parameter, its first element here, its part of a variable of the segment)`.
 template <class Visit>
@@ -87,7 +99,7 @@ proto::Saved write_shard(disk& files, const proto::Save& order, const shard_layo
     saved.set_last_number(std::max(saved.last_number(), std::ranges::max(values.progress.ledger)));
   }
   const key_filter is_saved = layout.keys_of(pieces_in(copied.pieces));
-  const bool has_base = !order.base().empty() && files.exists(order.base());
+  const bool has_base = finds_base(files, order);
   for (int i = 0; i < std::ssize(copied.tables); ++i) {
     const proto::Catalog::Table& table = contents.wire().tables(i);
     const auto [all, unchanged] =
@@ -97,7 +109,7 @@ proto::Saved write_shard(disk& files, const proto::Save& order, const shard_layo
                   copied.tables[i]);
     saved.add_rows(all);
     saved.set_row_bytes(saved.row_bytes() +
-                        (all * (copied.tables[i].rows.row_bytes() + std::int64_t{sizeof(std::uint64_t)})));
+                        (all * (copied.tables[i].rows.row_bytes() + key_and_stamp_bytes)));
     saved.set_needs_base(saved.needs_base() || unchanged > 0);
   }
   const file_digest digest = save_tensors(files, order.file(), std::move(tensors));

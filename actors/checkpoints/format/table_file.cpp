@@ -37,10 +37,8 @@ saved_rows add_rows(std::vector<tensor_source>& tensors, const row_names& name, 
   if (!unchanged->empty()) {
     tensors.push_back(column(name(row_names::unchanged), {key_type(is_signed), {}}, unchanged, key_at));
   }
-  if (evicts(how.table)) {
-    tensors.push_back(column(name(row_names::stamps), {element_type::int64, {}}, written,
-                             [&rows](std::size_t place) { return rows.stamps().subspan(place, 1); }));
-  }
+  tensors.push_back(column(name(row_names::stamps), {element_type::int64, {}}, written,
+                           [&rows](std::size_t place) { return rows.stamps().subspan(place, 1); }));
   for (std::int64_t slot = 0; slot < rows.slots(); ++slot) {
     const std::int64_t width = rows.slot_width(slot);
     tensors.push_back(column(name(how.slots.at(slot)), {element_type::float32, {width}}, written,

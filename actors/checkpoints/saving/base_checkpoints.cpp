@@ -36,9 +36,12 @@ void base_checkpoints::note(checkpoint published, std::span<const proto::Saved> 
   }
   const bool is_worth_it = row_bytes >= least_row_bytes && bytes < most_bytes_factor * row_bytes &&
                            published.contents.files.size() <= most_files_factor * parts.size();
+  const std::string text = is_worth_it ? published.contents.encode() : "";
+  const std::uint64_t checksum = checksum_of(std::as_bytes(std::span{text}));
   const std::lock_guard guard{mutex_};
-  last_.push_back(is_worth_it ? std::make_shared<const base>(std::move(published), std::move(versions))
-                              : nullptr);
+  last_.push_back(is_worth_it
+                      ? std::make_shared<const base>(std::move(published), checksum, std::move(versions))
+                      : nullptr);
   if (last_.size() > distance_) {
     last_.pop_front();
   }

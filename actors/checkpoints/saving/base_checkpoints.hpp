@@ -18,6 +18,7 @@ class base_checkpoints {
 public:
   struct base {
     checkpoint saved;
+    std::uint64_t manifest_checksum;
     std::vector<std::int64_t> versions;  ///< By table: it has each row that has not changed since.
   };
 

@@ -274,6 +274,7 @@ checkpoint_writer::draft checkpoint_writer::start_save(shard_set& shards, std::i
     orders[shard].set_when_all_have_left(when_all_have_left);
     if (base) {
       orders[shard].set_base(base->saved.folder / manifest::file_name);
+      orders[shard].set_base_checksum(base->manifest_checksum);
       orders[shard].mutable_base_versions()->Add(base->versions.begin(), base->versions.end());
     }
   }

@@ -67,6 +67,10 @@ proto::WarmStart plan_warm_start(disk& files, proto::WarmStart given, const cata
   }
   weight_map tables = stored.tables();
   for (const proto::Catalog::Table& table : wanted.wire().tables()) {
+    if (const auto keys = stored.weights().find(table.name() + ".keys"); keys != stored.weights().end()) {
+      refuse("in {}, '{}' must be a float32 matrix with a row for each of '{}', and those must have 64 bits",
+             given.source(), table.name(), keys->first);
+    }
     match(given, tables, table.name(), optimizer(table),
           [&](const array_spec& spec) { return spec.shape.at(1) == table.width(); });
   }

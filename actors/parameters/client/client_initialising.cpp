@@ -68,11 +68,10 @@ future<void> parameter_client::session::install(const service_options& options) 
   service_options given = options;
   given.checkpoints = settled(options.checkpoints, home().disk());
   const std::filesystem::path folder = given.checkpoints.folder;
-  future<bool> is_served =
-      folder.empty()
-          ? ready_future<bool>(false)
-          : home().offload([&files = home().disk(), folder] { return is_only_for_reading(files, folder); },
-                           offload_start::at_once);
+  const bool has_nothing = service.catalog().parameters().empty() && service.catalog().tables().empty();
+  const auto look = [&files = home().disk(), folder] { return is_only_for_reading(files, folder); };
+  future<bool> is_served = folder.empty() || has_nothing ? ready_future<bool>(!folder.empty())
+                                                         : home().offload(look, offload_start::at_once);
   const auto self = shared_from_this();
   return is_served
       .then([self, service, given](bool only_reads) {

@@ -138,14 +138,16 @@ void service_connection::reconnect_if_quiet() {
       return;
     }
     self->attached_in_ = self->shards_->generation();
-    self->attach().on_ready([self](const result<void>& attached) {
-      self->is_reconnecting_ = false;
-      if (!attached && attached.failure().code() == errc::lost_peer) {
-        self->reconnect_if_quiet();
-      } else {
-        self->end_recovery(attached);
-      }
-    });
+    self->shards_->reach_newcomers()
+        .then([self] { return self->attach(); })
+        .on_ready([self](const result<void>& attached) {
+          self->is_reconnecting_ = false;
+          if (!attached && attached.failure().code() == errc::lost_peer) {
+            self->reconnect_if_quiet();
+          } else {
+            self->end_recovery(attached);
+          }
+        });
   });
 }
 

@@ -5,8 +5,11 @@
 #include <troupe/actors/parameters/shard/shard_work.hpp>
 #include <troupe/messages/arrays/array_sharing.hpp>
 #include <troupe/messages/device_name.hpp>
+#include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/links/data_plane.hpp>
 #include <troupe/runtime/membership/member.hpp>
+#include <troupe/runtime/membership/services.hpp>
+#include <troupe/runtime/node/job_view.hpp>
 
 namespace troupe {
 
@@ -15,7 +18,10 @@ shard_set::shard_set(node& home, std::vector<member> shards, int trainer, int tr
       copier_{home},
       shards_{std::move(shards)},
       trainer_{trainer},
-      trainers_{trainers} {}
+      trainers_{trainers},
+      is_guest_{std::ranges::any_of(shards_, [&](const member& shard) {
+        return data_plane::of(home).guest_links().contains(shard.node);
+      })} {}
 
 node& shard_set::home() const {
   return *home_;
@@ -171,7 +177,9 @@ future<void> shard_set::follow() {
   const auto cause = std::make_shared<std::optional<error>>();
   const auto is_over = std::make_shared<bool>();
   for (const member& shard : std::vector{shards_}) {
-    call_async(home(), shard.actor, request)
+    (is_out_of_reach(shard) ? ready_future<message<proto::Service>>(
+                                  make_error(errc::lost_peer, "the shard on {} is gone", shard.label))
+                            : call_async(home(), shard.actor, request))
         .on_ready([=, self = shared_from_this()](result<message<proto::Service>> described) {
           if (!described) {
             // A shard that lives knows more than the link to one that is lost.
@@ -186,7 +194,34 @@ future<void> shard_set::follow() {
           }
         });
   }
+  // If the run still has the shard that this client cannot reach, no later generation will come.
+  if (const auto away = std::ranges::find_if(shards_, std::bind_front(&shard_set::is_out_of_reach, this));
+      away != shards_.end() && service_.body.slices() > 0) {
+    return done.get_future()
+        .waiting_for(fmt::format("the run to give up the shard on {}, which is out of reach", away->label))
+        .within(3 * std::min(job_view::of(home()).failure_timeout(), duration::max() / 4));
+  }
   return done.get_future();
+}
+
+future<void> shard_set::reach_newcomers() {
+  std::vector<future<void>> reached;
+  for (int place = 0; place < service_.body.places_size(); ++place) {
+    const proto::Service::Place& entry = service_.body.places(place);
+    if (entry.address().empty() || !is_out_of_reach(shards_[place])) {
+      continue;
+    }
+    const auto take = [self = shared_from_this(), place, entry](const result<std::uint64_t>& node) {
+      if (!node || node.value() != entry.shard().node()) {
+        fail(errc::lost_peer, "the shard on rank {} cannot be reached at {}", entry.rank(), entry.address());
+      }
+      // A handle that was made with no link stays dead.
+      self->shards_.at(place).actor = handle_at<shard_actor>(self->home(), entry.shard());
+    };
+    reached.push_back(
+        reach(home(), entry.address()).within(job_view::of(home()).failure_timeout()).then_result(take));
+  }
+  return when_all(std::move(reached));
 }
 
 future<void> shard_set::install(proto::Service service, std::span<const proto::Member> hosts,

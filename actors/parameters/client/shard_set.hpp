@@ -64,6 +64,8 @@ public:
   void move_to(message<proto::Service> next, int trainer);
   /// Waits until a shard knows a later generation, and turns to it.
   [[nodiscard]] future<void> follow();
+  /// For a client of another job, which nobody links to a shard that has joined. It fails as a loss does.
+  [[nodiscard]] future<void> reach_newcomers();
 
   [[nodiscard]] std::int64_t generation() const { return service_.body.generation().number(); }
   [[nodiscard]] bool is_described() const noexcept { return pieces_ != nullptr; }
@@ -110,6 +112,9 @@ private:
   };
 
   [[nodiscard]] link* link_to(const member& shard) const;
+  [[nodiscard]] bool is_out_of_reach(const member& shard) const {
+    return is_guest_ && link_to(shard) == nullptr;
+  }
   [[nodiscard]] bool can_lend(const member& shard, std::span<const array> arrays) const;
   [[nodiscard]] bool is_within_reach(const member& shard, const array_view& memory);
   [[nodiscard]] array beyond_recall(array part) const;
@@ -132,6 +137,7 @@ private:
   std::vector<member> shards_;
   int trainer_;
   int trainers_;
+  bool is_guest_;
   message<proto::Service> service_;
   std::shared_ptr<const piece_map> pieces_;
   routing pushes_;

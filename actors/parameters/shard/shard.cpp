@@ -247,12 +247,16 @@ private:
   }
 
   void reload(const message<proto::Reload>& order, const deferred<>& call) {
+    if (order.body.step() <= running().service().first_step()) {  // Another client has been first.
+      call.reply();
+      return;
+    }
     running()
         .reload(order.body.step(), loader_of_served(order.body.checkpoint()))
         .then(
             self_,
-            [this, call, state = order.arrays] {
-              state_ = state;
+            [this, call, order] {
+              state_ = order.body.step() == engine_->service().first_step() ? order.arrays : state_;
               call.reply();
             },
             [call](const error& failure) { call.fail(failure); });

@@ -137,8 +137,10 @@ future<void> shard_engine::reload(std::int64_t step, loader load) {
         const promise<> done{self_};
         inbox_.emplace_back([this, step, values, done] {
           shard_work work = holder_.start_work();
-          holder_.store().replace(std::move(*values), work);
-          service_.set_first_step(step);
+          if (step > service_.first_step()) {  // A later one may have been loaded sooner.
+            holder_.store().replace(std::move(*values), work);
+            service_.set_first_step(step);
+          }
           holder_.submit(std::move(work), [done] { done.complete(); });
         });
         advance();

@@ -1,4 +1,5 @@
 #include <troupe/actors/parameters/shard/update_plan.hpp>
+#include <troupe/actors/parameters/tables/row_store.hpp>
 #include <troupe/kernels/arithmetic/exact_sum.hpp>
 #include <troupe/kernels/arithmetic/sum_tree.hpp>
 #include <troupe/messages/schemas/failure.hpp>
@@ -239,7 +240,9 @@ std::vector<piece_update> plan_buckets(const piece_map& pieces, std::vector<std:
     made.push_back({std::move(buckets)});
   }
   for (auto& [table, terms] : sort_by_table(made.empty() ? push_list{} : pushes)) {
-    const double weight = terms.contributed.weight();
+    // A table that nobody trains must not age.
+    const bool is_frozen = terms.batches.empty() && evicts(pieces.contents().wire().tables(table));
+    const double weight = is_frozen ? 0 : terms.contributed.weight();
     if (weight == 0) {
       terms.batches.clear();
     }

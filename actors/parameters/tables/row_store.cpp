@@ -31,6 +31,16 @@ std::int64_t row_store::count_missing(std::span<const std::uint64_t> keys) const
   return std::ranges::count(rows_.find(keys), row_set::absent);
 }
 
+std::int64_t row_store::count_due(std::span<const std::uint64_t> keys) const {
+  if (table_.admit_after() == 0) {
+    return count_missing(keys);
+  }
+  return std::ranges::count_if(candidates_.find(keys), [&](std::size_t place) {
+    return place != row_set::absent &&
+           *candidates_.pages().row(place) + 1 >= static_cast<float>(table_.admit_after());
+  });
+}
+
 array row_store::keys_where(const key_filter& is_wanted) const {
   std::vector<std::uint64_t> keys;
   std::ranges::copy_if(rows().keys(), std::back_inserter(keys), is_wanted);

@@ -25,6 +25,8 @@ public:
   [[nodiscard]] const row_pages& rows() const noexcept { return rows_.pages(); }
   [[nodiscard]] std::int64_t count_in(std::span<const int> buckets) const;
   [[nodiscard]] std::int64_t count_missing(std::span<const std::uint64_t> keys) const;
+  /// Those of the missing ones that an update would admit.
+  [[nodiscard]] std::int64_t count_due(std::span<const std::uint64_t> keys) const;
   [[nodiscard]] array keys_where(const key_filter& is_wanted) const;
 
   /// Fills `weights` with a row for each key. A key with no row gives its first values, and nothing is

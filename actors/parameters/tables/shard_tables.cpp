@@ -40,7 +40,7 @@ result<void> shard_tables::reserve(int voter, const table_update& rows) {
   if (limits.memory_limit() == 0) {
     return {};
   }
-  std::int64_t added = store.count_missing(key_span::of(rows.sums.keys));
+  std::int64_t added = store.count_due(key_span::of(rows.sums.keys));
   for (const row_batch& edit : rows.edits) {
     added += edit.values.size() > 0 ? store.count_missing(key_span::of(edit.keys)) : 0;
   }

@@ -195,7 +195,9 @@ void run_control::go_on(const steps_by_node& paused) {
 
 error run_control::all_copies_gone() const {
   return last_loss_.value_or(generation_over())
-      .during("every copy of a part of the weights is gone, and there is no checkpoint to go back to");
+      .during(stage_ == stage::finished
+                  ? "the run has finished, and since then every copy of a part of its tables has gone"
+                  : "every copy of a part of the weights is gone, and there is no checkpoint to go back to");
 }
 
 bool run_control::awaits_first_weights() const {

@@ -44,7 +44,7 @@ class TableModule(nn.Module):
     def __init__(
         self,
         embedding_dim: int,
-        *,
+        *more: object,
         optimizer: Optimizer | None = None,
         padding_idx: int | None = None,
         seed: int | None = None,
@@ -54,8 +54,10 @@ class TableModule(nn.Module):
         max_rows: int = 0,
         memory_limit: int = 0,
     ) -> None:
-        """The shards run `optimizer`, by default row-wise Adagrad. The id `padding_idx` counts for nothing. The
-        default `seed` comes from the table's name. The other options are those of a `troupe.Table`."""
+        """The shards run `optimizer`, by default row-wise Adagrad. The id `padding_idx` counts for nothing.
+        The default `seed` comes from the table's name. The other options are those of a `troupe.Table`."""
+        if more:
+            raise Error(f"an {type(self).__name__} has no number of rows, so give it only the width")
         super().__init__()
         self.embedding_dim = embedding_dim
         self.padding_idx = padding_idx
@@ -83,8 +85,8 @@ class TableModule(nn.Module):
     def _source(self) -> Lookups:
         if self._lookups is None:
             raise Error(
-                f"this {type(self).__name__} has no rows: it must be in the model of an open Run or Trainer, or "
-                "of a troupe.torch.Served",
+                f"this {type(self).__name__} has no rows: it must be in the model of an open Run or Trainer, "
+                "or of a troupe.torch.Served",
                 "invalid_state",
             )
         return self._lookups
@@ -122,7 +124,7 @@ class TableModule(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the definition, and no rows."""
-        return {**super().__getstate__(), "_lookups": None, "_was_trained": False}
+        return {**vars(self), "_compiled_call_impl": None, "_lookups": None, "_was_trained": False}
 
     def extra_repr(self) -> str:
         return str(self.embedding_dim)
@@ -143,7 +145,7 @@ class EmbeddingBag(TableModule):
     def __init__(
         self,
         embedding_dim: int,
-        *,
+        *more: object,
         mode: Literal["sum", "mean"] = "mean",
         include_last_offset: bool = False,
         **options: Any,
@@ -151,7 +153,7 @@ class EmbeddingBag(TableModule):
         """`options` are those of `Embedding`."""
         if mode not in ("sum", "mean"):
             raise Error(f"'mode' is {mode!r}, and must be 'sum' or 'mean'")
-        super().__init__(embedding_dim, **options)
+        super().__init__(embedding_dim, *more, **options)
         self.mode = mode
         self.include_last_offset = include_last_offset
 
@@ -184,7 +186,7 @@ def tables_in(model: nn.Module) -> dict[TableModule, str]:
 
 
 def prefetch(ids: Mapping[TableModule, Tensor]) -> None:
-    """Fetches the rows for each module's next call, in one message to each shard. A run does that itself for ids
-    that are a part of the batch."""
+    """Fetches the rows for each module's next call, in one message to each shard. A run does that itself
+    for ids that are a part of the batch."""
     for source in dict.fromkeys(module._source() for module in ids):
         source.prefetch({module: own for module, own in ids.items() if module._lookups is source})

@@ -116,8 +116,10 @@ class Lookups:
 
     def foresee(self, batch: Any) -> Forecast:
         made = Forecast(list(_tensors_in(batch)))
-        for module, view in self._views:
-            if (ids := view.of(made.tensors)) is not None:
+        for module, view in list(self._views):
+            if (ids := view.of(made.tensors)) is None:
+                del self._views[module, view]
+            else:
                 made.lookups.setdefault(module, []).append(
                     (_native.Lookup(as_ids(ids), module.padding_idx), view)
                 )

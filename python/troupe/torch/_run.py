@@ -119,13 +119,15 @@ class Run:
             trained := [tables[one] for one in tables if one._was_trained]
         ):
             raise Error(
-                f"the rows of '{trained[0]}' belong to an earlier run, and this one would start without them; give it "
-                "that run's folder of checkpoints as 'start_from'"
+                f"the rows of '{trained[0]}' belong to an earlier run, and this one would start without "
+                "them; give it that run's folder of checkpoints as 'start_from'"
             )
         self.unmatched: list[str] = []
         """What `start_from` has left out or lacks, a sentence each."""
+        source = ""
         if start_from and not stored.exists:
-            self.unmatched = warm_start(node, start_from, model, optimizers if with_optimizer_state else [])
+            taking_state = optimizers if with_optimizer_state else []
+            source, self.unmatched = warm_start(node, start_from, model, taking_state)
         self._rules = self._rules_for_shards(stored)
         is_sharded = self._rules is not None
         if stored.names and not stored.has_own_optimizer and not is_sharded:
@@ -163,7 +165,7 @@ class Run:
             shuffle=shuffle,
             drop_last=drop_last,
             tables=[module._definition(name) for module, name in tables.items()],
-            start_from=start_from if start_from and tables else "",
+            start_from=(source or start_from or "") if tables else "",
             with_optimizer_state=with_optimizer_state,
             only_tables=True,
             non_finite=("skip" if tables else "ignore") if self._scalers else non_finite,

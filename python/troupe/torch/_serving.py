@@ -18,8 +18,8 @@ from ._warm_start import StoredWeights
 
 
 class Served:
-    """Gives a model the weights and the tables of a checkpoint, and puts it in eval mode. It takes no lock and
-    writes nothing, so any number of processes can serve a run that is going on.
+    """Gives a model the weights and the tables of a checkpoint, and puts it in eval mode. It takes no lock
+    and writes nothing, so any number of processes can serve a run that is going on.
 
         served = troupe.torch.Served(node, model, "saved")
         scores = model(ids)
@@ -33,26 +33,50 @@ class Served:
         *,
         tables: ParameterClient | None = None,
     ) -> None:
-        """`source` is a run's folder, one checkpoint, or an export. The rows are loaded into this process, unless
-        they are to come from a client of `tables`."""
+        """`source` is a run's folder, one checkpoint, or an export. The rows are loaded into this process,
+        unless they are to come from a client of `tables`."""
         self._node = node
         self._model = model
         self._source = os.fspath(source)
         self._client = tables
-        self.step = self._load()
+        self._loaded: tuple[int, bytes] | None = None
+        self.step = 0
         """That of the checkpoint which the model has, or 0 for an export."""
+        self.refresh()
         model.eval()
 
     def refresh(self) -> int:
         """Turns to the folder's newest checkpoint, and gives its step. Call it between the model's calls."""
-        if StoredRun(self._source).step > self.step:
-            self.step = self._load()
+        while (newest := self._find_newest()) != self._loaded:
+            try:
+                self.step = self._load(newest[0])
+                self._loaded = newest
+                break
+            except Error:
+                if self._find_newest() == newest:  # Else the run may have removed that one meanwhile.
+                    raise
         return self.step
 
-    def _load(self) -> int:
-        """It changes the model only when all has been read."""
+    def _find_newest(self) -> tuple[int, bytes]:
+        step = self._turn_service()
+        return step, b"" if step else StoredRun(self._source).identity
+
+    def _turn_service(self) -> int:
+        """The step of the folder that the client's service has turned to, or 0 if it follows no folder."""
+        if self._client is None or not StoredRun(self._source).exists:
+            return 0
+        try:
+            return self._client.refresh()
+        except Error as failure:
+            if "only a read-only service" not in str(failure):
+                raise
+            return 0
+
+    def _load(self, step: int) -> int:
+        """The newest for a `step` of 0. It changes the model only when all has been read."""
+        place = os.path.join(self._source, f"step-{step:012}") if step else self._source
         names = tables_in(self._model)
-        with contextlib.closing(_native.open_model(self._node._native, os.fsencode(self._source))) as stored:
+        with contextlib.closing(_native.open_model(self._node._native, os.fsencode(place))) as stored:
             weights, lacking, _ = StoredWeights(stored).read_for(self._model)
             widths = stored.widths()
             lacking += [

@@ -208,6 +208,10 @@ class Step:
             torch.from_dlpack(sums.gradients).mul_(self._samples / sums.weight)
         hand_over_sums(self._native, run._parameters.trained, sums.omitted, run._parameters.takes_sparse)
         self.skipped = bool(run._tables) and run._training.interrupted
+        if run._scalers and sums.has_non_finite_rows:  # A scaler sees only these, and must back off.
+            for parameter in run._parameters.trained.values():
+                if parameter.grad is not None:
+                    parameter.grad.mul_(math.nan)
         if fault := None if run._scalers else self._find_fault(sums):
             if run._non_finite != "skip":
                 advice = (

@@ -19,13 +19,15 @@ class StoredRun:
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self.settings: dict[str, str] = {}
         self.step = 0
+        self.identity = b""
+        """It differs between any two checkpoints that do."""
         for manifest in (
             sorted(Path(folder).glob("step-*[0-9]/manifest.json"), reverse=True) if folder else ()
         ):
             try:
-                self.settings = {
-                    name: str(text) for name, text in json.loads(manifest.read_bytes())["settings"].items()
-                }
+                contents = manifest.read_bytes()
+                self.settings = {name: str(text) for name, text in json.loads(contents)["settings"].items()}
+                self.identity = contents.partition(b"\n")[0]
                 self.step = int(manifest.parent.name.removeprefix("step-"))
                 break
             except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):

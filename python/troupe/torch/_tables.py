@@ -67,7 +67,7 @@ class Tables:
         self._lookups.use(Forecast())
 
     def open_slice(self, part: Slice, following: Slice | None, read: Callable[[Slice], Any]) -> Any:
-        """Gives its batch, and asks for the rows of the step's `following` slice, which are the same until then."""
+        """Gives its batch, and asks for the rows of the `following` slice, which is of the same step."""
         self._await_ahead()
         ahead, self._ahead = self._ahead, None
         self._edits = []

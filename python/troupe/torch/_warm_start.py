@@ -59,7 +59,7 @@ class StoredWeights:
         return found
 
     def read_for(self, model: nn.Module) -> tuple[dict[str, Any], list[str], set[str]]:
-        """A state_dict with the entries that fit, a sentence for each that it lacks, and the names that it took."""
+        """A state_dict with the entries that fit, a sentence for each of the others, and the names taken."""
         entries = model.state_dict(keep_vars=True)
         own = {plain_name(key): key for key, value in entries.items() if isinstance(value, Tensor)}
         taken = {
@@ -83,18 +83,27 @@ class StoredWeights:
 
 def warm_start(
     node: Node, path: str | os.PathLike[str], model: nn.Module, optimizers: Sequence[Optimizer]
-) -> list[str]:
-    """Gives what did not match, a sentence each. The tables are left to the shards."""
+) -> tuple[str, list[str]]:
+    """Gives the checkpoint or the file, for the shards to take the tables from, and what did not match."""
     with contextlib.closing(_native.open_model(node._native, os.fsencode(path))) as stored:
         source = StoredWeights(stored)
         weights, unmatched, taken = source.read_for(model)
         own = set(map(plain_name, weights))
         unmatched += [f"'{name}' is only there" for name in source.entries if name not in own]
-        widths = stored.widths()
-        if not taken and all(widths.get(name) != one.embedding_dim for one, name in tables_in(model).items()):
-            raise Error(
-                ": ".join([f"'start_from': nothing in {os.fspath(path)} fits this run", *unmatched[:1]])
-            )
+        widths, own_widths = (
+            stored.widths(),
+            {name: one.embedding_dim for one, name in tables_in(model).items()},
+        )
+        # The shards name what is wrong with a table whose keys are there.
+        if not taken and not any(
+            widths.get(name) == width or f"{name}.keys" in source.entries
+            for name, width in own_widths.items()
+        ):
+            causes = [
+                f"table '{name}' has width {widths[name]} there" for name in own_widths if name in widths
+            ]
+            cause = next(iter(causes + unmatched), "it has none of the tables")
+            raise Error(f"'start_from': nothing in {os.fspath(path)} fits this run: {cause}")
         model.load_state_dict(weights)
         names: Mapping[Tensor, str] = {one: plain_name(name) for name, one in model.named_parameters()}
         for optimizer in optimizers:
@@ -107,4 +116,4 @@ def warm_start(
             OptimizerState(optimizer, all_names, is_sharded=False).take_over(
                 {name: found[name] for name in wanted if name in found}
             )
-    return unmatched
+        return os.fsdecode(stored.place()), unmatched
