@@ -9,13 +9,14 @@ troupe_program(bench_service service.cpp)
 troupe_program(bench_updates updates.cpp)
 troupe_program(bench_recovery recovery.cpp)
 troupe_program(bench_growth growth.cpp)
+troupe_program(bench_turnover turnover.cpp)
 troupe_program(bench_gpu gpu.cpp LINK troupe::testing)
 troupe_program(bench_tensors tensors.cpp LINK troupe::testing)
 troupe_program(bench_caf peers/caf_calls.cpp LINK CAF::io)
 troupe_program(bench_socket peers/bare_socket.cpp)
 add_custom_target(benchmarks DEPENDS
   bench_caf bench_calls bench_collectives bench_gpu bench_recovery bench_service bench_simulation bench_socket
-  bench_growth bench_meter bench_stalls bench_tensors bench_updates)
+  bench_growth bench_meter bench_stalls bench_tensors bench_turnover bench_updates)
 
 # Only on request: FindMPI fails, even if quiet, where Debian has mpirun without its headers.
 option(TROUPE_BUILD_PEERS "Build the benchmarks of Open MPI and Gloo, for this very CPU" OFF)

@@ -11,10 +11,11 @@ from deployment import shaped, start, tls, watching
 from endurance import endurance
 from growth import growth
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
-from parameters import optimizers, service, step, tables, tensors
+from parameters import optimizers, service, step, tensors
 from python_actors import actors
 from pytorch import backend, ddp, transformer
 from recovery import heads, kills, limping, recovery, replicas, torchft
+from tables import tables
 
 ROUNDS = 3
 

@@ -84,17 +84,3 @@ def service() -> None:
         "100 parameters, with the finite check": job("bench_service", "error", "dense", 100, 4 << 10),
     }
     compare_times("400 KiB on one host, µs", small, unit=1)
-
-
-def tables() -> None:
-    """pull and Adagrad push of random rows"""
-    cases = ((10**6, "ignore"), (10**6, "error"), (10**7, "ignore"))
-    rounds = [
-        [figures_of(job("bench_service", check, "sparse", rows)) for rows, check in cases]
-        for _ in range(ROUNDS)
-    ]
-    print("\n| Rows | Million rows a second | The shard's memory / rows and state |\n|---|---|---|")
-    for (rows, check), figures in zip(cases, zip(*rounds, strict=True), strict=True):
-        rate = spread([one["million rows a second"] for one in figures])
-        memory = max(one["memory"] for one in figures)
-        print(f"| {rows:,}{', with the finite check' if check == 'error' else ''} | {rate} | {memory:.2f} |")
