@@ -13,7 +13,9 @@ from matplotlib.figure import Figure
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
-PEER = re.compile(r"CAF|Open MPI|MPICH|Gloo|PyTorch|Ray|Monarch|DDP on Gloo|torchrun|torchft|A bare socket")
+PEER = re.compile(
+    r"CAF|Open MPI|MPICH|Gloo|PyTorch|Ray|Monarch|DDP on Gloo|torch(run|ft)|FBGEMM|A bare socket"
+)
 TIME = re.compile(r"([\d.,]+) \(([\d.,]+)(?:-| to )([\d.,]+)\)")
 
 Table = list[list[str]]
