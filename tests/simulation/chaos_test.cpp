@@ -73,6 +73,11 @@ struct ordeal {
     }
   }
 
+  /// Every trainer has the weights of an own optimizer.
+  [[nodiscard]] int copies() const {
+    return options.own_optimizer && options.tables.empty() ? INT_MAX : options.copies;
+  }
+
   [[nodiscard]] bool has_folder() const { return sort == kind::storm_with_checkpoints || strikes_head; }
 
   /// For a job that has no member left. Empty if its first head can let new ones in.
@@ -253,8 +258,7 @@ std::string endure(cluster& job, ordeal plan, calm_run& calm) {
       const loss_record so_far = losses;  // NOLINT(performance-unnecessary-copy-initialization)
       const proto::Departures gone = list_departures(home);
       is_excused = true;
-      const bool has_copies = !plan.options.own_optimizer || !plan.options.tables.empty();
-      BOOST_CHECK_MESSAGE(so_far.excuses(gone, has_copies ? plan.options.copies : INT_MAX),
+      BOOST_CHECK_MESSAGE(so_far.excuses(gone, plan.copies()),
                           "the run has lost steps, though a copy of everything was left");
     }
   };

@@ -15,7 +15,7 @@ using key_list = std::vector<std::uint64_t>;
 using signed_keys = std::vector<std::int64_t>;
 using testing::cluster;
 
-void init_table(parameter_client& client, table_options table, const service_options& options = {}) {
+void start_table(parameter_client& client, table_options table, const service_options& options = {}) {
   table.name = "t";
   table.bound = 0;
   table.optimizer = table.optimizer.value_or(optimizer_options{.rate = 1});
@@ -42,7 +42,7 @@ BOOST_FIXTURE_TEST_SUITE(table_rows_test, testing::boost_fixture)
 
 BOOST_AUTO_TEST_CASE(a_key_is_admitted_in_its_nth_update_and_evicted_when_idle) {
   with_service(1, 2, [](node&, parameter_client& client) {
-    init_table(client, {.width = 1, .admit_after = 2, .evict_after = 2});
+    start_table(client, {.width = 1, .admit_after = 2, .evict_after = 2});
     const auto push = [&](const key_list& keys) {
       client.push({{"t", floats(keys.size(), -1), keys}});
       return values_of<float>(client.pull_rows("t", key_list{1, 2, 3}).values);
@@ -60,12 +60,12 @@ BOOST_AUTO_TEST_CASE(max_rows_keeps_the_same_rows_on_any_number_of_shards_and_th
   const auto kept = [](int shards_before, int shards_after) {
     std::vector<std::uint64_t> keys;
     std::map<std::filesystem::path, std::vector<std::byte>> files;
-    for (const int half : {0, 1}) {
+    for (const std::uint64_t half : {0, 1}) {
       cluster job{{.nodes = 1 + (half == 0 ? shards_before : shards_after)}};
       std::ranges::for_each(files, [&](const auto& file) { job.disk().write(file.first, file.second); });
       with_service(job, 1, [&](node&, parameter_client& client) {
-        init_table(client, {.width = 1, .admit_after = 2, .max_rows = 300}, {.checkpoints = {"saved"}});
-        for (std::uint64_t step = 10 * half; step < 10U + (3 * half) + (10 * half); ++step) {
+        start_table(client, {.width = 1, .admit_after = 2, .max_rows = 300}, {.checkpoints = {"saved"}});
+        for (std::uint64_t step = 10 * half; step < 10 + (13 * half); ++step) {
           client.push({{"t", floats(200, 1), keys_from(step * 40, 200)}});
         }
         const std::filesystem::path saved = client.save();
@@ -85,7 +85,7 @@ BOOST_AUTO_TEST_CASE(max_rows_keeps_the_same_rows_on_any_number_of_shards_and_th
 
 BOOST_AUTO_TEST_CASE(rows_are_loaded_listed_and_removed_and_signed_keys_stay_signed) {
   with_service(1, 3, [](node&, parameter_client& client) {
-    init_table(client, {.width = 2, .optimizer = optimizer_options{.type = "adagrad", .rate = 1}});
+    start_table(client, {.width = 2, .optimizer = optimizer_options{.type = "adagrad", .rate = 1}});
     client.push({{"t", floats{3, 3}, signed_keys{7}}});
     client.load_rows("t", signed_keys{7, -5, 9, INT64_MIN}, floats{1, 2, 3, 4, 5, 6, 7, 8});
     client.remove_rows("t", signed_keys{9, 1000});
@@ -103,7 +103,7 @@ BOOST_AUTO_TEST_CASE(rows_are_loaded_listed_and_removed_and_signed_keys_stay_sig
 
 BOOST_AUTO_TEST_CASE(keys_that_wait_for_admission_take_none_of_the_memory_limit) {
   with_service(1, 1, [](node&, parameter_client& client) {
-    init_table(client, {.width = 1, .memory_limit = 8, .admit_after = 2});
+    start_table(client, {.width = 1, .memory_limit = 8, .admit_after = 2});
     client.push({{"t", floats(9), keys_from(0, 9)}});
     CHECK_THROWS("3 new rows beside 0", client.push({{"t", floats(3), keys_from(0, 3)}}));
     client.push({{"t", floats(9), keys_from(7, 9)}});
@@ -167,7 +167,7 @@ BOOST_AUTO_TEST_CASE(a_large_table_saves_only_its_changes_and_every_kept_checkpo
   std::map<std::filesystem::path, array> expected;
   cluster job{{.nodes = 3}};
   with_service(job, 1, [&](node& home, parameter_client& client) {
-    init_table(client, table, {.checkpoints = {"saved"}});
+    start_table(client, table, {.checkpoints = {"saved"}});
     client.push({{"t", floats(rows * width, 1), keys_from(0, rows)}});
     for (std::uint64_t round = 0; round < 6; ++round) {
       client.push({{"t", floats(20 * width, 1), keys_from(rows - 40 + (10 * round), 20)}});
@@ -193,7 +193,7 @@ BOOST_AUTO_TEST_CASE(a_large_table_saves_only_its_changes_and_every_kept_checkpo
       later.disk().write(saved / name, job.disk().read_all(saved / name));
     }
     with_service(later, 1, [&](node&, parameter_client& client) {
-      init_table(client, table, {.checkpoints = {"saved"}});
+      start_table(client, table, {.checkpoints = {"saved"}});
       BOOST_TEST(same_bits(client.pull_rows("t", all).values, expected.at(saved)));
     });
   }

@@ -11,7 +11,7 @@ using row_order = std::vector<std::pair<std::uint64_t, std::size_t>>;
 
 /// `bytes_of` gives a row's part, from its place.
 template <class BytesOf>
-tensor_source column(std::string name, array_spec spec, std::shared_ptr<const row_order> order,
+tensor_source column(std::string name, array_spec spec, const std::shared_ptr<const row_order>& order,
                      BytesOf bytes_of) {
   spec.shape.insert(spec.shape.begin(), std::ssize(*order));
   return {std::move(name), std::move(spec), [order, bytes_of](const byte_sink& sink) {
@@ -82,7 +82,8 @@ void read_rows(const stored_rows& stored, std::vector<std::string> parts, const 
                    shape.slot_width(slot) * std::int64_t{sizeof(float)});
     }
     std::fill(row + std::min(slots * shape.width(), shape.floats()), row + shape.floats(), 0.0F);
-    if ((bytes += shape.row_bytes()) > lot_bytes) {
+    bytes += shape.row_bytes();
+    if (bytes > lot_bytes) {
       bytes = 0;
       now_and_then();
     }

@@ -84,7 +84,7 @@ void add_gradients(exchange& request, const catalog& contents, const std::vector
   std::vector<std::pair<int, const array_view*>> dense;
   for (const gradient& given : gradients) {
     if (contents.is_table(given.name)) {
-      row_adder{request, contents, trainer, memory.buffers, memory.carrier}.add_gradients(
+      std::ignore = row_adder{request, contents, trainer, memory.buffers, memory.carrier}.add_gradients(
           given.name, given.keys, given.values);
       push.add_tables(push.rows().rbegin()->table());
     } else {

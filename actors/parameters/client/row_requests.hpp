@@ -15,10 +15,11 @@ struct row_adder {
   buffer_pool& buffers;
   const array_copier& carrier;
 
-  const row_batch& add_gradients(const std::string& table, const key_span& keys,
-                                 const array_view& values) const;
+  [[nodiscard]] const row_batch& add_gradients(const std::string& table, const key_span& keys,
+                                               const array_view& values) const;
   /// The same with no copy, for a matrix on the host that nobody will change.
-  const row_batch& take_gradients(const std::string& table, const key_span& keys, array values) const;
+  [[nodiscard]] const row_batch& take_gradients(const std::string& table, const key_span& keys,
+                                                array values) const;
   /// It also throws unless they are finite.
   void load(const std::string& table, const key_span& keys, const array_view& values) const;
   void remove(const std::string& table, const key_span& keys) const;

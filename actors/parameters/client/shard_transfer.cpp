@@ -121,12 +121,12 @@ void shard_set::add_push(exchange& part, int shard, transfer& whole) {
   }
   part.gradients = stage(shards_[shard], std::move(part.gradients), whole);
   add_overwrites(part, all);
-  for (std::size_t i = 0; i < all.rows.size(); ++i) {
-    const auto pick = [&, &dealt = whole.dealt[i]](const array& rows) {
+  for (const auto& [keys, values] : all.rows) {
+    const dealt_rows& dealt = whole.dealt[part.rows.size()];
+    const auto pick = [&](const array& rows) {
       return dealt.only_shard == shard ? rows : pick_rows(rows, dealt.by_shard[shard]);
     };
-    part.rows.push_back(
-        {pick(all.rows[i].keys), array_sharing::lend(whole.loans.emplace_back(pick(all.rows[i].values)))});
+    part.rows.push_back({pick(keys), array_sharing::lend(whole.loans.emplace_back(pick(values)))});
   }
 }
 

@@ -11,7 +11,7 @@ namespace troupe {
 namespace {
 
 /// How many rows ahead memory is fetched.
-constexpr std::size_t look_ahead = 16;
+constexpr std::size_t rows_ahead = 16;
 
 }  // namespace
 
@@ -62,8 +62,8 @@ void row_store::read(std::span<const std::uint64_t> keys, std::span<float> weigh
   const std::int64_t width = rows().width();
   float* next = weights.data();
   for (std::size_t i = 0; i < keys.size(); ++i, next += width) {
-    if (i + look_ahead < places.size() && places[i + look_ahead] != row_set::absent) {
-      const float* later = rows().row(places[i + look_ahead]);
+    if (i + rows_ahead < places.size() && places[i + rows_ahead] != row_set::absent) {
+      const float* later = rows().row(places[i + rows_ahead]);
       prefetch(later, std::min<std::size_t>(width * sizeof(float), 1024));
       prefetch(later + width - 1, 1);
     }
