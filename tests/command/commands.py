@@ -40,7 +40,9 @@ def read_safetensors(path):
     contents = path.read_bytes()
     start = 8 + int.from_bytes(contents[:8], "little")
     tensors = {}
-    for name, entry in json.loads(contents[8:start]).items():
+    entries = json.loads(contents[8:start])
+    entries.pop("__metadata__", None)
+    for name, entry in entries.items():
         first, end = entry["data_offsets"]
         kind = {"F16": "<f2", "F32": "<f4", "U64": "<u8"}[entry["dtype"]]
         tensors[name] = np.frombuffer(contents[start + first : start + end], kind).reshape(entry["shape"])

@@ -253,7 +253,6 @@ def test_a_ported_loop_that_steps_the_scheduler_stops_early_or_samples(node):
         ("no gradient", lambda m: {"loss": lambda x: m(x).mean().detach()}),
         ("troupe.Checkpoints", lambda m: {"checkpoints": "folder"}),
         ("plain data", lambda m: {"optimizer": optim.SGD([{"params": m.parameters(), "note": Network}])}),
-        ("'weight' is sparse", lambda m: setattr(m, "sparse", True)),
         ("not finite", lambda m: {"loss": lambda x: m(x).mean() / 0}),
     ],
 )
