@@ -11,9 +11,10 @@ from deployment import shaped, start, tls, watching
 from endurance import endurance
 from growth import growth
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
+from large_models import bfloat16, sharded, transformer
 from parameters import optimizers, service, step, tensors
 from python_actors import actors
-from pytorch import backend, ddp, transformer
+from pytorch import backend, ddp
 from recovery import heads, kills, limping, recovery, replicas, torchft
 from tables import tables
 
@@ -109,6 +110,8 @@ def main() -> None:
             heads,
             limping,
             transformer,
+            sharded,
+            bfloat16,
             shm,
             cached,
             tcp,

@@ -54,7 +54,7 @@ void controller::aim_at(std::vector<candidate> candidates) {
 }
 
 bool controller::needs_commits(const placement& holders, const terms& given) const {
-  if (service_.catalog().returns_sums()) {
+  if (service_.catalog().returns_sums() || service_.catalog().shards_weights()) {
     return true;
   }
   std::set<std::uint64_t> indispensable;

@@ -51,9 +51,10 @@ public:
   void overwrite(std::string_view parameter, const array_view& values);
 
   /// All parameters' gradients, laid out like the weights. They start as zeros, and are valid until `report`.
+  /// It needs float32, and weights that are not sharded.
   [[nodiscard]] std::span<float> gradients();
 
-  /// One parameter's part of them, in its shape.
+  /// One parameter's part of them, in its shape. With sharded weights it is valid until `done`.
   [[nodiscard]] array_view gradient(std::string_view parameter);
 
   /// Adds to the gradients of a table's rows. It copies `gradients`, which has a row of float32 for each key.
@@ -74,7 +75,9 @@ public:
   /// Says that this slice's gradient of a parameter is final, and will not be written again. It may then
   /// leave for its shard while the backward pass goes on. That changes no bit.
   void done(std::string_view parameter);
-  /// Whether `done` is of any use: this is the trainer's last slice, on the host, and a network lies before a
+  /// The same for a gradient in the caller's memory, which is free again when this returns.
+  void done(std::string_view parameter, const array_view& gradient);
+  /// Whether `done` is of any use: the weights are sharded, or this is the trainer's last slice, on the host, and a network lies before a
   /// shard.
   [[nodiscard]] bool leaves_early() const;
 
@@ -90,13 +93,16 @@ private:
   void check_open() const;
   /// `add_rows` with no copy.
   void take_rows(const std::string& table, key_span keys, array gradients);
-  const array& buffer(bool zeroed);
+  const array& buffer();
+  [[nodiscard]] bool is_sharded() const;
+  [[nodiscard]] array gradient_of(std::string_view parameter);
 
   training_state* owner_;
   slice_plan plan_;
   std::optional<array> buffer_;
   std::set<int> omitted_;
   bool reported_ = false;
+  bool zeroes_ = true;
   int last_asked_ = -1;
 };
 

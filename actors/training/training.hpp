@@ -15,11 +15,21 @@
 
 namespace troupe {
 
-/// A float32 array that is trained. Only the first trainer's values count.
+/// First values that are made only when the shards ask for them, so that a model need never be whole.
+struct deferred_values {
+  array_spec spec;
+  /// Gives an array of that shape, of any float type. It runs on another thread before the run starts, on the
+  /// first trainer, one parameter at a time. It may be called again, and must give the same values.
+  std::function<array()> make;
+};
+
+/// An array that is trained: float32, or float16 or bfloat16 over float32 masters on the shards. Only the first
+/// trainer's values count.
 struct parameter {
   std::string name;
   array_view initial;  ///< Its memory must last until the run starts, which copies it.
   std::optional<optimizer_options> optimizer;  ///< In place of the run's.
+  std::optional<deferred_values> deferred;     ///< In place of `initial`. It needs `shard_weights`.
 };
 
 /// Every trainer must give the same, apart from the devices and the stream.
@@ -66,7 +76,8 @@ struct training_options {
   std::uint64_t stream = 1;
 
   /// In the weights and the gradients, each parameter starts a multiple of this many bytes after the first.
-  /// It is a power of two from 4 to 4,096. The gaps are zeros; leave them so.
+  /// It is a power of two from 4 to 4,096, and counts half for 16-bit values. The gaps are zeros; leave them
+  /// so.
   std::int64_t alignment = 4;
 
   /// The run resumes if the folder has a checkpoint. It saves one at its end, and every so many steps. 0
@@ -94,6 +105,14 @@ struct training_options {
   /// How many nodes hold each piece of the weights and their optimizer state. The run goes on from memory
   /// while one of them lives.
   int copies = 2;
+
+  /// No trainer holds the whole model. The loop calls `pull` for the weights that it needs, and `slice::done`
+  /// for each gradient. The bits are the same. It needs sync and the shards' optimizers.
+  bool shard_weights = false;
+
+  /// Of the slices' gradients and of all their sums. bfloat16 halves the bytes that travel. Each addition in
+  /// the fixed tree is then rounded, so the bits still do not depend on the number of trainers.
+  element_type gradient_type = element_type::float32;
 };
 
 /// The same on every trainer, except that without sync the last step is this trainer's own part of it.
@@ -169,10 +188,18 @@ public:
   [[nodiscard]] future<std::vector<double>> evaluate_async(std::int64_t samples, std::int64_t batch,
                                                            const metrics_function& metrics);
 
-  /// The weights after the steps applied so far. They stay readable after the loop. On a GPU only views can
-  /// be had.
+  /// The weights after the steps applied so far. They stay readable after the loop. The first needs float32 on
+  /// the host.
   [[nodiscard]] std::span<const float> weights() const;
   [[nodiscard]] array_view weight(std::string_view parameter) const;
+
+  /// With `shard_weights`, in place of those two: these parameters' weights after the steps applied so far, on
+  /// `arrays_on`. Drop the arrays to free their memory. Neighbours share it, and travel best together. It works
+  /// after the loop too. Several may be under way while slices are computed, but none during `next`.
+  [[nodiscard]] std::vector<array> pull(const std::vector<std::string>& parameters) {
+    return detail::block_on([&] { return pull_async(parameters); });
+  }
+  [[nodiscard]] future<std::vector<array>> pull_async(const std::vector<std::string>& parameters);
 
   /// A matrix with a table's row for each key. It works after the loop too.
   [[nodiscard]] array rows(const std::string& table, key_span keys) {
@@ -193,7 +220,7 @@ public:
   }
   [[nodiscard]] future<array> keys_async(const std::string& table);
 
-  /// Whether `rows` has given zeros, `evaluate` NaNs or the step no sums, since the last call of `next`,
+  /// Whether `rows` or `pull` has given zeros, `evaluate` NaNs or the step no sums, since the last call of `next`,
   /// because the run is going back to a checkpoint. Finish the step as usual: it is discarded, and comes
   /// again.
   [[nodiscard]] bool interrupted() const;

@@ -1,9 +1,10 @@
-"""Trains a transformer of 25 M parameters: torch_transformer.py trainer|run|ddp SEQUENCES STEPS
+"""Trains a transformer: torch_transformer.py LOOP WIDTH LAYERS SEQUENCES STEPS
 
-SEQUENCES counts those of one process in a step.
+LOOP is a key of LOOPS. SEQUENCES counts those of one process in a step.
 The memory is its peak proportional set, above that after importing.
 """
 
+import functools
 import itertools
 import json
 import os
@@ -12,15 +13,19 @@ import statistics
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.distributed.fsdp import fully_shard
 
 import troupe.torch
 
-WIDTH, LAYERS, HEADS, TOKENS, LENGTH = 512, 8, 8, 256, 64
+WIDTH, LAYERS, SEQUENCES, STEPS = map(int, sys.argv[2:])
+HEADS, TOKENS, LENGTH = 8, 256, 64
 WARM_UP = 3
 
 
@@ -47,32 +52,63 @@ def next_token_loss(model: nn.Module, texts: Tensor) -> Tensor:
     return nn.functional.cross_entropy(model(texts[:, :-1]).flatten(0, 1), texts[:, 1:].flatten())
 
 
-def with_trainer(model: nn.Module, texts: Tensor, batch: int) -> Iterator[object]:
+def with_trainer(model: nn.Module, texts: Tensor, batch: int, **options: Any) -> Iterator[float]:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
     with troupe.join() as node:
-        yield from troupe.torch.Trainer(
-            node, model, optimizer, texts, lambda own: next_token_loss(model, own), batch=batch, shuffle=False
-        )
+        loss = functools.partial(next_token_loss, model)
+        for _ in troupe.torch.Trainer(
+            node, model, optimizer, texts, loss, batch=batch, shuffle=False, **options
+        ):
+            yield time.perf_counter()
+        yield next_token_loss(model, texts[:4]).item()
 
 
-def with_run(model: nn.Module, texts: Tensor, batch: int) -> Iterator[object]:
+def with_run(model: nn.Module, texts: Tensor, batch: int, **options: Any) -> Iterator[float]:
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     with troupe.join() as node:
-        for step in troupe.torch.Run(node, model, texts, batch=batch, shuffle=False, state=[optimizer]):
+        for step in troupe.torch.Run(
+            node, model, texts, batch=batch, shuffle=False, state=[optimizer], **options
+        ):
             for own in step:
                 step.backward(next_token_loss(model, own))
-            yield optimizer.step()
+            optimizer.step()
+            yield time.perf_counter()
+    yield next_token_loss(model, texts[:4]).item()
 
 
-def with_ddp(model: nn.Module, texts: Tensor, batch: int) -> Iterator[object]:
+def with_gloo(model: nn.Module, texts: Tensor, batch: int, kind: str = "ddp") -> Iterator[float]:
     distributed.init_process_group("gloo")
-    wrapped = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    if kind == "fsdp":
+        for module in (*list(model.children())[1:-1], model):
+            fully_shard(module)
+    else:
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+        if kind == "bfloat16":
+            # `register_comm_hook` refuses that hook by its name, unless there is NCCL.
+            model.register_comm_hook(None, lambda group, bucket: bf16_compress_hook(group, bucket))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
     for step in texts.split(batch):
         optimizer.zero_grad()
-        next_token_loss(wrapped, step.chunk(distributed.get_world_size())[distributed.get_rank()]).backward()
-        yield optimizer.step()
+        next_token_loss(model, step.chunk(distributed.get_world_size())[distributed.get_rank()]).backward()
+        optimizer.step()
+        yield time.perf_counter()
+    yield next_token_loss(model, texts[:4]).item()
+    distributed.barrier()
     distributed.destroy_process_group()
+
+
+# Each yields the time after every step, and then a loss.
+LOOPS: dict[str, Callable[[nn.Module, Tensor, int], Iterator[float]]] = {
+    "trainer": with_trainer,
+    "trainer-bfloat16": functools.partial(with_trainer, gradient_type=torch.bfloat16),
+    "sharded": functools.partial(with_trainer, shard_weights=True),
+    "sharded-meta": functools.partial(with_trainer, shard_weights=True),
+    "run": with_run,
+    "run-bfloat16": functools.partial(with_run, gradient_type=torch.bfloat16),
+    "ddp": with_gloo,
+    "ddp-bfloat16": functools.partial(with_gloo, kind="bfloat16"),
+    "fsdp": functools.partial(with_gloo, kind="fsdp"),
+}
 
 
 def main() -> None:
@@ -80,17 +116,17 @@ def main() -> None:
     torch.optim.AdamW([torch.zeros(1, requires_grad=True)])  # Its first use imports much of PyTorch.
     memory = [proportional_megabytes()]
     threading.Thread(target=sample_memory, args=(memory,), daemon=True).start()
-    model = transformer()
-    batch = int(sys.argv[2]) * int(os.environ["WORLD_SIZE"])
-    texts = torch.randint(TOKENS, (batch * int(sys.argv[3]), LENGTH + 1))
-    train = {"trainer": with_trainer, "run": with_run, "ddp": with_ddp}[sys.argv[1]]
+    with torch.device("meta" if sys.argv[1].endswith("meta") else "cpu"):
+        model = transformer()
+    batch = SEQUENCES * int(os.environ["WORLD_SIZE"])
+    texts = torch.randint(TOKENS, (batch * STEPS, LENGTH + 1), generator=torch.Generator().manual_seed(0))
+    figures = LOOPS[sys.argv[1]](model, texts, batch)
     # The last step is left out, since it ends the run.
-    moments = [time.perf_counter() for _ in train(model, texts, batch)][WARM_UP:-1]
+    moments = list(itertools.islice(figures, STEPS))[WARM_UP:-1]
     seconds = statistics.mean(later - earlier for earlier, later in itertools.pairwise(moments))
     peak = max(memory) - memory[0]
-    print(
-        json.dumps({"seconds": seconds, "megabytes": peak, "loss": next_token_loss(model, texts[:4]).item()})
-    )
+    (loss,) = figures
+    print(json.dumps({"seconds": seconds, "megabytes": peak, "loss": loss}))
 
 
 if __name__ == "__main__":

@@ -29,6 +29,17 @@ public:
     [[nodiscard]] subtree parent() const noexcept { return {first & ~span, 2 * span}; }
   };
 
+  /// Goes up from `start`, in a tree of that many leaves, for as long as `take(sibling)` has the other side.
+  /// Gives the node that it has reached, whose span is at least `leaves` if that is the root.
+  template <class Take>
+  [[nodiscard]] static subtree climb(subtree start, std::int64_t leaves, const Take& take) {
+    // With nothing on the right, a node's sum is its parent's too.
+    while (start.span < leaves && (start.sibling().first >= leaves || take(start.sibling()))) {
+      start = start.parent();
+    }
+    return start;
+  }
+
   /// The first position on the right side of the lowest node that is above two different positions.
   [[nodiscard]] static std::int64_t split(std::int64_t first, std::int64_t last) noexcept {
     const std::size_t below = meeting_height(first, last) - 1;

@@ -28,10 +28,10 @@ array buffer_pool::take(array_spec spec) {
   if (found == buffers_.end()) {
     if (buffers_.size() == most_) {
       const auto spare = std::ranges::find_if(buffers_, is_free);
-      if (spare == buffers_.end()) {
+      if (spare == buffers_.end() && !buffers_.front().memory->writable().on_gpu()) {
         return array::allocate(std::move(spec));
       }
-      buffers_.erase(spare);
+      buffers_.erase(spare != buffers_.end() ? spare : buffers_.begin());
     }
     // With some room, for the next that is a little larger.
     const auto unit = static_cast<std::int64_t>(std::bit_ceil(static_cast<std::uint64_t>(bytes) / 8 + 64));
@@ -40,7 +40,8 @@ array buffer_pool::take(array_spec spec) {
   }
   std::atomic_thread_fence(std::memory_order_acquire);  // Its last user may have been another thread.
   found->passed_over = 0;
-  return array::adopt({found->memory->writable().writable_data(), std::move(spec)}, found->memory);
+  const array_view& memory = found->memory->writable();
+  return array::adopt({memory.writable_data(), std::move(spec), {.on_gpu = memory.on_gpu()}}, found->memory);
 }
 
 std::vector<array> carve(std::span<const array_spec> specs,

@@ -19,15 +19,16 @@ public:
 
   /// `allocate` makes a buffer of that many bytes. One that `is_spent` is given up when it has come back.
   explicit buffer_pool(std::function<array(std::int64_t)> allocate,
-                       std::function<bool(const array&)> is_spent = {})
-      : allocate_{std::move(allocate)}, is_spent_{std::move(is_spent)} {}
+                       std::function<bool(const array&)> is_spent = {}, std::size_t most = max_buffers)
+      : allocate_{std::move(allocate)}, is_spent_{std::move(is_spent)}, most_{most} {}
 
   /// Keeps `most` buffers. One that `is_away` is still in use, though its last array has gone.
   buffer_pool(std::function<array(std::int64_t)> allocate, std::size_t most,
               std::function<bool(const array&)> is_away)
       : allocate_{std::move(allocate)}, is_away_{std::move(is_away)}, most_{most} {}
 
-  /// An array with any contents. While all buffers are in use, it is ordinary memory.
+  /// An array with any contents. While all buffers are in use, it is ordinary memory, or new memory on their
+  /// GPU.
   [[nodiscard]] array take(array_spec spec);
 
   /// Gives up the buffers, so that none is used again.

@@ -1,3 +1,4 @@
+#include <troupe/actors/devices/client/array_copier.hpp>
 #include <troupe/actors/parameters/tables/row_batch.hpp>
 #include <troupe/actors/training/training.hpp>
 #include <troupe/python/native/bindings.hpp>
@@ -8,7 +9,10 @@ struct training_access {
   /// It keeps the weights and the gradients' buffers, and does not keep the run from ending.
   static std::shared_ptr<const void> memory_of(const training& run) { return run.client_; }
   /// On a GPU too.
-  static array_view gradients_of(slice& part) { return part.buffer(true).writable(); }
+  static array_view gradients_of(slice& part) {
+return part.is_sharded() ? array_view{part.gradients()} : part.buffer().writable(); }
+  static bool is_sharded(const slice& part) { return part.is_sharded(); }
+  static array gradient_of(slice& part, std::string_view name) { return part.gradient_of(name); }
   static void take_rows(slice& part, const std::string& table, const row_batch& gradients) {
     part.take_rows(table, key_span::of(gradients.keys), gradients.values);
   }
@@ -121,20 +125,37 @@ training_options read_training_options(nb::handle given) {
                      field<bool>(given, "only_tables")},
       .state_on_demand = field<bool>(given, "state_on_demand"),
       .min_trainers = field<int>(given, "min_trainers"),
-      .copies = field<int>(given, "copies")};
+      .copies = field<int>(given, "copies"),
+      .shard_weights = field<bool>(given, "shard_weights"),
+      .gradient_type = parse_element_type(field<std::string>(given, "gradient_type"))};
   for (const nb::handle table : given.attr("tables")) {
     options.tables.push_back(read_table(table));
   }
   return options;
 }
 
-/// `given` has the tuples (name, values, optimizer or None).
+deferred_values read_deferred(nb::handle given, std::shared_ptr<node> home) {
+  return {{parse_element_type(field<std::string>(given, "dtype")), field<extents>(given, "shape")},
+          [make = keep(given.attr("make")), home = std::move(home)] {
+            loan made;
+            in_python([&] { made = python::borrow(kept_object(make)()); });
+            const array copy = array_copier{*home}.copy_of(made.view);
+            made = {};
+            in_python(drop_kept_objects);
+            return copy;
+          }};
+}
+
+/// `given` has the tuples (name, values, optimizer or None, deferred values or None).
 held_run start_run(const held_node& home, const nb::list& given, nb::handle settings, bool has_state) {
   std::vector<loan> loans;
   std::vector<parameter> parameters;
   for (const nb::handle entry : given) {
     parameters.push_back(
         {name_in(entry[0]), loans.emplace_back(borrow(entry[1])).view, read_optimizer(entry[2])});
+    if (!entry[3].is_none()) {
+      parameters.back().deferred = read_deferred(entry[3], home.use([](node& own) { return own.share(); }));
+    }
   }
   const training_options options = read_training_options(settings);
   return held_run{home.use([&](node& own) {
@@ -193,6 +214,9 @@ auto next_step(const held_run& self, nb::handle save, nb::handle load) {
 nb::object gradient_of(const held_run& self, std::size_t position, const std::optional<std::string>& name) {
   return to_python(in_run(self, [&](run_state& state) {
     slice& part = state.slice_at(position);
+    if (name && training_access::is_sharded(part)) {  // Python may keep it after `done`.
+      return lend(*state.home, training_access::gradient_of(part, *name));
+    }
     return state.lend_own(name ? part.gradient(*name) : training_access::gradients_of(part));
   }));
 }
@@ -225,9 +249,11 @@ void bind_slices(nb::class_<held_run>& type) {
              in_run(self, [&](run_state& state) { state.slice_at(position).omit(name); });
            })
       .def("done",
-           [](const held_run& self, std::size_t position, const std::string& name) {
-             in_run(self, [&](run_state& state) { state.slice_at(position).done(name); });
-           })
+           [](const held_run& self, std::size_t position, const std::string& name, nb::handle given) {
+             in_run(self, [&, is_given = !given.is_none(), memory = borrow(given)](run_state& state) {
+               is_given ? state.slice_at(position).done(name, memory.view) : state.slice_at(position).done(name);
+             });
+           }, nb::arg(), nb::arg(), nb::arg().none())
       .def("leaves_early",
            [](const held_run& self, std::size_t position) {
              return in_run(self, [&](run_state& state) { return state.slice_at(position).leaves_early(); });
@@ -333,6 +359,37 @@ void bind_tables(nb::class_<held_run>& type) {
       });
 }
 
+struct weights_pull {
+  std::shared_ptr<node> home;
+  future<std::vector<array>> weights;
+};
+
+using held_pull = held<weights_pull>;
+
+held_pull start_pull(const held_run& self, const std::vector<std::string>& names) {
+  return held_pull{in_run(self, [&](run_state& state) {
+    detail::check_may_block().value();
+    return std::make_shared<weights_pull>(state.home, state.run.pull_async(names));
+  })};
+}
+
+nb::list await_weights(const held_pull& self) {
+  nb::list all;
+  for (const loan& one : self.use([](weights_pull& pull) {
+         const auto weights = std::make_shared<std::vector<array>>(std::exchange(pull.weights, {}).get());
+         loan memory;  // One owner, so that only the last view's end waits for a GPU.
+         std::vector<loan> loans;
+         for (const array& values : *weights) {
+           memory = memory.owner || values.size() == 0 ? memory : lend(*pull.home, values, weights);
+           loans.push_back({values.writable(), memory.owner, memory.gpu});
+         }
+         return loans;
+       })) {
+    all.append(to_python(one));
+  }
+  return all;
+}
+
 std::vector<double> evaluate(const held_run& self, std::int64_t samples, std::int64_t batch,
                              nb::handle metrics) {
   return in_run(self, [&](run_state& state) {
@@ -356,6 +413,7 @@ nb::list saved_checkpoints(const held_run& self) {
 }  // namespace
 
 void bind_training(nb::module_& module) {
+  nb::class_<held_pull>{module, "PulledWeights"}.def("get", await_weights);
   module.def("start_training", start_run);
   module.def("host_shard", [](const held_node& home) { home.use(host_shard); });
   nb::class_<held_run> type{module, "Training"};
@@ -363,6 +421,7 @@ void bind_training(nb::module_& module) {
   bind_tables(type);
   type.def("next", next_step, nb::arg(), nb::arg().none())
       .def("weight", weight_of, nb::arg().none(), nb::arg())
+      .def("pull", start_pull)
       .def("evaluate", evaluate)
       .def("checkpoints", saved_checkpoints)
       .def("upcoming",

@@ -21,7 +21,7 @@ from ._options import Checkpoints, Optimizer, Table
 from ._parameters import Outcome, ParameterClient, Pulled, Rows, StartingPoint, serve_parameters
 from ._slices import Slice, SlicePlan, Step, Sums
 from ._start import start
-from ._training import Progress, SavedCheckpoint, Training, host_shard
+from ._training import Deferred, Progress, Pull, SavedCheckpoint, Training, host_shard
 
 __version__: str = _native.version
 
@@ -29,6 +29,7 @@ __all__ = [
     "Actor",
     "ActorGroup",
     "Checkpoints",
+    "Deferred",
     "Device",
     "DeviceInfo",
     "Error",
@@ -45,6 +46,7 @@ __all__ = [
     "Place",
     "Progress",
     "Publisher",
+    "Pull",
     "Pulled",
     "RemoteTraceback",
     "Rows",

@@ -92,9 +92,10 @@ class Slice:
         """This slice has no gradient for it. If all say so, the step leaves that parameter out."""
         self._run().omit(self._position, name)
 
-    def done(self, name: str) -> None:
-        """That gradient is final, and may leave for its shard while the backward pass goes on."""
-        self._run().done(self._position, name)
+    def done(self, name: str, gradient: Array | None = None) -> None:
+        """That gradient is final, and may leave for its shard while the backward pass goes on. It is the
+        slice's own memory, unless another is given."""
+        self._run().done(self._position, name, gradient)
 
     @property
     def leaves_early(self) -> bool:

@@ -2,11 +2,11 @@
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Self, SupportsFloat
+from typing import Literal, Self, SupportsFloat
 
 from numpy.typing import ArrayLike
 
@@ -53,6 +53,29 @@ class SavedCheckpoint:
     error: str | None
 
 
+@dataclass(frozen=True)
+class Deferred:
+    """First values that are made only when the shards ask for them, under `shard_weights`."""
+
+    shape: Sequence[int]
+    make: Callable[[], Array]
+    """It runs on another thread of the first trainer, perhaps several times, and must give the same."""
+    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
+
+
+class Pull:
+    """Weights on their way."""
+
+    def __init__(self, native: _native.PulledWeights) -> None:
+        self._native = native
+        self._arrays: list[Array] | None = None
+
+    def get(self) -> list[Array]:
+        if self._arrays is None:
+            self._arrays = self._native.get()
+        return self._arrays
+
+
 class Training:
     """One trainer's side of a run. Every member of the job makes one, or calls `host_shard`.
 
@@ -67,7 +90,7 @@ class Training:
     def __init__(
         self,
         node: Node,
-        parameters: Mapping[str, Array],
+        parameters: Mapping[str, Array | Deferred],
         *,
         samples: int = 0,
         batch: int,
@@ -98,10 +121,12 @@ class Training:
         state_on_demand: bool = False,
         min_trainers: int = 0,
         copies: int = 2,
+        shard_weights: bool = False,
+        gradient_type: Literal["float32", "bfloat16"] = "float32",
     ) -> None:
-        """`parameters` are float32, and the first trainer's count. `optimizers` has exceptions, by name.
+        """`parameters` are floats of 32 or 16 bits, and the first trainer's count.
 
-        With `only_tables`, nothing else comes from `start_from`.
+        `optimizers` has exceptions, by name. With `only_tables`, nothing else comes from `start_from`.
         `save_state` may give a list of bytes and contiguous arrays, which count as joined.
         """
         own = optimizers or {}
@@ -136,8 +161,15 @@ class Training:
             state_on_demand=state_on_demand,
             min_trainers=min_trainers,
             copies=copies,
+            shard_weights=shard_weights,
+            gradient_type=gradient_type,
         )
-        entries = [(name, values, own.get(name)) for name, values in parameters.items()]
+        entries = [
+            (name, None, own.get(name), values)
+            if isinstance(values, Deferred)
+            else (name, values, own.get(name), None)
+            for name, values in parameters.items()
+        ]
         self._native = _native.start_training(node._native, entries, options, save_state is not None)
         self._save_state = save_state
         self._load_state = load_state
@@ -172,6 +204,14 @@ class Training:
     def weights(self) -> Array:
         """All of them in a row."""
         return self._native.weight(None, False)
+
+    def pull(self, names: Sequence[str]) -> list[Array]:
+        """With `shard_weights`, in place of those two. Drop the arrays to free their memory."""
+        return self.pull_async(names).get()
+
+    def pull_async(self, names: Sequence[str]) -> Pull:
+        """Several may be under way while slices are computed, but none during `next`."""
+        return Pull(self._native.pull(list(names)))
 
     def rows(self, table: str, keys: ArrayLike) -> Array:
         """A matrix with a row for each key."""
@@ -216,7 +256,7 @@ class Training:
 
     @property
     def interrupted(self) -> bool:
-        """Whether rows or sums were missing, as the run goes back to a checkpoint. The step comes again."""
+        """Whether rows, weights or sums were missing, as the run goes back to a checkpoint. The step comes again."""
         return self._native.place()[2]
 
     @property

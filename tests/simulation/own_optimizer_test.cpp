@@ -140,7 +140,7 @@ BOOST_AUTO_TEST_CASE(misuse_is_named) {
     CHECK_THROWS("needs the blocking", run.next_async().get());
     training_step* step = run.next();
     CHECK_THROWS("reached their end", step->sums());
-    CHECK_THROWS("where the shards hold them", step->slices()[0].overwrite("w", own.weights));
+    CHECK_THROWS("the shards and the loop hold them", step->slices()[0].overwrite("w", own.weights));
   });
 }
 

@@ -103,9 +103,9 @@ void shard_set::add_push(exchange& part, int shard, transfer& whole) {
   const exchange& all = whole.content;
   const proto::Push& push = all.body.push();
   std::vector<int> pieces;
-  if (push.stage() == proto::Push::EARLY) {
+  if (comes_early(push)) {
     std::ranges::set_intersection(pushes_.dense[shard], push.pieces(), std::back_inserter(pieces));
-  } else if (push.stage() != proto::Push::SEAL) {
+  } else if (push.stage() != proto::Push::SEAL && !contents().wire().shards_weights()) {
     std::ranges::set_difference(pushes_.dense[shard], push.pieces(), std::back_inserter(pieces));
   }
   part.body.mutable_push()->mutable_pieces()->Assign(pieces.begin(), pieces.end());
@@ -118,6 +118,9 @@ void shard_set::add_push(exchange& part, int shard, transfer& whole) {
           !borrowed_.empty() && shards_[shard].node == home_->id() && !array_view{lent}.on_gpu();
       part.gradients.push_back(is_own ? beyond_recall(std::move(lent)) : std::move(lent));
     }
+  }
+  if (push.stage() == proto::Push::TERM && !pieces.empty()) {
+    part.gradients = {array_sharing::lend(all.gradients.at(0))};
   }
   part.gradients = stage(shards_[shard], std::move(part.gradients), whole);
   add_overwrites(part, all);
@@ -157,8 +160,13 @@ void shard_set::add_pull(exchange& part, int shard, transfer& whole) {
     const std::span<const int> pieces =
         contents().wire().returns_sums() ? std::span{pushed.data(), static_cast<std::size_t>(pushed.size())}
                                          : std::span<const int>{pulls_.dense[shard]};
-    pull.mutable_pieces()->Assign(pieces.begin(), pieces.end());
-    own.pulled = pieces_->cuts(pull.spans(), pieces);
+    // Those that only touch an end count too, since they have the versions of empty parameters.
+    const auto first = std::ranges::upper_bound(pieces, pull.spans(0).first(), {},
+                                                [this](int piece) { return pieces_->parameters(piece).second; });
+    const auto end = std::ranges::lower_bound(first, pieces.end(), pull.spans().rbegin()->end(), {},
+                                              [this](int piece) { return pieces_->parameters(piece).first; });
+    pull.mutable_pieces()->Assign(first, end);
+    own.pulled = pieces_->cuts(pull.spans(), {first, end});
   }
   pull.set_in_place(pull.in_place() && can_lend(shards_[shard], all.targets) &&
                     std::ranges::all_of(all.targets, [&](const array& target) {
@@ -193,8 +201,11 @@ void shard_set::add_tables(exchange& part, int shard, transfer& whole) {
 }
 
 bool shard_set::concerns(const exchange& part, int shard) const {
-  if (part.body.push().stage() == proto::Push::EARLY) {
+  if (comes_early(part.body.push())) {
     return !part.body.push().pieces().empty();
+  }
+  if (contents().wire().shards_weights() && trainer_ >= 0 && !part.body.pull().spans().empty()) {
+    return !part.body.pull().pieces().empty();
   }
   if (!part.keys.empty() && service_.body.slices() > 0 &&
       trainer_ >= 0) {  // A training loop needs no versions.

@@ -80,6 +80,18 @@ array catalog::part(const array& all, int parameter) const {
   return elements(parameter).of(all, all_elements()).reshaped(spec(parameter).shape);
 }
 
+std::vector<proto::Span> catalog::spans_of(std::span<const int> listed) const {
+  std::vector<proto::Span> spans;
+  for (const int parameter : listed) {
+    if (spans.empty() || spans.back().end() < parameter ||
+        spec(spans.back().first()).type != spec(parameter).type) {
+      spans.emplace_back().set_first(parameter);
+    }
+    spans.back().set_end(parameter + 1);
+  }
+  return spans;
+}
+
 std::int64_t catalog::size_bytes() const {
   std::int64_t bytes = 0;
   for (int i = 0; i < parameters(); ++i) {

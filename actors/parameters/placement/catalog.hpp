@@ -50,6 +50,14 @@ public:
   [[nodiscard]] const array_spec& spec(int parameter) const { return specs_[parameter]; }
   [[nodiscard]] non_finite on_non_finite() const { return static_cast<non_finite>(wire_.non_finite()); }
 
+  [[nodiscard]] element_type gradient_type(int parameter) const {
+    return wire_.has_gradient_type() ? static_cast<element_type>(wire_.gradient_type()) : spec(parameter).type;
+  }
+  /// Whether every node of the fixed sum is rounded to bfloat16. Other 16-bit gradients are added as float32.
+  [[nodiscard]] bool rounds_sums() const {
+    return wire_.gradient_type() == static_cast<std::uint32_t>(element_type::bfloat16);
+  }
+
   /// Whether an update needs every shard's view before any applies it.
   [[nodiscard]] bool needs_votes() const;
 
@@ -83,6 +91,12 @@ public:
   [[nodiscard]] array part(const array& all, int parameter) const;
   [[nodiscard]] array part(const array& all, std::string_view name) const {
     return part(all, parameter_named(name));
+  }
+
+  /// The fewest spans that hold these parameters, which rise.
+  [[nodiscard]] std::vector<proto::Span> spans_of(std::span<const int> listed) const;
+  [[nodiscard]] array_spec spec(const proto::Span& span) const {
+    return {spec(span.first()).type, {elements(span).size()}};
   }
 
   /// The end of the *segment* that holds a parameter: the longest run with its type and its optimizer.

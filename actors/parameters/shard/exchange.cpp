@@ -32,13 +32,21 @@ std::vector<cut> checked_cuts(const Part& part, const piece_map& pieces) {
 
 /// `arrays` has one for each cut, any number of times over.
 void check_arrays(const span_list& spans, std::span<const cut> cuts, std::span<const array> arrays,
-                  const catalog& contents) {
+                  const catalog& contents, bool are_gradients) {
   for (std::size_t i = 0; i < arrays.size() && !cuts.empty(); ++i) {
     const cut& part = cuts[i % cuts.size()];
-    expect(arrays[i].type() == contents.spec(spans[part.span].first()).type &&
+    const int first = spans.empty() ? 0 : spans[part.span].first();
+    expect(arrays[i].type() == (are_gradients ? contents.gradient_type(first) : contents.spec(first).type) &&
                arrays[i].size() == part.elements.size(),
            "an array has the wrong type or size");
   }
+}
+
+cut cut_of_term(const proto::Push& push, const piece_map& pieces) {
+  expect(pieces.contents().wire().shards_weights() && push.pieces_size() == 1 && push.partials_size() == 1 &&
+             push.partials(0).position() >= 0 && push.partials(0).position() < push.slices(),
+         "a term has one piece of one slice");
+  return {0, pieces.elements(push.pieces(0))};
 }
 
 void check_rows(const exchange& opened, const catalog& contents) {
@@ -88,7 +96,8 @@ void take_arrays(exchange& opened, std::vector<array> arrays, std::size_t pushed
 
 exchange exchange::from(message<proto::Exchange> packed) {
   exchange opened{std::move(packed.body)};
-  take_arrays(opened, std::move(packed.arrays), opened.body.push().spans_size(),
+  const proto::Push& push = opened.body.push();
+  take_arrays(opened, std::move(packed.arrays), push.stage() == proto::Push::TERM ? 1 : push.spans_size(),
               opened.body.pull().spans_size());
   return opened;
 }
@@ -98,19 +107,22 @@ exchange exchange::from(message<proto::Exchange> packed, const piece_map& pieces
   const catalog& contents = pieces.contents();
   const proto::Push& push = opened.body.push();
   opened.pushed = checked_cuts(push, pieces);
+  if (push.stage() == proto::Push::TERM) {
+    opened.pushed = {cut_of_term(push, pieces)};
+  }
   opened.pulled = checked_cuts(opened.body.pull(), pieces);
   take_arrays(opened, std::move(packed.arrays), opened.pushed.size(), opened.pulled.size());
-  check_arrays(push.spans(), opened.pushed, opened.gradients, contents);
-  check_arrays(opened.body.pull().spans(), opened.pulled, opened.targets, contents);
+  check_arrays(push.spans(), opened.pushed, opened.gradients, contents, true);
+  check_arrays(opened.body.pull().spans(), opened.pulled, opened.targets, contents, contents.wire().returns_sums());
   check_rows(opened, contents);
   for (int i = 0; i < push.overwritten_size(); ++i) {
     const range part{push.overwritten(i).first(), push.overwritten(i).end()};
     expect(part.size() > 0 && contents.all_elements().within(part).size() == part.size() &&
-               opened.overwrites[i].spec() == array_spec{element_type::float32, {part.size()}},
+               opened.overwrites[i].spec() == array_spec{contents.spec(contents.parameter_at(part.first)).type, {part.size()}},
            "the weights that it overwrites have the wrong type or size");
   }
   expect(!opened.body.has_push() || (contents.wire().returns_sums() && pieces.buckets() == 0) ||
-             push.stage() == proto::Push::EARLY || push.stage() == proto::Push::CLOSING ||
+             comes_early(push) || push.stage() == proto::Push::CLOSING ||
              push.settings_size() == contents.wire().optimizers_size(),
          "it lacks an optimizer's settings");
   return opened;

@@ -12,7 +12,7 @@
 namespace troupe {
 
 /// A proto::Exchange with its arrays told apart. They hold whole spans and all keys on a client's side, and
-/// one shard's cuts and keys on the other.
+/// one shard's cuts and keys on the other. A term has its piece on both.
 struct exchange {
   proto::Exchange body;
   std::vector<array> gradients;
@@ -41,6 +41,11 @@ struct exchange {
   /// One partial's gradient of `elements`, which lie within one cut.
   [[nodiscard]] array gradient(int partial, const range& elements) const;
 };
+
+/// Whether it only brings gradients, before its trainer closes the step.
+[[nodiscard]] inline bool comes_early(const proto::Push& push) {
+  return push.stage() == proto::Push::EARLY || push.stage() == proto::Push::TERM;
+}
 
 /// A request that a shard has yet to answer.
 struct held_request {

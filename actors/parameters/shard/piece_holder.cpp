@@ -64,7 +64,9 @@ array piece_holder::room_for_sum(const range& elements, element_type type) {
 
 void piece_holder::sum(stretch& part, shard_work& work) {
   if (part.elements.size() > 0) {
-    const array total = room_for_sum(part.elements, master_type(part.gradients.front().type()));
+    const element_type type = part.gradients.front().type();
+    const array total =
+        room_for_sum(part.elements, layout_->contents().rounds_sums() ? type : master_type(type));
     work.sum(part, total);
     part.gradients = {total};
     part.positions = {0};

@@ -1,5 +1,6 @@
 #include <troupe/actors/checkpoints/format/shard_file.hpp>
 #include <troupe/actors/parameters/shard/client_desk.hpp>
+#include <troupe/actors/parameters/shard/first_pieces.hpp>
 #include <troupe/actors/parameters/shard/shard.hpp>
 #include <troupe/actors/parameters/shard/shard_engine.hpp>
 #include <troupe/actors/parameters/shard/tallies.hpp>
@@ -8,8 +9,6 @@
 
 namespace troupe {
 namespace {
-
-using first_weights_source = actor<takes<proto::Fetch, proto::Fetched>>;
 
 class shard_state {
 public:
@@ -215,7 +214,7 @@ private:
   void take(message<proto::Exchange> arrived, const deferred<proto::Exchanged>& call) {
     shard_engine& engine = running();
     if (const proto::Push& push = arrived.body.push();
-        !clients_ && arrived.body.has_push() && push.stage() != proto::Push::EARLY) {
+        !clients_ && arrived.body.has_push() && !comes_early(push)) {
       // A step is closed and then sealed, and trainers may evaluate before, between or after the two.
       tallies_.note_push(arrived.body.trainer(),
                          (2 * push.number()) - (push.stage() == proto::Push::CLOSING ? 1 : 0));
@@ -371,38 +370,6 @@ private:
     engine_ ? engine_->report(send) : send({});
   }
 
-  [[nodiscard]] future<std::shared_ptr<shard_engine>> start_from_trainer(const proto::Resume& order) {
-    const piece_map pieces{order.service()};
-    std::vector<future<message<proto::Fetched>>> fetched;
-    for (const int piece : shard_engine::pieces_at(order.service(), order.shard(), false)) {
-      if (pieces.is_dense(piece)) {
-        message<proto::Fetch> request;
-        request.body.set_first(pieces.elements(piece).first);
-        request.body.set_end(pieces.elements(piece).end);
-        fetched.push_back(call_async(self_, handle_at<first_weights_source>(self_, order.first_weights()),
-                                     request, no_time_limit));
-      }
-    }
-    return when_all(std::move(fetched))
-        .then(self_, [this, order](std::vector<message<proto::Fetched>> weights) {
-          const auto load = [order, weights = std::move(weights), &files = self_.node().disk()](
-                                const shard_layout& layout, shard_values<row_store>& values) {
-            for (std::size_t i = 0; i < weights.size(); ++i) {
-              piece_values& piece = values.pieces[i];
-              for (const shard_layout::segment& home : layout.segments_of(piece.piece)) {
-                piece.segments.push_back(
-                    {home.elements.of(weights[i].arrays.at(0), layout.elements(piece.piece))});
-              }
-            }
-            if (order.has_warm_start() && !values.pieces.empty()) {
-              warm_up_shard(files, layout, order.warm_start(),
-                            shard_engine::pieces_at(order.service(), order.shard(), true), values);
-            }
-          };
-          return shard_engine::start(self_, order, load);
-        });
-  }
-
   [[nodiscard]] future<void> resume(const message<proto::Resume>& in) {
     const proto::Resume& order = in.body;
     state_ = in.arrays;
@@ -418,7 +385,7 @@ private:
       }
       future<std::shared_ptr<shard_engine>> started =
           order.has_first_weights()
-              ? start_from_trainer(order)
+              ? start_from_trainer(self_, order)
               : shard_engine::start(self_, order, order.has_stored() ? loader_of(order) : nullptr);
       return started.then(self_, [this](std::shared_ptr<shard_engine> made) { engine_ = std::move(made); });
     });

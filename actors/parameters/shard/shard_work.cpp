@@ -1,4 +1,5 @@
 #include <troupe/actors/parameters/shard/shard_work.hpp>
+#include <troupe/kernels/arithmetic/sum_tree.hpp>
 #include <troupe/kernels/operators/optimizer_kernels.hpp>
 #include <troupe/messages/arrays/array_header.hpp>
 #include <troupe/messages/arrays/array_sharing.hpp>
@@ -46,18 +47,39 @@ void shard_work::cast(const std::string& source, const std::string& target, elem
       operators_.describe("cast", {{"X", source}, {"Out", target}, {"to", to_string(type)}});
 }
 
-std::vector<std::string> shard_work::bind_gradients(const stretch& part) {
-  std::vector<std::string> names;
-  for (const array& gradient : part.gradients) {
-    std::string& name = names.emplace_back(bind(gradient));
-    if (const element_type wide = master_type(gradient.type()); wide != gradient.type()) {
-      // One name for each place in the list, so that the next stretch reuses or frees the memory.
-      const std::string widened = fmt::format("gradient {}", names.size());
-      cast(name, widened, wide);
-      name = widened;
-    }
+shard_work::terms shard_work::add_in_pairs(const stretch& part) {
+  std::vector<std::string> stack;
+  sum_tree{part.positions}.walk(
+      [&](std::size_t input, std::size_t /*depth*/) { stack.push_back(bind(part.gradients[input])); },
+      [&](std::size_t depth, bool is_last) {
+        if (!is_last) {
+          const std::string total = fmt::format("partial {}", depth);
+          *work_.body.add_operators() =
+              operators_.describe("reduce", {{"X", std::vector{stack[depth], stack.back()}}, {"Out", total}});
+          stack.pop_back();
+          stack.back() = total;
+        }
+      });
+  return {stack, stack.size() == 1 ? std::vector<std::int64_t>{0} : std::vector<std::int64_t>{0, 1}};
+}
+
+shard_work::terms shard_work::bind_gradients(const stretch& part) {
+  terms bound{.positions = part.positions};
+  if (layout_.contents().rounds_sums() && part.gradients.size() > 1) {
+    *work_.body.add_operators() =
+        operators_.describe("reduce", {{"X", add_in_pairs(part).names}, {"Out", "partial 0"}});
+    bound = {{"partial 0"}, {0}};
+  } else {
+    std::ranges::transform(part.gradients, std::back_inserter(bound.names),
+                           [this](const array& gradient) { return bind(gradient); });
   }
-  return names;
+  const element_type type = part.gradients.front().type();
+  for (std::size_t i = 0; i < bound.names.size() && master_type(type) != type; ++i) {
+    // One name for each place in the list, so that the next stretch reuses or frees the memory.
+    const std::string widened = fmt::format("gradient {}", i);
+    cast(std::exchange(bound.names[i], widened), widened, master_type(type));
+  }
+  return bound;
 }
 
 void shard_work::load(const piece_values& values) {
@@ -85,8 +107,8 @@ void shard_work::release(int piece) {
 }
 
 void shard_work::sum(const stretch& part, const array& target, std::span<const array> copies) {
-  std::vector<argument> arguments{
-      {"X", bind_gradients(part)}, {"positions", part.positions}, {"Out", bind(target)}};
+  const terms bound = layout_.contents().rounds_sums() ? add_in_pairs(part) : bind_gradients(part);
+  std::vector<argument> arguments{{"X", bound.names}, {"positions", bound.positions}, {"Out", bind(target)}};
   std::vector<std::string> names;
   std::ranges::transform(copies, std::back_inserter(names), [this](const array& copy) { return bind(copy); });
   arguments.push_back({"Copies", names});
@@ -110,8 +132,9 @@ array shard_work::add_square_sums(std::vector<argument> arguments, std::int64_t 
 
 array shard_work::measure(const stretch& part) {
   constexpr std::int64_t block = catalog::block_size;
-  return add_square_sums({{"Gradients", bind_gradients(part)},
-                          {"positions", part.positions},
+  const terms bound = bind_gradients(part);
+  return add_square_sums({{"Gradients", bound.names},
+                          {"positions", bound.positions},
                           {"divisor", part.weight},
                           {"block", block},
                           {"offset", part.elements.first}},
@@ -135,14 +158,15 @@ void shard_work::update(const stretch& part, optimizer_step step, const proto::R
   for (const std::string& slot : home.slots) {
     step.variables.push_back(bind_part(home, slot, part.elements));
   }
-  step.gradients = bind_gradients(part);
+  terms bound = bind_gradients(part);
+  step.gradients = std::move(bound.names);
   if (!is_float(home.spec.type)) {
     step.gradients.push_back(step.variables.front());
     *work_.body.add_operators() =
         operators_.describe("reduce", {{"X", step.gradients}, {"Out", step.variables.front()}});
     return;
   }
-  step.positions = part.positions;
+  step.positions = std::move(bound.positions);
   for (const array& copy : copies) {
     step.copies.push_back(bind(copy));
   }

@@ -24,7 +24,8 @@ public:
   void load(const piece_values& values);
   void release(int piece);
 
-  /// Adds up a stretch's gradients in `target`, which has the type of the master weights.
+  /// Adds up a stretch's gradients in `target`, which has the type of the master weights, or the
+  /// gradients' if the catalog rounds sums.
   void sum(const stretch& part, const array& target, std::span<const array> copies = {});
   /// Gives the array that will hold the position of the first infinity or NaN, or else the size of `values`.
   [[nodiscard]] array find_non_finite(const array& values);
@@ -60,10 +61,19 @@ public:
   [[nodiscard]] message<proto::DeviceWork> finish() && { return std::move(work_); }
 
 private:
+  /// The inputs of an operator that adds in the fixed tree.
+  struct terms {
+    std::vector<std::string> names;
+    std::vector<std::int64_t> positions;
+  };
+
   [[nodiscard]] std::string bind(const array& memory);
   [[nodiscard]] std::string bind_part(const shard_layout::segment& home, const std::string& slot,
                                       const range& part);
-  [[nodiscard]] std::vector<std::string> bind_gradients(const stretch& part);
+  /// Makes all rounded additions but the last, and gives the terms of that.
+  [[nodiscard]] terms add_in_pairs(const stretch& part);
+  /// In the type of the master weights.
+  [[nodiscard]] terms bind_gradients(const stretch& part);
   [[nodiscard]] array add_square_sums(std::vector<argument> arguments, std::int64_t blocks);
   void cast(const std::string& source, const std::string& target, element_type type);
   void add_optimizer(int optimizer, const optimizer_step& step, const proto::Record& record);

@@ -36,6 +36,10 @@ void step_protocol::take(held_request arrived) {
   if (push.stage() == proto::Push::WHOLE) {
     refuse("a whole push has come to a shard that commits steps");
   }
+  if (push.stage() == proto::Push::TERM) {
+    terms_.push_back(std::move(arrived));
+    return;
+  }
   std::ranges::for_each(push.pieces(), [this](int piece) { table_.push(piece); });
   if (push.stage() == proto::Push::EARLY) {
     early_.push_back(std::move(arrived));
@@ -78,6 +82,10 @@ bool step_protocol::advance() {
   }
   if (const std::vector<int> complete = table_.take_complete(); !complete.empty()) {
     sum(complete);
+  } else if (!terms_.empty()) {
+    held_request oldest = std::move(terms_.front());
+    terms_.pop_front();
+    add_term(std::move(oldest));
   } else if (table_.is_prepared() && !closings_.empty() && !vote_ &&
              holder_.layout().contents().needs_votes()) {
     holder_.vote(plan(record_.value()), 0, [this](proto::Vote own) { vote_ = std::move(own); });
@@ -89,6 +97,17 @@ bool step_protocol::advance() {
     return false;
   }
   return true;
+}
+
+void step_protocol::add_term(held_request term) {
+  if (term_sums_.completes(*term.content)) {
+    table_.complete(term.content->body.push().pieces(0));
+    early_.push_back(std::move(term));
+    return;
+  }
+  shard_work work = holder_.start_work();
+  term_sums_.add(*term.content, work);
+  holder_.submit(std::move(work), [term = std::move(term)] { term.reply(message<proto::Exchanged>{}); });
 }
 
 void step_protocol::sum(const std::vector<int>& pieces) {
@@ -115,6 +134,7 @@ void step_protocol::sum(const std::vector<int>& pieces) {
       stretch all{layout.parameters(piece).first, layout.parameters(piece).second, layout.elements(piece)};
       const std::vector<const exchange*> pushes = pushes_with(piece);
       add_terms(all, pushes);
+      term_sums_.hand_over(piece, all);
       holder_.sum(all, work);
       made.push_back({{piece}, {std::move(all)}, {}, overwrites_in(layout.elements(piece), pushes)});
     }
@@ -185,6 +205,8 @@ void step_protocol::apply() {
 }
 
 void step_protocol::dismiss(const error& cause) {
+  std::ranges::for_each(std::exchange(terms_, {}), [&](const held_request& one) { one.reply(cause); });
+  term_sums_.clear();
   for (const std::vector<held_request>& open : {std::exchange(readers_, {}), std::exchange(early_, {})}) {
     std::ranges::for_each(open, [&](const held_request& one) { one.reply(cause); });
   }

@@ -2,6 +2,9 @@
 
 #include <troupe/actors/parameters/shard/replicator.hpp>
 #include <troupe/actors/parameters/shard/step_table.hpp>
+#include <troupe/actors/parameters/shard/term_sums.hpp>
+
+#include <deque>
 
 namespace troupe {
 
@@ -30,6 +33,7 @@ public:
 
 private:
   [[nodiscard]] std::vector<piece_update> plan(const proto::Record& record) const;
+  void add_term(held_request term);
   void sum(const std::vector<int>& pieces);
   void answer_closings();
   void apply();
@@ -40,7 +44,9 @@ private:
   std::vector<held_request> readers_;  // Their pushes, if any, are of steps that are applied.
 
   // Of the step under way.
-  std::vector<held_request> early_;
+  std::deque<held_request> terms_;
+  term_sums term_sums_;
+  std::vector<held_request> early_;  // With the terms that complete their pieces.
   std::map<int, held_request> closings_;  // These two by trainer.
   std::map<int, held_request> seals_;
   std::optional<proto::Record> record_;

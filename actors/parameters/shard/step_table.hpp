@@ -40,6 +40,12 @@ public:
       --unsummed_[piece];
     }
   }
+  /// In place of all pushes of a piece, if it comes in terms.
+  void complete(int piece) {
+    if (unsummed_.contains(piece)) {
+      unsummed_[piece] = 0;
+    }
+  }
   void close() noexcept { unclosed_ -= unclosed_ > 0 ? 1 : 0; }
   void seal() noexcept { --unsealed_; }
 

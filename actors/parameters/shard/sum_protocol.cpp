@@ -100,7 +100,7 @@ std::vector<array> sum_protocol::targets_for(const range& elements, std::span<ex
       continue;
     }
     if (target.size() == 0) {
-      target = buffers_.take({element_type::float32, {whole.size()}});
+      target = buffers_.take({holder_.layout().contents().gradient_type(0), {whole.size()}});
       common = whole.size() == elements.size() ? target : common;
     }
     targets.push_back(elements.of(target, whole));

@@ -176,7 +176,14 @@ private:
     return paces_.shares(slices_in_step(), trainers);
   }
   [[nodiscard]] bool has_dealt(const node_list& trainers) const {
-    return dealer_.has_dealt(trainers, shares(trainers));
+    return dealer_.has_dealt(trainers, shares(trainers), dealing());
+  }
+  /// Whether the loops read from the shards, also in the middle of a step and after the last.
+  [[nodiscard]] bool loops_read_shards() const {
+    return !plan().catalog().tables().empty() || plan().catalog().shards_weights();
+  }
+  [[nodiscard]] slice_dealer::order dealing() const {
+    return plan().catalog().shards_weights() ? slice_dealer::order::in_turns : slice_dealer::order::in_runs;
   }
   /// The trainers' shortest `timeout`.
   [[nodiscard]] duration time_limit();

@@ -196,7 +196,7 @@ void run_control::go_on(const steps_by_node& paused) {
 error run_control::all_copies_gone() const {
   return last_loss_.value_or(generation_over())
       .during(stage_ == stage::finished
-                  ? "the run has finished, and since then every copy of a part of its tables has gone"
+                  ? "the run has finished, and since then every copy of a part of its tables or weights has gone"
                   : "every copy of a part of the weights is gone, and there is no checkpoint to go back to");
 }
 
@@ -323,13 +323,12 @@ void run_control::start_from(const checkpoint_queue::newest& found, const steps_
   keepers_.Clear();
 
   // A step is a replay if the first trainer has got to its end, as it will have when it hears of this. One
-  // in which rows were read may have been interrupted.
+  // in which rows or weights were read may have been interrupted.
   std::int64_t reached = steps;
   if (!paused.empty()) {
     const auto first = paused.find(trainers_.front());
     reached = first != paused.end() ? first->second : std::ranges::min(paused | std::views::values);
-    replay_until_ = std::max(replay_until_,
-                             reached + (first != paused.end() && plan().catalog().tables().empty() ? 1 : 0));
+    replay_until_ = std::max(replay_until_, reached + (first != paused.end() && !loops_read_shards() ? 1 : 0));
     watched_until_ = std::max(watched_until_, meeting_after(paused, steps) + 1);
   } else if (stage_ != stage::unstarted) {  // Nobody knows at which step the last trainer was lost.
     watched_until_ = std::numeric_limits<std::int64_t>::max();
@@ -386,7 +385,7 @@ void run_control::assign(proto::Assignment common, const node_list& trainers, bo
   common.mutable_trainer_nodes()->Add(trainers.begin(), trainers.end());
   common.mutable_admitted()->Add(admitted.begin(), admitted.end());
   slice_dealer::hands hands =
-      is_between_steps ? dealer_.deal(trainers, shares(trainers)) : dealer_.hand_on(trainers);
+      is_between_steps ? dealer_.deal(trainers, shares(trainers), dealing()) : dealer_.hand_on(trainers);
   common.mutable_owners()->Add(dealer_.owners().begin(), dealer_.owners().end());
   for (std::size_t trainer = 0; trainer < trainers.size(); ++trainer) {
     run_members::entry& member = members_.entries().at(trainers[trainer]);

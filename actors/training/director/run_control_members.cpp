@@ -368,7 +368,7 @@ void run_control::end_part(const proto::EndTraining& notice) {
 }
 
 bool run_control::has_readers() const {
-  return !plan().catalog().tables().empty() &&
+  return loops_read_shards() &&
          !members_
               .select([this](const run_members::entry& one) {
                 return one.has_slices() && !calls_.at(one.enrolment.member().node()).has_ended;

@@ -14,10 +14,14 @@ public:
   /// By node, the slices that it gets.
   using hands = std::map<std::uint64_t, std::vector<int>>;
 
-  /// Runs of consecutive slices, which a trainer can mostly add up before it pushes. `shares` has each
-  /// one's number of them.
-  [[nodiscard]] hands deal(std::span<const std::uint64_t> trainers, std::span<const int> shares) {
-    owners_ = in_runs(trainers, shares);
+  enum class order : std::uint8_t {
+    in_runs,   ///< Of consecutive slices, which a trainer can mostly add up before it pushes.
+    in_turns,  ///< So that neighbours are computed at one time, and an owner can soon add their terms up.
+  };
+
+  /// `shares` has each one's number of slices.
+  [[nodiscard]] hands deal(std::span<const std::uint64_t> trainers, std::span<const int> shares, order how) {
+    owners_ = owners_for(trainers, shares, how);
     hands dealt;
     for (int slice = 0; slice < std::ssize(owners_); ++slice) {
       dealt[owners_[slice]].push_back(slice);
@@ -56,8 +60,8 @@ public:
     return own;
   }
 
-  [[nodiscard]] bool has_dealt(std::span<const std::uint64_t> trainers, std::span<const int> shares) const {
-    return trainers.empty() || owners_ == in_runs(trainers, shares);
+  [[nodiscard]] bool has_dealt(std::span<const std::uint64_t> trainers, std::span<const int> shares, order how) const {
+    return trainers.empty() || owners_ == owners_for(trainers, shares, how);
   }
 
   [[nodiscard]] int count_of(std::uint64_t node) const {
@@ -65,12 +69,16 @@ public:
   }
 
 private:
-  [[nodiscard]] static std::vector<std::uint64_t> in_runs(std::span<const std::uint64_t> trainers,
-                                                          std::span<const int> shares) {
-    std::vector<std::uint64_t> owners;
+  [[nodiscard]] static std::vector<std::uint64_t> owners_for(std::span<const std::uint64_t> trainers,
+                                                             std::span<const int> shares, order how) {
+    std::multimap<double, std::uint64_t> by_time;  // Equal keys keep their order.
     for (std::size_t trainer = 0; trainer < trainers.size(); ++trainer) {
-      owners.insert(owners.end(), shares[trainer], trainers[trainer]);
+      for (int turn = 0; turn < shares[trainer]; ++turn) {
+        by_time.emplace(how == order::in_turns ? static_cast<double>(turn) / shares[trainer] : 0, trainers[trainer]);
+      }
     }
+    std::vector<std::uint64_t> owners;
+    std::ranges::transform(by_time, std::back_inserter(owners), [](const auto& one) { return one.second; });
     return owners;
   }
 

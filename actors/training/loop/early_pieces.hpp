@@ -17,6 +17,8 @@ public:
     }
   }
 
+  [[nodiscard]] bool is_done(int parameter) const { return is_done_[parameter]; }
+
   /// Gives those that this parameter completes.
   [[nodiscard]] std::vector<int> finish(int parameter) {
     std::vector<int> complete;

@@ -40,22 +40,19 @@ const array& partial_sums::spare_buffer() {
 }
 
 void partial_sums::add(std::int64_t index, partial leaf) {
-  sum_tree::subtree done{index, leaf.span};
   partial grown = std::move(leaf);
-  for (; done.span < slices_; done = done.parent()) {
-    if (done.sibling().first >= slices_) {
-      continue;  // There is nothing on the right, so this is its parent's sum too.
-    }
-    const auto sibling = sums_.find(done.sibling().first);
-    if (sibling == sums_.end() || sibling->second.span != done.span) {
-      break;
+  const sum_tree::subtree done = sum_tree::climb({index, grown.span}, slices_, [&](sum_tree::subtree wanted) {
+    const auto sibling = sums_.find(wanted.first);
+    if (sibling == sums_.end() || sibling->second.span != wanted.span) {
+      return false;
     }
     partial other = std::move(sums_.extract(sibling).mapped());
     add_(grown.gradients, other.gradients);  // Either order will do: addition commutes.
     terms_.push_back(std::exchange(grown.gradients, std::move(other.gradients)));
     grown.loss += other.loss;
     grown.weight += other.weight;
-  }
+    return true;
+  });
   grown.span = done.span;
   sums_.emplace(done.first, std::move(grown));
 }

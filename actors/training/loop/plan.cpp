@@ -1,4 +1,5 @@
 #include <troupe/actors/parameters/client/catalog_builder.hpp>
+#include <troupe/actors/parameters/placement/catalog.hpp>
 #include <troupe/actors/training/loop/plan.hpp>
 #include <troupe/messages/text/fail.hpp>
 
@@ -31,6 +32,27 @@ void check_own_optimizer(const training_options& options) {
   }
 }
 
+void check_sharded(const training_options& options) {
+  for (const auto& [option, is_given] :
+       {std::pair{"own_optimizer", options.own_optimizer}, {"consistency", !options.consistency.is_sync()}}) {
+    if (is_given) {
+      refuse("the training option '{}' cannot go with 'shard_weights'", option);
+    }
+  }
+}
+
+const array_spec& checked_spec(const parameter& given, const training_options& options) {
+  const array_spec& spec = given.deferred ? given.deferred->spec : given.initial.spec();
+  if (master_type(spec.type) != element_type::float32) {
+    refuse("parameter '{}' is {}, and training needs float32, float16 or bfloat16", given.name,
+           to_string(spec));
+  }
+  if (given.deferred && (!options.shard_weights || !given.deferred->make)) {
+    refuse("the deferred values of '{}' need a function, and the option 'shard_weights'", given.name);
+  }
+  return spec;
+}
+
 }  // namespace
 
 proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const training_options& options,
@@ -53,6 +75,13 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   }
   if (options.own_optimizer) {
     check_own_optimizer(options);
+  }
+  if (options.shard_weights) {
+    check_sharded(options);
+  }
+  if (options.gradient_type != element_type::float32 && options.gradient_type != element_type::bfloat16) {
+    refuse("the training option 'gradient_type' must be float32 or bfloat16, not {}",
+           to_string(options.gradient_type));
   }
   if (options.drop_last && options.samples > 0 && options.samples < options.batch) {
     refuse("'drop_last' leaves no step: there are {} samples, and a batch has {}", options.samples,
@@ -87,16 +116,16 @@ proto::TrainingPlan make_plan(const std::vector<parameter>& parameters, const tr
   plan.set_copies(options.own_optimizer && options.tables.empty() ? 1 : options.copies);
   plan.set_has_state(static_cast<bool>(options.save_state));
   catalog_builder builder{operators, options.optimizer, schedule{plan}.steps()};
-  for (const auto& [name, initial, optimizer] : parameters) {
-    if (initial.type() != element_type::float32) {
-      refuse("parameter '{}' is {}, and training needs float32", name, to_string(initial.spec()));
-    }
-    builder.add(name, initial.spec(), options.own_optimizer ? optimizer_options{} : optimizer);
+  for (const parameter& given : parameters) {
+    builder.add(given.name, checked_spec(given, options),
+                options.own_optimizer ? optimizer_options{} : given.optimizer);
   }
   std::ranges::for_each(options.tables, [&](const table_options& table) { builder.add(table); });
   *plan.mutable_catalog() = builder.finish(options.consistency, options.clip_norm, options.non_finite);
   plan.mutable_catalog()->set_alignment(options.alignment / size_of(element_type::float32));
   plan.mutable_catalog()->set_returns_sums(options.own_optimizer);
+  plan.mutable_catalog()->set_gradient_type(static_cast<std::uint32_t>(options.gradient_type));
+  plan.mutable_catalog()->set_shards_weights(options.shard_weights && !parameters.empty());
   return plan;
 }
 

@@ -12,16 +12,21 @@ namespace {
 void add_on_host(const array& term, const array& total, const range& part) {
   const range all{0, total.size()};
   const array target = part.of(total, all);
-  cpu::combine(reduce_op::sum, total.type(), part.of(term, all).bytes().data(), target.bytes().data(),
-               target.writable().writable_data(), part.size());
+  static const sum_tree pair{2};
+  cpu::reduce({.op = reduce_op::sum,
+               .type = total.type(),
+               .tree = pair,
+               .inputs = std::array{part.of(term, all).bytes().data(), target.bytes().data()},
+               .output = target.writable().writable_data()},
+              0, part.size());
 }
 
 }  // namespace
 
 push_builder::push_builder(const setup& given)
     : setup_{given}, sums_{setup_.allocate_gradients, std::bind_front(&push_builder::add, this)} {
-  if (const array_copier::place gpu = setup_.carrier.place_of(setup_.weights)) {
-    reducer_.emplace(setup_.carrier, *gpu);
+  if (setup_.gpu && !setup_.layout.wire().shards_weights()) {
+    reducer_.emplace(setup_.carrier, *setup_.gpu);
   }
 }
 
@@ -40,10 +45,10 @@ void push_builder::object(std::int64_t index, const std::string& fault) {
                           fault, index, setup_.rank));
 }
 
-void push_builder::check_rows(std::int64_t index, const std::string& table, const row_batch& added) {
+void push_builder::check_gradient(std::int64_t index, const std::string& name, const array_view& gradient) {
   if (!rest_.body.push().has_objection() && setup_.layout.on_non_finite() != non_finite::ignore) {
-    if (const auto found = setup_.carrier.find_non_finite(added.values)) {
-      object(index, fmt::format("the gradient of '{}' is not finite ({})", table, found->second));
+    if (const auto found = setup_.carrier.find_non_finite(gradient)) {
+      object(index, fmt::format("the gradient of '{}' is not finite ({})", name, found->second));
     }
   }
 }
@@ -111,9 +116,8 @@ std::optional<std::string> push_builder::find_fault(const partial_sums::partial&
 }
 
 void push_builder::wait_for_stream() const {
-  if (const array_view& weights = setup_.weights.writable(); weights.on_gpu()) {
-    setup_.carrier.wait_for(
-        {weights.writable_data(), weights.spec(), {.on_gpu = true, .stream = setup_.stream}});
+  if (setup_.gpu) {
+    setup_.carrier.driver_of(*setup_.gpu)->drain(gpu::stream_id{setup_.stream});
   }
 }
 
@@ -164,7 +168,7 @@ void push_builder::report(std::int64_t index, partial_sums::partial leaf, const 
 void push_builder::add_partials(exchange& push,
                                 const std::map<std::int64_t, partial_sums::partial>& sums) const {
   proto::Push& body = *push.body.mutable_push();
-  if (setup_.layout.parameters() > 0) {
+  if (setup_.layout.parameters() > 0 && !setup_.layout.wire().shards_weights()) {
     body.add_spans()->set_end(setup_.layout.parameters());
   }
   for (const auto& [first, sum] : sums) {

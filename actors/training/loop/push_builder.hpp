@@ -18,8 +18,7 @@ public:
     catalog layout;
     array_copier carrier;
     std::uint64_t stream;
-    array weights;  ///< Others write them, while the trainer applies a step. Under an own optimizer, only its
-                    ///< place counts.
+    array_copier::place gpu;  ///< Of the loop's arrays.
     int rank;
     std::function<array()> allocate_gradients;
   };
@@ -37,8 +36,8 @@ public:
   [[nodiscard]] row_adder adder_at(std::int64_t index) {
     return {rest_, setup_.layout, index, row_buffers_, setup_.carrier};
   }
-  /// Objects to gradients that its adder has taken, unless they are finite.
-  void check_rows(std::int64_t index, const std::string& table, const row_batch& added);
+  /// Objects to a table's gradients, or to a parameter's that leaves apart, unless they are finite.
+  void check_gradient(std::int64_t index, const std::string& name, const array_view& gradient);
   void move_to(std::int64_t index, std::string position);
   void overwrite(int parameter, const array_view& values);
   [[nodiscard]] bool has_overwrites() const noexcept { return !rest_.overwrites.empty(); }

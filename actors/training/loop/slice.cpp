@@ -9,11 +9,11 @@ void slice::check_open() const {
   }
 }
 
-const array& slice::buffer(bool zeroed) {
+const array& slice::buffer() {
   check_open();
   if (!buffer_) {
     buffer_ = owner_->gradients_.take_buffer();
-    if (zeroed) {
+    if (zeroes_) {
       owner_->given().carrier.zero(buffer_->writable());
     }
   }
@@ -21,27 +21,40 @@ const array& slice::buffer(bool zeroed) {
 }
 
 std::span<float> slice::gradients() {
-  return buffer(true).writable().values<float>();
+  if (owner_->terms_ || owner_->given().layout.rounds_sums()) {
+    refuse("with sharded weights or bfloat16 gradients, ask for each parameter's gradient by name");
+  }
+  return buffer().writable().values<float>();
+}
+
+bool slice::is_sharded() const {
+  return owner_->terms_.has_value();
 }
 
 array_view slice::gradient(std::string_view parameter) {
+  return gradient_of(parameter).writable();
+}
+
+array slice::gradient_of(std::string_view parameter) {
   const catalog& layout = owner_->given().layout;
   // Loops ask in order, and a search among many names misses the cache three times.
   const bool is_next = last_asked_ + 1 < layout.parameters() && layout.name(last_asked_ + 1) == parameter;
   last_asked_ = is_next ? last_asked_ + 1 : layout.parameter_named(parameter);
-  return layout.part(buffer(true), last_asked_).writable();
+  check_open();
+  return owner_->terms_ ? owner_->terms_->gradient(index(), last_asked_, zeroes_)
+                        : layout.part(buffer(), last_asked_);
 }
 
 void slice::add_rows(const std::string& table, key_span keys, const array_view& gradients) {
   check_open();
   push_builder& push = owner_->gradients_;
-  push.check_rows(index(), table, push.adder_at(index()).add_gradients(table, keys, gradients));
+  push.check_gradient(index(), table, push.adder_at(index()).add_gradients(table, keys, gradients).values);
 }
 
 void slice::take_rows(const std::string& table, key_span keys, array gradients) {
   check_open();
   push_builder& push = owner_->gradients_;
-  push.check_rows(index(), table, push.adder_at(index()).take_gradients(table, keys, std::move(gradients)));
+  push.check_gradient(index(), table, push.adder_at(index()).take_gradients(table, keys, std::move(gradients)).values);
 }
 
 void slice::load_rows(const std::string& table, key_span keys, const array_view& values) {
@@ -66,14 +79,15 @@ void slice::move_to(std::string position) {
 
 void slice::overwrite(std::string_view parameter, const array_view& values) {
   check_open();
-  if (!owner_->is_sync() || owner_->has_own_optimizer()) {
-    refuse("weights can be overwritten only under sync, and where the shards hold them");
+  if (!owner_->is_sync() || owner_->has_own_optimizer() || owner_->terms_) {
+    refuse("weights can be overwritten only under sync, and where both the shards and the loop hold them");
   }
   owner_->gradients_.overwrite(owner_->given().layout.parameter_named(parameter), values);
 }
 
 void slice::skip_zeroing() {
-  buffer(false);
+  check_open();
+  zeroes_ = false;
 }
 
 void slice::omit(std::string_view parameter) {
@@ -83,22 +97,44 @@ void slice::omit(std::string_view parameter) {
 
 void slice::done(std::string_view parameter) {
   check_open();
-  if (const int number = owner_->given().layout.parameter_named(parameter); leaves_early()) {
-    owner_->send_early(index(), buffer(true), number);
+  const int number = owner_->given().layout.parameter_named(parameter);
+  if (owner_->terms_) {
+    owner_->terms_->finish(index(), number);
+  } else if (leaves_early()) {
+    owner_->send_early(index(), buffer(), number);
+  }
+}
+
+void slice::done(std::string_view parameter, const array_view& gradient) {
+  check_open();
+  const catalog& layout = owner_->given().layout;
+  const int number = layout.parameter_named(parameter);
+  if (const array_spec wanted{layout.gradient_type(number), layout.spec(number).shape}; gradient.spec() != wanted) {
+    refuse("the gradient of '{}' must be {}, not {}", parameter, to_string(wanted), to_string(gradient.spec()));
+  }
+  if (owner_->terms_) {
+    owner_->terms_->finish(index(), number, gradient);
+  } else {
+    owner_->given().carrier.copy(gradient, this->gradient(parameter));
+    done(parameter);
   }
 }
 
 bool slice::leaves_early() const {
-  return owner_->far_pieces_ && !owner_->gradients_.has_overwrites() && !reported_ &&
-         owner_->unreported_slices_ == 1;
+  return owner_->early_pieces_ && !reported_ &&
+         (owner_->terms_ || (!owner_->gradients_.has_overwrites() && owner_->unreported_slices_ == 1));
 }
 
 void slice::report(double loss_sum, std::optional<double> weight) {
   if (weight) {
     check_weight(fmt::format("slice {}", index()), *weight);
   }
+  check_open();
+  if (owner_->terms_) {
+    owner_->terms_->finish(index());
+  }
   owner_->gradients_.report(
-      index(), {buffer(true), loss_sum, weight.value_or(static_cast<double>(samples().size()))}, omitted_);
+      index(), {buffer(), loss_sum, weight.value_or(static_cast<double>(samples().size()))}, omitted_);
   buffer_.reset();
   reported_ = true;
   --owner_->unreported_slices_;
@@ -123,11 +159,11 @@ const std::string& training_step::shared() const {
 }
 
 std::span<const float> training_step::weights() const {
-  return owner_->weights().values<float>();
+  return owner_->weights();
 }
 
 array_view training_step::weight(std::string_view parameter) const {
-  return owner_->given().layout.part(owner_->weights(), parameter);
+  return owner_->weight(parameter);
 }
 
 const step_sums& training_step::sums() const {

@@ -25,6 +25,10 @@ training_state::training_state(setup given, const message<proto::StepTaken>& sta
                 .steps_per_epoch = schedule_.steps_per_epoch(),
                 .slices = setup_.plan.slices()} {
   step_.slices_.reserve(schedule_.slices_in(0));  // So that adding some moves none, unless they come again.
+  if (setup_.layout.wire().shards_weights()) {
+    const auto send = [this](exchange term) { return setup_.send_early(request_from(std::move(term))); };
+    terms_.emplace(setup_, gradients_, term_stream::setup{setup_.take_room_for_term, send});
+  }
   std::ignore = take(started);
   admitted_.clear();
 }
@@ -46,12 +50,12 @@ void training_state::take(const proto::Assignment& part) {
   }
   // On a GPU it would have to wait for the loop's stream, which stalls the backward pass. Within a host
   // nothing is sent, and summing beside the pass is slower than after it.
-  if (!commits_steps_ || !part.is_far() || array_view{setup_.weights}.on_gpu()) {
-    far_pieces_.reset();
-  } else if (!far_pieces_ || part.restarts()) {
+  if (!commits_steps_ || (!terms_ && (!part.is_far() || setup_.gpu))) {
+    early_pieces_.reset();
+  } else if (!early_pieces_ || part.restarts()) {
     proto::Service whole = service;
     *whole.mutable_catalog() = setup_.plan.catalog();
-    far_pieces_.emplace(whole);
+    early_pieces_.emplace(whole);
   }
 }
 
@@ -68,6 +72,7 @@ void training_state::restart(const message<proto::StepTaken>& taken) {
   lacks_state_ = has_own_optimizer() && taken.arrays.empty() && progress_.total_steps > 0;
   shared_ = part.shared();
   seal_.reset();
+  is_discarded_ = false;
   expected_.clear();
 }
 
@@ -141,10 +146,11 @@ bool training_state::draw_after_loss(bool discards) {
     if (discards) {
       std::ranges::copy(std::exchange(streams_, {}), std::back_inserter(indices));
       std::ranges::sort(indices);
-      gradients_.start(schedule_.slices_in(step_.index_));
+      start_gradients(step_.index_);
     }
     add_slices(indices);
   }
+  is_discarded_ = discards && !is_open_;
   return true;
 }
 
@@ -164,11 +170,26 @@ message<proto::TakeStep> training_state::state_request() const {
   return request;
 }
 
-const array& training_state::weights() const {
-  if (has_own_optimizer()) {
-    fail(errc::invalid_state, "a loop with its own optimizer keeps the weights itself");
+void training_state::check_has_weights() const {
+  if (has_own_optimizer() || terms_) {
+    fail(errc::invalid_state, "{}",
+         terms_ ? "the weights are sharded, so pull those that are needed"
+                : "a loop with its own optimizer keeps the weights itself");
   }
-  return setup_.weights;
+}
+
+std::span<const float> training_state::weights() const {
+  check_has_weights();
+  const std::vector<array>& spans = setup_.weights.arrays;
+  if (std::ranges::any_of(spans, [](const array& one) { return one.type() != element_type::float32; })) {
+    refuse("some weights have 16 bits, so ask for each parameter's by name");
+  }
+  return spans.empty() ? std::span<const float>{} : spans.front().values<float>();
+}
+
+array_view training_state::weight(std::string_view parameter) const {
+  check_has_weights();
+  return setup_.weights.part(setup_.layout, setup_.layout.parameter_named(parameter));
 }
 
 const step_sums& training_state::sums() const {
@@ -213,6 +234,13 @@ void training_state::announce_slice() {
   }
 }
 
+void training_state::start_gradients(std::int64_t step) {
+  gradients_.start(schedule_.slices_in(step));
+  if (terms_) {
+    terms_->start(early_pieces_.value(), schedule_.slices_in(step));
+  }
+}
+
 void training_state::add_slices(const std::vector<int>& indices) {
   ++draws_;
   streams_.insert(streams_.end(), indices.begin(), indices.end());
@@ -231,15 +259,20 @@ training_step* training_state::open_step() {
   checkpoints_ = std::exchange(unreported_, {});
   is_interrupted_ = is_closed_ = false;
   step_.slices_.clear();
-  streams_.clear();
+  const std::vector<int> last_slices = std::exchange(streams_, {});
   sums_.reset();
   closed_in_.reset();
   if (progress_.steps == progress_.total_steps) {
     gradients_.release_pages();
     return nullptr;
   }
-  const slice_book::lot due =
-      seal_ ? book_.draw_oldest() : slice_book::lot{progress_.steps, book_.draw(progress_.steps)};
+  const bool starts_anew = std::exchange(is_discarded_, false);
+  slice_book::lot due = seal_ && !starts_anew ? book_.draw_oldest()
+                                              : slice_book::lot{progress_.steps, book_.draw(progress_.steps)};
+  if (starts_anew) {
+    due.slices.insert(due.slices.end(), last_slices.begin(), last_slices.end());
+    std::ranges::sort(due.slices);
+  }
   step_.index_ = due.step;
   step_.is_replay_ = seal_ || due.step < replay_until_;
   add_slices(due.slices);
@@ -251,8 +284,8 @@ training_step* training_state::open_step() {
     sharing_.clear();
     has_news_to_share_ = false;
   }
-  if (!seal_ || !is_sync()) {
-    gradients_.start(schedule_.slices_in(due.step));
+  if (!seal_ || !is_sync() || starts_anew) {
+    start_gradients(due.step);
   }
   is_open_ = true;
   return &step_;
@@ -295,8 +328,8 @@ void training_state::share(std::string bytes) {
 
 void training_state::send_early(std::int64_t index, const array& buffer, int parameter) {
   if (std::optional<exchange> push =
-          gradients_.finish_parameter(far_pieces_.value(), index, buffer, parameter)) {
-    setup_.send_early(request_from(std::move(*push)));
+          gradients_.finish_parameter(early_pieces_.value(), index, buffer, parameter)) {
+    std::ignore = setup_.send_early(request_from(std::move(*push)));
   }
 }
 

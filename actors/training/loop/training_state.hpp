@@ -3,7 +3,9 @@
 #include <troupe/actors/training/loop/push_builder.hpp>
 #include <troupe/actors/training/loop/schedule.hpp>
 #include <troupe/actors/training/loop/slice_book.hpp>
+#include <troupe/actors/training/loop/term_stream.hpp>
 #include <troupe/actors/training/trainer/stored_state.hpp>
+#include <troupe/actors/training/trainer/weight_spans.hpp>
 #include <troupe/actors/training/training.hpp>
 
 #include <optional>
@@ -17,10 +19,12 @@ public:
   struct setup : push_builder::setup {
     proto::TrainingPlan plan;  ///< With the number of slices filled in.
     operator_registry operators;
+    weight_spans weights;  ///< Others write them, while the trainer applies a step.
     std::function<time_point()> now;
     /// Tells the director of a step and a slice, or -1, before the loop computes it.
     std::function<future<void>(std::int64_t, std::int64_t)> announce;
-    std::function<void(message<proto::TakeStep>)> send_early;
+    std::function<future<void>(message<proto::TakeStep>)> send_early;
+    std::function<array(array_spec)> take_room_for_term;
     std::function<std::string()> save_state;
     std::function<void(std::string_view)> load_state;
   };
@@ -84,8 +88,9 @@ public:
   [[nodiscard]] int slices_in_step() const { return static_cast<int>(step_.slices_.size()); }
 
   [[nodiscard]] const setup& given() const noexcept { return setup_; }
-  /// Throws if the loop has its own optimizer.
-  [[nodiscard]] const array& weights() const;
+  /// These two throw unless the run keeps the loop's weights.
+  [[nodiscard]] std::span<const float> weights() const;
+  [[nodiscard]] array_view weight(std::string_view parameter) const;
   [[nodiscard]] const std::vector<std::string>& unmatched() const noexcept { return unmatched_; }
   [[nodiscard]] push_builder& gradients() noexcept { return gradients_; }
   [[nodiscard]] const training_progress& progress() const noexcept { return progress_; }
@@ -108,6 +113,8 @@ private:
 
   void take(const proto::Assignment& part);
   void restart(const message<proto::StepTaken>& taken);
+  void start_gradients(std::int64_t step);
+  void check_has_weights() const;
   void add_slices(const std::vector<int>& indices);
   /// Returns whether the step has got slices to compute.
   bool draw_after_loss(bool discards);
@@ -129,6 +136,7 @@ private:
   schedule schedule_;
   consistency mode_;
   push_builder gradients_{setup_};
+  std::optional<term_stream> terms_;  // If the weights are sharded.
   slice_book book_;
   training_progress progress_;
   training_step step_{*this};
@@ -153,7 +161,7 @@ private:
   int trainers_ = 0;
   bool commits_steps_ = false;
   bool keeps_result_ = false;
-  std::optional<piece_map> far_pieces_;  // If gradients leave early.
+  std::optional<piece_map> early_pieces_;  // If gradients leave early.
   std::int64_t replay_until_ = 0;
   std::int64_t watched_until_ = 0;
   std::int64_t meeting_ = 0;
@@ -163,6 +171,7 @@ private:
   bool is_closed_ = false;
   std::optional<std::int64_t> closed_in_;  // The generation in which the holders have got its sums.
   bool is_interrupted_ = false;
+  bool is_discarded_ = false;  // After it was finished, so it opens again with all its slices.
   std::vector<int> streams_;
   std::int64_t draws_ = 0;
   std::int64_t unreported_slices_ = 0;

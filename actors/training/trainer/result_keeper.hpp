@@ -11,7 +11,7 @@ namespace troupe {
 inline constexpr int max_kept_results = 8;
 
 /// Starts an actor that hands out `last`, and tells the director of it. `last` is an assignment to restart
-/// at the end of the run, whose last array is the weights.
+/// at the end of the run, whose last arrays are the weights.
 void keep_result(node& home, enrolment& part, message<proto::Assignment> last);
 
 /// What any node has given to `keep_result`. Fails with `errc::cancelled` if none has it.

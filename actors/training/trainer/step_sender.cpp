@@ -18,12 +18,12 @@ void step_sender::turn_to(const proto::Service& service, int trainer, std::int64
   summed_ = safe_steps;
 }
 
-bool step_sender::take_discard() {
+bool step_sender::take_discard(std::int64_t number) {
   const std::optional<array> memory = std::exchange(summing_into_, std::nullopt);
   if (memory && !array_view{*memory}.on_gpu()) {  // A shard that was frozen may yet write there.
     data_plane::of(self_).segments().renew_if_retired(memory->bytes());
   }
-  return memory.has_value();
+  return memory.has_value() || (shards_->contents().wire().shards_weights() && number > safe_steps_);
 }
 
 void step_sender::halt() {
@@ -35,9 +35,10 @@ void step_sender::halt() {
 void step_sender::send(exchange request, const on_answer& done, const otherwise& rest) {
   // A lost shard may have been left with some of this memory, which is then not lent until it is renewed.
   // That has to wait while the loop writes gradients.
+  const bool is_loop_waiting = !comes_early(request.body.push());
   for (const std::vector<array>* lent : {&request.gradients, &request.targets}) {
     for (const array& memory : *lent) {
-      if (request.body.push().stage() != proto::Push::EARLY && !array_view{memory}.on_gpu()) {
+      if (is_loop_waiting && !array_view{memory}.on_gpu()) {
         data_plane::of(self_).segments().renew_if_retired(memory.bytes());
       }
     }
@@ -60,13 +61,18 @@ void step_sender::send(exchange request, const on_answer& done, const otherwise&
   });
 }
 
-void step_sender::push_early(exchange request) {
+void step_sender::push_early(exchange request, const std::function<void()>& on_end) {
   const proto::Push& push = request.body.push();
-  if (push.number() > safe_steps_) {
-    pushed_early_.insert(push.pieces().begin(), push.pieces().end());
-    send_and_pull(std::move(request), [](const auto&) {},
-                  {[] {}, [this](const error& cause) { early_failure_ = cause; }});
+  if (push.number() <= safe_steps_) {
+    on_end();
+    return;
   }
+  pushed_early_.insert(push.pieces().begin(), push.pieces().end());
+  send_for_sums(std::move(request), [on_end](const auto&) { on_end(); },
+                {on_end, [this, on_end](const error& cause) {
+                   early_failure_ = cause;
+                   on_end();
+                 }});
 }
 
 void step_sender::close(exchange request, const on_answer& done, const otherwise& rest) {
@@ -84,7 +90,7 @@ void step_sender::close(exchange request, const on_answer& done, const otherwise
     request.rows.clear();
   }
   // Each shard answers the early pushes first.
-  send_and_pull(
+  send_for_sums(
       std::move(request),
       [this, done, rest](const message<proto::Exchanged>& answer) {
         verdict_ = answer.body.vote();
@@ -149,29 +155,38 @@ void step_sender::apply(exchange request, const on_answer& done, const otherwise
 }
 
 void step_sender::pull_weights(exchange request, const on_answer& done, const otherwise& rest) {
-  request.targets = {weights_};
-  returns_sums() ? done({}) : send_and_pull(std::move(request), done, rest);
+  const bool has_nothing_to_ask = !request.body.has_push() && shards_->contents().wire().shards_weights();
+  returns_sums() || has_nothing_to_ask ? done({}) : pull(std::move(request), weights_, done, rest);
 }
 
-void step_sender::send_and_pull(exchange request, const on_answer& done, const otherwise& rest) {
-  const int parameters = shards_->contents().parameters();
-  if (request.targets.empty() || parameters == 0) {
-    request.targets.clear();
-    send(std::move(request), done, rest);
-    return;
-  }
-  const array target = request.targets.front();
-  if (returns_sums()) {
-    summing_into_ = target;
+void step_sender::send_for_sums(exchange request, const on_answer& done, const otherwise& rest) {
+  weight_spans sums;
+  if (returns_sums() && shards_->contents().parameters() > 0) {
+    sums.spans.emplace_back().set_end(shards_->contents().parameters());
+    sums.arrays = request.targets;
+    summing_into_ = request.targets.at(0);
     summing_step_ = request.body.push().number();
   }
-  request.body.mutable_pull()->add_spans()->set_end(parameters);
-  request.body.mutable_pull()->set_in_place(true);
+  pull(std::move(request), sums, done, rest);
+}
+
+void step_sender::pull(exchange request, const weight_spans& into, const on_answer& done,
+                       const otherwise& rest) {
+  if (!array_view{into.memory}.on_gpu()) {
+    data_plane::of(self_).segments().renew_if_retired(into.memory.bytes());
+  }
+  request.targets = into.arrays;
+  if (!into.spans.empty()) {
+    request.body.mutable_pull()->mutable_spans()->Add(into.spans.begin(), into.spans.end());
+    request.body.mutable_pull()->set_in_place(true);
+  }
   send(
       std::move(request),
-      [target, done](const message<proto::Exchanged>& answer) {
-        if (!answer.arrays.empty() && answer.arrays.front().bytes().data() != target.bytes().data()) {
-          array_view{answer.arrays.front()}.copy_to(target.writable());
+      [targets = into.arrays, done](const message<proto::Exchanged>& answer) {
+        for (std::size_t i = 0; i < targets.size(); ++i) {
+          if (const array& arrived = answer.arrays.at(i); arrived.bytes().data() != targets[i].bytes().data()) {
+            array_view{arrived}.copy_to(targets[i].writable());
+          }
         }
         done(answer);
       },

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/actors/parameters/client/shard_set.hpp>
+#include <troupe/actors/training/trainer/weight_spans.hpp>
 
 #include <functional>
 #include <optional>
@@ -21,7 +22,7 @@ public:
   };
 
   /// It calls `on_change` when `is_ready` may have changed.
-  step_sender(actor_context& self, array weights, std::function<void()> on_change)
+  step_sender(actor_context& self, weight_spans weights, std::function<void()> on_change)
       : self_{self}, weights_{std::move(weights)}, on_change_{std::move(on_change)} {}
 
   /// The holders have the sums of `safe_steps` steps.
@@ -37,9 +38,11 @@ public:
   [[nodiscard]] const message<proto::Exchanged>& last_sums() const noexcept { return last_sums_; }
 
   // These need it to be ready. Where the shards return the sums, a request's one target is for those.
-  /// Whether sums of an attempt that has been given up may have replaced gradients. It says so once.
-  [[nodiscard]] bool take_discard();
-  void push_early(exchange request);
+  /// Whether the gradients of the push with that number are gone with an attempt that has been given up: they
+  /// have left as terms, or sums may have replaced them. Of the latter it says so once.
+  [[nodiscard]] bool take_discard(std::int64_t number);
+  /// A failure is left for `close`. A term's memory is free at `on_end`.
+  void push_early(exchange request, const std::function<void()>& on_end);
   /// The answer has the bytes that the first trainer has shared.
   void close(exchange request, const on_answer& done, const otherwise& rest);
   /// Closes and seals the step, or pushes it whole. The weights are then those after it.
@@ -47,15 +50,16 @@ public:
   /// Closes and seals the step. Every trainer then has its sums.
   void fetch_sums(exchange request, const on_answer& done, const otherwise& rest);
   void pull_weights(exchange request, const on_answer& done, const otherwise& rest);
+  void pull(exchange request, const weight_spans& into, const on_answer& done, const otherwise& rest);
   void send(exchange request, const on_answer& done, const otherwise& rest);
 
 private:
-  /// Pulls into the request's target, if it has one.
-  void send_and_pull(exchange request, const on_answer& done, const otherwise& rest);
+  /// Pulls the sums into the request's target, if it has one.
+  void send_for_sums(exchange request, const on_answer& done, const otherwise& rest);
   [[nodiscard]] bool returns_sums() const { return shards_->contents().wire().returns_sums(); }
 
   actor_context& self_;
-  array weights_;
+  weight_spans weights_;
   std::function<void()> on_change_;
   std::shared_ptr<shard_set> shards_ =
       std::make_shared<shard_set>(self_, std::vector<shard_set::member>{}, 0, 0);

@@ -42,11 +42,12 @@ public:
           evaluate(std::move(own), deferred<proto::Tallied>{self_});
           return later<proto::Tallied>;
         },
-        [this](const message<proto::Fetch>& asked) {
-          const range wanted{asked.body.first(), asked.body.end()};
-          return message<proto::Fetched>{
-              {}, {array_copier{self_}.copy_of(wanted.of(setup_.weights, {0, setup_.weights.size()}))}};
+        [this](message<proto::PullWeights>& asked) {
+          pull_weights({{asked.body.spans().begin(), asked.body.spans().end()}, std::move(asked.arrays)},
+                       deferred<proto::WeightsPulled>{self_});
+          return later<proto::WeightsPulled>;
         },
+        [this](const message<proto::Fetch>& asked) { return reply_with(self_, fetch_first(asked.body)); },
         [this](const message<proto::Pause>& order) {
           is_paused_ = true;
           if (order.body.halts()) {
@@ -120,6 +121,9 @@ private:
   }
 
   void go_on() {
+    if (dismissal_ || sender_.is_ready()) {
+      std::ranges::for_each(std::exchange(waiting_pulls_, {}), [](const auto& pull) { pull(); });
+    }
     if (waiting_ && dismissal_) {
       std::exchange(waiting_, std::nullopt).value().fail(*dismissal_);
     } else if (waiting_ && sender_.is_ready() && !is_paused_) {
@@ -130,13 +134,29 @@ private:
   /// An error that is not a loss ends the run.
   template <class Reply>
   step_sender::otherwise or_again(const deferred<Reply>& call, std::function<void()> retry) {
-    return {[this, call, retry = std::move(retry)] { when_ready(call, retry); },
-            [this, call](const error& cause) {
-              proto::EndTraining end;
-              *end.mutable_cause() = to_proto(cause);
-              tell_end(std::move(end));
-              call.fail(dismissal_.value_or(cause));
-            }};
+    return {[this, call, retry = std::move(retry)] { when_ready(call, retry); }, or_end(call)};
+  }
+
+  template <class Reply>
+  std::function<void(const error&)> or_end(const deferred<Reply>& call) {
+    return [this, call](const error& cause) {
+      proto::EndTraining end;
+      *end.mutable_cause() = to_proto(cause);
+      tell_end(std::move(end));
+      call.fail(dismissal_.value_or(cause));
+    };
+  }
+
+  [[nodiscard]] future<message<proto::Fetched>> fetch_first(const proto::Fetch& asked) {
+    const auto read = [first = setup_.first, asked] {
+      message<proto::Fetched> made;
+      for (const proto::Elements& part : asked.parts()) {
+        made.arrays.push_back(first->read({part.first(), part.end()}));
+      }
+      return made;
+    };
+    return setup_.first->is_deferred() ? self_.node().offload(read, offload_start::at_once)
+                                       : ready_future<message<proto::Fetched>>(detail::attempt(read));
   }
 
   [[nodiscard]] proto::Enrol describe() const {
@@ -145,7 +165,7 @@ private:
     *request.mutable_plan() = setup_.plan;
     request.set_is_late(setup_.others.is_late);
     request.mutable_not_late()->Add(setup_.others.not_late.begin(), setup_.others.not_late.end());
-    request.set_first_weights(setup_.first_weights);
+    request.set_first_weights(setup_.first_checksum);
     proto::Enrol::Setup& own = *request.mutable_setup();
     own.set_device(setup_.device);
     own.set_own_device(setup_.own_device);
@@ -262,7 +282,8 @@ private:
   void keep_own_result() {
     const message<proto::LoopState>& state = meetings_.state();
     message<proto::Assignment> last{{}, state.arrays};
-    last.arrays.push_back(array_copier{self_}.copy_of(setup_.weights));
+    std::ranges::transform(setup_.weights.arrays, std::back_inserter(last.arrays),
+                           [this](const array& span) { return array_copier{self_}.copy_of(span); });
     const proto::Service& service = sender_.shards().service().body;
     last.body.mutable_service()->set_slices(service.slices());
     last.body.mutable_service()->set_trainers(service.trainers() + 1);
@@ -277,9 +298,12 @@ private:
     fetch_result(self_, part())
         .then(self_,
               [this, call](const message<proto::Assignment>& last) {
-                array_copier{self_}.copy(last.arrays.back(), setup_.weights.writable());
+                const auto weights = last.arrays.end() - std::ssize(setup_.weights.arrays);
+                for (auto kept = weights; const array& span : setup_.weights.arrays) {
+                  array_copier{self_}.copy(*kept++, span.writable());
+                }
                 keep_result(self_, part(), last);
-                news_ = {{}, {last.arrays.begin(), last.arrays.end() - 1}};
+                news_ = {{}, {last.arrays.begin(), weights}};
                 *news_.body.add_assignments() = last.body;
                 answer(proto::StepTaken::RESTARTED, call);
               })
@@ -341,11 +365,10 @@ private:
   }
 
   void take_step(message<proto::TakeStep> step, const step_call& call) {
-    if (step.body.push().stage() == proto::Push::EARLY) {
-      if (sender_.is_ready() && is_current(step.body)) {
-        sender_.push_early(request_in(std::move(step)));
-      }
-      call.reply(message<proto::StepTaken>{});
+    if (comes_early(step.body.push())) {
+      const auto done = [call] { call.reply(message<proto::StepTaken>{}); };
+      sender_.is_ready() && is_current(step.body) ? sender_.push_early(request_in(std::move(step)), done)
+                                                  : done();
       return;
     }
     if (step.body.has_push()) {
@@ -375,7 +398,7 @@ private:
       return;
     }
     if (restart_meets_ || !is_current(step.body)) {
-      news_.body.set_discards(sender_.take_discard());
+      news_.body.set_discards(sender_.take_discard(step.body.push().number()));
       restart_meets_ ? restart(call) : answer(proto::StepTaken::AGAIN, call);
       return;
     }
@@ -471,7 +494,7 @@ private:
     call_async(self_, shards.members().front().actor, std::move(own), no_time_limit)
         .then(
             self_, [call](message<proto::Tallied> sums) { call.reply(std::move(sums)); },
-            [give_up, fail = or_again(call, nullptr).on_failure](const error& cause) {
+            [give_up, fail = or_end(call)](const error& cause) {
               cause.code() == errc::lost_peer ? give_up() : fail(cause);
             });
   }
@@ -499,12 +522,32 @@ private:
     });
   }
 
+  void pull_weights(const weight_spans& wanted, const deferred<proto::WeightsPulled>& call) {
+    const auto wait = [this, wanted, call] {
+      waiting_pulls_.emplace_back([this, wanted, call] { pull_weights(wanted, call); });
+    };
+    message<proto::WeightsPulled> none;
+    none.body.set_interrupted(true);
+    if (dismissal_) {
+      call.fail(has_missed_run_ ? error{errc::cancelled, "the run has ended before this process joined"}
+                                : *dismissal_);
+    } else if (!sender_.shards().is_described() || restart_meets_) {
+      call.reply(std::move(none));
+    } else if (!sender_.is_ready()) {
+      wait();
+    } else {
+      sender_.pull({}, wanted, [call](const auto&) { call.reply(message<proto::WeightsPulled>{}); },
+                   {wait, or_end(call)});
+    }
+  }
+
   actor_context& self_;
   trainer_setup setup_;
   std::int64_t total_steps_;
   step_sender sender_;
   std::optional<step_call> first_call_;  // Until there is an assignment.
   std::optional<waiting_call> waiting_;
+  std::vector<std::function<void()>> waiting_pulls_;
   bool is_paused_ = false;
 
   std::int64_t steps_ = 0;  // That the loop has been told of, or that it restarts from.

@@ -2,7 +2,9 @@
 
 #include <troupe/actors/checkpoints/options.hpp>
 #include <troupe/actors/training/trainer/enrolment.hpp>
+#include <troupe/actors/training/trainer/first_weights.hpp>
 #include <troupe/actors/training/trainer/loop_presence.hpp>
+#include <troupe/actors/training/trainer/weight_spans.hpp>
 #include <troupe/messages/schemas/recovery.pb.h>
 
 #include <memory>
@@ -16,13 +18,15 @@ namespace troupe {
 using trainer_actor = actor<
     // Once, first. Answered with an assignment: one to wait, or one whose step the weights are at.
     takes<proto::StartTraining, proto::StepTaken>,
-    // Any number of early pushes, perhaps a closing one, and then one with no stage, with whole gradients.
+    // Any number of early pushes or terms, perhaps a closing one, and then one with no stage, with whole gradients.
     // That is answered when the weights are those after the step, and its meeting is over. Each but an early
     // one is to be made again if the answer says so. Under an own optimizer the closing one is answered with
     // the sums, and the last only ends the step.
     takes<proto::TakeStep, proto::StepTaken>,
     // Between steps.
     takes<proto::ReadRows, proto::RowsRead>,
+    // Any number at once, at any time but from a step's last push to its answer.
+    takes<proto::PullWeights, proto::WeightsPulled>,
     // Between the same two steps on every trainer.
     takes<proto::Tally, proto::Tallied>,
     // From the shards, for the first weights.
@@ -47,9 +51,11 @@ struct trainer_setup {
   std::string own_device;  ///< What that means on this node.
   checkpoint_options checkpoints;
   warm_start start_from;
-  /// Holds the initial values. The trainer and the shards write it while a call is unanswered.
-  array weights;
-  std::uint64_t first_weights;      ///< Their checksum.
+  /// The trainer and the shards write them while a call is unanswered. None, if the loop has its own or they
+  /// are sharded.
+  weight_spans weights;
+  std::shared_ptr<first_weights> first;
+  std::uint64_t first_checksum;
   std::shared_ptr<enrolment> part;  ///< The trainer starts it.
   other_runs others;
   std::shared_ptr<const loop_presence> presence;

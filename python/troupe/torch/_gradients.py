@@ -43,51 +43,84 @@ def _laid_out_like(parameter: Tensor, memory: Array) -> Tensor:
     return values.view(-1).as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
 
 
-def differentiate(
-    mean: Tensor, factor: float, parameters: Mapping[str, Tensor], part: Slice, sent: set[str] | None
-) -> None:
-    """Writes the gradients times `factor`. `sent` has those that have left for their shards, also in an
-    earlier attempt at this slice. If it is None, none leaves before the slice is reported."""
-    part.skip_zeroing()
-    targets = {name: _laid_out_like(parameter, part.gradient(name)) for name, parameter in parameters.items()}
-    leaves_early = sent is not None and part.leaves_early and not _has_inner_passes(mean)
-    gone = set() if sent is None else sent
-    final = frozenset(gone)
-    unwritten = parameters.keys() - final
+class SliceGradients:
+    """Takes one slice's gradients from PyTorch to the run, over any number of attempts at the slice.
 
-    def move(name: str, parameter: Tensor) -> None:
-        gradient, parameter.grad = parameter.grad, None
-        if gradient is None or name in final:
-            return
-        if gradient.is_sparse:
-            gradient = gradient.coalesce().to_dense()
-        if name in unwritten:
+    With `is_streamed` the run has no room for all of them, and each leaves as soon as it is ready.
+    """
+
+    def __init__(
+        self, parameters: Mapping[str, Tensor], part: Slice, dtype: torch.dtype, *, is_streamed: bool
+    ) -> None:
+        self._parameters = parameters
+        self._part = part
+        self._dtype = dtype
+        self._is_streamed = is_streamed
+        self.final: set[str] = set()
+        """Later attempts leave these alone."""
+
+    def _target(self, name: str) -> Tensor:
+        return _laid_out_like(self._parameters[name], self._part.gradient(name))
+
+    def differentiate(self, mean: Tensor, factor: float, *, may_overflow: bool) -> bool:
+        """Writes the gradients times `factor`. With `may_overflow` those that are finite become final, and it
+        returns whether all are."""
+        part, final = self._part, frozenset(self.final)
+        part.skip_zeroing()
+        leaves_early = self._is_streamed or (
+            not may_overflow and part.leaves_early and not _has_inner_passes(mean)
+        )
+        unwritten = self._parameters.keys() - final
+
+        def move(name: str, parameter: Tensor) -> None:
+            gradient, parameter.grad = parameter.grad, None
+            if gradient is None or name in final:
+                return
+            if gradient.is_sparse:
+                gradient = gradient.coalesce().to_dense()
+            if name not in unwritten and leaves_early:
+                raise Error(
+                    f"'{name}' has got a second gradient after the first had left for its shard; give "
+                    "torch.utils.checkpoint use_reentrant=False"
+                )
+            if name not in unwritten:  # Reentrant checkpointing runs several passes.
+                self._target(name).add_(gradient, alpha=factor)
+                return
             unwritten.remove(name)
-            torch.mul(gradient.float(), factor, out=targets[name])
-        elif name in gone:
-            raise Error(f"'{name}' has got a second gradient after the first had left for its shard")
-        else:  # Reentrant checkpointing runs several passes.
-            targets[name].add_(gradient, alpha=factor)
-        if leaves_early:
-            gone.add(name)
-            part.done(name)
+            values = None
+            if self._is_streamed:
+                values = gradient.float().mul_(factor).to(self._dtype).contiguous()
+            else:
+                torch.mul(gradient.float(), factor, out=self._target(name))
+            if leaves_early and not (may_overflow and values is not None and not is_finite(values)):
+                self.final.add(name)
+                part.done(name, values)
 
-    if factor > 0:  # A mean of nothing is NaN.
-        if not mean.requires_grad:
-            raise Error("the loss has no gradient; it is detached, or all its parameters are frozen")
-        with contextlib.ExitStack() as hooks:
-            for name, parameter in parameters.items():
-                if parameter.requires_grad and (leaves_early or parameter.numel() >= _LARGE):
-                    hooks.enter_context(
-                        parameter.register_post_accumulate_grad_hook(functools.partial(move, name))
-                    )
-            mean.backward()
-    with torch.no_grad():
-        for name, parameter in parameters.items():
-            move(name, parameter)
-    for name in unwritten:
-        targets[name].zero_()
-        part.omit(name)
+        if factor > 0:  # A mean of nothing is NaN.
+            if not mean.requires_grad:
+                raise Error("the loss has no gradient; it is detached, or all its parameters are frozen")
+            with contextlib.ExitStack() as hooks:
+                for name, parameter in self._parameters.items():
+                    if parameter.requires_grad and (leaves_early or parameter.numel() >= _LARGE):
+                        hooks.enter_context(
+                            parameter.register_post_accumulate_grad_hook(functools.partial(move, name))
+                        )
+                mean.backward()
+        with torch.no_grad():
+            for name, parameter in self._parameters.items():
+                move(name, parameter)
+        for name in unwritten:
+            if not self._is_streamed:
+                self._target(name).zero_()
+            part.omit(name)
+        return not may_overflow or self._keep_finite(self._parameters.keys() - unwritten)
+
+    def _keep_finite(self, written: set[str]) -> bool:
+        if not self._is_streamed:
+            if is_finite(torch.from_dlpack(self._part.gradients())):
+                return True
+            self.final.update(name for name in written if is_finite(self._target(name)))
+        return written <= self.final
 
 
 def is_finite(values: Tensor) -> bool:

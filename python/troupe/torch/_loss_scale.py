@@ -1,7 +1,7 @@
 """The loss scale of float16 in a loop that has no GradScaler.
 
 Each slice has its own, which travels with it. A slice whose gradients overflow is computed again with a lower
-one, so no step is skipped.
+one, so no step is skipped. Each parameter keeps its first gradient that is finite, which may have left already.
 """
 
 import gc
@@ -35,11 +35,9 @@ def scale_for(mean: Tensor, notes: Notes, *, may_look: bool) -> float | None:
     return notes["scale"][0] if "scale" in notes else None
 
 
-def update_scale(notes: Notes, *, is_finite: bool) -> bool:
-    """Returns whether the slice is worth computing again."""
+def update_scale(notes: Notes, *, is_finite: bool) -> None:
     scale, steps = notes["scale"]
     if not is_finite:
         notes["scale"] = (max(scale / 4, 1.0), 0)
-        return scale > 1
-    notes["scale"] = (min(scale * 2, _MOST), 0) if steps + 1 == _STEPS_TO_GROW else (scale, steps + 1)
-    return False
+    else:
+        notes["scale"] = (min(scale * 2, _MOST), 0) if steps + 1 == _STEPS_TO_GROW else (scale, steps + 1)

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from .._error import Error
 from ._packing import is_storable
+from ._pulled import PulledParameter
 from ._stored_run import plain_name
 
 
@@ -48,7 +49,7 @@ class ModuleState:
         return {
             plain_name(key): self._sharded.get(value, value)
             for key, value in self._module.state_dict(keep_vars=True).items()
-            if is_storable(value)
+            if is_storable(value) or self._is_sharded(value)
         }
 
     def state_dict(self) -> dict[str, Any]:
@@ -88,7 +89,10 @@ class ModuleState:
         if odd := keys.keys() ^ stored.keys():
             raise Error(f"only one of the stored state and this run has '{min(odd)}'")
         entries.update((keys[name], value) for name, value in stored.items())
+        pulled = [key for key, value in entries.items() if isinstance(value, PulledParameter)]
+        for key in pulled:
+            del entries[key]
         try:
-            self._module.load_state_dict(entries)
+            self._module.load_state_dict(entries, strict=not pulled)
         except RuntimeError as cause:
             raise Error(f"the stored state does not fit: {cause}") from cause

@@ -10,10 +10,9 @@ from torch.optim import Optimizer, SparseAdam
 
 from .._error import Error
 from ._outside import OutsideParameters
+from ._pulled import PulledParameter
 from ._stored_run import COMPILED, StoredRun, plain_name
-from ._tensors import host_bytes, parameters_of
-
-_TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
+from ._tensors import TRAINABLE, host_bytes, parameters_of
 
 _DIGEST = "first frozen parameters and buffers (seed the model)"
 _DIGEST_OF_0_1 = "frozen parameters and buffers (seed the model)"  # Its checkpoints lack their values.
@@ -28,8 +27,10 @@ class Parameters:
         *,
         is_sharded: bool,
         has_tables: bool,
+        meta_device: torch.device,
     ) -> None:
-        """`modules` are by the prefix of their names, which is empty for the model."""
+        """`modules` are by the prefix of their names, which is empty for the model. What is still on the
+        meta device is meant for `meta_device`."""
         self._model = modules[""]
         if isinstance(self._model, nn.parallel.DistributedDataParallel):
             raise Error("the model is a DistributedDataParallel; give the run its `module`")
@@ -37,6 +38,10 @@ class Parameters:
         for prefix, module in modules.items():
             for name, parameter in module.named_parameters():
                 self.names.setdefault(parameter, prefix + plain_name(name))
+        if pulled := next(
+            (name for one, name in self.names.items() if isinstance(one, PulledParameter)), None
+        ):
+            raise Error(f"'{pulled}' is sharded by another trainer; call its gather_weights() first")
         self._outside = OutsideParameters(self.names, optimizers, set(stored.names))
         self.names |= self._outside.names
 
@@ -57,20 +62,21 @@ class Parameters:
         """Those whose values the shards keep."""
         self.fixed = {name: parameter for parameter, name in self.names.items() if parameter not in trained}
         self._frozen = [one for one in (optimized if is_sharded else own | optimized) if one not in trained]
-        self.device = next((one.device for one in self.trained.values()), torch.device("cpu"))
+        devices = {one: meta_device if one.is_meta else one.device for one in self.trained.values()}
+        self.device = next(iter(devices.values()), torch.device("cpu"))
         self.takes_sparse = {
             parameter for one in optimizers if isinstance(one, SparseAdam) for parameter in parameters_of(one)
         }
         """Those whose optimizer refuses a dense gradient."""
         for one, name in self.names.items():
-            self._check(name, one, is_trained=one in trained)
+            self._check(name, one, devices.get(one))
 
-    def _check(self, name: str, parameter: Tensor, *, is_trained: bool) -> None:
+    def _check(self, name: str, parameter: Tensor, trained_on: torch.device | None) -> None:
         if nn.parameter.is_lazy(parameter):
             raise Error(f"the parameter '{name}' is lazy; call the model once before the run")
-        if is_trained and (parameter.dtype not in _TRAINABLE or parameter.device != self.device):
+        if trained_on and (parameter.dtype not in TRAINABLE or trained_on != self.device):
             raise Error(
-                f"the parameter '{name}' is {parameter.dtype} on {parameter.device}, and Troupe trains "
+                f"the parameter '{name}' is {parameter.dtype} on {trained_on}, and Troupe trains "
                 "float32, float16 and bfloat16 on one device"
             )
 

@@ -24,20 +24,21 @@ from ._cards import finish_kernels
 from ._determinism import Determinism
 from ._embeddings import tables_in
 from ._feed import Batches, Collate, Feed
+from ._first_values import FirstValues, Placing, type_name
 from ._generators import generators_kept, seed_for, seed_generators
 from ._notes import Notes
 from ._optimizers import Rules
 from ._parameters import Parameters
 from ._peers import Place
+from ._pulled import PulledWeights
 from ._renormed import RenormedRows
-from ._sharded import ShardedWeights
 from ._state import State, name_objects
 from ._step import Step
 from ._stored_run import StoredRun
 from ._streams import Streams, is_stream
 from ._tables import Tables
-from ._tensors import parameters_of, usable
-from ._warm_start import warm_start
+from ._tensors import parameters_of
+from ._views import WeightViews
 
 # In bytes. PyTorch takes a tensor that starts its storage to be aligned as its allocators align, and compiled
 # kernels and cuBLAS rely on that.
@@ -57,6 +58,8 @@ class Run:
 
     The weights end with the same bits on any number of processes, whichever are lost on the way.
     """
+
+    _placing = Placing()
 
     def __init__(
         self,
@@ -82,6 +85,7 @@ class Run:
         min_trainers: int = 0,
         copies: int = 2,
         deterministic: bool = True,
+        gradient_type: torch.dtype = torch.float32,
     ) -> None:
         """Returns when all members have come.
 
@@ -107,6 +111,9 @@ class Run:
         self._samples = 0 if self._is_stream else len(dataset)
         self._collate = collate_fn or default_collate
         self._non_finite = non_finite
+        if gradient_type not in (torch.float32, torch.bfloat16):
+            raise Error(f"'gradient_type' must be torch.float32 or torch.bfloat16, not {gradient_type!r}")
+        self._gradient_type = gradient_type
         self._objects = name_objects(one for one in state if one is not model and one is not None)
         optimizers = [one for one in self._objects.values() if isinstance(one, Optimizer)]
         self._modules = {"": model} | {
@@ -116,18 +123,21 @@ class Run:
         stored = StoredRun(kept.folder)
         tables = tables_in(model)
         if not (start_from or stored.exists) and (
-            trained := [tables[one] for one in tables if one._was_trained]
+            used := [tables[one] for one in tables if one._was_trained]
         ):
             raise Error(
-                f"the rows of '{trained[0]}' belong to an earlier run, and this one would start without "
+                f"the rows of '{used[0]}' belong to an earlier run, and this one would start without "
                 "them; give it that run's folder of checkpoints as 'start_from'"
             )
         self.unmatched: list[str] = []
         """What `start_from` has left out or lacks, a sentence each."""
         source = ""
+        first = FirstValues(model, optimizers, self._placing, seed)
         if start_from and not stored.exists:
-            taking_state = optimizers if with_optimizer_state else []
-            source, self.unmatched = warm_start(node, start_from, model, taking_state)
+            warm = first.start_from(node, start_from, with_optimizer_state=with_optimizer_state)
+            source, self.unmatched = warm.place, warm.unmatched
+        if not stored.exists:
+            first.check_whole()
         self._rules = self._rules_for_shards(stored)
         is_sharded = self._rules is not None
         if stored.names and not stored.has_own_optimizer and not is_sharded:
@@ -137,25 +147,33 @@ class Run:
             )
         self._place = Place(kept.folder, stored)
         self._parameters = Parameters(
-            self._modules, optimizers, stored, is_sharded=is_sharded, has_tables=bool(tables)
+            self._modules,
+            optimizers,
+            stored,
+            is_sharded=is_sharded,
+            has_tables=bool(tables),
+            meta_device=first.device,
         )
         device = self._parameters.device
         self._buffers = Buffers(list(self._modules.values()), self._parameters.fixed, device)
         self._renormed = RenormedRows(self._modules.values())
+        pulls = self._placing.shard_weights
         self._guarded = {
-            name: one for one, name in self._parameters.names.items() if name not in self._buffers.followed
+            name: one
+            for one, name in self._parameters.names.items()
+            if name not in self._buffers.followed and not (pulls and one in self._parameters.sharded)
         }
         self._scalers = self._users_scalers(state)
-        for (
-            scaler
-        ) in self._scalers:  # It starts at its first use, which a trainer with no slices never makes.
+        for scaler in self._scalers:
+            # It starts at its first use, which a trainer with no slices never makes.
             scaler.scale(torch.zeros((), device=device))
         self._state = State(model, self._objects, self._parameters, stored, self._place.describe_peers)
         self._determinism = Determinism(deterministic)
 
+        shards_take_all = pulls and with_optimizer_state
         self._training = Training(
             node,
-            {name: usable(parameter).float() for name, parameter in self._parameters.trained.items()},
+            first.for_run(self._parameters.trained, is_sharded=is_sharded),
             samples=self._samples,
             batch=batch,
             epochs=epochs,
@@ -165,11 +183,11 @@ class Run:
             shuffle=shuffle,
             drop_last=drop_last,
             tables=[module._definition(name) for module, name in tables.items()],
-            start_from=(source or start_from or "") if tables else "",
+            start_from=(source or start_from or "") if tables or shards_take_all else "",
             with_optimizer_state=with_optimizer_state,
-            only_tables=True,
+            only_tables=not shards_take_all,
             non_finite=("skip" if tables else "ignore") if self._scalers else non_finite,
-            shard_device=device.type,
+            shard_device=self._placing.shard_device or device.type,
             arrays_on=str(device) if device.type == "cuda" else "",
             alignment=_ALIGNMENT,
             checkpoint_every=checkpoint_every,
@@ -177,9 +195,14 @@ class Run:
             load_state=self._state.load,
             min_trainers=min_trainers,
             copies=copies,
+            shard_weights=pulls,
+            gradient_type=type_name(gradient_type),
             **self._optimizer_options(kept, stored),
         )
-        self._sharded = ShardedWeights(self._parameters.trained, self._training) if is_sharded else None
+        first.close()
+        trained = self._parameters.trained
+        self._views = WeightViews(trained, self._training) if is_sharded and not pulls else None
+        self._pulled = PulledWeights(trained, self._training, device) if pulls else None
         self._tables = Tables(tables, self._training) if tables else None
         progress = self._training.progress
         self._first_step = progress.steps
@@ -243,6 +266,8 @@ class Run:
         is_first = self._step is None
         if self._tables:
             self._tables.forget_rows()
+        if self._pulled:
+            self._pulled.forget()
         native = self._training.next()
         self._place.opened = self._place.ended = self._training.progress.steps
         if is_first and self._first_step:
@@ -349,14 +374,17 @@ class Run:
         self._source = None  # Its workers end.
         self._determinism.restore()
         self._parameters.forget_gradients()
-        if self._sharded:
-            self._sharded.detach()
+        if self._views:
+            self._views.detach()
 
     def close(self) -> None:
-        """Ends the run. The model keeps the weights that it has reached, but its tables end with the run."""
+        """Ends the run. The model keeps the weights that it has reached, but its tables and sharded weights
+        end with the run."""
         self._has_left = True
         if self._tables:
             self._tables.detach()
+        if self._pulled:
+            self._pulled.close()
         self._place.end()
         self._training.close()
         self._end_loop()

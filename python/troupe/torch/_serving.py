@@ -77,7 +77,9 @@ class Served:
         place = os.path.join(self._source, f"step-{step:012}") if step else self._source
         names = tables_in(self._model)
         with contextlib.closing(_native.open_model(self._node._native, os.fsencode(place))) as stored:
-            weights, lacking, _ = StoredWeights(stored).read_for(self._model)
+            source = StoredWeights(stored)
+            taken, lacking = source.match(self._model)
+            weights = source.read_for(self._model, taken)
             widths = stored.widths()
             lacking += [
                 f"there is no table '{name}' of width {module.embedding_dim}"

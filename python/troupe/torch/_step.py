@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import torch
@@ -15,7 +15,7 @@ from . import _audit
 from ._cards import finish_kernels
 from ._embeddings import TableModule
 from ._generators import generators_kept, seed_generators
-from ._gradients import differentiate, hand_over_sums, is_finite
+from ._gradients import SliceGradients, hand_over_sums
 from ._loss_scale import is_scaled, scale_for, update_scale
 from ._notes import Notes, read_notes, write_notes
 
@@ -35,7 +35,7 @@ class _Attempt:
 
     part: _slices.Slice
     notes: Notes
-    sent: set[str] = field(default_factory=set)
+    gradients: SliceGradients
     outcome: tuple[float, float] | None = None  # The sum of the losses, and the weight.
     must_repeat: bool = False
 
@@ -81,8 +81,8 @@ class Step:
             raise Error("a step gives its batches only once", "invalid_state")
         self._has_begun = True
         run = self._run
-        if run._sharded:
-            run._sharded.take_back_moved()
+        if run._views:
+            run._views.take_back_moved()
         run._parameters.check_still_frozen()
         if self._is_repeat:
             run._buffers.undo(describe=False)
@@ -91,24 +91,30 @@ class Step:
         audit = _audit.Audit(run._guarded, in_full=self._is_audited)
         described = (
             audit.describe(run._buffers.followed, run._modules)
-            if self._is_audited and not run._sharded
+            if self._is_audited and not run._rules
             else b""
         )
-        with generators_kept(run._parameters.device):
+        pulling = (
+            run._pulled.computing(is_audited=self._is_audited) if run._pulled else contextlib.nullcontext()
+        )
+        with generators_kept(run._parameters.device), pulling:
             for part in self._native.slices:
                 yield from self._compute(part, described)
         audit.check_untouched(module.weight for module in run._renormed.modules.values())
         first_described, changes = split_shared(self._native.shared)
         _audit.compare(described, first_described or described, self.index, run.trainer)
         run._buffers.adopt(changes)
-        if not run._sharded:
+        if not run._rules:
             self._take_sums()
         self._has_ended = True
         run._place.ended = self.index + 1
 
     def _compute(self, part: _slices.Slice, described: bytes) -> Iterator[Any]:
         run = self._run
-        attempt = _Attempt(part, read_notes(self._native, part.index), must_repeat=True)
+        gradients = SliceGradients(
+            run._parameters.trained, part, run._gradient_type, is_streamed=run._pulled is not None
+        )
+        attempt = _Attempt(part, read_notes(self._native, part.index), gradients, must_repeat=True)
         changes = b""
         while attempt.must_repeat:
             attempt.must_repeat, attempt.outcome = False, None
@@ -148,10 +154,9 @@ class Step:
         count = float(len(attempt.part.samples) if weight is None else weight)
         if self.index == self._run._first_step and not self._run._scalers and is_scaled(loss):
             raise Error("the GradScaler is not in the run's 'state'; add it there")
-        if (
-            self._run._sharded and not attempt.sent
-        ):  # Only now, so that it takes the forward pass's writes too.
-            self._run._sharded.send_changes(attempt.part, self._slices)
+        # Only now, so that it takes the forward pass's writes too.
+        if self._run._views and not attempt.gradients.final:
+            self._run._views.send_changes(attempt.part, self._slices)
         users_scale = math.prod(scaler.get_scale() for scaler in self._run._scalers[:1])
         self._try(lambda: self._differentiate(attempt, loss, count, users_scale))
         attempt.outcome = (loss.item() / users_scale * count if count else 0.0, count)
@@ -180,24 +185,22 @@ class Step:
     def _differentiate(self, attempt: _Attempt, loss: Tensor, count: float, users_scale: float) -> None:
         run = self._run
         # The shards divide by the step's weight. For a loop's own optimizer, that is mostly its samples.
-        factor = count if run._sharded else count / self._samples
+        factor = count if run._rules else count / self._samples
         scale = (
             None if run._scalers or not count else scale_for(loss, attempt.notes, may_look=self._is_audited)
         )
         tables = run._tables
-        with tables.collecting(count / users_scale / (scale or 1)) if tables else contextlib.nullcontext():
-            if scale is None:
-                differentiate(loss, factor, run._parameters.trained, attempt.part, attempt.sent)
-                return
-            with torch.enable_grad():
-                differentiate(
-                    loss.float() * scale, factor / scale, run._parameters.trained, attempt.part, None
-                )
-        if loss.isfinite():
-            is_whole = is_finite(torch.from_dlpack(attempt.part.gradients())) and (
-                not tables or tables.are_finite()
+        may_overflow = scale is not None and scale > 1 and bool(loss.isfinite())
+        with (
+            tables.collecting(count / users_scale / (scale or 1)) if tables else contextlib.nullcontext(),
+            torch.enable_grad(),
+        ):
+            is_whole = attempt.gradients.differentiate(
+                loss.float() * scale if scale else loss, factor / (scale or 1), may_overflow=may_overflow
             )
-            attempt.must_repeat = update_scale(attempt.notes, is_finite=is_whole)
+        if scale and loss.isfinite():
+            attempt.must_repeat = may_overflow and not (is_whole and (not tables or tables.are_finite()))
+            update_scale(attempt.notes, is_finite=not attempt.must_repeat)
 
     def _take_sums(self) -> None:
         run = self._run

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from .. import _native
 
+TRAINABLE = (torch.float32, torch.float16, torch.bfloat16)
+
 
 def raw(tensor: Tensor) -> Tensor:
     """Its bytes."""
@@ -26,6 +28,16 @@ def checksum(tensor: Tensor) -> int:
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def replace_tensor(parameter: Tensor, values: Tensor) -> None:
+    """Sets its `data`, also if it is on the meta device."""
+    if parameter.is_meta:
+        other = torch.nn.Parameter(values, parameter.requires_grad)
+        vars(other).update(vars(parameter))
+        torch.utils.swap_tensors(parameter, other)
+    else:
+        parameter.data = values
 
 
 def usable(tensor: Tensor) -> Tensor:

@@ -15,13 +15,16 @@ from .._node import Node
 from .._options import Checkpoints, NonFinite
 from .._training import Progress
 from ._feed import Collate
+from ._first_values import Placing
+from ._meta import Initialiser
 from ._optimizers import Rules, shards_have
+from ._pulled import PulledParameter
 from ._renormed import renorming
 from ._run import Run
-from ._sharded import can_be_views
 from ._step import Step, split_shared
 from ._stored_run import StoredRun
 from ._tensors import parameters_of
+from ._views import can_be_views
 
 Loss = Callable[[Any], Tensor | tuple[Tensor, SupportsFloat]]
 
@@ -65,10 +68,19 @@ class Trainer(Run):
         min_trainers: int = 0,
         copies: int = 2,
         shard_optimizer: bool = True,
+        shard_weights: bool = False,
+        shard_device: str | None = None,
+        device: torch.device | str | None = None,
+        initialise: Initialiser | None = None,
         deterministic: bool = True,
+        gradient_type: torch.dtype = torch.float32,
     ) -> None:
         """`loss` gets a slice's collated samples, and gives their mean loss. If that is a mean over something
-        else, such as tokens, it gives their number too. The other arguments are as for `Run`."""
+        else, such as tokens, it gives their number too.
+
+        With `shard_weights` no process holds the whole model. A model on the meta device goes to `device`, and
+        gets its values from `initialise`, which is called as by `model.apply`. The rest is as for `Run`.
+        """
         if schedule_every not in ("step", "epoch"):
             raise Error(f"'schedule_every' is {schedule_every!r}, and must be 'step' or 'epoch'")
         if scheduler is not None and scheduler.optimizer is not optimizer:
@@ -84,6 +96,7 @@ class Trainer(Run):
         self._schedule_every = schedule_every
         self._clip_norm = clip_norm
         self._may_shard = shard_optimizer
+        self._placing = Placing(shard_weights, shard_device, device, initialise)
         super().__init__(
             node,
             model,
@@ -110,22 +123,36 @@ class Trainer(Run):
             min_trainers=min_trainers,
             copies=copies,
             deterministic=deterministic,
+            gradient_type=gradient_type,
         )
 
     def _users_scalers(self, state: Sequence[object]) -> list[torch.amp.GradScaler]:
         """It scales float16 itself."""
         return []
 
+    def _bar_to_sharding(self, stored: StoredRun) -> str | None:
+        listed = parameters_of(self._optimizer)
+        if not self._may_shard:
+            return "'shard_optimizer' is false"
+        if stored.has_own_optimizer:
+            return "the trainers have run it in these checkpoints"
+        if not shards_have(self._optimizer):
+            return f"they lack this {type(self._optimizer).__name__}, or one of its settings, hooks or state"
+        if any(map(nn.parameter.is_lazy, listed)) or not can_be_views(listed):
+            return "a parameter is lazy, shares memory with another, or is no float of 32 or 16 bits"
+        return "an embedding has a max_norm" if any(map(renorming, self._modules.values())) else None
+
     def _rules_for_shards(self, stored: StoredRun) -> Rules | None:
-        can_shard = (
-            self._may_shard
-            and not stored.has_own_optimizer
-            and shards_have(self._optimizer)
-            and not any(map(nn.parameter.is_lazy, parameters_of(self._optimizer)))
-            and can_be_views(parameters_of(self._optimizer))
-            and not any(map(renorming, self._modules.values()))
-        )
-        return Rules(self._optimizer, stored) if can_shard else None
+        bar = self._bar_to_sharding(stored)
+        if self._placing.shard_weights:
+            trained = [one for one in parameters_of(self._optimizer) if one.requires_grad]
+            if odd := next(
+                (type(one) for one in trained if type(one) not in (nn.Parameter, PulledParameter)), None
+            ):
+                raise Error(f"'shard_weights' needs plain parameters, and one is a {odd.__name__}")
+            if bar:
+                raise Error(f"'shard_weights' needs the shards to run the optimizer, and {bar}")
+        return None if bar else Rules(self._optimizer, stored)
 
     def _optimizer_options(self, kept: Checkpoints, stored: StoredRun) -> dict[str, Any]:
         if self._rules is None:
@@ -169,10 +196,11 @@ class Trainer(Run):
                 break
             step._is_repeat = True
             self._compute(step)
-        if self._sharded:
-            if self._state.loads == loads:  # Without commits, only now do the others hear of the first slice.
-                self._buffers.adopt(split_shared(self._training.shared)[1])
-            self._sharded.note_values(step._native.slices[:] if step else [], step._slices if step else 0)
+        # Without commits, only now do the others hear of the first slice.
+        if self._rules and self._state.loads == loads:
+            self._buffers.adopt(split_shared(self._training.shared)[1])
+        if self._views:
+            self._views.note_values(step._native.slices[:] if step else [], step._slices if step else 0)
         return step
 
     def _compute(self, step: Step) -> None:
@@ -201,6 +229,13 @@ class Trainer(Run):
         if self._scheduler is not None and (step.ends_epoch or self._schedule_every == "step"):
             self._optimizer._opt_called = True  # type: ignore[attr-defined]  # Else the scheduler warns.
             self._scheduler.step()
+
+    def gather_weights(self) -> None:
+        """After the loop, gives sharded parameters values of their own, which outlast the trainer."""
+        if self._pulled and self._source is not None:
+            raise Error("the weights can be gathered only after the loop", "invalid_state")
+        if self._pulled:
+            self._pulled.gather()
 
     @property
     def progress(self) -> Progress:

@@ -1,8 +1,7 @@
 """A model, and perhaps its optimizers' state, from another run's checkpoint or a safetensors file."""
 
-import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -58,62 +57,76 @@ class StoredWeights:
                     found |= part["state"] or {}
         return found
 
-    def read_for(self, model: nn.Module) -> tuple[dict[str, Any], list[str], set[str]]:
-        """A state_dict with the entries that fit, a sentence for each of the others, and the names taken."""
+    def match(self, model: nn.Module) -> tuple[dict[Tensor, str], list[str]]:
+        """The names there of the model's tensors that fit, and a sentence for each of the others."""
         entries = model.state_dict(keep_vars=True)
-        own = {plain_name(key): key for key, value in entries.items() if isinstance(value, Tensor)}
+        own = {plain_name(key): value for key, value in entries.items() if isinstance(value, Tensor)}
+        # A file often has a tied tensor under one name only.
         taken = {
-            name
-            for name, key in own.items()
-            if name in self.entries and self.entries[name][2] == list(entries[key].shape)
+            value: name
+            for name, value in own.items()
+            if name in self.entries and self.entries[name][2] == list(value.shape)
         }
-        tied = {
-            id(entries[own[name]]) for name in taken
-        }  # A file often has such a tensor under one name only.
         lacking = [
             f"'{name}' is {self.entries[name][2]} there, which does not fit"
             if name in self.entries
             else f"'{name}' is not there"
-            for name, key in own.items()
-            if id(entries[key]) not in tied
+            for name, value in own.items()
+            if value not in taken
         ]
-        entries.update((own[name], self.read(name)) for name in taken)
-        return entries, lacking, taken
+        return taken, lacking
 
-
-def warm_start(
-    node: Node, path: str | os.PathLike[str], model: nn.Module, optimizers: Sequence[Optimizer]
-) -> tuple[str, list[str]]:
-    """Gives the checkpoint or the file, for the shards to take the tables from, and what did not match."""
-    with contextlib.closing(_native.open_model(node._native, os.fsencode(path))) as stored:
-        source = StoredWeights(stored)
-        weights, unmatched, taken = source.read_for(model)
-        own = set(map(plain_name, weights))
-        unmatched += [f"'{name}' is only there" for name in source.entries if name not in own]
-        widths, own_widths = (
-            stored.widths(),
-            {name: one.embedding_dim for one, name in tables_in(model).items()},
+    def read_for(self, model: nn.Module, taken: Mapping[Tensor, str]) -> dict[str, Any]:
+        """Its state_dict, with the stored values of those tensors."""
+        entries = model.state_dict(keep_vars=True)
+        values = {tensor: self.read(name) for tensor, name in taken.items()}
+        entries.update(
+            [(key, values[one]) for key, one in entries.items() if isinstance(one, Tensor) and one in values]
         )
+        return entries
+
+
+class WarmStart:
+    """It keeps the source open until it is closed."""
+
+    def __init__(self, node: Node, path: str | os.PathLike[str], model: nn.Module) -> None:
+        self._model = model
+        self._stored = _native.open_model(node._native, os.fsencode(path))
+        self.source = StoredWeights(self._stored)
+        self.place = os.fsdecode(self._stored.place())
+        """The checkpoint or the file, for the shards to take the tables from."""
+        self.taken, self.unmatched = self.source.match(model)
+        own = set(map(plain_name, model.state_dict(keep_vars=True)))
+        self.unmatched += [f"'{name}' is only there" for name in self.source.entries if name not in own]
+        widths = self._stored.widths()
+        own_widths = {name: one.embedding_dim for one, name in tables_in(model).items()}
         # The shards name what is wrong with a table whose keys are there.
-        if not taken and not any(
-            widths.get(name) == width or f"{name}.keys" in source.entries
+        if not self.taken and not any(
+            widths.get(name) == width or f"{name}.keys" in self.source.entries
             for name, width in own_widths.items()
         ):
             causes = [
                 f"table '{name}' has width {widths[name]} there" for name in own_widths if name in widths
             ]
-            cause = next(iter(causes + unmatched), "it has none of the tables")
+            cause = next(iter(causes + self.unmatched), "it has none of the tables")
             raise Error(f"'start_from': nothing in {os.fspath(path)} fits this run: {cause}")
-        model.load_state_dict(weights)
-        names: Mapping[Tensor, str] = {one: plain_name(name) for name, one in model.named_parameters()}
-        for optimizer in optimizers:
-            kind = type(optimizer).__name__
-            listed = parameters_of(optimizer)
-            wanted = [names[one] for one in listed if names.get(one) in taken and one.requires_grad]
-            found = source.optimizer_state(kind)
-            unmatched += [f"'{name}' has no state of {kind} there" for name in wanted if name not in found]
-            all_names = {one: names.get(one, f"optimizer.{number}") for number, one in enumerate(listed)}
-            OptimizerState(optimizer, all_names, is_sharded=False).take_over(
-                {name: found[name] for name in wanted if name in found}
-            )
-        return os.fsdecode(stored.place()), unmatched
+
+    def load_model(self) -> None:
+        """All but what is on the meta device."""
+        real = {tensor: name for tensor, name in self.taken.items() if not tensor.is_meta}
+        self._model.load_state_dict(self.source.read_for(self._model, real))
+
+    def load_optimizer(self, optimizer: Optimizer) -> None:
+        names = {one: plain_name(name) for name, one in self._model.named_parameters()}
+        kind = type(optimizer).__name__
+        listed = parameters_of(optimizer)
+        wanted = [names[one] for one in listed if one in self.taken and one.requires_grad]
+        found = self.source.optimizer_state(kind)
+        self.unmatched += [f"'{name}' has no state of {kind} there" for name in wanted if name not in found]
+        all_names = {one: names.get(one, f"optimizer.{number}") for number, one in enumerate(listed)}
+        OptimizerState(optimizer, all_names, is_sharded=False).take_over(
+            {name: found[name] for name in wanted if name in found}
+        )
+
+    def close(self) -> None:
+        self._stored.close()

@@ -10,19 +10,19 @@ from torch import Tensor
 from .._error import Error
 from .._slices import Slice
 from .._training import Training
-from ._tensors import checksum
+from ._tensors import TRAINABLE, checksum, raw
 
 
 def can_be_views(parameters: Iterable[Tensor]) -> bool:
     trained = [parameter for parameter in parameters if parameter.requires_grad]
-    starts = [parameter.data_ptr() for parameter in trained if parameter.numel()]
-    return len(set(starts)) == len(starts) and all(parameter.dtype == torch.float32 for parameter in trained)
+    starts = [parameter.data_ptr() for parameter in trained if parameter.numel() and not parameter.is_meta]
+    return len(set(starts)) == len(starts) and all(parameter.dtype in TRAINABLE for parameter in trained)
 
 
 def _fingerprints(tensors: list[Tensor]) -> list[int] | Tensor:
     """On a card a copy is cheaper than a checksum."""
     if tensors and tensors[0].is_cuda:
-        return torch.cat([tensor.detach().view(-1) for tensor in tensors]).view(torch.int32)
+        return torch.cat([raw(tensor).view(torch.int16) for tensor in tensors])
     return [checksum(tensor) for tensor in tensors]
 
 
@@ -33,10 +33,10 @@ def _find_changed(tensors: list[Tensor], before: list[int] | Tensor) -> list[boo
     differs = torch.as_tensor(now != before)
     if not differs.any():
         return [False] * len(tensors)
-    return [bool(part.any()) for part in differs.split([tensor.numel() for tensor in tensors])]
+    return [bool(part.any()) for part in differs.split([tensor.nbytes // 2 for tensor in tensors])]
 
 
-class ShardedWeights:
+class WeightViews:
     """The loop may write to them in ways that PyTorch does not record, as through `data`. All trainers do
     that alike, so each slice looks for changes in its own share, and takes them to the shards."""
 
@@ -59,10 +59,12 @@ class ShardedWeights:
         return self._shares[slices][index]
 
     def note_values(self, parts: Iterable[Slice], slices: int) -> None:
-        """When the shards have written them."""
+        """When the shards have written them. To send 16-bit weights that have not changed would round their
+        masters, so there each trainer looks at every share."""
+        has_masters = any(view.itemsize == 2 for view in self._views.values())
         self._before = {
-            part.index: _fingerprints([self._views[name] for name in self._share(part.index, slices)])
-            for part in parts
+            index: _fingerprints([self._views[name] for name in self._share(index, slices)])
+            for index in (range(slices) if has_masters else [part.index for part in parts])
         }
 
     def take_back_moved(self) -> None:
