@@ -49,22 +49,23 @@ void keep_redirecting(node_core& head) {
 
 }  // namespace
 
-bool has_ended_at(node& home, const std::string& address, duration limit) {
+probe_result probe(node& home, const std::string& address, duration limit) {
   const node_lock lock{home};
   environment& here = environment_of(home);
   const std::unique_ptr<stream> connection = here.connect(address);
-  std::optional<bool> has_ended;
+  std::optional<probe_result> found;
   const auto listen = [&] {  // Whoever accepts a connection speaks first.
     std::array<std::byte, 1> byte{};
-    if (const result<std::size_t> count = connection->read(byte);
-        !has_ended && (!count || count.value() > 0)) {
-      has_ended = !count && !says_nothing_of_peer(count.failure());
+    if (const result<std::size_t> count = connection->read(byte); !found && (!count || count.value() > 0)) {
+      found = count                                   ? probe_result::answers
+              : says_nothing_of_peer(count.failure()) ? probe_result::unknown
+                                                      : probe_result::has_ended;
     }
   };
   connection->on_ready(listen);
   listen();
-  here.wait_at_most(limit, [&] { return has_ended.has_value(); });
-  return has_ended.value_or(false);
+  here.wait_at_most(limit, [&] { return found.has_value(); });
+  return found.value_or(probe_result::unknown);
 }
 
 void take_office(node& head) {

@@ -8,8 +8,13 @@
 
 namespace troupe {
 
-/// Whether that address's host says within `limit` that nothing listens there.
-[[nodiscard]] bool has_ended_at(node& home, const std::string& address, duration limit);
+enum class probe_result : std::uint8_t {
+  answers,
+  has_ended,  ///< The address's host says that nothing listens there.
+  unknown,
+};
+
+[[nodiscard]] probe_result probe(node& home, const std::string& address, duration limit);
 
 /// A head that has followed another has got the role. It serves the metrics if it can. Under Kubernetes, the
 /// pod that replaces rank 0 starts a head where all new pods look for one, so this one keeps telling that

@@ -1,6 +1,7 @@
 #include <troupe/runtime/links/address.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 #include <troupe/runtime/membership/membership.hpp>
+#include <troupe/runtime/node/head_finding.hpp>
 #include <troupe/runtime/node/joiner.hpp>
 #include <troupe/runtime/node/loss_tracker.hpp>
 #include <troupe/runtime/node/node_core.hpp>
@@ -102,6 +103,18 @@ void joiner::stand_by() {
   has_joined_ = true;
 }
 
+/// The head that it names may have been lost since. The next one will then leave its own address there.
+std::string joiner::await_living_head(std::string address, bool is_heir) {
+  node& home = core_.handle();
+  const time_point start = home.now();
+  while (probe(home, address, job_.failure_timeout()) != probe_result::answers &&
+         home.now() - start < job_.settings_.connect_timeout) {
+    home.sleep(redial_pause);
+    address = ask_to_join(is_heir).moved_to();
+  }
+  return address;
+}
+
 void joiner::follow_redirection(const std::string& address) {
   future<void> linked;
   {
@@ -121,7 +134,7 @@ void joiner::enter_job() {
   const bool is_heir = !job_.settings_.head && !job_.settings_.has_launcher && !self.address().empty();
   proto::Roster roster = ask_to_join(is_heir);
   if (!roster.moved_to().empty()) {
-    follow_redirection(roster.moved_to());
+    follow_redirection(await_living_head(roster.moved_to(), is_heir));
     roster = ask_to_join(is_heir);
   }
   const auto is_before = [&](const proto::Member& other) {

@@ -51,6 +51,7 @@ private:
   [[nodiscard]] std::string listen_in_range(const std::string& host);
   [[nodiscard]] std::string listen_as_successor();
   [[nodiscard]] proto::Roster ask_to_join(bool is_heir);
+  [[nodiscard]] std::string await_living_head(std::string address, bool is_heir);
   void follow_redirection(const std::string& address);
   void dial_member(const proto::Member& member, bool as_newcomer);
   void link_up(const proto::Roster& roster);

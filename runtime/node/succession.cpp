@@ -148,8 +148,8 @@ duration succession::patience_with(const proto::JobRecord& record, const situati
   if (now.is_linked) {  // It has been silent for a timeout already.
     return now.timeout / 2;
   }
-  return has_ended_at(core_.handle(), address_of_head(record), now.timeout / 2) ? duration{}
-                                                                                : now.timeout * 3 / 2;
+  const probe_result head = probe(core_.handle(), address_of_head(record), now.timeout / 2);
+  return head == probe_result::has_ended ? duration{} : now.timeout * 3 / 2;
 }
 
 std::string succession::address_of_head(const proto::JobRecord& record) const {
