@@ -1,6 +1,10 @@
 """The backend of `torch.distributed`, against Gloo."""
 
+import functools
+import importlib
 import sys
+import threading
+import time
 
 import pytest
 from commands import TROUPE, run
@@ -122,6 +126,14 @@ def test_the_backend_matches_gloo(launcher):
     with hosts(1) as (host,):
         done = run(*host.enter, *words, __file__, env=environment(GLOO_SOCKET_IFNAME="lo"))
     assert (done.returncode, done.stdout.count("all agree")) == (0, 3), done.stderr
+
+
+def test_the_thread_of_a_backend_that_was_dropped_ends_with_its_node():
+    with troupe.join() as node:
+        backend = importlib.import_module("troupe.torch._backend").Backend(node, troupe.Group(node))
+        backend._waiter.run_soon(functools.partial(time.sleep, 0.2))
+        del backend
+    assert "troupe-futures" not in [thread.name for thread in threading.enumerate()]
 
 
 if __name__ == "__main__":

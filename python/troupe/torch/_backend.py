@@ -15,7 +15,7 @@ from .._group import Group, Op, Parts
 from .._node import Node, join, open_nodes
 from ._monitored_barrier import MonitoredBarrier
 from ._tensors import usable
-from ._work import Epilogue, Operation, Waiter
+from ._work import Epilogue, Operation, Waiters
 
 _OPS: dict[str, Op] = {
     "SUM": "sum",
@@ -121,9 +121,10 @@ class Backend(_Base):
         self._group = group
         self._monitor = MonitoredBarrier(store or dist.HashStore(), group.rank, group.size)
         self._calls = 0
-        self._waiter = Waiter()
-        self._transfer_waiters: weakref.WeakSet[Waiter] = weakref.WeakSet()
-        node._adopt(self)
+        self._waiters = Waiters(group)
+        self._waiter = self._waiters.add()
+        weakref.finalize(self, self._waiter.end_when_done).atexit = False
+        node._adopt(self._waiters)
 
     def _operation(self, outputs: Sequence[Tensor]) -> Operation:
         self._calls += 1
@@ -133,7 +134,7 @@ class Backend(_Base):
         """Transfers end in any order, so one that needs a thread has its own."""
 
         def run_soon(task: Callable[[], None]) -> None:
-            self._transfer_waiters.add(waiter := Waiter())
+            waiter = self._waiters.add()
             waiter.run_soon(task)
             waiter.end_when_done()
 
@@ -317,9 +318,7 @@ class Backend(_Base):
         return operation.add(self._group.receive_any(values, tag=tag, async_op=True), note_sender)
 
     def close(self) -> None:
-        self._group.close()
-        for waiter in (self._waiter, *self._transfer_waiters):
-            waiter.close()
+        self._waiters.close()
 
     shutdown = abort = close
 

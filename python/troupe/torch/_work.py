@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._group import Parts, Work
+from .._group import Group, Parts, Work
 from ._cards import callers_card, cards_of, ordered
 
 Epilogue = Callable[[Any], object]
@@ -93,10 +94,31 @@ class Operation(dist.Work):
         return self._future
 
 
+class Waiters:
+    """The threads that wait for a group's calls. Each keeps this alive, so that the node can close it.
+
+    A thread that is inside PyTorch when Python exits would abort the process.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._all: weakref.WeakSet[Waiter] = weakref.WeakSet()
+
+    def add(self) -> "Waiter":
+        self._all.add(waiter := Waiter(self))
+        return waiter
+
+    def close(self) -> None:
+        self._group.close()  # It ends the calls that they wait for.
+        for waiter in list(self._all):
+            waiter.close()
+
+
 class Waiter:
     """A thread that waits for calls in their order, for the sake of their futures and epilogues."""
 
-    def __init__(self) -> None:
+    def __init__(self, owner: Waiters) -> None:
+        self._owner = owner
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="troupe-futures", daemon=True)
         self._start = threading.Lock()
@@ -125,7 +147,6 @@ class Waiter:
         self._tasks.put(None)
 
     def close(self) -> None:
-        """A thread that is inside PyTorch when Python exits would abort the process."""
         self.end_when_done()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join(timeout=1)
+            self._thread.join(timeout=10)  # A user's callback may never return.
