@@ -17,6 +17,7 @@ void bind_heap(nb::module_& module) {
     mallopt(M_TRIM_THRESHOLD, keeps ? INT_MAX : 2 * largest_block);
     // NOLINTEND(concurrency-mt-unsafe)
   });
+  module.def("return_freed_memory", [] { malloc_trim(0); });
 }
 
 }  // namespace troupe::python

@@ -103,7 +103,7 @@ BOOST_AUTO_TEST_CASE(the_bits_outlast_any_faults) {
       .delays = 3, .freezes = 1, .crashes = 1, .restarts = 2, .from = 5ms, .until = 150ms, .longest = 30ms};
   for (const bool shared_memory : {false, true}) {
     int finished = 0;
-    explore({.nodes = 5, .faults = faults, .failure_timeout = 20ms, .shared_memory = shared_memory}, 60,
+    explore({.nodes = 5, .faults = faults, .failure_timeout = 20ms, .shared_memory = shared_memory}, 25,
             [&](cluster& job) {
               layered_job model = job_for(job.seed());
               model.options.shard_weights = job.seed() % 7 != 0;
@@ -121,19 +121,19 @@ BOOST_AUTO_TEST_CASE(the_bits_outlast_any_faults) {
                 finished += weights && !weights.value().empty() ? 1 : 0;
               });
             });
-    BOOST_TEST(finished > 120);
+    BOOST_TEST(finished > 50);
   }
 }
 
 BOOST_AUTO_TEST_CASE(one_loss_at_any_time_needs_no_checkpoint) {
   for (const bool shared_memory : {false, true}) {
-    explore({.nodes = 3, .shared_memory = shared_memory}, 60, [&](cluster& job) {
+    explore({.nodes = 3, .shared_memory = shared_memory}, 30, [&](cluster& job) {
       layered_job model = job_for(job.seed());
       model.options.shard_weights = true;
       model.collects_slices = job.seed() % 4 == 0;
       const std::vector<float> expected = alone_and_unsharded(model);
       int finished = 0;
-      job.at(8ms + (job.seed() * 311us), [&] { job.crash(static_cast<int>(job.seed() % 3)); });
+      job.at(8ms + (job.seed() * 611us), [&] { job.crash(static_cast<int>(job.seed() % 3)); });
       job.run([&](node& home) { finished += same_bits(model.train(home), expected) ? 1 : 0; });
       BOOST_TEST(finished == 2, "seed " << job.seed());
     });

@@ -106,7 +106,8 @@ void step_protocol::add_term(held_request term) {
     return;
   }
   shard_work work = holder_.start_work();
-  term_sums_.add(*term.content, work);
+  const exchange& arrived = *term.content;
+  term_sums_.add(arrived, holder_.room_for_sum(arrived.pushed.front().elements, arrived.gradients.front().type()), work);
   holder_.submit(std::move(work), [term = std::move(term)] { term.reply(message<proto::Exchanged>{}); });
 }
 

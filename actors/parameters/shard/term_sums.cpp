@@ -26,14 +26,14 @@ void term_sums::move_to(stretch& part, int piece, sum_tree::subtree within) {
   }
 }
 
-void term_sums::add(const exchange& term, shard_work& work) {
+void term_sums::add(const exchange& term, const array& room, shard_work& work) {
   const int piece = term.body.push().pieces(0);
   const sum_tree::subtree reached = reach_of(term);
   stretch part{.gradients = term.gradients, .positions = {term.body.push().partials(0).position()}};
   move_to(part, piece, reached);
   array total = term.gradients.front();
   if (part.gradients.size() > 1 || array_sharing::is_lent(total)) {
-    total = buffers_.take(total.spec());
+    total = reached.first == 0 ? room : buffers_.take(total.spec());
     work.sum(part, total);
   }
   sums_.insert_or_assign({piece, reached.first}, subtree_sum{std::move(total), reached.span});

@@ -16,8 +16,8 @@ public:
   /// Whether the piece lacks no other term. Such a one is not given to `add`.
   [[nodiscard]] bool completes(const exchange& term) const;
 
-  /// When `work` is done, the term's memory is free.
-  void add(const exchange& term, shard_work& work);
+  /// When `work` is done, the term's memory is free. `room` is where the piece's whole sum will be.
+  void add(const exchange& term, const array& room, shard_work& work);
 
   /// `part` has the term that completes a piece. Gives it the sums of all the others.
   void hand_over(int piece, stretch& part);

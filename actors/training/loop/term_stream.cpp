@@ -7,7 +7,7 @@ namespace {
 
 /// A loop that may block waits rather than have more terms on their way. Owners answer without waiting for any
 /// other trainer.
-constexpr std::size_t most_under_way = 8;
+constexpr std::size_t most_under_way = 4;
 
 }  // namespace
 

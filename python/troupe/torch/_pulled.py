@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch._C import DisableTorchFunctionSubclass
 from torch.autograd.graph import saved_tensors_hooks
 
+from .. import _native
 from .._error import Error
 from .._training import Pull, Training
 from ._tensors import checksum, replace_tensor
@@ -138,6 +139,7 @@ class PulledWeights:
             assert isinstance(parameter, PulledParameter)
             parameter._place = _Place(self, self._blocks[name], name, absent)
             self._blocks[name].parameters[name] = parameter
+        _native.return_freed_memory()
         self._here: dict[_Block, None] = {}  # The last that was used comes last.
         self._places: dict[int, _Place] = {}  # Of those that are here, by address.
         self._coming: dict[_Block, Pull] = {}
