@@ -39,7 +39,8 @@ add_custom_command(OUTPUT ${folder}/grid.o
   COMMENT "Compiling the CUDA kernels"
   VERBATIM COMMAND_EXPAND_LISTS)
 
-target_sources(troupe_kernels PRIVATE ${folder}/grid.o kernels/cuda/cublas.cpp kernels/cuda/cuda_driver.cpp)
+target_sources(troupe_kernels PRIVATE ${folder}/grid.o kernels/cuda/cublas.cpp kernels/cuda/cuda_driver.cpp
+  kernels/cuda/nccl_library.cpp)
 set_source_files_properties(kernels/cuda/cublas.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON COMPILE_DEFINITIONS
   "TROUPE_CUBLAS_FILE=\"libcublas.so.${CUDAToolkit_VERSION_MAJOR}\";TROUPE_CUDA_LIBRARY_DIR=\"${CUDAToolkit_LIBRARY_DIR}\"")
 target_link_libraries(troupe_kernels PRIVATE $<BUILD_INTERFACE:CUDA::cudart_static> ${CMAKE_DL_LIBS})

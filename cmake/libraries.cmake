@@ -20,8 +20,8 @@ target_link_libraries(troupe_runtime
 
 troupe_library(troupe_actors actors
   PUBLIC checkpoints/*.hpp collectives/*.hpp devices/device*.hpp parameters/*.hpp training/*.hpp
-  PRIVATE checkpoints/*/*.cpp collectives/*/*.cpp devices/actor/*.cpp devices/client/*.cpp parameters/*/*.cpp
-    recovery/*.cpp training/*/*.cpp)
+  PRIVATE checkpoints/*/*.cpp collectives/*/*.cpp devices/actor/*.cpp devices/cards/*.cpp devices/client/*.cpp
+    parameters/*/*.cpp recovery/*.cpp training/*/*.cpp)
 target_link_libraries(troupe_actors
   PUBLIC troupe_kernels troupe_runtime
   PRIVATE absl::flat_hash_map $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> xxHash::xxhash)

@@ -19,6 +19,9 @@ class fake_driver;
 
 namespace testing {
 
+/// What links the fake GPUs of one process, such as those of a simulation's nodes.
+enum class fake_nccl : std::uint8_t { none, sound, flips_a_bit };
+
 struct fake_gpu_options {
   std::int64_t memory_bytes = std::int64_t{1} << 30;
 
@@ -27,6 +30,8 @@ struct fake_gpu_options {
 
   /// Its compute capability, such as 90 for sm_90.
   int capability = 90;
+
+  fake_nccl nccl = fake_nccl::none;
 };
 
 /// Stands in for CUDA, under the real device actor and the real kernels. It completes everything as late as
@@ -57,6 +62,9 @@ public:
   /// As an illegal address does: what is queued never runs, and every later call fails.
   void break_context() const;
 
+  /// As a fault of NCCL's network does: its communicators on this GPU report an error.
+  void break_nccl() const;
+
   struct tally {
     std::int64_t calls;  ///< Those that `fail_after` counts.
     std::int64_t kernels_queued;
@@ -64,7 +72,8 @@ public:
     std::int64_t bytes_uploaded;
     std::int64_t bytes_downloaded;
     std::int64_t bytes_in_use;
-    std::int64_t pinnings;  ///< How often host memory was pinned.
+    std::int64_t pinnings;          ///< How often host memory was pinned.
+    std::int64_t bytes_from_cards;  ///< Through NCCL.
   };
   [[nodiscard]] tally counts() const;
 

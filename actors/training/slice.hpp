@@ -77,8 +77,8 @@ public:
   void done(std::string_view parameter);
   /// The same for a gradient in the caller's memory, which is free again when this returns.
   void done(std::string_view parameter, const array_view& gradient);
-  /// Whether `done` is of any use: the weights are sharded, or this is the trainer's last slice, on the host, and a network lies before a
-  /// shard.
+  /// Whether `done` is of any use: the weights are sharded, or this is the trainer's last slice, on the host,
+  /// and a network lies before a shard.
   [[nodiscard]] bool leaves_early() const;
 
   /// Hands the gradients over. The step's gradient and loss are the slices' sums divided by their total

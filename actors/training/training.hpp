@@ -23,8 +23,8 @@ struct deferred_values {
   std::function<array()> make;
 };
 
-/// An array that is trained: float32, or float16 or bfloat16 over float32 masters on the shards. Only the first
-/// trainer's values count.
+/// An array that is trained: float32, or float16 or bfloat16 over float32 masters on the shards. Only the
+/// first trainer's values count.
 struct parameter {
   std::string name;
   array_view initial;  ///< Its memory must last until the run starts, which copies it.
@@ -188,14 +188,14 @@ public:
   [[nodiscard]] future<std::vector<double>> evaluate_async(std::int64_t samples, std::int64_t batch,
                                                            const metrics_function& metrics);
 
-  /// The weights after the steps applied so far. They stay readable after the loop. The first needs float32 on
-  /// the host.
+  /// The weights after the steps applied so far. They stay readable after the loop. The first needs float32
+  /// on the host.
   [[nodiscard]] std::span<const float> weights() const;
   [[nodiscard]] array_view weight(std::string_view parameter) const;
 
-  /// With `shard_weights`, in place of those two: these parameters' weights after the steps applied so far, on
-  /// `arrays_on`. Drop the arrays to free their memory. Neighbours share it, and travel best together. It works
-  /// after the loop too. Several may be under way while slices are computed, but none during `next`.
+  /// With `shard_weights`, in place of those two: these parameters' weights after the steps applied so far,
+  /// on `arrays_on`. Drop the arrays to free their memory. Neighbours share it, and travel best together. It
+  /// works after the loop too. Several may be under way while slices are computed, but none during `next`.
   [[nodiscard]] std::vector<array> pull(const std::vector<std::string>& parameters) {
     return detail::block_on([&] { return pull_async(parameters); });
   }
@@ -220,9 +220,9 @@ public:
   }
   [[nodiscard]] future<array> keys_async(const std::string& table);
 
-  /// Whether `rows` or `pull` has given zeros, `evaluate` NaNs or the step no sums, since the last call of `next`,
-  /// because the run is going back to a checkpoint. Finish the step as usual: it is discarded, and comes
-  /// again.
+  /// Whether `rows` or `pull` has given zeros, `evaluate` NaNs or the step no sums, since the last call of
+  /// `next`, because the run is going back to a checkpoint. Finish the step as usual: it is discarded, and
+  /// comes again.
   [[nodiscard]] bool interrupted() const;
 
   [[nodiscard]] const training_progress& progress() const;

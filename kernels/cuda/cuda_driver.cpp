@@ -1,6 +1,7 @@
 #include <troupe/kernels/cuda/cublas.hpp>
 #include <troupe/kernels/cuda/driver_api.hpp>
 #include <troupe/kernels/cuda/grid.hpp>
+#include <troupe/kernels/cuda/nccl_library.hpp>
 
 #include <atomic>
 #include <bit>
@@ -144,6 +145,15 @@ public:
       const std::lock_guard lock{mutex_};
       (blas_ ? *blas_ : blas_.emplace()).multiply(work, native(stream));
       return cudaSuccess;
+    });
+  }
+
+  [[nodiscard]] std::unique_ptr<nccl> load_nccl() override {
+    return load_nccl_library([self = shared_from_this()](const std::function<void()>& work) {
+      self->call("NCCL", [&] {
+        work();
+        return cudaSuccess;
+      });
     });
   }
 

@@ -9,6 +9,8 @@
 
 namespace troupe::gpu {
 
+class nccl;
+
 /// As in the array interface: 1 and 2 are the default streams.
 enum class stream_id : std::uint64_t {};
 
@@ -87,6 +89,9 @@ public:
 
   virtual void run(const launch& work, stream_id stream) = 0;
   virtual void multiply(const matrix_product& work, stream_id stream) = 0;
+
+  /// Throws if there is none that fits.
+  [[nodiscard]] virtual std::unique_ptr<nccl> load_nccl() = 0;
 
   /// Drains a stream, or all, where a failure would have nothing to add.
   void settle(std::optional<stream_id> stream = std::nullopt) noexcept {

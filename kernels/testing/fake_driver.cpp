@@ -1,4 +1,5 @@
 #include <troupe/kernels/testing/fake_driver.hpp>
+#include <troupe/kernels/testing/fake_nccl.hpp>
 #include <troupe/messages/text/fail.hpp>
 
 #include <atomic>
@@ -42,9 +43,35 @@ void fake_driver::fail_after(std::int64_t calls) {
   failing_call_ = counts_.calls + calls;
 }
 
-void fake_driver::break_context() {
+void fake_driver::break_context(const std::string& cause) {
   const std::lock_guard lock{mutex_};
-  fault_ = "the test has broken the context";
+  fault_ = cause;
+}
+
+void fake_driver::hold(stream_id stream) {
+  const std::lock_guard lock{mutex_};
+  backlog_of(stream).holds.push_back(end_of(stream).done);
+  backlog_of(stream).work.emplace_back([] {});
+}
+
+void fake_driver::let_go(stream_id stream, std::int64_t bytes) {
+  const std::lock_guard lock{mutex_};
+  counts_.bytes_from_cards += bytes;
+  backlog_of(stream).holds.pop_front();
+  run_to(end_of(stream));
+}
+
+bool fake_driver::is_usable(std::span<const std::byte> memory) const {
+  const std::lock_guard lock{mutex_};
+  const region* found = region_of(memory.data(), std::ssize(memory));
+  return found != nullptr && found->usable && !found->pinned;
+}
+
+std::unique_ptr<nccl> fake_driver::load_nccl() {
+  if (traits_.nccl == nccl_kind::none) {
+    fail(errc::not_found, "this fake GPU has no NCCL");
+  }
+  return make_fake_nccl(*this, traits_.nccl == nccl_kind::flips_a_bit, traits_.pause);
 }
 
 bool fake_driver::is_broken() const {
@@ -82,6 +109,9 @@ fake_driver::mark fake_driver::end_of(stream_id stream) {
 
 void fake_driver::run_to(const mark& point) {
   for (backlog& queued = backlog_of(point.stream); queued.done < point.done && !fault_; ++queued.done) {
+    if (!queued.holds.empty() && queued.holds.front() == queued.done) {
+      return;
+    }
     const std::function<void()> next = std::move(queued.work.front());
     queued.work.pop_front();
     next();
@@ -117,6 +147,9 @@ bool fake_driver::is_done(const event& point) {
 
 void fake_driver::drain(stream_id stream) {
   const std::lock_guard lock{mutex_};
+  if (!backlog_of(stream).holds.empty()) {
+    fault_ = "a wait for NCCL's kernel would hang if its peer were lost";
+  }
   run_to(end_of(stream));
   check_whole();
 }

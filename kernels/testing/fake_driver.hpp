@@ -3,11 +3,13 @@
 #include <troupe/kernels/gpu/driver.hpp>
 #include <troupe/kernels/testing/host_grid.hpp>
 
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <span>
 
 namespace troupe::gpu {
 
@@ -25,13 +27,17 @@ public:
     std::int64_t bytes_downloaded = 0;
     std::int64_t bytes_in_use = 0;
     std::int64_t pinnings = 0;
+    std::int64_t bytes_from_cards = 0;
   };
+
+  enum class nccl_kind : std::uint8_t { none, sound, flips_a_bit };
 
   struct traits {
     std::int64_t memory_bytes = std::int64_t{1} << 30;
     std::int64_t chunk_bytes = 4096;  ///< Small, so that small arrays take many.
     int capability = 90;
     bool trusted = true;
+    nccl_kind nccl = nccl_kind::none;
     std::function<void()> pause = [] {};  ///< `await` calls it first.
     std::function<void(const launch&)> run_kernel = [](const launch& work) { run_on_host(work); };
   };
@@ -46,7 +52,14 @@ public:
 
   /// Lets that many calls pass, and fails the next.
   void fail_after(std::int64_t calls);
-  void break_context();
+  void break_context(const std::string& cause = "the test has broken the context");
+  void break_nccl() noexcept { is_nccl_broken_ = true; }
+  [[nodiscard]] bool is_nccl_broken() const noexcept { return is_nccl_broken_; }
+  /// The stream stops at this point until `let_go`, as at a kernel of NCCL's.
+  void hold(stream_id stream);
+  /// That kernel has received this much.
+  void let_go(stream_id stream, std::int64_t bytes);
+  [[nodiscard]] bool is_usable(std::span<const std::byte> memory) const;
   void enqueue(stream_id stream, std::function<void()> work);
 
   [[nodiscard]] std::string description() const override { return "a fake GPU"; }
@@ -72,11 +85,13 @@ public:
   void copy(void* target, const void* source, std::int64_t bytes, stream_id stream) override;
   void run(const launch& work, stream_id stream) override;
   void multiply(const matrix_product& work, stream_id stream) override;
+  [[nodiscard]] std::unique_ptr<gpu::nccl> load_nccl() override;
 
 private:
   struct backlog {
     std::deque<std::function<void()>> work;
     std::size_t done = 0;
+    std::deque<std::size_t> holds;
   };
 
   struct mark {
@@ -109,6 +124,7 @@ private:
   tally counts_;
   std::int64_t failing_call_ = -1;
   std::optional<std::string> fault_;
+  std::atomic<bool> is_nccl_broken_ = false;
 };
 
 }  // namespace troupe::gpu

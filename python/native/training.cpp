@@ -10,7 +10,8 @@ struct training_access {
   static std::shared_ptr<const void> memory_of(const training& run) { return run.client_; }
   /// On a GPU too.
   static array_view gradients_of(slice& part) {
-return part.is_sharded() ? array_view{part.gradients()} : part.buffer().writable(); }
+    return part.is_sharded() ? array_view{part.gradients()} : part.buffer().writable();
+  }
   static bool is_sharded(const slice& part) { return part.is_sharded(); }
   static array gradient_of(slice& part, std::string_view name) { return part.gradient_of(name); }
   static void take_rows(slice& part, const std::string& table, const row_batch& gradients) {
@@ -248,12 +249,15 @@ void bind_slices(nb::class_<held_run>& type) {
            [](const held_run& self, std::size_t position, const std::string& name) {
              in_run(self, [&](run_state& state) { state.slice_at(position).omit(name); });
            })
-      .def("done",
-           [](const held_run& self, std::size_t position, const std::string& name, nb::handle given) {
-             in_run(self, [&, is_given = !given.is_none(), memory = borrow(given)](run_state& state) {
-               is_given ? state.slice_at(position).done(name, memory.view) : state.slice_at(position).done(name);
-             });
-           }, nb::arg(), nb::arg(), nb::arg().none())
+      .def(
+          "done",
+          [](const held_run& self, std::size_t position, const std::string& name, nb::handle given) {
+            in_run(self, [&, is_given = !given.is_none(), memory = borrow(given)](run_state& state) {
+              is_given ? state.slice_at(position).done(name, memory.view)
+                       : state.slice_at(position).done(name);
+            });
+          },
+          nb::arg(), nb::arg(), nb::arg().none())
       .def("leaves_early",
            [](const held_run& self, std::size_t position) {
              return in_run(self, [&](run_state& state) { return state.slice_at(position).leaves_early(); });

@@ -22,6 +22,9 @@ struct port_range {
   std::uint16_t last = 0;
 };
 
+/// NCCL encrypts nothing, so by default it links only cards whose nodes' own links are not encrypted.
+enum class nccl_choice : std::uint8_t { automatic, on, off };
+
 /// Which job a node belongs to, and how it takes part. The defaults describe a job of one.
 struct job_settings {
   std::string address;  ///< Where the head listens. Empty in a job of one.
@@ -52,10 +55,16 @@ struct job_settings {
   std::filesystem::path secret_file;  ///< Where the secret is from, unless it was given as such.
   std::filesystem::path tls;
   bool plain_text = false;
+  nccl_choice nccl = nccl_choice::automatic;
   port_range ports;
   std::string metrics;
   std::filesystem::path trace;
   log_level log = log_level::warning;
+
+  [[nodiscard]] bool allows_nccl(bool within_host) const {
+    return nccl == nccl_choice::automatic ? plain_text || (within_host && tls.empty())
+                                          : nccl == nccl_choice::on;
+  }
 };
 
 }  // namespace troupe

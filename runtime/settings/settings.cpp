@@ -18,6 +18,7 @@ namespace {
 
 constexpr std::array<std::string_view, 3> lane_names{"auto", "shm", "tcp"};
 constexpr std::array<std::string_view, 2> switch_values{"0", "1"};
+constexpr std::array<std::string_view, 3> nccl_values{"auto", "on", "off"};
 
 /// The variables that are no settings. All but the first and the last are read by `place_in_job`.
 constexpr std::array other_variables{"TROUPE_TOKEN",      "TROUPE_ADDRESS",  "TROUPE_JOIN",
@@ -76,6 +77,10 @@ constexpr std::array table{
             [](job_settings& job, const std::string& value) {
               job.lane =
                   value == "caf" ? lane_choice::caf : parse_choice<lane_choice>("lane", lane_names, value);
+            }},
+    setting{"--nccl", "WHEN", "Link GPUs through NCCL: on, off, or auto for where nothing is encrypted",
+            [](job_settings& job, const std::string& value) {
+              job.nccl = parse_choice<nccl_choice>("value", nccl_values, value);
             }},
     setting{"--connect-timeout", "SECONDS", "How long to try an address where nobody listens [default: 60]",
             [](job_settings& job, const std::string& value) { job.connect_timeout = parse_seconds(value); }},

@@ -1,6 +1,6 @@
 add_library(gpu_test_cases OBJECT
-  actor_test.cpp arithmetic_test.cpp cards_test.cpp clients_test.cpp grid_test.cpp main.cpp staging_test.cpp
-  trust_test.cpp)
+  actor_test.cpp arithmetic_test.cpp cards_test.cpp clients_test.cpp grid_test.cpp main.cpp nccl_test.cpp
+  staging_test.cpp trust_test.cpp)
 troupe_compile_flags(gpu_test_cases)
 target_link_libraries(gpu_test_cases PUBLIC test_support)
 target_precompile_headers(gpu_test_cases REUSE_FROM test_support)
@@ -20,7 +20,7 @@ set(conformance --run_test=arithmetic_test,clients_test --)
 add_test(NAME gpu/conformance_on_cpu COMMAND gpu_tests ${conformance} cpu)
 add_test(NAME gpu/conformance_on_fake_gpu COMMAND gpu_tests_sanitized ${conformance} fake)
 add_test(NAME gpu/conformance_on_gpu COMMAND gpu_tests ${conformance} gpu)
-foreach(suite IN ITEMS actor_test cards_test grid_test staging_test trust_test)
+foreach(suite IN ITEMS actor_test cards_test grid_test nccl_test staging_test trust_test)
   add_test(NAME gpu/${suite} COMMAND gpu_tests_sanitized --run_test=${suite})
 endforeach()
 get_property(all DIRECTORY PROPERTY TESTS)

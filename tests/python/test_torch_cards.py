@@ -5,10 +5,12 @@ import hashlib
 import os
 import re
 import signal
+import time
 import warnings
 from types import SimpleNamespace
 
 import pytest
+from commands import status
 from ranks import launch, on_ranks
 
 import troupe
@@ -228,3 +230,78 @@ def embeds(node, victim=""):
 def test_a_table_has_the_same_bits_through_a_kill():
     (expected,) = results(on_ranks(1, embeds))
     assert results(on_ranks(2, embeds, 0)) == [expected]
+
+
+def pass_for_a_host(node):
+    """NCCL refuses two ranks of one host on one card."""
+    os.environ.update(NCCL_HOSTID=f"rank{node.rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def nccl_lanes():
+    return [node["lanes"].get("nccl") for node in status(os.environ["TROUPE_ADDRESS"])["nodes"]]
+
+
+def await_nccl():
+    deadline = time.monotonic() + 90
+    while DEVICE == "cuda" and not all(lane and lane["links"] for lane in nccl_lanes()):
+        assert time.monotonic() < deadline, "NCCL has not linked the cards"
+
+
+def check_nccl_has_carried(least):
+    for lane in nccl_lanes():
+        assert (lane["links"] and lane["received_bytes"] > least) if DEVICE == "cuda" else lane is None
+
+
+def reduces_through_nccl(node):
+    pass_for_a_host(node)
+    world = troupe.Group(node)
+    world.allreduce(torch.ones(1, device=DEVICE))
+    await_nccl()
+    terms = torch.randn(node.size, (1 << 22) + 1, generator=torch.Generator().manual_seed(0))
+    values = terms[node.rank].to(DEVICE, copy=True)
+    world.allreduce(values)
+    assert values.cpu().equal(terms[0] + terms[1] + terms[2])
+    world.broadcast(values.add_(node.rank), 1)
+    assert values.cpu().equal(terms[0] + terms[1] + terms[2] + 1)
+    check_nccl_has_carried(16 << 20)
+    node.barrier()
+
+
+def test_collectives_through_nccl_have_the_fixed_sum():
+    on_ranks(3, reduces_through_nccl)
+
+
+def trains_in_16_bits(node, kind, victim=""):
+    pass_for_a_host(node)
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Flatten(), nn.Linear(81, 1024), nn.Tanh(), nn.Linear(1024, 3)).bfloat16()
+
+    def loss(batch):
+        return nn.functional.cross_entropy(
+            model(batch[0].to(DEVICE, torch.bfloat16)).float(), batch[1].to(DEVICE)
+        )
+
+    torch.manual_seed(0)
+    options = {"batch": 32, "epochs": 10, "slices": 4, "device": DEVICE, "gradient_type": torch.bfloat16}
+    options |= {"shard_weights": kind != "whole", "shard_device": "cpu" if kind == "on the host" else None}
+    trainer = Trainer(node, model, torch.optim.Adam(model.parameters(), 0.002), pictures(), loss, **options)
+    if victim:
+        await_nccl()
+    for progress in trainer:
+        if progress.steps == 12 and victim == str(node.rank):
+            check_nccl_has_carried(1 << 20)
+            os.kill(os.getpid(), signal.SIGKILL)
+    assert progress.loss < 0.2
+    trainer.gather_weights()
+    print_hash(model.float())
+
+
+def test_sharded_weights_have_the_same_bits_with_shards_on_the_host():
+    (expected,) = results(on_ranks(1, trains_in_16_bits, "whole"))
+    assert results(on_ranks(2, trains_in_16_bits, "on the host")) == [expected] * 2
+
+
+def test_training_through_nccl_has_the_same_bits_through_a_kill():
+    (expected,) = results(on_ranks(1, trains_in_16_bits, "whole"))
+    for kind in ("whole", "sharded"):
+        assert results(on_ranks(3, trains_in_16_bits, kind, 0)) == [expected] * 2

@@ -122,22 +122,43 @@ def test_the_guides_script_and_its_run_form_differ_in_six_lines_and_learn_alike(
     assert sorted(together.stdout.splitlines(True)) == [f"[0] {alone}", f"[1] {alone}"], together.stderr
 
 
-def test_the_streamed_language_model_loses_a_worker_and_gains_one(start, tmp_path):
+@pytest.fixture
+def tiny_gpt2(tmp_path):
+    """The flags and the variables with which an example loads it."""
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     shape = {"n_layer": 1, "n_head": 2, "n_embd": 16, "vocab_size": 384, "bos_token_id": 1, "eos_token_id": 1}
     transformers.GPT2LMHeadModel(transformers.GPT2Config(**shape)).save_pretrained(tmp_path)
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
-    words = (
-        sys.executable,
-        EXAMPLES / "stream_gpt2.py",
-        ROOT / "LICENSE",
-        "--model",
-        tmp_path,
-        "--steps",
-        30,
+    return (ROOT / "LICENSE", "--model", tmp_path), environment(HF_HUB_OFFLINE=1, HF_HOME=tmp_path / "cache")
+
+
+def test_the_sharded_language_model_follows_float32_and_loses_a_worker(start, tiny_gpt2):
+    flags, variables = tiny_gpt2
+    words = (sys.executable, EXAMPLES / "sharded_gpt2.py", *flags)
+    whole, unbroken = (run(*words, *more, env=variables) for more in (["--float32"], []))
+    expected, losses = (list(map(float, re.findall(r"loss (\S+)", one.stdout))) for one in (whole, unbroken))
+    assert len(losses) == 20, unbroken.stderr
+    assert losses == pytest.approx(expected, abs=0.01)
+    job = start(TROUPE, "run", "-n", 2, "--", *words, env=variables)
+    victim = int(line_with(job.stdout, r"\[0\] pid (\d+)")[1])
+    line_with(job.stdout, "step 1:")
+    os.kill(victim, signal.SIGKILL)
+    line_with(job.stdout, re.search(r"sha256 \w+", unbroken.stdout)[0])
+    finish(job)
+
+
+def test_the_manuals_sharded_model_prints_what_it_says():
+    done = run(
+        TROUPE, "run", "-n", 3, "--", sys.executable, EXAMPLES / "sharded_weights.py", env=environment()
     )
-    variables = environment(HF_HUB_OFFLINE=1, HF_HOME=tmp_path / "cache")
+    assert done.stdout.count("\n") == 5, done.stderr
+    assert done.stdout in (ROOT / "docs/large-models.md").read_text()
+
+
+def test_the_streamed_language_model_loses_a_worker_and_gains_one(start, tiny_gpt2):
+    flags, variables = tiny_gpt2
+    words = (sys.executable, EXAMPLES / "stream_gpt2.py", *flags, "--steps", 30)
     unbroken = run(*words, env=variables)
     digest = re.search(r"sha256 (\w+)", unbroken.stdout + unbroken.stderr)[1]
     job = start(TROUPE, "run", "-n", 2, "--max-restarts", 1, "--", *words, "--min-trainers", 2, env=variables)

@@ -76,7 +76,8 @@ BOOST_AUTO_TEST_CASE(every_addition_of_bfloat16_gradients_is_rounded) {
           part.report(0, part.index() == 0 ? 1 : 0);
         }
       }
-      BOOST_TEST((options.shard_weights ? run.pull({"w"}).front().values<float>() : run.weights())[0] == -260);
+      BOOST_TEST((options.shard_weights ? run.pull({"w"}).front().values<float>() : run.weights())[0] ==
+                 -260);
     });
   }
 }
@@ -168,8 +169,10 @@ BOOST_AUTO_TEST_CASE(misuse_is_named) {
     model.options.consistency = consistency::async();
     CHECK_THROWS("'consistency' cannot go with 'shard_weights'", model.start(home));
     const deferred_values too_short{{float32, {2}}, [] { return array{std::vector{1.0F}}; }};
-    CHECK_THROWS("the first values of 'w' are float32[1], and it is float32[2]",
-                 training{home, {{.name = "w", .deferred = too_short}}, {.samples = 1, .batch = 1, .shard_weights = true}});
+    CHECK_THROWS(
+        "the first values of 'w' are float32[1], and it is float32[2]",
+        training{
+            home, {{.name = "w", .deferred = too_short}}, {.samples = 1, .batch = 1, .shard_weights = true}});
 
     model.options.consistency = {};
     training run = model.start(home);

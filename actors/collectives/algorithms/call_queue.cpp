@@ -1,5 +1,6 @@
 #include <troupe/actors/collectives/algorithms/call_queue.hpp>
 #include <troupe/actors/collectives/algorithms/elements.hpp>
+#include <troupe/actors/collectives/transport/card_flows.hpp>
 #include <troupe/actors/collectives/transport/gpu_staging.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
 #include <troupe/runtime/loop/future_state.hpp>
@@ -76,9 +77,11 @@ std::optional<result<void>> call_queue::step(const call_port& way, request* own)
       }
       return result<void>{};
     }
-    start_flows(way, own);
+    total.on_cards ? start_on_cards(*own) : start_flows(way, own);
   }
-  return pipeline_.advance(way) ? std::optional{result<void>{}} : std::nullopt;
+  const bool is_done =
+      phase_ == phase::on_cards ? own->staging->use_cards().is_done() : pipeline_.advance(way);
+  return is_done ? std::optional{result<void>{}} : std::nullopt;
 }
 
 error call_queue::disagreement() const {
@@ -133,13 +136,24 @@ void call_queue::read_records() {
   }
 }
 
-void call_queue::make_room_for(request& own) const {
+array_spec call_queue::note_offsets(request& own) const {
   const std::size_t declared = own.lengths.size();
   own.offsets = {0};
   for (std::size_t row = 0; row < lengths_.size(); row += declared) {
     own.offsets.push_back(own.offsets.back() + lengths_[row + (declared == 1 ? 0 : position_)]);
   }
-  own.output = &own.received.emplace(array::allocate({own.call.type, {own.offsets.back()}})).writable();
+  return {own.call.type, {own.offsets.back()}};
+}
+
+void call_queue::start_on_cards(request& own) {
+  read_records();
+  card_flows& cards = own.staging->use_cards();
+  if (!own.lengths.empty()) {
+    own.received = cards.make_output(note_offsets(own));
+  }
+  list_flows(own.call, members_, lengths_,
+             [&](const flow& whole) { cards.add(own.call, whole, own.staging->is_in_place()); });
+  phase_ = phase::on_cards;
 }
 
 void call_queue::start_flows(const call_port& way, request* own) {
@@ -149,7 +163,7 @@ void call_queue::start_flows(const call_port& way, request* own) {
     pipeline_.begin(members_, call, nullptr, 0, nullptr);
   } else {
     if (!own->lengths.empty()) {
-      make_room_for(*own);
+      own->output = &own->received.emplace(array::allocate(note_offsets(*own))).writable();
     }
     pipeline_.begin(members_, call, own->input, gathers_in_place(*own) ? position_ * call.count : 0,
                     own->output, own->staging);

@@ -52,14 +52,15 @@ public:
   [[nodiscard]] const request* current() const noexcept { return queue_.empty() ? nullptr : queue_.front(); }
 
 private:
-  enum class phase : std::uint8_t { idle, comparing, flowing };
+  enum class phase : std::uint8_t { idle, comparing, flowing, on_cards };
 
   [[nodiscard]] call_port port(chunk_transport& transport) const;
   [[nodiscard]] std::optional<result<void>> step(const call_port& way, request* own);
   [[nodiscard]] error disagreement() const;
   void deliver_reduced(request& own);
   void read_records();
-  void make_room_for(request& own) const;
+  [[nodiscard]] array_spec note_offsets(request& own) const;
+  void start_on_cards(request& own);
   void start_flows(const call_port& way, request* own);
 
   queue_id id_;

@@ -15,10 +15,12 @@ struct summary_view {
   signature call;
   bool agreed;
   std::span<const std::byte> payload;
+  bool on_cards = false;
 };
 
 summary_view read_summary(const parcel& received) {
-  return {note_of(received).call, note_of(received).what == note::kind::agreement, payload_of(received)};
+  return {note_of(received).call, note_of(received).what == note::kind::agreement, payload_of(received),
+          note_of(received).flow == 1};
 }
 
 void assign(summary& target, const summary_view& source) {
@@ -41,6 +43,7 @@ void merge(summary& mine, int my_ranks, const summary_view& theirs, int their_ra
   const auto append = [&](std::span<const std::byte> bytes) {
     mine.payload.insert(theirs_first ? mine.payload.begin() : mine.payload.end(), bytes.begin(), bytes.end());
   };
+  mine.on_cards = mine.on_cards && theirs.on_cards;
   if (!mine.agreed || !theirs.agreed || mine.call != theirs.call) {
     mine.payload = each_signature({mine.call, mine.agreed, mine.payload}, my_ranks);
     mine.agreed = false;
@@ -112,6 +115,10 @@ void signature_exchange::begin(const call_port& port, const request* own) {
   const auto lengths = std::as_bytes(std::span{own->lengths});
   summary_.call = call;
   summary_.agreed = true;
+  // What is small enough to ride goes faster that way.
+  summary_.on_cards = own->staging != nullptr &&
+                      !rides(call, port.members, own->lengths.empty() ? call.count : given) &&
+                      own->staging->offer_cards(port.self(), port.stamp.sequence);
   summary_.payload.resize(lengths.size() + (count * size_of(call.type)));
   std::ranges::copy(lengths, summary_.payload.begin());
   if (count == 0) {
@@ -132,6 +139,7 @@ void signature_exchange::begin(const call_port& port, const request* own) {
 void signature_exchange::send_summary(const call_port& port, int position) const {
   note head = port.marked(summary_.agreed ? note::kind::agreement : note::kind::disagreement);
   head.call = summary_.call;
+  head.flow = summary_.on_cards ? 1 : 0;
   port.transport.send(port.members.peer_at(position), head, summary_.payload);
 }
 

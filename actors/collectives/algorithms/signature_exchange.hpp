@@ -25,6 +25,7 @@ namespace troupe {
 struct summary {
   signature call;
   bool agreed = true;
+  bool on_cards = false;  ///< All have lent their arrays to a mesh of cards.
 
   /// In a disagreement, each rank's signature. In a reduction, the partial result, if the input rides.
   /// Otherwise, for each rank, the lengths that it declares and then its input if that rides.

@@ -1,5 +1,7 @@
+#include <troupe/actors/collectives/transport/card_flows.hpp>
 #include <troupe/actors/collectives/transport/gpu_staging.hpp>
 #include <troupe/kernels/gpu/mirror.hpp>
+#include <troupe/messages/hashing/mix.hpp>
 
 #include <algorithm>
 
@@ -50,6 +52,18 @@ void gpu_staging::stay_on_card(request& call) const {
 void gpu_staging::redirect(int rank, request& call) {
   const bool in_place = call.input == call.output;
   const bool gathers = gathers_in_place(call);
+  const array_copier::place output_place =
+      call.output != nullptr ? copier_.place_of(*call.output) : input_place_;
+  if (call.input == nullptr || input_place_ == output_place) {
+    only_card_ = output_place;
+  }
+  if (only_card_) {
+    is_in_place_ =
+        in_place || (call.output == nullptr && call.lengths.empty() && call.call.only_root_gives());
+    views_ = {call.input != nullptr ? as_ready_array(*call.input) : array{},
+              call.output != nullptr ? as_ready_array(*call.output) : array{}};
+    views_[0] = gathers ? views_[0].part(rank * call.call.count, call.call.count) : views_[0];
+  }
   if (input_place_ && call.call.reduces()) {
     reducer_.emplace(copier_, *input_place_);
     reducing_card_ = copier_.driver_of(*input_place_);
@@ -103,6 +117,29 @@ bool gpu_staging::is_ready() const {
   return !waited_ || waited_->has_value();
 }
 
+void gpu_staging::open_mesh(std::vector<std::uint64_t> group, std::vector<std::uint64_t> participants,
+                            std::uint64_t queue) {
+  if (only_card_) {
+    mesh_ = card_links::of(copier_.home())->open(std::move(group), *only_card_);
+    participants_ = std::move(participants);
+    queue_ = queue;
+  }
+}
+
+bool gpu_staging::offer_cards(int position, std::uint64_t sequence) {
+  const std::shared_ptr<card_links> links = card_links::if_started(copier_.home());
+  if (links && links->carries(mesh_, only_card_)) {
+    cards_ = card_flows::lend(copier_.home(), {links, mesh_, only_card_.value(), mix(queue_, sequence),
+                                               participants_, position, views_[0], views_[1], resume_});
+  }
+  return cards_ != nullptr;
+}
+
+card_flows& gpu_staging::use_cards() {
+  input_ = output_ = nullptr;
+  return *cards_;
+}
+
 void gpu_staging::need_input(std::int64_t first, std::int64_t count) {
   if (input_) {
     input_->need(first, count);
@@ -132,11 +169,19 @@ void gpu_staging::reduce(const gpu_reduction& work, std::function<void(const res
 }
 
 future<void> gpu_staging::idle() const {
-  return reducer_ ? reducer_->idle() : ready_future();
+  const node_lock lock{copier_.home()};
+  future<void> reduced = reducer_ ? reducer_->idle() : ready_future();
+  return cards_
+             ? cards_->close().then([reduced = std::move(reduced)]() mutable { return std::move(reduced); })
+             : std::move(reduced);
 }
 
 void gpu_staging::finish(request& call) {
   reducing_card_.reset();
+  if (cards_) {
+    const node_lock lock{copier_.home()};
+    std::ignore = std::exchange(cards_, nullptr)->close();  // Nothing is under way.
+  }
   if (output_) {
     output_->send_rest();
   }

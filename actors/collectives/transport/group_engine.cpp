@@ -1,5 +1,6 @@
 #include <troupe/actors/collectives/transport/gpu_staging.hpp>
 #include <troupe/actors/collectives/transport/group_engine.hpp>
+#include <troupe/messages/hashing/mix.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/links/data_plane.hpp>
 #include <troupe/runtime/settings/job_settings.hpp>
@@ -132,6 +133,16 @@ void group_engine::submit(request& call) {
                       : transfer_queue(call.partner, rank_, formed_.participants_size(), call.tag);
   }
   if (call.staging != nullptr) {
+    const auto nodes_in = [this](queue_id queue) {
+      std::vector<std::uint64_t> nodes;
+      std::ranges::transform(ranks_in_queue(queue, formed_.participants_size()), std::back_inserter(nodes),
+                             [this](int rank) { return formed_.participants(rank).member().node(); });
+      return nodes;
+    };
+    if (formed_.hub_box() == 0) {
+      const proto::Participant& first = formed_.participants(0);
+      call.staging->open_mesh(nodes_in(0), nodes_in(id), mix(mix(first.member().node(), first.box()), id));
+    }
     call.staging->watch_gpu([id, engine = weak_from_this()] {
       if (const auto alive = engine.lock()) {
         alive->queues_.at(id).calls.on_room();

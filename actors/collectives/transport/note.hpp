@@ -32,7 +32,7 @@ struct note {
   queue_id queue;
   std::uint16_t sender;  ///< A position in the queue's participants.
   kind what;
-  std::uint32_t flow;
+  std::uint32_t flow;  ///< In a summary: 1 if all its ranks have offered their cards.
   signature call;
 
   [[nodiscard]] bool is_summary() const { return what <= kind::disagreement; }

@@ -61,8 +61,12 @@ array_copier::place array_copier::place_of(const array_view& view) const {
 
 array_copier::place array_copier::place_of_device(std::string_view name,
                                                   const std::vector<std::string>& operator_types) const {
-  const device_name found = device_manager{*home_}.choose(name, operator_types).name;
-  return found.type == "GPU" && std::cmp_less(found.id.value(), all_cards().size()) ? found.id : std::nullopt;
+  return place_of(device_manager{*home_}.choose(name, operator_types).name);
+}
+
+array_copier::place array_copier::place_of(const device_name& device) const {
+  return device.type == "GPU" && std::cmp_less(device.id.value(), all_cards().size()) ? device.id
+                                                                                      : std::nullopt;
 }
 
 array_copier::place array_copier::place_named(std::string_view name) const {

@@ -50,6 +50,9 @@ public:
   /// Throws if the view claims to be on a GPU, and is strided or on none of this node's.
   [[nodiscard]] place place_of(const array_view& view) const;
 
+  /// Where a device of this node keeps arrays.
+  [[nodiscard]] place place_of(const device_name& device) const;
+
   /// Where this node's best device of that name, with these kernels, keeps arrays. Throws if there is none.
   [[nodiscard]] place place_of_device(std::string_view name,
                                       const std::vector<std::string>& operator_types) const;

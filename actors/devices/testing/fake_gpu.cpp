@@ -22,6 +22,7 @@ fake_gpu::fake_gpu(node& home, const fake_gpu_options& options)
     : driver_{std::make_shared<gpu::fake_driver>(gpu::fake_driver::traits{
           .memory_bytes = options.memory_bytes,
           .capability = options.capability,
+          .nccl = static_cast<gpu::fake_driver::nccl_kind>(options.nccl),
           .pause = std::bind_front(pause_on, std::weak_ptr{detail::loop_of(home)}, options.delay)})} {}
 
 array fake_gpu::upload(const array_view& values, std::optional<std::uint64_t> stream) const {
@@ -58,9 +59,13 @@ void fake_gpu::break_context() const {
   driver_->break_context();
 }
 
+void fake_gpu::break_nccl() const {
+  driver_->break_nccl();
+}
+
 fake_gpu::tally fake_gpu::counts() const {
-  const auto [calls, queued, run, uploaded, downloaded, in_use, pinnings] = driver_->counts();
-  return {calls, queued, run, uploaded, downloaded, in_use, pinnings};
+  const auto [calls, queued, run, uploaded, downloaded, in_use, pinnings, from_cards] = driver_->counts();
+  return {calls, queued, run, uploaded, downloaded, in_use, pinnings, from_cards};
 }
 
 std::vector<fake_gpu> fake_gpus(node& home, int count, const fake_gpu_options& options) {

@@ -1,5 +1,6 @@
 // The shards' initialisation and checkpoints. shard_transfer.cpp has the pushes and pulls.
 
+#include <troupe/actors/devices/cards/card_links.hpp>
 #include <troupe/actors/parameters/client/shard_set.hpp>
 #include <troupe/actors/parameters/placement/placement.hpp>
 #include <troupe/actors/parameters/shard/shard_work.hpp>
@@ -53,8 +54,15 @@ array_copier::place shard_set::local_gpu() {
 }
 
 bool shard_set::is_within_reach(const member& shard, const array_view& memory) {
-  return !memory.on_gpu() ||
-         (shard.node == home_->id() && local_gpu() && copier_.place_of(memory) == local_gpu());
+  if (!memory.on_gpu()) {
+    return true;
+  }
+  const array_copier::place card = copier_.place_of(memory);
+  if (shard.node == home_->id()) {
+    return local_gpu() && card == local_gpu();
+  }
+  const std::shared_ptr<card_links> links = card_links::if_started(*home_);
+  return links && links->mesh_to(shard.node, card);
 }
 
 buffer_pool shard_set::make_pool() const {

@@ -1,5 +1,6 @@
 // A push or a pull on its way to all shards, and their answers on the way back.
 
+#include <troupe/actors/devices/cards/card_loans.hpp>
 #include <troupe/actors/parameters/client/shard_set.hpp>
 #include <troupe/messages/arrays/array_sharing.hpp>
 #include <troupe/messages/schemas/failure.hpp>
@@ -161,16 +162,17 @@ void shard_set::add_pull(exchange& part, int shard, transfer& whole) {
         contents().wire().returns_sums() ? std::span{pushed.data(), static_cast<std::size_t>(pushed.size())}
                                          : std::span<const int>{pulls_.dense[shard]};
     // Those that only touch an end count too, since they have the versions of empty parameters.
-    const auto first = std::ranges::upper_bound(pieces, pull.spans(0).first(), {},
-                                                [this](int piece) { return pieces_->parameters(piece).second; });
+    const auto first = std::ranges::upper_bound(
+        pieces, pull.spans(0).first(), {}, [this](int piece) { return pieces_->parameters(piece).second; });
     const auto end = std::ranges::lower_bound(first, pieces.end(), pull.spans().rbegin()->end(), {},
                                               [this](int piece) { return pieces_->parameters(piece).first; });
     pull.mutable_pieces()->Assign(first, end);
     own.pulled = pieces_->cuts(pull.spans(), {first, end});
   }
-  pull.set_in_place(pull.in_place() && can_lend(shards_[shard], all.targets) &&
-                    std::ranges::all_of(all.targets, [&](const array& target) {
-                      return is_within_reach(shards_[shard], target);
+  pull.set_in_place(pull.in_place() && std::ranges::all_of(all.targets, [&](const array& target) {
+                      const array_view memory = target;
+                      return memory.on_gpu() ? is_within_reach(shards_[shard], memory)
+                                             : can_lend(shards_[shard], {&target, 1});
                     }));
   for (const auto& [span, elements] : pull.in_place() ? std::span{own.pulled} : std::span<cut>{}) {
     part.targets.push_back(
@@ -259,7 +261,9 @@ std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<co
     }
     // The calls have no limit of their own and cannot be cancelled, so that their end is the end of the
     // loans.
-    call_async(home(), shards_[shard].actor, std::move(parts[shard]).pack(), no_time_limit)
+    const target_positions targets = parts[shard].packed_targets();
+    call_lending_cards(home(), shards_[shard].actor, shards_[shard].node, std::move(parts[shard]).pack(),
+                       targets)
         .on_ready([self, moving, shard, end_if_due](reply answer) {
           --moving->missing;
           moving->shares[shard].is_awaited = false;

@@ -51,7 +51,8 @@ public:
   [[nodiscard]] non_finite on_non_finite() const { return static_cast<non_finite>(wire_.non_finite()); }
 
   [[nodiscard]] element_type gradient_type(int parameter) const {
-    return wire_.has_gradient_type() ? static_cast<element_type>(wire_.gradient_type()) : spec(parameter).type;
+    return wire_.has_gradient_type() ? static_cast<element_type>(wire_.gradient_type())
+                                     : spec(parameter).type;
   }
   /// Whether every node of the fixed sum is rounded to bfloat16. Other 16-bit gradients are added as float32.
   [[nodiscard]] bool rounds_sums() const {

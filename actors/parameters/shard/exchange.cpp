@@ -113,12 +113,14 @@ exchange exchange::from(message<proto::Exchange> packed, const piece_map& pieces
   opened.pulled = checked_cuts(opened.body.pull(), pieces);
   take_arrays(opened, std::move(packed.arrays), opened.pushed.size(), opened.pulled.size());
   check_arrays(push.spans(), opened.pushed, opened.gradients, contents, true);
-  check_arrays(opened.body.pull().spans(), opened.pulled, opened.targets, contents, contents.wire().returns_sums());
+  check_arrays(opened.body.pull().spans(), opened.pulled, opened.targets, contents,
+               contents.wire().returns_sums());
   check_rows(opened, contents);
   for (int i = 0; i < push.overwritten_size(); ++i) {
     const range part{push.overwritten(i).first(), push.overwritten(i).end()};
     expect(part.size() > 0 && contents.all_elements().within(part).size() == part.size() &&
-               opened.overwrites[i].spec() == array_spec{contents.spec(contents.parameter_at(part.first)).type, {part.size()}},
+               opened.overwrites[i].spec() ==
+                   array_spec{contents.spec(contents.parameter_at(part.first)).type, {part.size()}},
            "the weights that it overwrites have the wrong type or size");
   }
   expect(!opened.body.has_push() || (contents.wire().returns_sums() && pieces.buckets() == 0) ||

@@ -28,6 +28,11 @@ struct exchange {
   /// One for a shard. Throws unless it fits the pieces.
   [[nodiscard]] static exchange from(message<proto::Exchange> packed, const piece_map& pieces);
   [[nodiscard]] message<proto::Exchange> pack() &&;
+  /// Where the targets then are.
+  [[nodiscard]] std::pair<std::size_t, std::size_t> packed_targets() const {
+    const std::size_t first = gradients.size() + overwrites.size() + (2 * rows.size());
+    return {first, first + targets.size()};
+  }
 
   [[nodiscard]] bool has_piece(int piece) const {
     return std::ranges::binary_search(body.push().pieces(), piece);

@@ -1,5 +1,6 @@
 #include <troupe/actors/checkpoints/format/shard_file.hpp>
 #include <troupe/actors/parameters/shard/piece_holder.hpp>
+#include <troupe/messages/arrays/copy_bytes.hpp>
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/links/data_plane.hpp>
 
@@ -9,6 +10,7 @@ piece_holder::piece_holder(actor_context& self, setup given, std::function<void(
     : self_{self},
       devices_{std::move(given.devices)},
       device_{std::move(given.opened)},
+      card_{array_copier{self}.place_of(device_.info().name)},
       layout_{std::move(given.layout)},
       store_{layout_, std::move(given.tables)},
       records_{given.remembered},
@@ -47,7 +49,32 @@ void piece_holder::submit(shard_work work, std::function<void()> done) {
       });
 }
 
+void piece_holder::open_mesh(std::vector<std::uint64_t> nodes) {
+  if (card_ && nodes.size() > 1) {
+    links_ = card_links::of(self_);
+    mesh_ = links_->open(std::move(nodes), *card_);
+  }
+}
+
+array piece_holder::spare_room(array_spec spec) {
+  return links_ && links_->carries(mesh_, card_) ? links_->take_room(card_, std::move(spec))
+                                                 : spare_rooms_.take(std::move(spec));
+}
+
+array piece_holder::copy_of_sum(const range& elements, const array& sum) {
+  array own = room_for_sum(elements, sum.type());
+  if (own.writable().on_gpu()) {
+    array_copier{self_}.copy(sum, own.writable());
+  } else {
+    copy_bytes(own.writable().writable_data(), sum.bytes().data(), own.bytes().size());
+  }
+  return own;
+}
+
 array piece_holder::room_for_sum(const range& elements, element_type type) {
+  if (links_ && links_->carries(mesh_, card_)) {
+    return spare_room({type, {elements.size()}});
+  }
   if (sums_.size() == 0) {
     array_spec spec{element_type::uint8, {layout_->contents().all_elements().size() * widest_}};
     if (lends_sums_) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/actors/devices/actor/device_actor.hpp>
+#include <troupe/actors/devices/cards/card_links.hpp>
 #include <troupe/actors/devices/device_manager.hpp>
 #include <troupe/actors/parameters/shard/record_log.hpp>
 #include <troupe/actors/parameters/shard/shard_store.hpp>
@@ -35,11 +36,20 @@ public:
   void own(std::vector<int> pieces, bool lends_sums);
   [[nodiscard]] const std::vector<int>& owned() const noexcept { return owned_; }
 
+  /// The GPU that its device is, if any.
+  [[nodiscard]] array_copier::place card() const noexcept { return card_; }
+  /// Links that with the cards of these shards. Once that is done, sums stay on the card.
+  void open_mesh(std::vector<std::uint64_t> nodes);
+  [[nodiscard]] array copy_of_sum(const range& elements, const array& sum);
+
   [[nodiscard]] shard_work start_work() const { return {*layout_, devices_.operators()}; }
   void submit(shard_work work, std::function<void()> done);
 
-  /// Memory of its own for the sum of some elements' gradients. The next call for these elements reuses it.
+  /// Memory of its own for the sum of some elements' gradients. The next call for these elements may reuse
+  /// it.
   [[nodiscard]] array room_for_sum(const range& elements, element_type type);
+  /// More memory of that kind.
+  [[nodiscard]] array spare_room(array_spec spec);
   /// Makes `work` add up the stretch's gradients in such memory, which takes their place.
   void sum(stretch& part, shard_work& work);
 
@@ -56,6 +66,10 @@ private:
   actor_context& self_;
   device_manager devices_;
   device device_;
+  array_copier::place card_;
+  std::shared_ptr<card_links> links_;  // These two if there is a card.
+  card_links::mesh_id mesh_ = 0;
+  buffer_pool spare_rooms_;
   std::shared_ptr<const shard_layout> layout_;
   shard_store store_;
   record_log records_;

@@ -1,3 +1,4 @@
+#include <troupe/actors/devices/cards/card_loans.hpp>
 #include <troupe/actors/parameters/shard/replicator.hpp>
 #include <troupe/messages/arrays/array_sharing.hpp>
 
@@ -66,17 +67,23 @@ void replicator::call(int place, message<Request> request, std::function<void()>
   // Lent arrays do not count as a backlog, which would pause the shard.
   std::ranges::transform(request.arrays, request.arrays.begin(), array_sharing::lend);
   ++calls_;
-  call_async(self_, handle_at<follower_actor>(self_, service_.places(place).shard()), std::move(request),
-             no_time_limit)
-      .then_result(self_, [this, done = std::move(done)](const result<void>& outcome) {
-        --calls_;
-        if (outcome) {
-          done();
-        } else if (outcome.failure().code() != errc::lost_peer) {
-          outcome.value();
-        }
-        on_change_();
-      });
+  const proto::ActorAddress& address = service_.places(place).shard();
+  const auto follower = handle_at<follower_actor>(self_, address);
+  future<void> taken;
+  if constexpr (std::is_same_v<Request, proto::Sums>) {
+    taken = call_lending_cards(self_.node(), follower, address.node(), std::move(request));
+  } else {
+    taken = call_async(self_, follower, std::move(request), no_time_limit);
+  }
+  taken.then_result(self_, [this, done = std::move(done)](const result<void>& outcome) {
+    --calls_;
+    if (outcome) {
+      done();
+    } else if (outcome.failure().code() != errc::lost_peer) {
+      outcome.value();
+    }
+    on_change_();
+  });
 }
 
 std::vector<std::vector<int>> replicator::group_buckets(std::span<const int> pieces) const {

@@ -1,3 +1,4 @@
+#include <troupe/actors/devices/cards/card_loans.hpp>
 #include <troupe/actors/parameters/shard/shard_engine.hpp>
 #include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/links/data_plane.hpp>
@@ -84,16 +85,61 @@ void shard_engine::take(message<proto::Exchange> arrived, const deferred<proto::
     refuse("this client takes shard {} for shard {}; every client must list the shards in the same order",
            place_, arrived.body.shard());
   }
-  held_request held{std::make_shared<exchange>(exchange::from(std::move(arrived), holder_.layout())),
-                    [call](result<message<proto::Exchanged>> outcome) {
-                      outcome ? call.reply(std::move(outcome).value()) : call.fail(outcome.failure());
-                    }};
-  with_protocol([&](auto& protocol) { protocol.take(std::move(held)); });
-  advance();
+  using answer = result<message<proto::Exchanged>>;
+  const auto reply = [call](answer outcome) {
+    outcome ? call.reply(std::move(outcome).value()) : call.fail(outcome.failure());
+  };
+  if (!arrived.body.has_cards() && arrivals_.empty()) {
+    take_fetched(std::move(arrived), reply);
+    advance();
+    return;
+  }
+  const auto cards =
+      std::make_shared<borrowed_cards>(self_, arrived.body.cards(), arrived.arrays, holder_.card());
+  const auto write_and_reply = [&self = self_, cards, reply](const answer& outcome) {
+    (outcome ? future_from([&] { return cards->write_targets(); }) : ready_future())
+        .then_result(self, [reply, outcome](const result<void>& written) {
+          reply(written ? outcome : written.failure());
+        });
+  };
+  arrive(cards->fetch(),
+         [this, arrived = std::move(arrived), write_and_reply, call](const result<void>& fetched) {
+           if (const result<void> taken =
+                   fetched ? detail::attempt([&] { take_fetched(arrived, write_and_reply); }) : fetched;
+               !taken) {
+             call.fail(taken.failure());
+           }
+         });
 }
 
-void shard_engine::take(const message<proto::Sums>& sums, const deferred<>& call) {
-  inbox_.emplace_back([this, sums, call] {
+void shard_engine::take_fetched(message<proto::Exchange> arrived,
+                                std::function<void(result<message<proto::Exchanged>>)> reply) {
+  held_request held{std::make_shared<exchange>(exchange::from(std::move(arrived), holder_.layout())),
+                    std::move(reply)};
+  with_protocol([&](auto& protocol) { protocol.take(std::move(held)); });
+}
+
+void shard_engine::arrive(future<void> fetched, std::function<void(const result<void>&)> take) {
+  if (arrivals_.empty() && fetched.ready()) {
+    fetched.on_ready(take);
+    advance();
+    return;
+  }
+  const auto place = arrivals_.emplace_back(std::make_shared<std::function<void()>>());
+  fetched.then_result(self_, [this, place, take = std::move(take)](const result<void>& outcome) {
+    *place = [take, outcome] { take(outcome); };
+    for (; !arrivals_.empty() && *arrivals_.front(); arrivals_.pop_front()) {
+      (*arrivals_.front())();
+    }
+    advance();
+  });
+}
+
+void shard_engine::take(message<proto::Sums> sums, const deferred<>& call) {
+  future<void> fetched = sums.body.has_cards()
+                             ? borrowed_cards{self_, sums.body.cards(), sums.arrays, holder_.card()}.fetch()
+                             : ready_future();
+  const auto hold = [this, sums = std::move(sums), call] {
     std::vector<piece_update> updates = replicator::unpack(sums, holder_.layout());
     if (sums.body.has_record()) {
       holder_.records().add(sums.body.record());
@@ -102,12 +148,15 @@ void shard_engine::take(const message<proto::Sums>& sums, const deferred<>& call
       steps_.take(std::move(updates));
       call.reply();
     }
+  };
+  arrive(std::move(fetched), [this, hold, call](const result<void>& outcome) {
+    outcome ? inbox_.push_back(hold) : call.fail(outcome.failure());
   });
-  advance();
 }
 
 void shard_engine::take(const message<proto::Copy>& copy, const deferred<>& call) {
-  take_copy(copy, [call] { call.reply(); });
+  arrive(ready_future(),
+         [this, copy, call](const result<void>&) { take_copy(copy, [call] { call.reply(); }); });
 }
 
 void shard_engine::take_copy(const message<proto::Copy>& copy, std::function<void()> done) {
@@ -124,7 +173,11 @@ void shard_engine::take_copy(const message<proto::Copy>& copy, std::function<voi
 
 void shard_engine::take(const proto::AskVote& asked, const deferred<proto::Vote>& call) {
   std::ignore = rounds();
-  rounds_.value().take(asked, call);
+  arrive(ready_future(), [this, asked, call](const result<void>&) {
+    if (const result<void> taken = detail::attempt([&] { rounds_.value().take(asked, call); }); !taken) {
+      call.fail(taken.failure());
+    }
+  });
 }
 
 future<void> shard_engine::reload(std::int64_t step, loader load) {
@@ -169,7 +222,7 @@ bool shard_engine::start_next() {
   }
   replicator& followers = followers_.value();
   if (halted_by_) {
-    if (followers.is_quiet() && !is_catching_up_ && !after_halt_.empty()) {
+    if (followers.is_quiet() && arrivals_.empty() && !is_catching_up_ && !after_halt_.empty()) {
       with_protocol([this](auto& protocol) { protocol.dismiss(halted_by_.value()); });
       std::ranges::for_each(std::exchange(awaiting_copies_, {}),
                             [this](const deferred<>& call) { call.fail(*halted_by_); });
@@ -204,7 +257,7 @@ void shard_engine::halt(const error& cause, std::function<void()> done) {
 }
 
 void shard_engine::report(std::function<void(proto::Holdings)> done) {
-  inbox_.emplace_back([this, done = std::move(done)] {
+  const auto describe = [this, done = std::move(done)] {
     proto::Holdings made;
     for (const auto& [piece, progress] : holder_.store().pieces()) {
       proto::Holdings::Piece& held = *made.add_pieces();
@@ -214,8 +267,8 @@ void shard_engine::report(std::function<void(proto::Holdings)> done) {
     holder_.records().write_to(*made.mutable_records());
     steps_.describe(made);
     done(std::move(made));
-  });
-  advance();
+  };
+  arrive(ready_future(), [this, describe](const result<void>&) { inbox_.emplace_back(describe); });
 }
 
 void shard_engine::catch_up(proto::CatchUp order, const deferred<>& call) {
@@ -289,6 +342,10 @@ void shard_engine::enter(const proto::Resume& order) {
                 const link* route = data_plane::of(self_).link_to(other.shard().node());
                 return route != nullptr && route->shares_memory();
               }));
+  std::vector<std::uint64_t> nodes;
+  std::ranges::transform(service_.places(), std::back_inserter(nodes),
+                         [](const auto& one) { return one.shard().node(); });
+  holder_.open_mesh(std::move(nodes));
   followers_.emplace(self_, holder_, service_, place_, [this] { advance(); });
   steps_.resume(order, *followers_);
   if (returns_sums) {

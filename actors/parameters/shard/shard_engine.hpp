@@ -34,7 +34,7 @@ public:
 
   /// These throw to refuse, as does `rounds` in a service that commits steps.
   void take(message<proto::Exchange> arrived, const deferred<proto::Exchanged>& call);
-  void take(const message<proto::Sums>& sums, const deferred<>& call);
+  void take(message<proto::Sums> sums, const deferred<>& call);
   void take(const message<proto::Copy>& copy, const deferred<>& call);
   void take(const proto::AskVote& asked, const deferred<proto::Vote>& call);
   void await_copies(const deferred<>& call);
@@ -59,6 +59,11 @@ public:
 private:
   /// Calls `work` with the protocol of this generation.
   decltype(auto) with_protocol(const auto& work);
+  /// Calls `take` when `fetched` is ready and all earlier arrivals are taken, so that a message whose arrays
+  /// are still on another card is not overtaken.
+  void arrive(future<void> fetched, std::function<void(const result<void>&)> take);
+  void take_fetched(message<proto::Exchange> arrived,
+                    std::function<void(result<message<proto::Exchanged>>)> reply);
   bool start_next();
   void take_copy(const message<proto::Copy>& copy, std::function<void()> done);
   void enter(const proto::Resume& order);
@@ -66,7 +71,8 @@ private:
   actor_context& self_;
   piece_holder holder_;
   step_protocol steps_{holder_};
-  std::deque<std::function<void()>> inbox_;  // Each needs the holder to be idle.
+  std::deque<std::shared_ptr<std::function<void()>>> arrivals_;  // Each is empty until it is fetched.
+  std::deque<std::function<void()>> inbox_;                      // Each needs the holder to be idle.
 
   // Of this generation.
   proto::Service service_;

@@ -1,6 +1,5 @@
 #include <troupe/actors/parameters/shard/step_protocol.hpp>
 #include <troupe/messages/arrays/array_sharing.hpp>
-#include <troupe/messages/arrays/copy_bytes.hpp>
 #include <troupe/messages/text/fail.hpp>
 
 namespace troupe {
@@ -62,9 +61,7 @@ void step_protocol::take(std::vector<piece_update> sums) {
     end_loans(update);
     for (stretch& part : update.stretches) {
       if (!part.gradients.empty() && array_sharing::is_lent(part.gradients.front())) {
-        const array own = holder_.room_for_sum(part.elements, part.gradients.front().type());
-        copy_bytes(own.writable().writable_data(), part.gradients.front().bytes().data(), own.bytes().size());
-        part.gradients = {own};
+        part.gradients = {holder_.copy_of_sum(part.elements, part.gradients.front())};
       }
     }
     std::ranges::for_each(update.pieces, [this](int piece) { table_.hold(piece); });
@@ -106,8 +103,7 @@ void step_protocol::add_term(held_request term) {
     return;
   }
   shard_work work = holder_.start_work();
-  const exchange& arrived = *term.content;
-  term_sums_.add(arrived, holder_.room_for_sum(arrived.pushed.front().elements, arrived.gradients.front().type()), work);
+  term_sums_.add(*term.content, holder_, work);
   holder_.submit(std::move(work), [term = std::move(term)] { term.reply(message<proto::Exchanged>{}); });
 }
 

@@ -46,7 +46,7 @@ private:
   // Of the step under way.
   std::deque<held_request> terms_;
   term_sums term_sums_;
-  std::vector<held_request> early_;  // With the terms that complete their pieces.
+  std::vector<held_request> early_;       // With the terms that complete their pieces.
   std::map<int, held_request> closings_;  // These two by trainer.
   std::map<int, held_request> seals_;
   std::optional<proto::Record> record_;

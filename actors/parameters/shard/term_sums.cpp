@@ -26,14 +26,15 @@ void term_sums::move_to(stretch& part, int piece, sum_tree::subtree within) {
   }
 }
 
-void term_sums::add(const exchange& term, const array& room, shard_work& work) {
+void term_sums::add(const exchange& term, piece_holder& holder, shard_work& work) {
   const int piece = term.body.push().pieces(0);
   const sum_tree::subtree reached = reach_of(term);
   stretch part{.gradients = term.gradients, .positions = {term.body.push().partials(0).position()}};
   move_to(part, piece, reached);
   array total = term.gradients.front();
   if (part.gradients.size() > 1 || array_sharing::is_lent(total)) {
-    total = reached.first == 0 ? room : buffers_.take(total.spec());
+    total = reached.first == 0 ? holder.room_for_sum(term.pushed.front().elements, total.type())
+                               : holder.spare_room(total.spec());
     work.sum(part, total);
   }
   sums_.insert_or_assign({piece, reached.first}, subtree_sum{std::move(total), reached.span});

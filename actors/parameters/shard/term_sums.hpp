@@ -1,8 +1,7 @@
 #pragma once
 
-#include <troupe/actors/parameters/shard/shard_work.hpp>
+#include <troupe/actors/parameters/shard/piece_holder.hpp>
 #include <troupe/kernels/arithmetic/sum_tree.hpp>
-#include <troupe/messages/arrays/buffer_pool.hpp>
 
 #include <map>
 
@@ -16,8 +15,8 @@ public:
   /// Whether the piece lacks no other term. Such a one is not given to `add`.
   [[nodiscard]] bool completes(const exchange& term) const;
 
-  /// When `work` is done, the term's memory is free. `room` is where the piece's whole sum will be.
-  void add(const exchange& term, const array& room, shard_work& work);
+  /// When `work` is done, the term's memory is free.
+  void add(const exchange& term, piece_holder& holder, shard_work& work);
 
   /// `part` has the term that completes a piece. Gives it the sums of all the others.
   void hand_over(int piece, stretch& part);
@@ -35,7 +34,6 @@ private:
   void move_to(stretch& part, int piece, sum_tree::subtree within);
 
   std::map<std::pair<int, std::int64_t>, subtree_sum> sums_;  // By piece and first slice.
-  buffer_pool buffers_;
 };
 
 }  // namespace troupe

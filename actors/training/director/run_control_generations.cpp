@@ -195,9 +195,10 @@ void run_control::go_on(const steps_by_node& paused) {
 
 error run_control::all_copies_gone() const {
   return last_loss_.value_or(generation_over())
-      .during(stage_ == stage::finished
-                  ? "the run has finished, and since then every copy of a part of its tables or weights has gone"
-                  : "every copy of a part of the weights is gone, and there is no checkpoint to go back to");
+      .during(
+          stage_ == stage::finished
+              ? "the run has finished, and since then every copy of a part of its tables or weights has gone"
+              : "every copy of a part of the weights is gone, and there is no checkpoint to go back to");
 }
 
 bool run_control::awaits_first_weights() const {
@@ -328,7 +329,8 @@ void run_control::start_from(const checkpoint_queue::newest& found, const steps_
   if (!paused.empty()) {
     const auto first = paused.find(trainers_.front());
     reached = first != paused.end() ? first->second : std::ranges::min(paused | std::views::values);
-    replay_until_ = std::max(replay_until_, reached + (first != paused.end() && !loops_read_shards() ? 1 : 0));
+    replay_until_ =
+        std::max(replay_until_, reached + (first != paused.end() && !loops_read_shards() ? 1 : 0));
     watched_until_ = std::max(watched_until_, meeting_after(paused, steps) + 1);
   } else if (stage_ != stage::unstarted) {  // Nobody knows at which step the last trainer was lost.
     watched_until_ = std::numeric_limits<std::int64_t>::max();

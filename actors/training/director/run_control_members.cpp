@@ -368,12 +368,12 @@ void run_control::end_part(const proto::EndTraining& notice) {
 }
 
 bool run_control::has_readers() const {
-  return loops_read_shards() &&
-         !members_
-              .select([this](const run_members::entry& one) {
-                return one.has_slices() && !calls_.at(one.enrolment.member().node()).has_ended;
-              })
-              .empty();
+  return loops_read_shards() && !members_
+                                     .select([this](const run_members::entry& one) {
+                                       return one.has_slices() &&
+                                              !calls_.at(one.enrolment.member().node()).has_ended;
+                                     })
+                                     .empty();
 }
 
 bool run_control::dismiss(std::uint64_t node, const result<void>& outcome) {

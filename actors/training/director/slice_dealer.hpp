@@ -60,7 +60,8 @@ public:
     return own;
   }
 
-  [[nodiscard]] bool has_dealt(std::span<const std::uint64_t> trainers, std::span<const int> shares, order how) const {
+  [[nodiscard]] bool has_dealt(std::span<const std::uint64_t> trainers, std::span<const int> shares,
+                               order how) const {
     return trainers.empty() || owners_ == owners_for(trainers, shares, how);
   }
 
@@ -74,7 +75,8 @@ private:
     std::multimap<double, std::uint64_t> by_time;  // Equal keys keep their order.
     for (std::size_t trainer = 0; trainer < trainers.size(); ++trainer) {
       for (int turn = 0; turn < shares[trainer]; ++turn) {
-        by_time.emplace(how == order::in_turns ? static_cast<double>(turn) / shares[trainer] : 0, trainers[trainer]);
+        by_time.emplace(how == order::in_turns ? static_cast<double>(turn) / shares[trainer] : 0,
+                        trainers[trainer]);
       }
     }
     std::vector<std::uint64_t> owners;

@@ -54,7 +54,8 @@ void slice::add_rows(const std::string& table, key_span keys, const array_view& 
 void slice::take_rows(const std::string& table, key_span keys, array gradients) {
   check_open();
   push_builder& push = owner_->gradients_;
-  push.check_gradient(index(), table, push.adder_at(index()).take_gradients(table, keys, std::move(gradients)).values);
+  push.check_gradient(index(), table,
+                      push.adder_at(index()).take_gradients(table, keys, std::move(gradients)).values);
 }
 
 void slice::load_rows(const std::string& table, key_span keys, const array_view& values) {
@@ -109,8 +110,10 @@ void slice::done(std::string_view parameter, const array_view& gradient) {
   check_open();
   const catalog& layout = owner_->given().layout;
   const int number = layout.parameter_named(parameter);
-  if (const array_spec wanted{layout.gradient_type(number), layout.spec(number).shape}; gradient.spec() != wanted) {
-    refuse("the gradient of '{}' must be {}, not {}", parameter, to_string(wanted), to_string(gradient.spec()));
+  if (const array_spec wanted{layout.gradient_type(number), layout.spec(number).shape};
+      gradient.spec() != wanted) {
+    refuse("the gradient of '{}' must be {}, not {}", parameter, to_string(wanted),
+           to_string(gradient.spec()));
   }
   if (owner_->terms_) {
     owner_->terms_->finish(index(), number, gradient);

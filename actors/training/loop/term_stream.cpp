@@ -5,8 +5,8 @@
 namespace troupe {
 namespace {
 
-/// A loop that may block waits rather than have more terms on their way. Owners answer without waiting for any
-/// other trainer.
+/// A loop that may block waits rather than have more terms on their way. Owners answer without waiting for
+/// any other trainer.
 constexpr std::size_t most_under_way = 4;
 
 }  // namespace
@@ -39,7 +39,8 @@ const array& term_stream::gradient(std::int64_t slice, int parameter, bool zeroe
   check_unfinished(slice, parameter);
   std::map<int, array>& own = open(slice).gradients;
   if (!own.contains(parameter)) {
-    const array made = gradients_.take({loop_.layout.gradient_type(parameter), loop_.layout.spec(parameter).shape});
+    const array made =
+        gradients_.take({loop_.layout.gradient_type(parameter), loop_.layout.spec(parameter).shape});
     if (zeroed) {
       loop_.carrier.zero(made.writable());
     }
@@ -63,7 +64,9 @@ void term_stream::fill(open_slice& own, int piece, int parameter, const std::opt
   if (copied.size() > 0) {
     loop_.carrier.copy(copied.of(values.value(), whole), copied.of(room, all).writable());
   }
-  loop_.carrier.zero(range{copied.end, with_gap.end}.of(room, all).writable());
+  if (const range rest{copied.end, with_gap.end}; rest.size() > 0) {
+    loop_.carrier.zero(rest.of(room, all).writable());
+  }
 }
 
 void term_stream::finish(std::int64_t slice, int parameter, const std::optional<array_view>& given) {

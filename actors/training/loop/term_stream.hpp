@@ -9,12 +9,12 @@
 namespace troupe {
 
 /// The gradients of a loop whose weights are sharded. It copies each parameter's into the pieces that it lies
-/// in, and sends a piece as a term (term_sums.hpp) when that is complete. So it holds only a few pieces, if the
-/// parameters are done roughly in order, rising or falling.
+/// in, and sends a piece as a term (term_sums.hpp) when that is complete. So it holds only a few pieces, if
+/// the parameters are done roughly in order, rising or falling.
 class term_stream {
 public:
   struct setup {
-    /// Memory on the host that a shard may use in place.
+    /// Memory where the loop's arrays are, which a shard may use in place.
     std::function<array(array_spec)> take_room;
     /// Ready when the term's memory is free.
     std::function<future<void>(exchange)> send;

@@ -3,8 +3,7 @@
 
 namespace troupe {
 
-void end_run(node& home, const trainer_actor& trainer, const result<void>& outcome,
-             bool awaits_save) {
+void end_run(node& home, const trainer_actor& trainer, const result<void>& outcome, bool awaits_save) {
   future<void> ended;
   {
     const node_lock lock{home};

@@ -12,7 +12,8 @@ namespace {
 /// A shared buffer costs a descriptor. Only a loop that fills many slices before it reports any needs more.
 constexpr int max_shared_buffers = 64;
 
-/// Enough for the terms on their way and those that are being filled, or for the blocks that a loop has pulled.
+/// Enough for the terms on their way and those that are being filled, or for the blocks that a loop has
+/// pulled.
 constexpr std::size_t pooled_buffers = 16;
 
 /// Memory that comes back for use when it is dropped. On the host, the shards there use it in place.
@@ -82,8 +83,9 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
     setup.now = [kept] { return kept->now(); };
     setup.save_state = options.save_state;
     setup.load_state = options.load_state;
-    setup.take_room_for_term = pooled(kept, std::nullopt);
-    const array_spec gradients{options.gradient_type, {options.shard_weights ? 0 : layout.all_elements().size()}};
+    setup.take_room_for_term = pooled(kept, gpu);
+    const array_spec gradients{options.gradient_type,
+                               {options.shard_weights ? 0 : layout.all_elements().size()}};
     setup.allocate_gradients = [allocate, gradients, made = 0]() mutable {
       return allocate(gradients, ++made <= max_shared_buffers);
     };
@@ -113,9 +115,8 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
     const auto presence = std::make_shared<loop_presence>(home);
     const trainer_actor trainer = spawn_trainer(
         home, {plan, options.shard_device, own_shard_device(options.shard_device, gpu, devices, layout),
-               checkpoints, settled(options, checkpoints, home.disk()), setup.weights,
-               first, first->checksum(), own_part, client::run_list::of(home)->seen_from_next(),
-               presence});
+               checkpoints, settled(options, checkpoints, home.disk()), setup.weights, first,
+               first->checksum(), own_part, client::run_list::of(home)->seen_from_next(), presence});
     setup.send_early = [kept, trainer](message<proto::TakeStep> push) {
       return call_async(*kept, trainer, std::move(push), no_time_limit).then_result([](const auto&) {});
     };
@@ -141,8 +142,8 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
                       "trainer");
           }
           client::contacts contacts{trainer, own_part, presence, pooled(kept, setup.gpu)};
-          return training{std::make_shared<client>(kept, std::move(contacts),
-                                                   std::move(setup), started.value())};
+          return training{
+              std::make_shared<client>(kept, std::move(contacts), std::move(setup), started.value())};
         });
   });
 }

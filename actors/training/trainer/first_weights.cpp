@@ -9,7 +9,8 @@ namespace troupe {
 first_weights::first_weights(catalog layout, array_copier carrier, std::vector<parameter> sources)
     : layout_{std::move(layout)},
       carrier_{std::move(carrier)},
-      is_deferred_{std::ranges::any_of(sources, [](const parameter& one) { return one.deferred.has_value(); })},
+      is_deferred_{
+          std::ranges::any_of(sources, [](const parameter& one) { return one.deferred.has_value(); })},
       sources_{std::move(sources)} {}
 
 std::uint64_t first_weights::checksum() {

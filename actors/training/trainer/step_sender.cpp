@@ -184,7 +184,8 @@ void step_sender::pull(exchange request, const weight_spans& into, const on_answ
       std::move(request),
       [targets = into.arrays, done](const message<proto::Exchanged>& answer) {
         for (std::size_t i = 0; i < targets.size(); ++i) {
-          if (const array& arrived = answer.arrays.at(i); arrived.bytes().data() != targets[i].bytes().data()) {
+          if (const array& arrived = answer.arrays.at(i);
+              arrived.bytes().data() != targets[i].bytes().data()) {
             array_view{arrived}.copy_to(targets[i].writable());
           }
         }

@@ -18,10 +18,10 @@ namespace troupe {
 using trainer_actor = actor<
     // Once, first. Answered with an assignment: one to wait, or one whose step the weights are at.
     takes<proto::StartTraining, proto::StepTaken>,
-    // Any number of early pushes or terms, perhaps a closing one, and then one with no stage, with whole gradients.
-    // That is answered when the weights are those after the step, and its meeting is over. Each but an early
-    // one is to be made again if the answer says so. Under an own optimizer the closing one is answered with
-    // the sums, and the last only ends the step.
+    // Any number of early pushes or terms, perhaps a closing one, and then one with no stage, with whole
+    // gradients. That is answered when the weights are those after the step, and its meeting is over. Each
+    // but an early one is to be made again if the answer says so. Under an own optimizer the closing one is
+    // answered with the sums, and the last only ends the step.
     takes<proto::TakeStep, proto::StepTaken>,
     // Between steps.
     takes<proto::ReadRows, proto::RowsRead>,

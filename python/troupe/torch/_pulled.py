@@ -21,7 +21,7 @@ from .._training import Pull, Training
 from ._tensors import checksum, replace_tensor
 
 BLOCK_BYTES = 4 << 20  # A block ends with the parameter that takes it to this size.
-_KEPT = 4  # Blocks, of which one mostly has the small parameters.
+_KEPT = 3  # Blocks, of which one mostly has the small parameters.
 _AHEAD = 2
 
 _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
