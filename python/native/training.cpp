@@ -397,7 +397,11 @@ nb::list await_weights(const held_pull& self) {
 std::vector<double> evaluate(const held_run& self, std::int64_t samples, std::int64_t batch,
                              nb::handle metrics) {
   return in_run(self, [&](run_state& state) {
-    return state.run.evaluate(samples, batch, [metrics](std::int64_t first, std::int64_t count) {
+    return state.run.evaluate(samples, batch, [&state, metrics](std::int64_t first, std::int64_t count) {
+      // On a GPU, a backward pass pulls sharded weights from a thread of PyTorch's.
+      state.mutex.unlock();
+      const std::unique_ptr<std::recursive_mutex, void (*)(std::recursive_mutex*)> turn_again{
+          &state.mutex, [](std::recursive_mutex* mutex) { mutex->lock(); }};
       const nb::gil_scoped_acquire gil;
       return nb::cast<std::vector<double>>(metrics(first, count));
     });

@@ -221,7 +221,7 @@ def form_group(
 def serve_parameters(node: Node, waits: bool, /) -> None: ...
 def start_training(
     node: Node,
-    parameters: list[tuple[str, Any, Optimizer | None, object]],
+    parameters: Sequence[tuple[str, Any, Optimizer | None, object]],
     options: object,
     has_state: bool,
     /,

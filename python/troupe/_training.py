@@ -256,7 +256,7 @@ class Training:
 
     @property
     def interrupted(self) -> bool:
-        """Whether rows, weights or sums were missing, as the run goes back to a checkpoint. The step comes again."""
+        """Whether rows, weights or sums were missing, as the run goes back. The step comes again."""
         return self._native.place()[2]
 
     @property

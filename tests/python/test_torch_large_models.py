@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import signal
+import warnings
 
 import pytest
 from commands import TROUPE, run
@@ -194,7 +195,7 @@ def test_a_meta_model_is_saved_exported_and_started_from(node, tmp_path):
     assert digest(loaded) == expected
     for source in (saved, file):
         model = network(torch.bfloat16, "meta")
-        with trainer_for(node, model, shard_weights=True, start_from=source, initialise=lambda _: None):
+        with trainer_for(node, model, shard_weights=True, start_from=source):
             assert digest(model) == expected
 
 
@@ -284,6 +285,82 @@ def test_a_saved_tensor_that_is_changed_is_still_an_error(node):
         )
 
 
+def test_weights_that_are_gathered_before_a_break_stay(node):
+    digests = []
+    for shard_weights in (False, True):
+        for progress in (trainer := trainer_for(node, model := network(), shard_weights=shard_weights)):
+            if progress.steps == 2:
+                trainer.gather_weights()
+                break
+        digests.append(digest(model))
+    assert digests[0] == digests[1]
+    with pytest.raises(troupe.Error, match="gathered, so the loop cannot go on"):
+        for _ in (trainer := trainer_for(node, model, shard_weights=True)):
+            trainer.gather_weights()
+
+
+def test_the_body_never_reads_the_zeros_of_an_interrupted_pull(node, monkeypatch):
+    with pytest.raises(troupe.Error, match="'scale' cannot be read now"):
+        for _ in trainer_for(node, model := network(), shard_weights=True):
+            monkeypatch.setattr(troupe.Training, "interrupted", True)
+            model.state_dict()
+
+
+def test_a_read_that_does_not_pull_is_an_error(node):
+    with trainer_for(node, model := network(), shard_weights=True):
+        other = nn.Parameter(torch.ones(32))
+        for read in (torch.tensor, lambda one: setattr(other, "data", one) or other + 1):
+            with (
+                pytest.raises(RuntimeError, match="'scale' is sharded"),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                read(model.scale)
+
+
+@pytest.mark.parametrize("shard_weights", [False, True])
+def test_a_meta_model_may_have_an_lstm_tied_weights_and_norms_that_only_a_file_can_fill(
+    node, tmp_path, shard_weights
+):
+    def build():
+        normed = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+        model = nn.ModuleList([nn.Embedding(200, 50), nn.Linear(50, 200), nn.LSTM(4, 4), normed])
+        model[1].weight = model[0].weight
+        return model
+
+    norms = {name: one for name, one in build().state_dict().items() if name.startswith("3")}
+    pytest.importorskip("safetensors.torch").save_file(norms, file := tmp_path / "norms.safetensors")
+    with torch.device("meta"):
+        model = build()
+    optimizer = torch.optim.SGD(model.parameters())
+    options = {"batch": 1, "shard_weights": shard_weights, "start_from": file}
+    with pytest.warns(match="is not there"):
+        trainer = Trainer(
+            node, model, optimizer, torch.ones(2, 4), lambda x: model[3](model[2](x)[0]).sum(), **options
+        )
+    assert model[1].weight.std().item() == pytest.approx(1, abs=0.05)
+    assert model[3].bias.equal(norms["3.bias"])
+    assert len(list(trainer)) == 2
+
+
+def test_a_meta_tensor_that_is_only_an_attribute_is_named(node):
+    model = network(device="meta")
+    model.norm.mix = torch.eye(3, device="meta")
+    with pytest.raises(troupe.Error, match=r"'norm\.mix' is on the meta device, and is no parameter"):
+        trainer_for(node, model)
+
+
+def test_a_meta_model_starts_from_the_files_of_hugging_face(node, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    shape = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, **shape)
+    (saved := transformers.LlamaForCausalLM(config)).save_pretrained(tmp_path, max_shard_size="8KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+    with trainer_for(node, model, shard_weights=True, start_from=tmp_path, initialise=model._init_weights):
+        assert model(TOKENS).logits.equal(saved(TOKENS).logits)
+
+
 def test_misuse_is_named(node):
     model = network()
     with pytest.raises(troupe.Error, match="they lack this RAdam"):
@@ -295,8 +372,6 @@ def test_misuse_is_named(node):
     with pytest.raises(troupe.Error, match="'gradient_type' must be"):
         trainer_for(node, model, gradient_type=torch.float16)
     with trainer_for(node, model, shard_weights=True) as trainer:
-        with pytest.raises(troupe.Error, match="only after the loop"):
-            trainer.gather_weights()
         list(trainer)
         with pytest.raises(troupe.Error, match="sharded by another trainer"):
             trainer_for(node, model)

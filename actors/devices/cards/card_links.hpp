@@ -67,7 +67,8 @@ public:
   /// One that carries it to that node.
   [[nodiscard]] std::optional<mesh_id> mesh_to(std::uint64_t node, array_copier::place memory) const;
 
-  /// Memory with any contents, which comes back for use when it is dropped.
+  /// Memory with any contents, which comes back for use when it is dropped. If the card is full it is on
+  /// the host, and its transfers are staged.
   [[nodiscard]] array take_room(array_copier::place where, array_spec spec);
 
   /// No stream may still be using the arrays. `on_served` is called after each read or write.

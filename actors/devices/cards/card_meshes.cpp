@@ -266,6 +266,7 @@ void card_links::abort(mesh_id id, const error& cause, bool tells_others) {
   }
   std::ranges::for_each(unstarted, [&](transfer_id number) { finish(number, cause); });
   loans_.erase(id);
+  rooms_.clear();
   std::ignore = call_nccl([end = mesh.end] { end->link.reset(); });
 }
 

@@ -21,7 +21,10 @@ array card_links::take_room(array_copier::place where, array_spec spec) {
   const auto allocate = [copier = copier_, where](std::int64_t bytes) {
     return copier.allocate(where, {element_type::uint8, {bytes}});
   };
-  return rooms_.try_emplace(where, allocate, nullptr, most_rooms).first->second.take(std::move(spec));
+  buffer_pool& pool = rooms_.try_emplace(where, allocate, nullptr, most_rooms).first->second;
+  result<array> room = detail::attempt([&] { return pool.take(spec); });
+  return !room && room.failure().code() == errc::out_of_memory ? array::allocate(std::move(spec))
+                                                               : std::move(room).value();
 }
 
 future<void> card_links::call_nccl(std::function<void()> work) {

@@ -31,13 +31,15 @@ void term_sums::add(const exchange& term, piece_holder& holder, shard_work& work
   const sum_tree::subtree reached = reach_of(term);
   stretch part{.gradients = term.gradients, .positions = {term.body.push().partials(0).position()}};
   move_to(part, piece, reached);
-  array total = term.gradients.front();
-  if (part.gradients.size() > 1 || array_sharing::is_lent(total)) {
-    total = reached.first == 0 ? holder.room_for_sum(term.pushed.front().elements, total.type())
-                               : holder.spare_room(total.spec());
-    work.sum(part, total);
+  subtree_sum made{term.gradients.front(), reached.span, false};
+  if (part.gradients.size() > 1 || array_sharing::is_lent(made.values)) {
+    made.has_room = std::none_of(sums_.lower_bound({piece, 0}), sums_.lower_bound({piece + 1, 0}),
+                                 [](const auto& other) { return other.second.has_room; });
+    made.values = made.has_room ? holder.room_for_sum(term.pushed.front().elements, made.values.type())
+                                : holder.spare_room(made.values.spec());
+    work.sum(part, made.values);
   }
-  sums_.insert_or_assign({piece, reached.first}, subtree_sum{std::move(total), reached.span});
+  sums_.insert_or_assign({piece, reached.first}, std::move(made));
 }
 
 void term_sums::hand_over(int piece, stretch& part) {

@@ -27,6 +27,7 @@ private:
   struct subtree_sum {
     array values;
     std::int64_t span;
+    bool has_room;  ///< It lies where the piece's whole sum will.
   };
 
   /// The highest node that the term makes whole.

@@ -31,6 +31,12 @@ std::function<array(array_spec)> pooled(const std::shared_ptr<node>& home, array
   };
 }
 
+/// The caller's memory is about to go. A read of deferred values may be under way, and need the loop lock.
+future<void> forget(node& home, const std::shared_ptr<first_weights>& first) {
+  const auto work = [first] { first->forget(); };
+  return first->is_deferred() ? home.offload(work, offload_start::at_once) : future_from(work);
+}
+
 /// A name that leaves the GPU open means the loop's, so that no gradient crosses between cards.
 std::string own_shard_device(const std::string& name, array_copier::place loop, const device_manager& devices,
                              const catalog& layout) {
@@ -122,12 +128,14 @@ future<training> training::start_async(node& home, const std::vector<parameter>&
     };
     presence->arrive("the start", home.now());
     return call_async(home, trainer, message<proto::StartTraining>{}, no_time_limit)
-        .then_result([kept, trainer, own_part, presence, first, has_weights,
+        .then_result([kept, first, has_weights](const result<message<proto::StepTaken>>& started) {
+          return (has_weights ? ready_future() : forget(*kept, first)).then([started] {
+            return started.value();
+          });
+        })
+        .then_result([kept, trainer, own_part, presence,
                       setup = std::move(setup)](const result<message<proto::StepTaken>>& started) mutable {
           presence->leave(kept->now());
-          if (!has_weights) {  // The caller's memory is about to go.
-            first->forget();
-          }
           if (!started) {
             end_run(*kept, trainer, started.failure());
             throw started.failure().during("starting to train");

@@ -1,7 +1,7 @@
 """The loss scale of float16 in a loop that has no GradScaler.
 
 Each slice has its own, which travels with it. A slice whose gradients overflow is computed again with a lower
-one, so no step is skipped. Each parameter keeps its first gradient that is finite, which may have left already.
+one, so no step is skipped. Each parameter keeps its first gradient that is finite, since that may have left.
 """
 
 import gc

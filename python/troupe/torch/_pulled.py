@@ -1,7 +1,7 @@
 """Parameters whose values only the shards hold.
 
-They are grouped in *blocks*. Any PyTorch function that is given one pulls its block first, and the blocks that
-were used longest ago are dropped. The autograd graph keeps a note in place of the values, so the backward pass
+They are grouped in *blocks*. A PyTorch function that is given one pulls its block first, and the block that
+was used longest ago is dropped. The autograd graph keeps a note in place of the values, so the backward pass
 pulls them again. What came next in the last pass is fetched ahead.
 """
 
@@ -88,8 +88,21 @@ class PulledParameter(nn.Parameter):
         return self.__deepcopy__({}).__reduce_ex__(protocol)
 
 
+def _absent(name: str, parameter: Tensor, device: torch.device) -> Tensor:
+    """A few of PyTorch's functions pass `__torch_function__` by. They must not read this."""
+    values = torch.empty((), dtype=parameter.dtype, device=device).expand(parameter.shape)
+    torch._C._set_storage_data_ptr_access_error_msg(
+        values.untyped_storage()._cdata,
+        f"'{name}' is sharded, and this way of reading it does not pull its values; use its detach()",
+    )
+    return values
+
+
 def _written(name: str) -> Error:
-    return Error(f"the loop has written to '{name}', and with 'shard_weights' only the optimizer can")
+    return Error(
+        f"the loop has written to '{name}', and with 'shard_weights' only the optimizer can; "
+        "gather_weights() ends that"
+    )
 
 
 @dataclass(eq=False)
@@ -104,7 +117,7 @@ class _Place(NamedTuple):
     owner: "PulledWeights"
     block: _Block
     name: str
-    absent: Tensor  # Its data meanwhile: NaNs that take no memory.
+    absent: Tensor  # Its data meanwhile: it takes no memory.
 
 
 class _Note(NamedTuple):
@@ -133,7 +146,7 @@ class PulledWeights:
         self._run: Training | None = run
         self._blocks = _cut_into_blocks(trained)
         for name, parameter in trained.items():
-            absent = torch.full((), torch.nan, dtype=parameter.dtype, device=device).expand(parameter.shape)
+            absent = _absent(name, parameter, device)
             replace_tensor(parameter, absent)
             parameter.__class__ = PulledParameter
             assert isinstance(parameter, PulledParameter)
@@ -146,6 +159,8 @@ class PulledWeights:
         self._last_pulled: tuple[_Block, bool] | None = None  # With whether that was in a backward pass.
         self._followers: dict[tuple[_Block, bool] | None, tuple[_Block, bool]] = {}
         self._watches = True
+        self._is_computing = False
+        self.is_gathered = False
 
     def bring(self, parameter: PulledParameter, others: Iterable[PulledParameter]) -> tuple[int, int]:
         """Gives it its values, and keeps those of the others. Returns what a write would change."""
@@ -165,7 +180,7 @@ class PulledWeights:
         if self._run is None:
             raise Error(
                 f"the values of '{next(iter(block.parameters))}' have ended with the run; export its "
-                "checkpoint, or call gather_weights() before the trainer is closed",
+                "checkpoint, or call gather_weights() before you close the trainer or break out of its loop",
                 "invalid_state",
             )
         return self._run.pull_async(list(block.parameters))
@@ -181,8 +196,15 @@ class PulledWeights:
                 if len(self._coming) == _AHEAD:
                     self._coming.pop(next(iter(self._coming))).get()
                 self._coming[due] = self._ask_for(due)
+        arrived = pull.get()
+        if not self._is_computing and self._run and self._run.interrupted:
+            raise Error(
+                f"'{next(iter(block.parameters))}' cannot be read now: this process has yet to take its "
+                "first step, or the run is going back to a checkpoint",
+                "invalid_state",
+            )
         with torch.inference_mode(False):
-            for (name, parameter), values in zip(block.parameters.items(), pull.get(), strict=True):
+            for (name, parameter), values in zip(block.parameters.items(), arrived, strict=True):
                 parameter.data = block.values[name] = torch.from_dlpack(values)
                 if parameter.numel():
                     self._places[parameter.data_ptr()] = parameter._place
@@ -210,14 +232,18 @@ class PulledWeights:
 
     @contextlib.contextmanager
     def computing(self, *, is_audited: bool) -> Iterator[None]:
-        """Around a step's slices. PyTorch does not record a write through `data`, and only an audit pays for
-        the checksums that find one."""
-        self._watches = is_audited
+        """Around slices or an evaluation, whose results the run discards if a pull has given zeros.
+
+        PyTorch does not record a write through `data`, and only an audit pays for checksums to find one.
+        """
+        self._watches, self._is_computing = is_audited, True
         try:
             with self.saving_notes():
                 yield
         finally:
-            self._watches = True
+            self._watches, self._is_computing = True, False
+        if self._run and self._run.interrupted:
+            self.forget()
 
     def saving_notes(self) -> contextlib.AbstractContextManager[None]:
         outer = torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -261,6 +287,7 @@ class PulledWeights:
                 parameter.__class__ = nn.Parameter  # type: ignore[assignment]
                 parameter.data = whole[name]
         self._blocks = {}
+        self.is_gathered = True
 
     def close(self) -> None:
         self._run = None

@@ -189,7 +189,7 @@ class Run:
             non_finite=("skip" if tables else "ignore") if self._scalers else non_finite,
             shard_device=self._placing.shard_device or device.type,
             arrays_on=str(device) if device.type == "cuda" else "",
-            alignment=_ALIGNMENT,
+            alignment=_ALIGNMENT * 4 // min((one.itemsize for one in self._parameters.sharded), default=4),
             checkpoint_every=checkpoint_every,
             save_state=self._state.save,
             load_state=self._state.load,
@@ -293,6 +293,9 @@ class Run:
         ):
             raise Error("the optimizer's scheduler is not in the run's 'state'; add it there")
 
+    def _pulling(self, *, is_audited: bool) -> contextlib.AbstractContextManager[None]:
+        return self._pulled.computing(is_audited=is_audited) if self._pulled else contextlib.nullcontext()
+
     def _samples_in(self, step: int) -> int:
         if self._is_stream:
             return self._batch
@@ -339,7 +342,7 @@ class Run:
         for root in self._modules.values():
             root.eval()
         try:
-            with torch.no_grad(), generators_kept(device):
+            with torch.no_grad(), generators_kept(device), self._pulling(is_audited=True):
                 if not self._has_left:
                     return self._training.evaluate(len(dataset), measure, batch=batch)
                 samples = range(len(dataset))

@@ -68,7 +68,7 @@ class Served:
         try:
             return self._client.refresh()
         except Error as failure:
-            if "only a read-only service" not in str(failure):
+            if failure.code != "invalid_state":  # It is a run's, and not read-only.
                 raise
             return 0
 

@@ -94,10 +94,7 @@ class Step:
             if self._is_audited and not run._rules
             else b""
         )
-        pulling = (
-            run._pulled.computing(is_audited=self._is_audited) if run._pulled else contextlib.nullcontext()
-        )
-        with generators_kept(run._parameters.device), pulling:
+        with generators_kept(run._parameters.device), run._pulling(is_audited=self._is_audited):
             for part in self._native.slices:
                 yield from self._compute(part, described)
         audit.check_untouched(module.weight for module in run._renormed.modules.values())

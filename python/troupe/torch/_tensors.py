@@ -33,9 +33,8 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 def replace_tensor(parameter: Tensor, values: Tensor) -> None:
     """Sets its `data`, also if it is on the meta device."""
     if parameter.is_meta:
-        other = torch.nn.Parameter(values, parameter.requires_grad)
-        vars(other).update(vars(parameter))
-        torch.utils.swap_tensors(parameter, other)
+        # `torch.utils.swap_tensors` refuses a parameter with weak references, such as an LSTM has.
+        torch._C._swap_tensor_impl(parameter, torch.nn.Parameter(values, parameter.requires_grad))
     else:
         parameter.data = values
 

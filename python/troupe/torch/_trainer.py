@@ -78,8 +78,8 @@ class Trainer(Run):
         """`loss` gets a slice's collated samples, and gives their mean loss. If that is a mean over something
         else, such as tokens, it gives their number too.
 
-        With `shard_weights` no process holds the whole model. A model on the meta device goes to `device`, and
-        gets its values from `initialise`, which is called as by `model.apply`. The rest is as for `Run`.
+        With `shard_weights` no process holds the whole model. A model on the meta device goes to `device`.
+        `initialise` sets its values, and is called as by `model.apply`. The rest is as for `Run`.
         """
         if schedule_every not in ("step", "epoch"):
             raise Error(f"'schedule_every' is {schedule_every!r}, and must be 'step' or 'epoch'")
@@ -185,6 +185,8 @@ class Trainer(Run):
                     break
                 if getattr(self._scheduler, "last_epoch", None) != position:
                     raise Error("the loop has stepped the scheduler, which the Trainer does itself")
+                if self._pulled and self._pulled.is_gathered:
+                    raise Error("the weights have been gathered, so the loop cannot go on", "invalid_state")
                 self._take(step)
 
     def _advance(self) -> Step | None:
@@ -231,9 +233,8 @@ class Trainer(Run):
             self._scheduler.step()
 
     def gather_weights(self) -> None:
-        """After the loop, gives sharded parameters values of their own, which outlast the trainer."""
-        if self._pulled and self._source is not None:
-            raise Error("the weights can be gathered only after the loop", "invalid_state")
+        """Gives sharded parameters values of their own, which outlast the trainer. Call it after the loop, or
+        just before a `break`."""
         if self._pulled:
             self._pulled.gather()
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,13 +35,16 @@ def _family(kind: str) -> str:
 
 
 class StoredWeights:
-    def __init__(self, stored: _native.StoredModel) -> None:
-        self._stored = stored
-        self.entries = {plain_name(name): (name, *entry) for name, entry in stored.weights().items()}
+    def __init__(self, *files: _native.StoredModel) -> None:
+        self._stored = files[0]
+        self.entries = {
+            plain_name(name): (name, *entry) for one in files for name, entry in one.weights().items()
+        }
+        self._files = {name: one for one in files for name in one.weights()}
 
     def read(self, name: str, slot: str = "Weights") -> Tensor:
         stored_name, code, shape, _, _ = self.entries[name]
-        return from_bytes(self._stored.read(slot, stored_name), code, shape)
+        return from_bytes(self._files[stored_name].read(slot, stored_name), code, shape)
 
     def optimizer_state(self, kind: str) -> dict[str, Any]:
         """By parameter, for an optimizer of that class."""
@@ -91,8 +95,11 @@ class WarmStart:
 
     def __init__(self, node: Node, path: str | os.PathLike[str], model: nn.Module) -> None:
         self._model = model
-        self._stored = _native.open_model(node._native, os.fsencode(path))
-        self.source = StoredWeights(self._stored)
+        # As Hugging Face's `save_pretrained` writes them.
+        parts = sorted(Path(path).glob("model*.safetensors")) if Path(path, "config.json").exists() else []
+        self._files = [_native.open_model(node._native, os.fsencode(one)) for one in parts or [Path(path)]]
+        self._stored = self._files[0]
+        self.source = StoredWeights(*self._files)
         self.place = os.fsdecode(self._stored.place())
         """The checkpoint or the file, for the shards to take the tables from."""
         self.taken, self.unmatched = self.source.match(model)
@@ -117,7 +124,7 @@ class WarmStart:
         self._model.load_state_dict(self.source.read_for(self._model, real))
 
     def load_optimizer(self, optimizer: Optimizer) -> None:
-        names = {one: plain_name(name) for name, one in self._model.named_parameters()}
+        names: Mapping[Tensor, str] = {one: plain_name(name) for name, one in self._model.named_parameters()}
         kind = type(optimizer).__name__
         listed = parameters_of(optimizer)
         wanted = [names[one] for one in listed if one in self.taken and one.requires_grad]
@@ -129,4 +136,5 @@ class WarmStart:
         )
 
     def close(self) -> None:
-        self._stored.close()
+        for one in self._files:
+            one.close()
