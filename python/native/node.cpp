@@ -26,7 +26,8 @@ node_options read_node_options(nb::handle given) {
       .failure_timeout = seconds_field(given, "failure_timeout"),
       .metrics = field<std::string>(given, "metrics"),
       .trace = field<std::string>(given, "trace"),
-      .plain_text = field<bool>(given, "plain_text")};
+      .plain_text = field<bool>(given, "plain_text"),
+      .nccl = field<std::optional<std::string>>(given, "nccl").value_or("")};
   options.timeout = seconds_field(given, "timeout").value_or(options.timeout);
   if (const auto lane = field<std::optional<std::string>>(given, "lane")) {
     options.lane =

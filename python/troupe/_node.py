@@ -142,6 +142,7 @@ def join(
     token_file: str | os.PathLike[str] = "",
     tls: str | os.PathLike[str] = "",
     plain_text: bool = False,
+    nccl: Literal["auto", "on", "off"] | None = None,
     ports: str = "",
     lane: Literal["auto", "shm", "tcp", "caf"] | None = None,
     connect_timeout: float | None = None,

@@ -196,6 +196,7 @@ job_settings read_settings(const named_values& variables, const node_options& op
   const named_values given{{"token_file", options.token_file},
                            {"tls", options.tls},
                            {"plain_text", options.plain_text ? "1" : ""},
+                           {"nccl", options.nccl},
                            {"ports", options.ports},
                            {"connect_timeout", seconds(options.connect_timeout)},
                            {"failure_timeout", seconds(options.failure_timeout)},

@@ -171,15 +171,17 @@ BOOST_AUTO_TEST_CASE(an_allreduce_stays_off_the_host_and_the_status_says_so) {
   });
 }
 
-BOOST_AUTO_TEST_CASE(a_card_with_no_room_for_the_others_terms_stages_them) {
+BOOST_AUTO_TEST_CASE(an_allreduce_needs_room_for_only_a_batch_of_the_others_terms) {
   cluster{{.nodes = 4}}.run([](node& home) {
     const testing::fake_gpu card{home, {.memory_bytes = 8'000'000, .nccl = fake_nccl::sound}};
     const device_manager started{home, {.devices = testing::devices_with({card})}};
+    set_tuning(home, {.local_chunk_bytes = 1024, .remote_chunk_bytes = 1024});
     group world{home};
     link_cards(home, world, card);
     const array values = card.upload(std::vector<float>(1'200'000, 2));
     world.allreduce(values.writable());
     BOOST_TEST(same_bits(card.peek(values), std::vector<float>(1'200'000, 8)));
+    BOOST_TEST(card.counts().bytes_from_cards > 7'000'000);
   });
 }
 

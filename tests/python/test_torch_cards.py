@@ -238,7 +238,7 @@ def pass_for_a_host(node):
 
 
 def nccl_lanes():
-    return [node["lanes"].get("nccl") for node in status(os.environ["TROUPE_ADDRESS"])["nodes"]]
+    return [node["lanes"].get("nccl") for node in status(os.environ["TROUPE_JOIN"])["nodes"]]
 
 
 def await_nccl():

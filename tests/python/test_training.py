@@ -149,3 +149,20 @@ def test_a_replacement_comes_for_the_next_run_and_does_no_harm_after_the_last(
 ):
     output = on_ranks(2, takes_runs, tmp_path, stops_early, flags=("--max-restarts", 1))
     assert output.count("finished") == finishers
+
+
+def test_sharded_weights_are_deferred_pulled_and_given_one_by_one(node):
+    parameters = {
+        "a": troupe.Deferred((2, 3), lambda: np.full((2, 3), 4, "f4"), "float16"),
+        "b": np.ones(5, "f4"),
+    }
+    options = {"batch": 2, "steps": 2, "slices": 2, "optimizer": troupe.Optimizer("sgd", 0.5)}
+    with troupe.Training(node, parameters, shard_weights=True, **options) as loop:
+        for step in loop:
+            for part in step.slices:
+                coming = loop.pull_async(["b"])
+                part.done("a", loop.pull(["a"])[0].astype("f4"))
+                part.gradient("b")[:] = coming.get()[0]
+                part.report(0)
+        b, a = loop.pull(["b", "a"])
+    assert (a.dtype, a.tolist(), b.tolist()) == (np.float16, [[1] * 3] * 2, [0.25] * 5)

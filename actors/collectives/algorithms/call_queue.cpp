@@ -151,8 +151,9 @@ void call_queue::start_on_cards(request& own) {
   if (!own.lengths.empty()) {
     own.received = cards.make_output(note_offsets(own));
   }
+  const std::int64_t batch_bytes = 512 * members_.chunk_limit();  // 64 MiB on one host.
   list_flows(own.call, members_, lengths_,
-             [&](const flow& whole) { cards.add(own.call, whole, own.staging->is_in_place()); });
+             [&](const flow& whole) { cards.add(own.call, whole, own.staging->is_in_place(), batch_bytes); });
   phase_ = phase::on_cards;
 }
 

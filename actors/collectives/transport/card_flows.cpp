@@ -80,14 +80,28 @@ future<void> card_flows::reduce(const signature& call, const flow& whole) {
       });
 }
 
-void card_flows::add(const signature& call, const flow& whole, bool is_in_place) {
+future<void> card_flows::reduce_in_batches(const signature& call, flow rest, std::int64_t batch) {
+  flow first = rest;
+  first.count = std::min(batch, rest.count);
+  rest.count -= first.count;
+  rest.source_first += first.count;
+  rest.target_first += first.count;
+  return reduce(call, first).then([self = shared_from_this(), call, rest, batch] {
+    return rest.count > 0 ? self->reduce_in_batches(call, rest, batch) : ready_future();
+  });
+}
+
+void card_flows::add(const signature& call, const flow& whole, bool is_in_place, std::int64_t batch_bytes) {
   const int self = setup_.position;
   const bool receives = whole.receiver == flow::everyone || whole.receiver == self;
   if (whole.origin == flow::everyone) {
+    constexpr std::int64_t grain = 64;  // So that each batch is aligned like the first.
+    const std::int64_t batch =
+        ((batch_bytes / std::ssize(setup_.nodes) / size_of(call.type) / grain) + 1) * grain;
     if (whole.owner == self) {
-      watch(future_from([&] { return reduce(call, whole); }));
+      watch(future_from([&] { return reduce_in_batches(call, whole, batch); }));
     } else {
-      unserved_ += receives ? 2 : 1;
+      unserved_ += (receives ? 2 : 1) * (((whole.count - 1) / batch) + 1);
     }
     return;
   }

@@ -32,7 +32,8 @@ public:
   [[nodiscard]] const array& make_output(array_spec spec);
 
   /// Starts one flow. In a call in place, the origin has it in its output already.
-  void add(const signature& call, const flow& whole, bool is_in_place);
+  /// The terms of a reduction come in batches of `batch_bytes` in all, which every rank must give alike.
+  void add(const signature& call, const flow& whole, bool is_in_place, std::int64_t batch_bytes);
 
   /// Whether all that were added have ended, and the others are done with this rank's arrays. Throws if one
   /// has failed.
@@ -45,6 +46,7 @@ private:
   [[nodiscard]] future<void> move(int peer, int array, std::int64_t first, const troupe::array& own,
                                   bool writes);
   [[nodiscard]] future<void> reduce(const signature& call, const flow& whole);
+  [[nodiscard]] future<void> reduce_in_batches(const signature& call, flow rest, std::int64_t batch);
   [[nodiscard]] future<void> all_of(std::vector<future<void>> parts) const;
   void watch(future<void> work);
 
