@@ -127,7 +127,11 @@ public:
     if (card_.is_nccl_broken()) {
       fail(errc::system, "fake NCCL: the test has broken its network");
     }
-    if (all_.joined.at(own.id) < own.ranks || (own.polls_to_settle > 0 && --own.polls_to_settle > 0)) {
+    if (all_.joined.at(own.id) < own.ranks) {
+      return false;
+    }
+    own.polls_to_settle -= own.polls_to_settle > 0 ? 1 : 0;
+    if (own.polls_to_settle > 0) {
       return false;
     }
     if (own.unlaunched) {

@@ -24,7 +24,7 @@ using namespace std::chrono_literals;
 using testing::cluster;
 using testing::fake_nccl;
 
-testing::fake_gpu install_gpu(node& home, fake_nccl kind = fake_nccl::sound) {
+testing::fake_gpu install_gpu_with_nccl(node& home, fake_nccl kind = fake_nccl::sound) {
   testing::fake_gpu card{home, {.delay = 50us, .nccl = kind}};
   const device_manager started{home, {.devices = testing::devices_with({card})}};
   return card;
@@ -144,7 +144,7 @@ BOOST_AUTO_TEST_CASE(nodes_never_wait_for_each_other_in_a_circle) {
 BOOST_AUTO_TEST_CASE(every_collective_and_reduction_gives_the_hosts_bits) {
   for (const int nodes : {2, 3, 5}) {
     cluster{{.nodes = nodes}}.run([&](node& home) {
-      const testing::fake_gpu card = install_gpu(home);
+      const testing::fake_gpu card = install_gpu_with_nccl(home);
       set_tuning(home, {.ride_bytes = 8});
       group world{home};
       link_cards(home, world, card);
@@ -158,7 +158,7 @@ BOOST_AUTO_TEST_CASE(every_collective_and_reduction_gives_the_hosts_bits) {
 
 BOOST_AUTO_TEST_CASE(an_allreduce_stays_off_the_host_and_the_status_says_so) {
   cluster{{.nodes = 4}}.run([](node& home) {
-    const testing::fake_gpu card = install_gpu(home);
+    const testing::fake_gpu card = install_gpu_with_nccl(home);
     group world{home};
     link_cards(home, world, card);
     const array values = card.upload(std::vector<float>(102'400, 2));
@@ -197,7 +197,7 @@ BOOST_AUTO_TEST_CASE(without_a_sound_nccl_on_all_the_bytes_cross_the_host) {
   for (const fake_nccl kind : {fake_nccl::none, fake_nccl::flips_a_bit}) {
     const captured_log log;
     cluster{{.nodes = 3}}.run([&](node& home) {
-      const testing::fake_gpu card = install_gpu(home, home.rank() == 1 ? kind : fake_nccl::sound);
+      const testing::fake_gpu card = install_gpu_with_nccl(home, home.rank() == 1 ? kind : fake_nccl::sound);
       group world{home};
       link_cards(home, world, card);
       const std::int64_t checked = card.counts().bytes_from_cards;
@@ -214,7 +214,7 @@ BOOST_AUTO_TEST_CASE(without_a_sound_nccl_on_all_the_bytes_cross_the_host) {
 BOOST_AUTO_TEST_CASE(a_loss_fails_a_collective_and_hangs_no_stream) {
   explore({.nodes = 3, .failure_timeout = 200ms}, 30, [](cluster& job) {
     job.run([&](node& home) {
-      const testing::fake_gpu card = install_gpu(home);
+      const testing::fake_gpu card = install_gpu_with_nccl(home);
       group world{home};
       link_cards(home, world, card);
       if (home.rank() == 0) {
@@ -241,7 +241,7 @@ BOOST_AUTO_TEST_CASE(a_fault_of_nccl_at_any_time_costs_no_call) {
     const std::vector<float> expected =
         job.seed() % 3 == 0 ? on_one_cpu(job.seed() / 3) : std::vector<float>{};
     job.run([&](node& home) {
-      const testing::fake_gpu card = install_gpu(home);
+      const testing::fake_gpu card = install_gpu_with_nccl(home);
       group world{home};
       link_cards(home, world, card);
       if (std::cmp_equal(home.rank(), job.seed() / 3 % 3)) {
@@ -266,7 +266,7 @@ BOOST_AUTO_TEST_CASE(a_fault_of_nccl_at_any_time_costs_no_call) {
 BOOST_AUTO_TEST_CASE(gradients_sums_and_weights_go_from_card_to_card) {
   for (const bool own_optimizer : {false, true}) {
     cluster{{.nodes = 3}}.run([&](node& home) {
-      const testing::fake_gpu card = install_gpu(home);
+      const testing::fake_gpu card = install_gpu_with_nccl(home);
       constexpr std::int64_t size = 300 << 10;
       training_options options{
           .batch = 3, .steps = 3, .optimizer = {.rate = 1}, .own_optimizer = own_optimizer};
@@ -289,7 +289,7 @@ BOOST_AUTO_TEST_CASE(gradients_sums_and_weights_go_from_card_to_card) {
           BOOST_TEST(host_bytes(card) - crossed < 10'000);
           // Two terms of a third. Then the other sums, or a replica's third and the last third of the
           // weights.
-          BOOST_TEST(card.counts().bytes_from_cards - checked >= 2 * 4 * size * 4 / 3);
+          BOOST_TEST(card.counts().bytes_from_cards - checked >= size * 2 * 4 * 4 / 3);
         }
       }
     });
@@ -300,7 +300,7 @@ BOOST_AUTO_TEST_CASE(a_service_keeps_its_bits) {
   std::array<std::vector<array>, 2> results;
   for (const bool on_cards : {false, true}) {
     cluster{{.nodes = 3}}.run([&](node& home) {
-      const testing::fake_gpu card = install_gpu(home);
+      const testing::fake_gpu card = install_gpu_with_nccl(home);
       group world{home};
       link_cards(home, world, card);
       const std::int64_t checked = card.counts().bytes_from_cards;
@@ -321,7 +321,7 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_through_a_loss) {
     const std::vector<float> expected = on_one_cpu(job.seed());
     int finished = 0;
     job.run([&](node& home) {
-      const testing::fake_gpu card = install_gpu(home);
+      const testing::fake_gpu card = install_gpu_with_nccl(home);
       if (home.rank() == 0) {
         const auto victim = static_cast<int>(job.seed() / 6 % 3);
         job.at(job.elapsed() + 10ms + (job.seed() * 1277us),

@@ -120,7 +120,7 @@ private:
   void note_opened(mesh_id id, std::uint64_t node);
   void lead(mesh_id id);
   [[nodiscard]] future<void> form(const proto::FormMesh& order);
-  [[nodiscard]] future<void> await_formed(std::shared_ptr<endpoint> end, time_point deadline);
+  [[nodiscard]] future<void> await_formed(const std::shared_ptr<endpoint>& end, time_point deadline);
   [[nodiscard]] future<void> check(mesh_id id);
   void settle(const proto::SettleMesh& notice);
   void abort(mesh_id id, const error& cause, bool tells_others);

@@ -197,7 +197,7 @@ future<void> card_links::form(const proto::FormMesh& order) {
 }
 
 // Other meshes get their turns between the polls, since their members may have come in another order.
-future<void> card_links::await_formed(std::shared_ptr<endpoint> end, time_point deadline) {
+future<void> card_links::await_formed(const std::shared_ptr<endpoint>& end, time_point deadline) {
   const auto is_formed = std::make_shared<bool>();
   return call_nccl([end, is_formed] { *is_formed = end->link && end->link->is_formed(); })
       .then([self = shared_from_this(), end, deadline, is_formed] {

@@ -150,7 +150,11 @@ void shard_engine::take(message<proto::Sums> sums, const deferred<>& call) {
     }
   };
   arrive(std::move(fetched), [this, hold, call](const result<void>& outcome) {
-    outcome ? inbox_.push_back(hold) : call.fail(outcome.failure());
+    if (outcome) {
+      inbox_.emplace_back(hold);
+    } else {
+      call.fail(outcome.failure());
+    }
   });
 }
 
