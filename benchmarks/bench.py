@@ -6,15 +6,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from collectives import cached, crowded, moves, shm, stalls, tcp
+from collectives import cached, crowded, moves, numpy, shm, stalls, tcp
 from deployment import shaped, start, tls, watching
 from endurance import endurance
-from growth import growth
+from growth import checkpoints, growth
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
 from large_models import bfloat16, sharded, transformer
 from parameters import optimizers, service, step, tensors
 from python_actors import actors
-from pytorch import backend, ddp
+from pytorch import awkward, backend, ddp
 from recovery import heads, kills, limping, recovery, replicas, torchft
 from tables import tables
 
@@ -50,6 +50,7 @@ def training() -> None:
         "PyTorch, 1 process with 2 threads": epoch_seconds(*torch, 1, 2, 4),
         "Troupe, 1 process": epoch_seconds(*troupe),
         "Troupe, 2 processes, `tcp` lane": epoch_seconds(*troupe, "-n", 2, "--lane", "tcp"),
+        "Troupe, 2 processes, 8 slices": epoch_seconds(*troupe, "-n", 2, "--slices", 8),
     }
     compare("Seconds an epoch", take_turns(contenders, ROUNDS))
 
@@ -103,6 +104,7 @@ def main() -> None:
             service,
             tables,
             growth,
+            checkpoints,
             recovery,
             replicas,
             kills,
@@ -118,7 +120,9 @@ def main() -> None:
             crowded,
             moves,
             stalls,
+            numpy,
             backend,
+            awkward,
             ddp,
             start,
             shaped,

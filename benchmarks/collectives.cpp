@@ -20,6 +20,14 @@ public:
   void broadcast(std::span<float> values) override { world_.broadcast(values, 0); }
   void allgather(std::span<float> values) override { world_.allgather(values); }
 
+  void reduce_scatter(std::span<const float> input, std::span<float> output) override {
+    world_.reduce_scatter(input, output.first(output.size() / size()));
+  }
+
+  void all_to_all(std::span<const float> input, std::span<float> output) override {
+    world_.all_to_all(input, output);
+  }
+
   std::span<float> allocate(std::size_t count) override {
     if (!allocated_) {
       return contender::allocate(count);

@@ -151,17 +151,33 @@ def crowded() -> None:
 
 
 def moves() -> None:
-    """broadcast and allgather, beside Open MPI and MPICH"""
+    """broadcast, allgather, reduce-scatter and all-to-all, beside Open MPI and MPICH"""
     build_mpich()
-    for operation in ("broadcast", "allgather"):
+    sizes = ["8 B", "64 KiB", "1 MiB", "16 MiB"]
+    for operation in ("broadcast", "allgather", "reduce_scatter", "all_to_all"):
+        title = operation.capitalize().replace("_", "-")
         on_host = {
             "Troupe": troupe("shm", operation=operation),
             "Open MPI": open_mpi("vader", operation),
             "MPICH": mpich(operation),
         }
-        over_tcp = {"Troupe": troupe("tcp", operation=operation), "Open MPI": open_mpi("tcp", operation)}
-        for lane, contenders in ("shared memory", on_host), ("TCP", over_tcp):
-            table(f"{operation.capitalize()}, {lane}", contenders, ["8 B", "64 KiB", "1 MiB", "16 MiB"])
+        add_ratio = table(f"{title}, shared memory", on_host, sizes)
+        add_ratio("Faster MPI / Troupe", ["Open MPI", "MPICH"], "Troupe")
+        if operation in ("broadcast", "allgather"):
+            over_tcp = {"Troupe": troupe("tcp", operation=operation), "Open MPI": open_mpi("tcp", operation)}
+            table(f"{title}, TCP", over_tcp, sizes)
+
+
+def numpy() -> None:
+    """Group.allreduce on NumPy arrays, beside mpi4py"""
+    program = peer("numpy_collectives.py")
+    contenders = {
+        "Troupe": (TROUPE, "run", "-n", 2, "--", *program, "troupe"),
+        "Open MPI in mpi4py": (*open_mpi("vader")[:-2], "env", "MPI4PY_LIBMPI=libmpi.so.40", *program, "mpi"),
+        "MPICH in mpi4py": (*mpich()[:-2], *program, "mpi"),
+    }
+    add_ratio = table("Allreduce of a NumPy array", contenders, ["8 B", "4 KiB", "64 KiB", "1 MiB", "16 MiB"])
+    add_ratio("Faster MPI / Troupe", ["Open MPI in mpi4py", "MPICH in mpi4py"], "Troupe")
 
 
 def stalls() -> None:

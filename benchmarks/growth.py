@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 
-from harness import HERE, TROUPE, spread
+from harness import HERE, TROUPE, peer, spread
 from parameters import figures_of, job
 
 ROUNDS = 3
@@ -45,3 +45,25 @@ def growth() -> None:
     tenfold("100 tensors of 100,000 floats, each made larger", lambda factor: both(100, 100_000 * factor))
     tenfold("5,000 tensors of 64 floats, made more", lambda factor: both(5000 * factor, 64))
     tenfold("500 PyTorch groups, made more", lambda factor: pytorch(500 * factor))
+
+
+def checkpoints() -> None:
+    """saving and resuming 100 M parameters with Adam's state, beside torch.distributed.checkpoint"""
+    size = 100, 1_000_000
+
+    def ours() -> Figures:
+        figures = own_loop(*size)
+        saving = figures["The last step and a checkpoint, ms"] - figures["A step, ms"]
+        return {"Saving": saving, "Resuming": figures["Resuming, ms"]}
+
+    def theirs() -> Figures:
+        with tempfile.TemporaryDirectory() as folder:
+            program = ("env", "GLOO_SOCKET_IFNAME=lo", *peer("torch_checkpoint.py"), *size, folder)
+            return figures_of((TROUPE, "run", "-n", 2, "--", *program))
+
+    rounds = [(ours(), theirs()) for _ in range(ROUNDS)]
+    print("\n| 100 M parameters with Adam, ms | Troupe | PyTorch | PyTorch / Troupe |\n|---|---|---|---|")
+    for name in ("Saving", "Resuming"):
+        own, other = ([figures[name] for figures in side] for side in zip(*rounds, strict=True))
+        ratio = statistics.median(other) / statistics.median(own)
+        print(f"| {name} | {spread(own)} | {spread(other)} | {ratio:.2f} |", flush=True)

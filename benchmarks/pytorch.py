@@ -15,6 +15,7 @@ from harness import (
     spread,
     take_turns,
 )
+from parameters import figures_of
 
 ROUNDS = 5
 SIZES = {"4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "16 MiB": 16 << 20, "128 MiB": 128 << 20}
@@ -39,6 +40,25 @@ def backend() -> None:
         ours, gloo = times["troupe", size], times["gloo", size]
         ratio = statistics.median(gloo) / statistics.median(ours)
         print(f"| {label} | {spread(ours)} | {spread(gloo)} | {ratio:.1f} |", flush=True)
+
+
+def awkward() -> None:
+    """the calls of torch.distributed on 3, 5 and 7 processes, with odd lengths, beside Gloo"""
+    sizes = {"12 kB": 3001, "12 MB": 3_000_017}
+    ratios: dict[str, list[str]] = {}
+    for ranks in (3, 5, 7):
+        program = (*KEEPS_MEMORY, "GLOO_SOCKET_IFNAME=lo", *peer("torch_awkward.py"))
+        ours, gloo = (
+            figures_of((TROUPE, "run", "-n", ranks, "--", *program, name, *sizes.values()))
+            for name in ("troupe", "gloo")
+        )
+        for call in sorted({name.rpartition(" ")[0] for name in ours}, key=str.casefold):
+            own = (gloo[f"{call} {size}"] / ours[f"{call} {size}"] for size in sizes.values())
+            ratios.setdefault(call, []).extend(f"{ratio:.1f}" for ratio in own)
+    columns = [f"{ranks} ranks, {label}" for ranks in (3, 5, 7) for label in sizes]
+    print(f"\n| Gloo's time / Troupe's | {' | '.join(columns)} |\n{'|---' * (len(columns) + 1)}|")
+    for call, row in ratios.items():
+        print(f"| {call} | {' | '.join(row)} |", flush=True)
 
 
 def ddp() -> None:

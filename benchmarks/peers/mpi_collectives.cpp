@@ -34,6 +34,16 @@ public:
                   MPI_FLOAT, MPI_COMM_WORLD);
   }
 
+  void reduce_scatter(std::span<const float> input, std::span<float> output) override {
+    MPI_Reduce_scatter_block(input.data(), output.data(), static_cast<int>(input.size()) / size_, MPI_FLOAT,
+                             MPI_SUM, MPI_COMM_WORLD);
+  }
+
+  void all_to_all(std::span<const float> input, std::span<float> output) override {
+    const int part = static_cast<int>(input.size()) / size_;
+    MPI_Alltoall(input.data(), part, MPI_FLOAT, output.data(), part, MPI_FLOAT, MPI_COMM_WORLD);
+  }
+
 private:
   int rank_ = 0;
   int size_ = 0;

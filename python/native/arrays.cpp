@@ -1,5 +1,6 @@
 #include <troupe/actors/devices/client/array_copier.hpp>
 #include <troupe/messages/arrays/array_sharing.hpp>
+#include <troupe/messages/arrays/typestr.hpp>
 #include <troupe/python/native/arrays.hpp>
 
 #include <dlpack/dlpack.h>
@@ -15,10 +16,10 @@ element_type type_of_format(std::string_view format, std::int64_t size) {
     refuse("the array is big-endian, a foreign byte order; convert it with astype(x.dtype.newbyteorder())");
   }
   const std::string_view code = format.substr(std::min(format.find_first_not_of("@=<"), format.size()));
-  for (const auto& [codes, family] :
-       {std::pair<std::string_view, const char*>{"bhilqn", "int"}, {"BHILQNc", "uint"}, {"efd", "float"}}) {
+  for (const auto& [codes, kind] :
+       {std::pair<std::string_view, char>{"bhilqn", 'i'}, {"BHILQNc", 'u'}, {"efd", 'f'}}) {
     if (code.size() == 1 && codes.find(code) != std::string_view::npos) {
-      return parse_element_type(fmt::format("{}{}", family, size * 8));
+      return parse_typestr(std::string{'=', kind, static_cast<char>('0' + size)}).type;
     }
   }
   refuse("the array's elements are {}, and Troupe takes integers and floats of up to 64 bits",
@@ -28,7 +29,8 @@ element_type type_of_format(std::string_view format, std::int64_t size) {
 }
 
 loan from_buffer(nb::handle object, nb::object memory) {
-  if (nb::hasattr(object, "mask")) {
+  static const nb::handle mask = PyUnicode_InternFromString("mask");
+  if (nb::hasattr(object, mask)) {
     refuse("the array has a mask; fill the masked elements first");
   }
   Py_buffer buffer{};
@@ -39,21 +41,20 @@ loan from_buffer(nb::handle object, nb::object memory) {
   if (buffer.suboffsets != nullptr) {
     refuse("the array has suboffsets; copy it");
   }
+  const int strides = PyBuffer_IsContiguous(&buffer, 'C') != 0 ? 0 : buffer.ndim;
   return {{buffer.buf,
            {type_of_format(buffer.format, buffer.itemsize), {buffer.shape, buffer.shape + buffer.ndim}},
-           {.strides = {buffer.strides, buffer.strides + buffer.ndim}, .read_only = buffer.readonly != 0}},
+           {.strides = {buffer.strides, buffer.strides + strides}, .read_only = buffer.readonly != 0}},
           keep(std::move(memory))};
 }
 
-loan from_dlpack(nb::object object) {
-  if (nb::getattr(object, "requires_grad", nb::none()).is(nb::bool_{true})) {
-    object = object.attr("detach")();
-  }
+loan from_dlpack(nb::handle object) {
   constexpr int stream = 1;
-  const auto device = nb::cast<int>(nb::int_{object.attr("__dlpack_device__")()[0]});
-  nb::object capsule = device == kDLCUDA || device == kDLCUDAManaged
-                           ? nb::module_::import_("troupe._arrays").attr("capsule_on_gpu")(object, stream)
-                           : object.attr("__dlpack__")();
+  static constinit PyObject* capsule_of = nullptr;  // Under the GIL, which an import may let go of.
+  if (capsule_of == nullptr) {
+    capsule_of = nb::getattr(nb::module_::import_("troupe._arrays"), "capsule_of").release().ptr();
+  }
+  nb::object capsule = nb::handle{capsule_of}(object, stream);
   // While it has this name, the capsule calls the tensor's deleter itself.
   const void* tensor = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
   if (tensor == nullptr) {
@@ -69,17 +70,18 @@ std::string as_json(nb::handle interface) {
 }
 
 loan from_any(nb::handle object) {
+  static const nb::handle dlpack = PyUnicode_InternFromString("__dlpack__");
   if (PyObject_CheckBuffer(object.ptr()) != 0) {
     if (nb::object memory = nb::steal(PyMemoryView_FromObject(object.ptr())); memory.is_valid()) {
       return from_buffer(object, std::move(memory));
     }
-    if (!nb::hasattr(object, "__dlpack__")) {
+    if (!nb::hasattr(object, dlpack)) {
       throw nb::python_error{};
     }
     PyErr_Clear();  // The protocol has no bfloat16, and no GPU.
   }
-  if (nb::hasattr(object, "__dlpack__")) {
-    return from_dlpack(nb::borrow(object));
+  if (nb::hasattr(object, dlpack)) {
+    return from_dlpack(object);
   }
   for (const auto& [name, read] :
        {std::pair{"__cuda_array_interface__", &array_view::from_cuda_array_interface},

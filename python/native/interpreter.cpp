@@ -1,6 +1,8 @@
 #include <troupe/python/native/interpreter.hpp>
 #include <troupe/runtime/loop/environment.hpp>
 
+#include <pthread.h>
+
 #include <atomic>
 #include <vector>
 
@@ -48,7 +50,7 @@ private:
 
 std::shared_ptr<const void> keep(nb::object object) {
   return {object.release().ptr(), [](PyObject* own) {
-            if (getpid() == joined_process) {
+            if (own_process() == joined_process) {
               const std::lock_guard lock{kept().mutex};
               kept().unused.push_back(own);
             }
@@ -56,12 +58,14 @@ std::shared_ptr<const void> keep(nb::object object) {
 }
 
 void drop_kept_objects() {
-  std::vector<PyObject*> unused;
-  {
-    const std::lock_guard lock{kept().mutex};
-    unused.swap(kept().unused);
-  }
-  for (PyObject* object : unused) {
+  while (true) {  // One at a time, since a finaliser may call Troupe.
+    std::unique_lock lock{kept().mutex};
+    if (kept().unused.empty()) {
+      return;
+    }
+    PyObject* object = kept().unused.back();
+    kept().unused.pop_back();
+    lock.unlock();
     Py_DECREF(object);
   }
 }
@@ -99,8 +103,16 @@ bool wait_for(node& home, std::optional<duration> limit, const std::function<boo
   return has_ended ? done() : throw interruption::failure();
 }
 
+pid_t own_process() noexcept {
+  static pid_t known = [] {
+    pthread_atfork(nullptr, nullptr, [] { known = getpid(); });
+    return getpid();
+  }();
+  return known;
+}
+
 void check_not_forked() {
-  if (const pid_t parent = joined_process; parent != 0 && parent != getpid()) {
+  if (const pid_t parent = joined_process; parent != 0 && parent != own_process()) {
     fail(errc::invalid_state,
          "this process was forked from process {}, as a DataLoader worker is, and only that one can use "
          "Troupe",
@@ -110,7 +122,7 @@ void check_not_forked() {
 
 void note_join() {
   check_not_forked();
-  joined_process = getpid();
+  joined_process = own_process();
 }
 
 }  // namespace troupe::python

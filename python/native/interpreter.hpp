@@ -37,6 +37,9 @@ void in_python(const std::function<void()>& work);
 /// Under a `node_lock`. Returns `done()`, and throws if the wait is interrupted.
 bool wait_for(node& home, std::optional<duration> limit, const std::function<bool()>& done);
 
+/// `getpid`, without a system call.
+[[nodiscard]] pid_t own_process() noexcept;
+
 /// Throws in a child that was forked after this process had joined a job.
 void check_not_forked();
 void note_join();
@@ -107,7 +110,7 @@ public:
   }
 
   void close() {
-    if (object_ && getpid() != process_) {
+    if (object_ && own_process() != process_) {
       std::ignore = new std::shared_ptr<T>{std::move(object_)};
     } else if (std::shared_ptr<T> last = std::move(object_)) {
       const nb::gil_scoped_release released;
@@ -117,7 +120,7 @@ public:
 
 private:
   std::shared_ptr<T> object_;
-  pid_t process_ = getpid();
+  pid_t process_ = own_process();
 };
 
 /// For the objects that serve one thread at a time.

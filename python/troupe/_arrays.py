@@ -1,5 +1,6 @@
 """What counts as an array."""
 
+import contextlib
 import operator
 import sys
 from collections.abc import Iterable, Mapping
@@ -15,15 +16,30 @@ from ._error import Error
 Array: TypeAlias = Any
 
 
-def capsule_on_gpu(array: Array, stream: int) -> object:
-    """Its DLPack capsule. The producer makes `stream` wait for its current stream on the array's card."""
+_CUDA, _CUDA_MANAGED = 2, 13  # DLPack's numbers.
+
+
+def capsule_of(array: Array, stream: int) -> object:
+    """Its DLPack capsule. For an array on a card, the producer makes `stream` wait for its current stream."""
+    torch = sys.modules.get("torch")
+    is_tensor = torch is not None and isinstance(array, torch.Tensor)
+    if torch and is_tensor:
+        if array.is_neg():
+            raise BufferError("its memory holds the negated values; call resolve_neg() first")
+        if array.requires_grad:
+            array = array.detach()
+        # `__dlpack__` and `__dlpack_device__` would take longer than a small allreduce.
+        if type(array) is torch.Tensor and array.is_cpu and array.layout is torch.strided:
+            return torch.to_dlpack(array)
+    if array.__dlpack_device__()[0] not in (_CUDA, _CUDA_MANAGED):
+        return array.__dlpack__()
     # Both libraries look at the thread's current card, and PyTorch refuses a tensor on any other.
-    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+    if torch and is_tensor:
         card = torch.cuda.device(array.device)
     elif (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
         card = array.device
     else:
-        return array.__dlpack__(stream=stream)
+        card = contextlib.nullcontext()
     with card:
         return array.__dlpack__(stream=stream)
 
