@@ -3,8 +3,13 @@
 // It starts, takes steps, saves, and resumes. Each parameter's gradient is reached by its name.
 
 #include <troupe/actors/training/training.hpp>
+#include <troupe/runtime/os/descriptor.hpp>
 
 #include "timing.hpp"
+
+#include <fcntl.h>
+
+#include <filesystem>
 
 namespace bench {
 namespace {
@@ -18,6 +23,13 @@ void print_milliseconds(const std::string& name, const Work& work) {
   work();
   print_figure(name,
                std::chrono::duration<double, std::milli>{std::chrono::steady_clock::now() - start}.count());
+}
+
+void drop_from_cache(const std::string& folder) {
+  for (const auto& entry : std::filesystem::recursive_directory_iterator{folder}) {
+    const troupe::descriptor file{open(entry.path().c_str(), O_RDONLY | O_CLOEXEC)};
+    posix_fadvise(file.get(), 0, 0, POSIX_FADV_DONTNEED);
+  }
 }
 
 void live(troupe::node& home, const std::vector<troupe::parameter>& parameters, const std::string& folder) {
@@ -43,6 +55,8 @@ void live(troupe::node& home, const std::vector<troupe::parameter>& parameters, 
   print_figure("A step, ms", median_microseconds(timed_steps, [] {}, take_step) / 1000);
   print_milliseconds("The last step and a checkpoint, ms", take_step);
   run.reset();
+  drop_from_cache(folder);
+  home.barrier();
   print_milliseconds("Resuming, ms", start);
   check_result(step == nullptr && std::ranges::max(run.value().weights()) < -all_steps);
 }

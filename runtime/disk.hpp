@@ -81,6 +81,11 @@ public:
   /// someone holds the lock.
   [[nodiscard]] virtual std::shared_ptr<void> lock(const std::filesystem::path& file) = 0;
 
+  /// Runs jobs that only read files, several at once where that is faster. Throws the first one's error.
+  virtual void read_at_once(std::span<const std::function<void()>> jobs) {
+    std::ranges::for_each(jobs, [](const auto& job) { job(); });
+  }
+
   [[nodiscard]] std::vector<std::byte> read_all(const std::filesystem::path& file) {
     std::vector<std::byte> contents(static_cast<std::size_t>(size(file)));
     read(file, 0, contents);

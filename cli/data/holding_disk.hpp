@@ -5,11 +5,12 @@
 #include <fcntl.h>
 
 #include <map>
+#include <mutex>
 
 namespace troupe::cli {
 
 /// Opens all the files of a folder when it first reads one, and keeps them open. So a checkpoint stays
-/// readable when a running job removes it.
+/// readable when a running job removes it. Threads may read at once, from one folder.
 class holding_disk final : public os_disk {
 public:
   [[nodiscard]] std::int64_t size(const std::filesystem::path& file) override {
@@ -25,6 +26,7 @@ private:
     const auto open_one = [](const std::filesystem::path& one) {
       return descriptor{open(one.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
     };
+    const std::lock_guard lock{mutex_};
     if (file.parent_path() != folder_) {
       folder_ = file.parent_path();
       files_.clear();
@@ -40,6 +42,7 @@ private:
     return found;
   }
 
+  std::mutex mutex_;
   std::filesystem::path folder_;
   std::map<std::string, descriptor> files_;
 };

@@ -30,9 +30,31 @@ workspace::variable workspace::make_variable(array_spec spec, const array* conte
   if (contents != nullptr && !filled) {
     device_.backend->copy_to_device(contents->bytes(), view.writable_data());
   }
+  return counted(std::move(view), memory);
+}
+
+workspace::variable workspace::counted(array_view view, std::shared_ptr<const void> memory) {
+  const std::int64_t bytes = view.size_bytes();
   *device_.bytes_in_use += bytes;
+  const std::byte* start = view.data();
   return {std::move(view),
-          block{memory.get(), [memory, bytes, used = device_.bytes_in_use](void*) { *used -= bytes; }}};
+          block{start, [memory = std::move(memory), bytes, used = device_.bytes_in_use](const void*) mutable {
+                  memory.reset();
+                  *used -= bytes;
+                }}};
+}
+
+void workspace::unshare(variable& target) {
+  if (!target.readers) {
+    return;
+  }
+  if (target.readers->expired()) {
+    std::atomic_thread_fence(std::memory_order_acquire);  // Another thread may have read it last.
+    target.readers.reset();
+  } else {
+    const array values = array::adopt(target.view, nullptr);
+    target = make_variable(values.spec(), &values);
+  }
 }
 
 workspace::variable workspace::duplicate(const variable& source) {
@@ -90,7 +112,8 @@ void workspace::allocate(const std::string& name, const array_spec& spec) {
 void workspace::write(const std::string& name, const array& value) {
   const auto known = variables_.find(name);
   // On a GPU, kernels may still be using the old memory, and the copy should not wait for them.
-  if (gpu_ != nullptr || known == variables_.end() || known->second.view.spec() != value.spec()) {
+  if (gpu_ != nullptr || known == variables_.end() || known->second.readers ||
+      known->second.view.spec() != value.spec()) {
     variables_.insert_or_assign(name, make_variable(value.spec(), &value));
   } else if (value.size() > 0) {
     device_.backend->copy_to_device(value.bytes(), known->second.view.writable_data());
@@ -102,6 +125,28 @@ array workspace::read(const std::string& name) {
   array copy = array::allocate(source.view.spec());
   download(source, copy);
   return copy;
+}
+
+void workspace::adopt(const std::string& name, const array& value) {
+  if (device_.type == "CPU" && array_sharing::is_writable(value)) {
+    variables_.insert_or_assign(name, counted(value.writable(), std::make_shared<array>(value)));
+  } else {
+    write(name, value);
+  }
+}
+
+array workspace::share(const std::string& name) {
+  const auto known = variables_.find(name);
+  if (device_.type != "CPU" || known == variables_.end()) {
+    return read(name);
+  }
+  variable& source = known->second;
+  std::shared_ptr<const void> owner = source.readers ? source.readers->lock() : nullptr;
+  if (!owner) {
+    owner = std::make_shared<block>(source.memory);
+    source.readers = owner;
+  }
+  return array::adopt(source.view.as_read_only(), std::move(owner));
 }
 
 void workspace::release(const std::string& name) {
@@ -136,6 +181,9 @@ void workspace::bind(const std::string& name, const array& memory) {
 
 void workspace::bind_part(const std::string& name, const std::string& whole, std::int64_t first,
                           std::int64_t count) {
+  if (const auto known = variables_.find(whole); known != variables_.end()) {
+    unshare(known->second);
+  }
   const variable& source = at(whole);
   add_binding(name,
               {.value = {array::adopt(source.view, nullptr).part(first, count).writable(), source.memory}});
@@ -194,6 +242,7 @@ array_view workspace::output_for(const std::string& name, array_spec spec, bool 
   }
   if (const auto known = variables_.find(name);
       known != variables_.end() && known->second.view.spec() == spec) {
+    unshare(known->second);
     return known->second.view;
   }
   return variables_.insert_or_assign(name, make_variable(std::move(spec))).first->second.view;
@@ -252,7 +301,9 @@ const array_view* workspace::find_ready(std::string_view name) {
     asked_.resize(next_asked_);
     asked_.push_back(&*known);
   }
-  return &asked_[next_asked_++]->second.view;
+  variable& found = asked_[next_asked_++]->second;
+  unshare(found);
+  return &found.view;
 }
 
 // Anything out of the ordinary is left to `execute`, which handles it or says what is wrong.

@@ -66,6 +66,13 @@ public:
   /// A copy in host memory.
   [[nodiscard]] array read(const std::string& name);
 
+  /// `write`, for an array that its caller gives up. The CPU keeps that memory, and makes no copy.
+  void adopt(const std::string& name, const array& value);
+
+  /// `read`, for a caller who drops the array soon. The CPU gives the variable's own memory, and moves the
+  /// variable to a copy only if it is to be written while the array still lives.
+  [[nodiscard]] array share(const std::string& name);
+
   void release(const std::string& name);
 
   /// Until `unbind`, operators use `memory` itself under `name`. A device that cannot work on host memory
@@ -90,11 +97,12 @@ public:
 
 private:
   /// Memory of the device, counted in `bytes_in_use` while it lives.
-  using block = std::shared_ptr<void>;
+  using block = std::shared_ptr<const void>;
 
   struct variable {
     array_view view;
-    block memory;  // Null if the view is of bound memory.
+    block memory;                                      // Null if the view is of bound memory.
+    std::optional<std::weak_ptr<const void>> readers;  // Of the arrays that `share` has given.
   };
 
   struct binding {
@@ -110,6 +118,9 @@ private:
 
   /// With the bytes of `contents`, unless that is null.
   variable make_variable(array_spec spec, const array* contents = nullptr);
+  variable counted(array_view view, std::shared_ptr<const void> memory);
+  /// Call before a variable is written.
+  void unshare(variable& target);
   variable duplicate(const variable& source);
   void download(const variable& source, const array& target);
   void add_binding(const std::string& name, binding bound);
@@ -130,7 +141,7 @@ private:
 
   // The variables that series have asked for, in order. A step mostly asks for what the one before did, and a
   // right guess spares the hashing.
-  std::vector<const std::pair<const std::string, variable>*> asked_;
+  std::vector<std::pair<const std::string, variable>*> asked_;
   std::size_t next_asked_ = 0;
 };
 

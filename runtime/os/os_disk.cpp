@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <deque>
+#include <future>
 #include <mutex>
 #include <random>
 #include <set>
@@ -14,6 +16,8 @@ namespace troupe {
 namespace {
 
 using std::filesystem::path;
+
+constexpr std::size_t write_behind_bytes = std::size_t{32} << 20;
 
 descriptor open_file(const path& file, int flags) {
   return descriptor{checked(::open(file.c_str(), flags | O_CLOEXEC, 0666), file.string())};
@@ -89,6 +93,19 @@ void os_disk::read_from(const descriptor& opened, const path& file, std::int64_t
   }
 }
 
+void os_disk::read_at_once(std::span<const std::function<void()>> jobs) {
+  constexpr std::size_t most_at_once = 8;
+  std::deque<std::future<void>> running;  // Each waits for its thread, also when an error drops it.
+  for (const std::function<void()>& job : jobs) {
+    if (running.size() == most_at_once) {
+      running.front().get();
+      running.pop_front();
+    }
+    running.push_back(std::async(std::launch::async, std::cref(job)));
+  }
+  std::ranges::for_each(running, &std::future<void>::get);
+}
+
 void os_disk::write(const path& file, std::span<const std::byte> contents) {
   make_folder_of(file);
   write_all(file, O_CREAT | O_TRUNC, contents);
@@ -106,7 +123,17 @@ void os_disk::sync(const path& file) {
 void os_disk::write_synced(const path& file, const std::function<void(const sink&)>& produce) {
   make_folder_of(file);
   descriptor opened = open_file(file, O_WRONLY | O_CREAT | O_TRUNC);
-  produce([&](std::span<const std::byte> piece) { write_to(opened, file, piece); });
+  std::size_t unsent = 0;
+  produce([&](std::span<const std::byte> piece) {
+    write_to(opened, file, piece);
+    // This starts the disk's work, and frees the pages that it has taken, so a large file neither pushes the
+    // user's data out of the cache nor needs as much memory again. It waits for nothing, so `fsync` still
+    // gets any error.
+    if (unsent += piece.size(); unsent >= write_behind_bytes) {
+      posix_fadvise(opened.get(), 0, 0, POSIX_FADV_DONTNEED);
+      unsent = 0;
+    }
+  });
   checked(fsync(opened.get()), file.string());
   opened.close(file.string());
   sync_entry(folder_of(file));

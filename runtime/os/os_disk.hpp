@@ -23,6 +23,7 @@ public:
   void remove(const std::filesystem::path& file) override;
   [[nodiscard]] std::vector<std::string> list(const std::filesystem::path& folder) override;
   [[nodiscard]] std::shared_ptr<void> lock(const std::filesystem::path& file) override;
+  void read_at_once(std::span<const std::function<void()>> jobs) override;
 
 protected:
   static void read_from(const descriptor& opened, const std::filesystem::path& file, std::int64_t offset,

@@ -110,6 +110,46 @@ BOOST_AUTO_TEST_CASE(layers_compute_what_they_say) {
                run("add_two", {{"X", "x"}, {"Y", "b"}, {"Out", "z"}}));
 }
 
+BOOST_AUTO_TEST_CASE(a_shared_variable_is_copied_only_if_it_is_written_while_it_is_held) {
+  give("g", floats{1, 1});
+  const auto descend = [this](const std::string& weights) {
+    return device.operators.describe("sgd", {{"Gradients", "g"}, {"Weights", weights}, {"rate", 1.0}});
+  };
+  workspace::series uses{descend("w")};
+  const std::array<std::string_view, 2> names{"g", "w"};
+  const std::vector<std::function<void()>> writes{
+      [&] { variables.run(descend("w")); }, [&] { variables.run(uses, names); },
+      [&] { variables.run(uses, names); },  // Only a later use has the series kernel.
+      [&] {
+        variables.bind_part("part", "w", 0, 2);
+        variables.run(descend("part"));
+        variables.unbind();
+      },
+      [&] { give("w", floats{4, 6}); }};
+  for (const auto& write : writes) {
+    give("w", floats{5, 7});
+    const array held = variables.share("w");
+    BOOST_TEST(variables.share("w").bytes().data() == held.bytes().data());
+    write();
+    BOOST_TEST(values_of<float>(held) == (floats{5, 7}));
+    BOOST_TEST(read("w") == (floats{4, 6}));
+  }
+  const std::byte* const before = variables.share("w").bytes().data();
+  variables.run(descend("w"));
+  BOOST_TEST(variables.share("w").bytes().data() == before);
+  BOOST_TEST(device.bytes_in_use->load() == 16);
+}
+
+BOOST_AUTO_TEST_CASE(the_cpu_adopts_only_memory_that_it_may_write) {
+  const array own = floats{1, 2};
+  variables.adopt("own", own);
+  BOOST_TEST(variables.share("own").bytes().data() == own.bytes().data());
+  const array frozen = array::adopt(array_view{own}.as_read_only(), nullptr);
+  variables.adopt("frozen", frozen);
+  BOOST_TEST(variables.share("frozen").bytes().data() != frozen.bytes().data());
+  BOOST_TEST(read("frozen") == (floats{1, 2}));
+}
+
 BOOST_AUTO_TEST_CASE(a_classifiers_gradients_agree_with_finite_differences) {
   give_random("x", {5, 4});
   give_random("w1", {6, 4});

@@ -26,7 +26,8 @@ std::optional<element_type> type_for(std::string_view code) {
                                    : std::nullopt;
 }
 
-constexpr std::size_t piece_size = std::size_t{4} << 20;
+/// It fits a second-level cache, so the checksum and the copy to or from the file share one read of memory.
+constexpr std::size_t piece_size = std::size_t{512} << 10;
 
 class digester {
 public:
@@ -87,19 +88,18 @@ void encode_tensors(std::vector<tensor_source> tensors, const byte_sink& sink,
       sink(gathered);
       gathered.clear();
     }
-    if (piece.size() > piece_size) {
-      sink(piece);
-    } else {
-      gathered.insert(gathered.end(), piece.begin(), piece.end());
+    for (; piece.size() > piece_size; piece = piece.subspan(piece_size)) {
+      sink(piece.first(piece_size));
     }
+    gathered.insert(gathered.end(), piece.begin(), piece.end());
   };
   const std::string header = header_of(tensors, metadata);
   const std::uint64_t length = header.size();
   gather(std::as_bytes(std::span{&length, 1}));
   gather(std::as_bytes(std::span{header}));
-  for (const tensor_source& tensor : tensors) {
+  for (tensor_source& tensor : tensors) {
     produced = 0;
-    tensor.produce(gather);
+    std::exchange(tensor.produce, nullptr)(gather);
     if (produced != tensor.spec.size_bytes()) {
       fail(errc::invalid_state, "tensor '{}' is {}, but has {} bytes", tensor.name, to_string(tensor.spec),
            produced);

@@ -32,6 +32,7 @@ struct tensor_source {
 using tensor_metadata = std::map<std::string, std::string>;
 
 /// Gives `sink` a whole file, in large pieces. Wider types come first, so that every tensor is aligned.
+/// It drops each `produce` when that has been called.
 void encode_tensors(std::vector<tensor_source> tensors, const byte_sink& sink,
                     const tensor_metadata& metadata = {});
 

@@ -70,7 +70,7 @@ void warm_up_segment(const stored_model& stored, const proto::WarmStart& plan, c
 }  // namespace
 
 proto::Saved write_shard(disk& files, const proto::Save& order, const shard_layout& layout,
-                         const shard_snapshot& copied) {
+                         shard_snapshot copied) {
   const catalog& contents = layout.contents();
   proto::Saved saved;
   saved.mutable_versions()->Resize(contents.parameters() + contents.wire().tables_size(), 0);
@@ -99,6 +99,7 @@ proto::Saved write_shard(disk& files, const proto::Save& order, const shard_layo
     saved.set_last_number(std::max(saved.last_number(), std::ranges::max(values.progress.ledger)));
   }
   const key_filter is_saved = layout.keys_of(pieces_in(copied.pieces));
+  copied.pieces.clear();  // Each array goes once it is written, which spares its device a copy.
   const bool has_base = finds_base(files, order);
   for (int i = 0; i < std::ssize(copied.tables); ++i) {
     const proto::Catalog::Table& table = contents.wire().tables(i);
@@ -123,6 +124,7 @@ void read_shard(disk& files, const shard_layout& layout, const proto::StoredValu
   const catalog& contents = layout.contents();
   const stored_tensors stored{files, {source.files().begin(), source.files().end()}};
   for (piece_values& piece : values.pieces) {
+    piece.is_own = true;
     const auto [first_version, end] = layout.versioned(piece.piece);
     piece.progress.versions.assign(source.versions().begin() + first_version,
                                    source.versions().begin() + end);
@@ -157,6 +159,7 @@ void warm_up_shard(disk& files, const shard_layout& layout, const proto::WarmSta
                       : stored.tables().at(contents.wire().tables(table).name()).version;
       }
     }
+    piece.is_own = true;
     auto variables = piece.segments.begin();
     for (const shard_layout::segment& home : layout.segments_of(piece.piece)) {
       warm_up_segment(stored, plan, contents, home, *variables++);

@@ -9,7 +9,7 @@ namespace troupe {
 
 /// It leaves out the rows of buckets that are not among the pieces.
 [[nodiscard]] proto::Saved write_shard(disk& files, const proto::Save& order, const shard_layout& layout,
-                                       const shard_snapshot& copied);
+                                       shard_snapshot copied);
 
 /// Fills `values`, which lists the pieces and has empty tables, from the files of any number of shards. The
 /// tables' limits count the rows of the pieces that are `owned`.

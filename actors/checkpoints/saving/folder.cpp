@@ -66,13 +66,17 @@ checkpoint verify_checkpoint(disk& files, const path& own_folder) {
   };
   demand(manifest::file_name);
   checkpoint found{own_folder, manifest::read(files, own_folder)};
+  std::vector<std::function<void()>> checks;
   for (const auto& [name, wanted] : found.contents.files) {
     const path file = demand(name);
     check_size(files, file, wanted);
-    if (digest_of(files, file).checksum != wanted.checksum) {
-      refuse("{}: its checksum is wrong", file.string());
-    }
+    checks.emplace_back([&files, file, checksum = wanted.checksum] {
+      if (digest_of(files, file).checksum != checksum) {
+        refuse("{}: its checksum is wrong", file.string());
+      }
+    });
   }
+  files.read_at_once(checks);
   return found;
 }
 

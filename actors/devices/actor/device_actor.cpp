@@ -37,12 +37,13 @@ std::vector<array> carry_out(workspace& variables, message<proto::DeviceWork>& r
     variables.allocate(allocation.name(), read_spec(allocation.spec()));
   }
   for (int i = 0; i < work.write_size(); ++i) {
-    variables.write(work.write(i), request.arrays[i]);
+    work.adopts_writes() ? variables.adopt(work.write(i), request.arrays[i])
+                         : variables.write(work.write(i), request.arrays[i]);
   }
   std::vector<array> results =
       run_bound(variables, work, std::span{request.arrays}.subspan(work.write_size()));
   for (const std::string& name : work.read()) {
-    results.push_back(variables.read(name));
+    results.push_back(work.shares_reads() ? variables.share(name) : variables.read(name));
   }
   for (const std::string& name : work.release()) {
     variables.release(name);

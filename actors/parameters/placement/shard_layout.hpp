@@ -96,6 +96,7 @@ struct piece_values {
   piece_progress progress;
   std::vector<std::vector<array>> segments;    ///< For each, its slots in order. Missing ones are zeros.
   std::vector<table_contents<row_copy>> rows;  ///< By table. Empty if it has none.
+  bool is_own = false;  ///< Nothing else uses the memory of `segments`, so a device may keep it.
 };
 
 /// What a shard starts from, with `row_store`, or saves, with a snapshot. The rows are in the tables.

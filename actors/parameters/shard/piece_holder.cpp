@@ -35,16 +35,20 @@ void piece_holder::own(std::vector<int> pieces, bool lends_sums) {
 }
 
 void piece_holder::submit(shard_work work, std::function<void()> done) {
+  submit_for_arrays(std::move(work), [done = std::move(done)](std::span<const array>) { done(); });
+}
+
+void piece_holder::submit_for_arrays(shard_work work, std::function<void(std::span<const array>)> done) {
   if (work.empty()) {
-    done();
+    done({});
     return;
   }
   is_busy_ = true;
   device_session::of(device_)
       .submit(std::move(work).finish(), no_time_limit)
-      .then(self_, [this, done = std::move(done)](const message<proto::DeviceDone>&) {
+      .then(self_, [this, done = std::move(done)](const message<proto::DeviceDone>& answer) {
         is_busy_ = false;
-        done();
+        done(answer.arrays);
         on_idle_();
       });
 }
@@ -131,18 +135,21 @@ void piece_holder::serve(const proto::Record& record, std::span<const piece_upda
   }
   shard_work work = start_work();
   std::function<void()> finish = store_.apply(record, updates, readers, work);
-  shard_snapshot saved;
+  std::vector<piece_values> saved;
   if (std::ranges::any_of(requests, [](const held_request& one) { return one.content->body.has_save(); })) {
-    std::ranges::transform(owned_, std::back_inserter(saved.pieces),
-                           [&](int piece) { return store_.copy_out(piece, false, work); });
+    for (const int piece : owned_) {
+      saved.push_back({piece, store_.pieces().at(piece)});
+      work.share_slots(piece);
+    }
   }
-  submit(std::move(work), [this, finish = std::move(finish), requests = std::move(requests),
-                           saved = std::move(saved), done = std::move(done)]() mutable {
+  submit_for_arrays(std::move(work), [this, finish = std::move(finish), requests = std::move(requests),
+                                      saved = std::move(saved),
+                                      done = std::move(done)](std::span<const array> slots) mutable {
     finish();
     std::vector<std::pair<held_request, result<message<proto::Exchanged>>>> ready;
     for (held_request& request : requests) {
       if (request.content->body.has_save()) {
-        write(request, {saved.pieces, store_.share_rows()});
+        write(request, saved, slots);
       } else {
         result<message<proto::Exchanged>> made = answer(*request.content);
         ready.emplace_back(std::move(request), std::move(made));
@@ -154,13 +161,21 @@ void piece_holder::serve(const proto::Record& record, std::span<const piece_upda
   });
 }
 
-void piece_holder::write(const held_request& request, shard_snapshot values) const {
+void piece_holder::write(const held_request& request, std::vector<piece_values> pieces,
+                         std::span<const array> slots) const {
+  for (piece_values& values : pieces) {
+    for (const shard_layout::segment& home : layout_->segments_of(values.piece)) {
+      const std::span own = slots.first(home.slots.size());
+      values.segments.emplace_back(own.begin(), own.end());
+      slots = slots.subspan(own.size());
+    }
+  }
   self_.node()
       .offload(
           [&files = self_.node().disk(), order = request.content->body.save(), layout = layout_,
-           values = std::move(values)] {
+           values = shard_snapshot{std::move(pieces), store_.share_rows()}]() mutable {
             message<proto::Exchanged> made;
-            *made.body.mutable_saved() = write_shard(files, order, *layout, values);
+            *made.body.mutable_saved() = write_shard(files, order, *layout, std::move(values));
             return made;
           },
           offload_start::at_once)

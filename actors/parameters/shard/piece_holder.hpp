@@ -61,7 +61,11 @@ public:
 
 private:
   [[nodiscard]] result<message<proto::Exchanged>> answer(const exchange& request) const;
-  void write(const held_request& request, shard_snapshot values) const;
+  /// `done` gets the arrays that the work has asked for.
+  void submit_for_arrays(shard_work work, std::function<void(std::span<const array>)> done);
+  /// Gives the pieces their `slots`, which are in order, and saves them.
+  void write(const held_request& request, std::vector<piece_values> pieces,
+             std::span<const array> slots) const;
 
   actor_context& self_;
   device_manager devices_;

@@ -101,6 +101,7 @@ void shard_store::fill(const shard_layout& layout, std::span<const array> parts,
   const catalog& contents = layout.contents();
   auto given = parts.begin();
   for (piece_values& piece : values.pieces) {
+    piece.is_own = true;
     for (const shard_layout::segment& home : layout.segments_of(piece.piece)) {
       const array& weights = piece.segments.emplace_back().emplace_back(array::allocate(home.spec));
       for (int parameter = home.first; parameter < home.end; ++parameter) {

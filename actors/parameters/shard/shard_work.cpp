@@ -83,6 +83,9 @@ shard_work::terms shard_work::bind_gradients(const stretch& part) {
 }
 
 void shard_work::load(const piece_values& values) {
+  if (!values.segments.empty()) {
+    work_.body.set_adopts_writes(values.is_own && (work_.body.write().empty() || work_.body.adopts_writes()));
+  }
   auto slots = values.segments.begin();
   for (const shard_layout::segment& home : layout_.segments_of(values.piece)) {
     for (std::size_t slot = 0; slot < home.slots.size(); ++slot) {
@@ -227,6 +230,14 @@ std::vector<std::vector<array>> shard_work::read_slots(int piece) {
     }
   }
   return copies;
+}
+
+void shard_work::share_slots(int piece) {
+  work_.body.set_shares_reads(true);
+  for (const shard_layout::segment& home : layout_.segments_of(piece)) {
+    std::ranges::for_each(home.slots,
+                          [&](const std::string& slot) { work_.body.add_read(home.variable(slot)); });
+  }
 }
 
 }  // namespace troupe

@@ -52,11 +52,14 @@ public:
 
   /// Gives the arrays that will hold every slot of each of a piece's segments.
   [[nodiscard]] std::vector<std::vector<array>> read_slots(int piece);
+  /// Asks for the same arrays beside the device's answer. The CPU copies only those that are still held when
+  /// they next change.
+  void share_slots(int piece);
 
   [[nodiscard]] bool empty() const {
     const proto::DeviceWork& body = work_.body;
     return body.operators().empty() && body.write().empty() && body.allocate().empty() &&
-           body.release().empty();
+           body.read().empty() && body.release().empty();
   }
   [[nodiscard]] message<proto::DeviceWork> finish() && { return std::move(work_); }
 
