@@ -82,7 +82,8 @@ inline double median_microseconds(contender& library, const std::string& operati
   const std::span memory = library.allocate(has_output ? 2 * count : count);
   const std::span values = memory.first(count);
   const int in_a_row = bytes <= 4096 ? 16 : 1;
-  const auto [call, result, first, last] = prepare(library, operation, values, memory.subspan(count), in_a_row);
+  const auto [call, result, first, last] =
+      prepare(library, operation, values, memory.subspan(count), in_a_row);
 
   std::vector<double> times(
       std::clamp<std::size_t>((std::size_t{1} << 29) / bytes, 9, in_a_row > 1 ? 100 : 500));

@@ -26,7 +26,12 @@ def cases(elements: int) -> dict[str, Case]:
         "`broadcast`": (lambda: distributed.broadcast(whole, ranks - 1), whole, whole, ranks),
         "`all_gather`": (lambda: distributed.all_gather(parts, part), part, parts[-1], ranks),
         "`all_gather_single`": (lambda: distributed.all_gather_single(whole, part), part, whole, ranks),
-        "`reduce_scatter_single`": (lambda: distributed.reduce_scatter_single(part, whole), whole, part, total),
+        "`reduce_scatter_single`": (
+            lambda: distributed.reduce_scatter_single(part, whole),
+            whole,
+            part,
+            total,
+        ),
         "`all_to_all_single`": (lambda: distributed.all_to_all_single(other, whole), whole, other, ranks),
     }
 

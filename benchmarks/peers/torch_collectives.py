@@ -18,6 +18,13 @@ def now(device: str) -> float:
     return time.perf_counter()
 
 
+def settle() -> None:
+    """Processes start on one core, and the kernel takes a moment to spread them."""
+    settled, late = time.monotonic() + 0.2, torch.zeros(1)
+    while not late:
+        distributed.all_reduce(late.fill_(time.monotonic() > settled))
+
+
 def median_microseconds(rank: int, size: int, device: str = "cpu") -> float:
     values = torch.empty(size // 4, device=device)
     in_a_row = 16 if size <= 4096 else 1
@@ -39,6 +46,7 @@ def median_microseconds(rank: int, size: int, device: str = "cpu") -> float:
 def measure(rank: int, sizes: list[int], store: str) -> None:
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)
+    settle()
     for size in sizes:
         record = {"bytes": size, "microseconds": median_microseconds(rank, size)}
         os.write(1, f"{json.dumps(record)}\n".encode())

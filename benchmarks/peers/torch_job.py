@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import distributed, nn
-from torch_collectives import median_microseconds, now
+from torch_collectives import median_microseconds, now, settle
 
 import troupe.torch
 
@@ -73,6 +73,7 @@ def trainer() -> None:
 
 
 def allreduce() -> None:
+    settle()
     for size in map(int, sys.argv[3:]):
         microseconds = median_microseconds(distributed.get_rank(), size, DEVICE)
         print(json.dumps({"bytes": size, "microseconds": microseconds}))

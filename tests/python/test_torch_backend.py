@@ -98,6 +98,8 @@ def main():
     strided = torch.ones(4, 6, requires_grad=True)
     assert dist.all_reduce(strided.t()[::2], async_op=True).get_future().wait()[0].sum() == 36
     assert strided.sum() == 48
+    with pytest.raises(RuntimeError, match="holds the negated values"):
+        dist.all_reduce(torch.ones(2, dtype=torch.complex64).conj().imag)
     misaligned = torch.frombuffer(bytearray(9), dtype=torch.float32, offset=1).fill_(1)
     dist.all_reduce(misaligned)
     assert misaligned.tolist() == [3, 3]

@@ -1,3 +1,4 @@
+#include <troupe/actors/collectives/algorithms/elements.hpp>
 #include <troupe/messages/array.hpp>
 #include <troupe/messages/arrays/overlap.hpp>
 
@@ -95,6 +96,29 @@ BOOST_AUTO_TEST_CASE(writing_a_strided_view_leaves_the_gaps_alone) {
       expected[position] = written.emplace_back(-1 - static_cast<int>(written.size()));
     }
     array_view{written}.copy_to(layout.view);
+    RC_ASSERT(layout.storage == expected);
+  });
+}
+
+BOOST_AUTO_TEST_CASE(any_run_of_a_strided_view_is_packed_and_unpacked) {
+  CHECK_PROPERTY([] {
+    const random_layout layout;
+    const auto up_to = [](std::int64_t most) {
+      return *rc::gen::resize(100, rc::gen::inRange<std::int64_t>(0, most + 1));
+    };
+    const std::int64_t first = up_to(layout.view.size());
+    const std::span wanted = std::span{layout.positions}.subspan(first, up_to(layout.view.size() - first));
+    std::vector<std::int32_t> run(wanted.size());
+    auto* const bytes = reinterpret_cast<std::byte*>(run.data());
+    pack(layout.view, first, std::ssize(run), bytes);
+    RC_ASSERT(std::ranges::equal(run, wanted));
+
+    std::vector<std::int32_t> expected = layout.storage;
+    for (std::int32_t& value : run) {
+      const std::int32_t position = std::exchange(value, -1 - value);
+      expected[position] = value;
+    }
+    unpack(bytes, layout.view, first, std::ssize(run));
     RC_ASSERT(layout.storage == expected);
   });
 }
