@@ -8,6 +8,9 @@ troupe_program(caf_program caf_program.cpp)
 troupe_program(next_word next_word.cpp)
 troupe_vectorise(next_word.cpp)
 
+troupe_program(counter counter/main.cpp)
+troupe_protos(counter ${CMAKE_CURRENT_SOURCE_DIR} counter/messages.proto)
+
 troupe_program(cart_pole cart_pole/main.cpp)
 troupe_protos(cart_pole ${CMAKE_CURRENT_SOURCE_DIR} cart_pole/messages.proto)
 

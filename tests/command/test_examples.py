@@ -16,6 +16,11 @@ def test_allreduce():
     assert "[2] rank 2 has 3" in run(TROUPE, "run", "-n", 3, "--", program("allreduce")).stdout
 
 
+def test_the_counter_gives_each_rank_another_total():
+    output = run(TROUPE, "run", "-n", 3, "--", program("counter")).stdout
+    assert sorted(re.findall(r"the total is (\d+)", output)) == ["10", "20", "30"]
+
+
 def test_federated_averaging_learns_from_unequal_shares():
     output = run(TROUPE, "run", "-n", 3, "--lane", "tcp", "--", program("federated_averaging")).stdout
     assert sorted(re.findall(r"(\d+) samples", output)) == ["10000", "20000", "30000"]

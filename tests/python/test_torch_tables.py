@@ -394,6 +394,11 @@ def test_a_folder_a_step_an_export_and_a_service_give_the_trainers_scores(node, 
         Served(node, other, saved)
 
 
+def test_the_guides_first_program_prints_what_the_guide_shows():
+    done = run(TROUPE, "run", "-n", 2, "--", sys.executable, EXAMPLES / "embedding.py", env=environment())
+    assert f"embedding.py\n{done.stdout}```" in (ROOT / "docs/tables.md").read_text(), done.stderr
+
+
 def test_the_click_model_survives_a_kill_goes_on_for_a_second_day_and_is_served(start, tmp_path):
     assert len((EXAMPLES / "clicks.py").read_text().splitlines()) < 60
     words, options = (sys.executable, EXAMPLES / "clicks.py"), {"env": environment(), "cwd": tmp_path}
