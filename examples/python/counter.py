@@ -11,5 +11,5 @@ class Counter(troupe.Actor):
 
 with troupe.start(3) as node:  # This process is rank 0, and starts two more.
     counters = node.spawn_group(Counter)  # One on each rank.
-    print(counters[1].add(1).get())  # 1
-    print(counters.add(5).get())  # [5, 6, 5]
+    print(counters[1].add(1).get())
+    print(counters.add(5).get())

@@ -8,4 +8,4 @@ class Greeter(troupe.Actor):
 
 with troupe.start(2) as node:
     greeter = node.spawn(Greeter, rank=1)
-    print(greeter.greet("world").get())  # hello world, from rank 1
+    print(greeter.greet("world").get())
