@@ -26,9 +26,29 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_links_lead_somewhere(page):
+def links(page):
+    """The path and the anchor of each link that stays in the repository."""
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
-    for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+    return re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose)
+
+
+def test_links_lead_somewhere(page):
+    for path, anchor in links(page):
         target = page.parent / (path or page.name)
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+def is_installed(path):
+    """Whether the installed manual has this file or folder."""
+    rules = re.findall(
+        r"^install\((?:FILES|DIRECTORY) (.*) (?:TYPE DOC|DESTINATION \$\{CMAKE_INSTALL_DOCDIR)",
+        (ROOT / "cmake/install.cmake").read_text(),
+        re.M,
+    )
+    return any(path.is_relative_to(ROOT / name) for rule in rules for name in rule.split())
+
+
+def test_links_work_in_the_installed_manual(page):
+    missing = [path for path, _ in links(page) if path and not is_installed((page.parent / path).resolve())]
+    assert not missing, "these are not installed, so give their paths in code font"
