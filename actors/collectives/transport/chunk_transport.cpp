@@ -1,12 +1,19 @@
 #include <troupe/actors/collectives/transport/chunk_transport.hpp>
-#include <troupe/messages/arrays/copy_bytes.hpp>
 #include <troupe/runtime/links/data_plane.hpp>
 #include <troupe/runtime/loop/future_state.hpp>
+
+#include <cstring>
 
 namespace troupe {
 namespace {
 
-constexpr std::int64_t seal_bytes = 4096;
+constexpr std::int64_t page_bytes = 4096;
+constexpr std::int64_t seal_bytes = page_bytes;
+
+/// Whole pages, with one to spare, so that a chunk may start anywhere in the first.
+std::int64_t slot_pitch(std::int64_t slot_bytes) {
+  return (((slot_bytes - 1) / page_bytes) + 2) * page_bytes;
+}
 
 /// True while it is whole. A segment that has been freed reads as zeros, and so as broken.
 std::atomic<bool>& seal_in(std::span<std::byte> staging) {
@@ -48,7 +55,8 @@ bool chunk_transport::is_congested(int peer) const {
 bool chunk_transport::open_staging() {
   const auto slots = static_cast<int>(std::min<std::int64_t>(staging_budget / slot_bytes_, 256));
   if (!staging_ && detail::attempt([&] {
-        staging_ = links_.segments().add(seal_bytes + (slots * slot_bytes_), segment::on_fork::ignore);
+        staging_ =
+            links_.segments().add(seal_bytes + (slots * slot_pitch(slot_bytes_)), segment::on_fork::ignore);
       })) {
     seal_in(staging_->bytes()) = true;
     holds_.resize(slots);
@@ -72,8 +80,11 @@ std::optional<chunk_transport::place> chunk_transport::share(std::span<const std
   const int slot = free_slots_.back();
   free_slots_.pop_back();
   holds_[slot] = 1;
-  std::byte* copy = &staging_->bytes()[seal_bytes + (slot * slot_bytes_)];
-  copy_bytes(copy, bytes.data(), bytes.size());
+  // A peer was the last to read the slot. `memcpy` writes whole cache lines without first fetching them from
+  // there, which `copy_bytes` cannot, and it has its full speed where both sides start alike in their pages.
+  const auto shift = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(bytes.data()) % page_bytes);
+  std::byte* copy = &staging_->bytes()[seal_bytes + (slot * slot_pitch(slot_bytes_)) + shift];
+  std::memcpy(copy, bytes.data(), bytes.size());
   return place{staging_, {copy, bytes.size()}, slot};
 }
 
