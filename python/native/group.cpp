@@ -2,6 +2,7 @@
 // that an argument which is no array fails the call on all ranks.
 
 #include <troupe/actors/collectives/client/calls.hpp>
+#include <troupe/messages/arrays/overlap.hpp>
 #include <troupe/python/native/bindings.hpp>
 #include <troupe/runtime/loop/environment.hpp>
 
@@ -59,6 +60,10 @@ struct group_call {
   [[nodiscard]] request make_or_refuse(const request_maker& maker, const array_view& in,
                                        const array_view& out) const {
     request made = make(maker, in, out);
+    if (has_parts() && output.owner && out.contiguous() && !out.read_only() && !out.on_gpu() &&
+        !in.on_gpu() && !overlap(in, out)) {
+      made.received = array::adopt(out.reshaped({out.size()}), output.owner);
+    }
     if (!refusal) {
       return made;
     }

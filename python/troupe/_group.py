@@ -81,9 +81,9 @@ class Group:
         return Work(made) if async_op else None
 
     def _call_for_parts(
-        self, kind: str, async_op: bool, input: Array, lengths: Iterable[int]
+        self, kind: str, async_op: bool, input: Array, lengths: Iterable[int], room: Array = None
     ) -> Parts | Work:
-        made = self._native.call(kind, input, None, "sum", 0, 0, list(lengths), bool(async_op))
+        made = self._native.call(kind, input, room, "sum", 0, 0, list(lengths), bool(async_op))
         return Work(made) if async_op else Parts(*made)
 
     def barrier(self, *, async_op: bool = False) -> Work | None:
@@ -133,13 +133,21 @@ class Group:
 
     @overload
     def all_to_allv(
-        self, input: Array, lengths: Iterable[int], *, async_op: Literal[False] = False
+        self, input: Array, lengths: Iterable[int], *, room: Array = None, async_op: Literal[False] = False
     ) -> Parts: ...
     @overload
-    def all_to_allv(self, input: Array, lengths: Iterable[int], *, async_op: Literal[True]) -> Work: ...
-    def all_to_allv(self, input: Array, lengths: Iterable[int], *, async_op: bool = False) -> Parts | Work:
-        """The next `lengths[r]` elements go to rank r. Gives what has come."""
-        return self._call_for_parts("all_to_allv", async_op, input, lengths)
+    def all_to_allv(
+        self, input: Array, lengths: Iterable[int], *, room: Array = None, async_op: Literal[True]
+    ) -> Work: ...
+    def all_to_allv(
+        self, input: Array, lengths: Iterable[int], *, room: Array = None, async_op: bool = False
+    ) -> Parts | Work:
+        """The next `lengths[r]` elements go to rank r. Gives what has come.
+
+        That lies in `room`, which saves an allocation, if it fills it exactly, `room` is contiguous and apart from
+        `input`, and neither is on a GPU.
+        """
+        return self._call_for_parts("all_to_allv", async_op, input, lengths, room)
 
     def send(self, values: Array, receiver: int, *, tag: int = 0, async_op: bool = False) -> Work | None:
         """Waits for its `receive`. Those from one rank to another with the same tag match in order."""

@@ -62,6 +62,14 @@ def check_collectives(world, layout, kind, width, async_op):
     assert (values.dtype, offsets) == (kind, [width * r * (r - 1) // 2 for r in range(size + 1)])
     values, _ = call("all_to_allv", whole[:3], [0, width, 2 * width])
     assert_array_equal(values, everyone[:, [slice(0), slice(1), slice(1, 3)][rank]].ravel())
+    for room in (
+        laid(values.reshape(size, -1) * 0) if rank else np.zeros(0, kind),
+        np.zeros(values.size + 1, kind),
+    ):
+        made = world.all_to_allv(whole[:3], [0, width, 2 * width], room=room, async_op=async_op)
+        again, _ = made.wait() if async_op else made
+        assert_array_equal(again, values)
+        assert np.shares_memory(again, room) == (room.flags.c_contiguous and room.size == values.size > 0)
 
     sent = world.send(whole, (rank + 1) % size, async_op=True)
     check("receive", everyone[rank - 1], x := laid(whole * 0), x, (rank - 1) % size)

@@ -98,8 +98,9 @@ def main():
     strided = torch.ones(4, 6, requires_grad=True)
     assert dist.all_reduce(strided.t()[::2], async_op=True).get_future().wait()[0].sum() == 36
     assert strided.sum() == 48
-    with pytest.raises(RuntimeError, match="holds the negated values"):
-        dist.all_reduce(torch.ones(2, dtype=torch.complex64).conj().imag)
+    own = torch.arange(3).repeat_interleave(100_000) + 10 * dist.get_rank()
+    dist.all_to_all_single(own, own)
+    assert torch.equal(own, (10 * torch.arange(3)).repeat_interleave(100_000) + dist.get_rank())
     misaligned = torch.frombuffer(bytearray(9), dtype=torch.float32, offset=1).fill_(1)
     dist.all_reduce(misaligned)
     assert misaligned.tolist() == [3, 3]
@@ -136,6 +137,11 @@ def test_the_thread_of_a_backend_that_was_dropped_ends_with_its_node():
         backend._waiter.run_soon(functools.partial(time.sleep, 0.2))
         del backend
     assert "troupe-futures" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_a_tensor_whose_memory_has_the_other_sign_is_refused(node):
+    with pytest.raises(troupe.Error, match="holds the negated values"):
+        troupe.Group(node).allreduce(torch.ones(2, dtype=torch.complex64).conj().imag)
 
 
 if __name__ == "__main__":

@@ -164,7 +164,10 @@ void call_queue::start_flows(const call_port& way, request* own) {
     pipeline_.begin(members_, call, nullptr, 0, nullptr);
   } else {
     if (!own->lengths.empty()) {
-      own->output = &own->received.emplace(array::allocate(note_offsets(*own))).writable();
+      if (array_spec spec = note_offsets(*own); !own->received || own->received->spec() != spec) {
+        own->received = array::allocate(std::move(spec));
+      }
+      own->output = &own->received->writable();
     }
     pipeline_.begin(members_, call, own->input, gathers_in_place(*own) ? position_ * call.count : 0,
                     own->output, own->staging);

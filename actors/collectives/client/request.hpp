@@ -29,6 +29,7 @@ struct request {
   gpu_staging* staging = nullptr;  ///< If the views are mirrors of a GPU's memory.
 
   /// Where the ranks declare lengths: what came, and where each rank's part of it starts.
+  /// A list that the caller has put in `received` is used if it is just as long as what comes.
   std::optional<array> received;
   std::vector<std::int64_t> offsets;
 

@@ -73,7 +73,8 @@ def _joined(tensors: Sequence[Tensor]) -> Tensor:
 def _deal(values: Tensor, outputs: Sequence[Tensor]) -> None:
     targets = [_plain(output) for output in outputs]
     for part, target in zip(values.split([target.numel() for target in targets]), targets, strict=True):
-        target.copy_(part.view(target.shape))
+        if part.data_ptr() != target.data_ptr():  # Else it has been received there.
+            target.copy_(part.view(target.shape))
 
 
 def _deal_parts(outputs: Sequence[Tensor]) -> Epilogue:
@@ -289,7 +290,8 @@ class Backend(_Base):
     ) -> Operation:
         # Always by lengths: a rank cannot know whether the others have given splits.
         lengths = [part.numel() for part in self._split(_plain(input), input_splits)]
-        made = self._group.all_to_allv(_readable(input), lengths, async_op=options.asyncOp)
+        room = _readable(output) if output.is_cpu else None
+        made = self._group.all_to_allv(_readable(input), lengths, room=room, async_op=options.asyncOp)
         return self._operation([output]).add(made, _deal_parts(self._split(_plain(output), output_splits)))
 
     def _split(self, tensor: Tensor, rows: list[int]) -> Sequence[Tensor]:
