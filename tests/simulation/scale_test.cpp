@@ -261,6 +261,30 @@ BOOST_AUTO_TEST_CASE(a_takeover_costs_one_generation_and_what_each_member_rememb
   }
 }
 
+BOOST_AUTO_TEST_CASE(with_no_run_a_loss_costs_each_survivor_a_report_and_a_notice) {
+  for (const std::uint64_t n : {4U, 16U, 64U}) {
+    std::uint64_t messages = 0;
+    testing::cluster job{{.nodes = static_cast<int>(n), .failure_timeout = testing::forever}};
+    job.at(300ms, [&] { job.crash(0); });
+    job.run([&](node& home) {
+      const auto sent_by = [&](duration moment) {
+        home.sleep(time_point{moment} - home.now());
+        const node_access core{home};
+        std::uint64_t sent = 0;
+        for (const auto& [lane, own] : core->links().traffic()) {
+          sent += own.sent_messages;
+        }
+        return sent;
+      };
+      const std::uint64_t before = sent_by(200ms);
+      const std::uint64_t after = sent_by(400ms);
+      messages += after - before;
+      home.sleep(1h);
+    });
+    BOOST_TEST(messages == 2 * (n - 1));
+  }
+}
+
 BOOST_AUTO_TEST_SUITE_END()
 
 }  // namespace
