@@ -174,8 +174,6 @@ void derive(derivation& pass) {
                        {"db", pass.input_gradients("b")}});
 }
 
-}  // namespace
-
 void add_fully_connected(operator_registry& registry) {
   registry.add({.schema = schema_builder{"fc", "A fully connected layer over one input or several."}
                               .input("X", "float32 [samples, in].", {.list = true})
@@ -195,6 +193,8 @@ void add_fully_connected(operator_registry& registry) {
                 .infer = infer_backward,
                 .kernels = {{"CPU", run_backward<on_cpu>}, {"GPU", run_backward<on_gpu>}}});
 }
+
+}  // namespace
 
 void add_layers(operator_registry& registry) {
   add_fully_connected(registry);

@@ -15,7 +15,6 @@ void add_arithmetic(operator_registry& registry);
 void add_optimizers(operator_registry& registry);
 void add_square_sums(operator_registry& registry);
 void add_find_non_finite(operator_registry& registry);
-void add_fully_connected(operator_registry& registry);
 void add_activations(operator_registry& registry);
 void add_losses(operator_registry& registry);
 
