@@ -113,8 +113,11 @@ public:
     if (object_ && own_process() != process_) {
       std::ignore = new std::shared_ptr<T>{std::move(object_)};
     } else if (std::shared_ptr<T> last = std::move(object_)) {
-      const nb::gil_scoped_release released;
-      last.reset();
+      {
+        const nb::gil_scoped_release released;
+        last.reset();
+      }
+      drop_kept_objects();
     }
   }
 

@@ -101,7 +101,7 @@ void os_disk::read_at_once(std::span<const std::function<void()>> jobs) {
       running.front().get();
       running.pop_front();
     }
-    running.push_back(std::async(std::launch::async, std::cref(job)));
+    running.push_back(std::async(std::cref(job)));
   }
   std::ranges::for_each(running, &std::future<void>::get);
 }

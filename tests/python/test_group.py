@@ -76,6 +76,13 @@ def check_collectives(world, layout, kind, width, async_op):
     sent.wait()
 
 
+def test_a_room_is_given_back_with_its_parts(node):
+    room, world = bytearray(2), troupe.Group(node)
+    assert world.all_to_allv(b"ab", [2], room=room).offsets == [0, 2]
+    room += b"c"  # This fails while anything has its memory.
+    assert room == b"abc"
+
+
 def collectives(node):
     world = troupe.Group(node)
     for layout in LAYOUTS.values():

@@ -41,11 +41,11 @@ void for_each_stretch(const array_view& view, std::int64_t first, std::int64_t c
     const std::int64_t length = std::min(count - done, columns - (next % columns));
     // In a transposed view one cache line has a column of several rows, so those are copied together.
     std::int64_t rows = 1;
-    if (length == columns && std::abs(row_stride) < std::abs(column_stride)) {
+    if (length == columns && column_stride != width && std::abs(row_stride) < std::abs(column_stride)) {
       const std::int64_t height = shape.rbegin()[1];
       rows = std::min({cache_line / width, (count - done) / columns, height - (next / columns % height)});
     }
-    if (column_stride == width && rows == 1) {
+    if (column_stride == width) {
       copy(row, done * width, length * width);
     } else {
       visit(view.type(), [=](auto zero) {
