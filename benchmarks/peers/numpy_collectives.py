@@ -1,4 +1,4 @@
-"""Allreduce on NumPy arrays, by the method of collective_timing.hpp: numpy_collectives.py troupe|mpi BYTES..."""
+"""Allreduce on NumPy arrays, timed as in collective_timing.hpp: numpy_collectives.py troupe|mpi BYTES..."""
 
 import functools
 import json

@@ -144,8 +144,8 @@ class Group:
     ) -> Parts | Work:
         """The next `lengths[r]` elements go to rank r. Gives what has come.
 
-        That lies in `room`, which saves an allocation, if it fills it exactly, `room` is contiguous and apart from
-        `input`, and neither is on a GPU.
+        That lies in `room`, which saves an allocation, if it fills it exactly, `room` is contiguous and
+        apart from `input`, and neither is on a GPU.
         """
         return self._call_for_parts("all_to_allv", async_op, input, lengths, room)
 
