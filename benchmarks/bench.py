@@ -11,7 +11,7 @@ from deployment import shaped, start, tls, watching
 from endurance import endurance
 from growth import checkpoints, growth
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
-from large_models import bfloat16, sharded, transformer
+from large_models import bfloat16, packed, sharded, transformer
 from parameters import optimizers, service, step, tensors
 from python_actors import actors
 from pytorch import awkward, backend, ddp
@@ -114,6 +114,7 @@ def main() -> None:
             transformer,
             sharded,
             bfloat16,
+            packed,
             shm,
             cached,
             tcp,

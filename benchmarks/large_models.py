@@ -20,15 +20,28 @@ def on_this_host(processes: int, size: tuple[int, ...], loop: str) -> list[dict[
     return records_of(*on_loopback_only(*words))
 
 
-def on_slow_links(count: int, size: tuple[int, ...], loop: str) -> list[dict[str, Any]]:
+def on_slow_links(count: int, size: tuple[int, ...], loop: str, each: int = 1) -> list[dict[str, Any]]:
+    """Every record also has the bytes that a host has sent, on average."""
     with hosts(count) as machines:
         commands = []
         for host in machines:
             host.shape("1gbit")
             role = "--listen" if host is machines[0] else "--join"
-            launcher = (TROUPE, "run", "--hosts", count, role, f"{machines[0].address}:7000", "--")
+            launcher = (
+                TROUPE,
+                "run",
+                "-n",
+                each,
+                "--hosts",
+                count,
+                role,
+                f"{machines[0].address}:7000",
+                "--",
+            )
             commands.append((*host.enter, *launcher, "env", "GLOO_SOCKET_IFNAME=eth0", *PROGRAM, loop, *size))
-        return records_of_all(commands)
+        records = records_of_all(commands)
+        sent = statistics.mean(host.sent_bytes() for host in machines)
+    return [{**record, "sent": sent} for record in records]
 
 
 def print_heading() -> None:
@@ -92,3 +105,22 @@ def bfloat16() -> None:
     if available():
         print_heading()
         print_rows("2 hosts at 1 Gbit/s", functools.partial(on_slow_links, 2, (*SMALL, 1, 14)), loops, 2)
+
+
+def packed() -> None:
+    """25 M parameters on 2 hosts at 1 Gbit/s, with 1 and 4 processes on each: a step's time and bytes"""
+    if not available():
+        return
+    print(
+        "\n| Processes on each host | Loop | Seconds a step | DDP's / its | MB that a host sends in a step |"
+    )
+    print("|---|---|---|---|---|")
+    few, many = 8, 14  # Steps. The difference leaves out the bytes of the start.
+    for each in (1, 4):
+        seconds = {}
+        for loop, name in {"ddp": "DDP", "run": "`Run`", "trainer": "`Trainer`"}.items():
+            short, long = (on_slow_links(2, (*SMALL, 1, steps), loop, each)[0] for steps in (few, many))
+            seconds[loop] = long["seconds"]
+            sent = (long["sent"] - short["sent"]) / (many - few) / 1e6
+            speed = seconds["ddp"] / seconds[loop]
+            print(f"| {each} | {name} | {seconds[loop]:.2f} | {speed:.2f} | {sent:.0f} |", flush=True)

@@ -1,6 +1,7 @@
 """Hosts made of namespaces, and a bridge in one of its own. Nothing outside them is touched."""
 
 import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -54,6 +55,12 @@ class Host(Machine):
 
     def heal(self) -> None:
         self.switch.do(f"ip link set {self.port} master bridge0")
+
+    def sent_bytes(self) -> int:
+        """All that has left through its link."""
+        words = [*self.enter, "ip", "-json", "-statistics", "link", "show", "eth0"]
+        (link,) = json.loads(subprocess.check_output(words, env={**os.environ, "PATH": PATH}))
+        return int(link["stats64"]["tx"]["bytes"])
 
     def shape(self, rate: str) -> None:
         """Limits its link in both directions, with a queue of 20 ms."""

@@ -62,6 +62,11 @@ MUTANTS = {
         "found == tenure::deposed && newest.term() > job.term()",
         "found == tenure::deposed && newest.term() < 0",
     ),
+    "waiting for the early pushes that a relay has yet to answer": (
+        "actors/training/trainer/step_sender.cpp",
+        "if (early_under_way_ == 0) {",
+        "if (early_under_way_ >= 0) {",
+    ),
     "the recall of loans": ("runtime/messaging/router.cpp", "lent.recall();", "std::ignore = lent;"),
 }
 

@@ -30,7 +30,8 @@ held_cluster make_cluster(nb::handle given) {
       .faults = read_faults(given.attr("faults")),
       .failure_timeout = length_of(field<std::optional<double>>(given, "failure_timeout")),
       .max_events = field<std::int64_t>(given, "max_events"),
-      .shared_memory = field<bool>(given, "shared_memory")};
+      .shared_memory = field<bool>(given, "shared_memory"),
+      .nodes_per_host = field<int>(given, "nodes_per_host")};
   note_join();
   return held_cluster{without_gil([&] { return std::make_shared<cluster>(options); })};
 }

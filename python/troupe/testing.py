@@ -66,6 +66,7 @@ class Cluster:
         failure_timeout: float | None = 10,
         max_events: int = 100_000_000,
         shared_memory: bool = False,
+        nodes_per_host: int = 1,
     ) -> None:
         """The default `seed` is TROUPE_SEED, or else 1."""
         options = SimpleNamespace(
@@ -75,6 +76,7 @@ class Cluster:
             failure_timeout=failure_timeout,
             max_events=max_events,
             shared_memory=shared_memory,
+            nodes_per_host=nodes_per_host,
         )
         self._native = _native.make_cluster(options)
         self._raised: list[tuple[str, BaseException]] = []

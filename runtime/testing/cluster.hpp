@@ -57,6 +57,9 @@ struct cluster_options {
 
   /// As on NFS, what a process learns of the names on the disk may be this old.
   duration name_cache{};
+
+  /// Consecutive ranks share a host. With more than one, `shared_memory` holds only within a host.
+  int nodes_per_host = 1;
 };
 
 /// Nodes that run the production actors over a virtual clock, network and disk. The seed decides every order,

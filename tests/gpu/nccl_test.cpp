@@ -264,12 +264,13 @@ BOOST_AUTO_TEST_CASE(a_fault_of_nccl_at_any_time_costs_no_call) {
 }
 
 BOOST_AUTO_TEST_CASE(gradients_sums_and_weights_go_from_card_to_card) {
-  for (const bool own_optimizer : {false, true}) {
-    cluster{{.nodes = 3}}.run([&](node& home) {
+  // With six, two share each host and relay for each other.
+  for (const auto& [own_optimizer, nodes] : {std::pair{false, 3}, {true, 3}, {false, 6}, {true, 6}}) {
+    cluster{{.nodes = nodes, .nodes_per_host = nodes / 3}}.run([&](node& home) {
       const testing::fake_gpu card = install_gpu_with_nccl(home);
       constexpr std::int64_t size = 300 << 10;
       training_options options{
-          .batch = 3, .steps = 3, .optimizer = {.rate = 1}, .own_optimizer = own_optimizer};
+          .batch = nodes, .steps = 3, .optimizer = {.rate = 1}, .own_optimizer = own_optimizer};
       options.arrays_on = "gpu";
       options.save_state = [] { return std::string{}; };
       options.load_state = [](std::string_view) {};
@@ -285,7 +286,7 @@ BOOST_AUTO_TEST_CASE(gradients_sums_and_weights_go_from_card_to_card) {
         }
         if (step->index() == 2) {
           BOOST_TEST(same_bits(card.peek(own_optimizer ? step->sum("w") : step->weight("w")),
-                               std::vector<float>(size, own_optimizer ? 3 : -2)));
+                               std::vector<float>(size, own_optimizer ? static_cast<float>(nodes) : -2)));
           BOOST_TEST(host_bytes(card) - crossed < 10'000);
           // Two terms of a third. Then the other sums, or a replica's third and the last third of the
           // weights.
@@ -317,7 +318,7 @@ BOOST_AUTO_TEST_CASE(a_service_keeps_its_bits) {
 }
 
 BOOST_AUTO_TEST_CASE(training_keeps_its_bits_through_a_loss) {
-  explore({.nodes = 3, .failure_timeout = 100ms}, 18, [](cluster& job) {
+  const auto lose_one = [](int nodes, cluster& job) {
     const std::vector<float> expected = on_one_cpu(job.seed());
     int finished = 0;
     job.run([&](node& home) {
@@ -330,8 +331,10 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_through_a_loss) {
       finished += same_bits(model_on("gpu", job.seed()).train(home), expected) ? 1 : 0;
       BOOST_TEST(card.counts().bytes_from_cards > 0);
     });
-    BOOST_TEST(finished == 2, "seed " << job.seed());
-  });
+    BOOST_TEST(finished == nodes - 1, "seed " << job.seed());
+  };
+  explore({.nodes = 3, .failure_timeout = 100ms}, 18, std::bind_front(lose_one, 3));
+  explore({.nodes = 5, .failure_timeout = 100ms, .nodes_per_host = 2}, 6, std::bind_front(lose_one, 5));
 }
 
 BOOST_AUTO_TEST_SUITE_END()

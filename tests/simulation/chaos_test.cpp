@@ -316,7 +316,8 @@ BOOST_AUTO_TEST_CASE(training_keeps_its_bits_and_ends_once_healed) {
              .failure_timeout = plan.stretch * 40ms,
              .max_events = 3'000'000,
              .shared_memory = seed % 2 == 0,
-             .name_cache = plan.name_cache},
+             .name_cache = plan.name_cache,
+             .nodes_per_host = std::array{1, 1, 2, 2, 3}.at(seed % 5)},
             1, [&](cluster& job) {
               const std::string ending = endure(job, plan, calm.at(plan.loop));
               ++endings[ending];

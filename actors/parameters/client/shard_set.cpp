@@ -149,20 +149,10 @@ void shard_set::take_service(message<proto::Service> next) {
   }
   service_ = std::move(next);
   local_gpu_.reset();
-  pulls_ = pushes_ = {std::vector<std::vector<int>>(shards_.size())};
+  routes_ = routes::of(home_->id(), service_.body, *pieces_);
   owners_.clear();
-  const auto own = static_cast<int>(std::ranges::find(shards_, home_->id(), &member::node) - shards_.begin());
-  for (int piece = 0; piece < pieces_->pieces(); ++piece) {
-    const auto& holders = service_.body.placement(piece).holders();
-    // Where steps are committed a replica is never behind, so one on this node saves the journey.
-    const bool is_at_hand = service_.body.commits_steps() && std::ranges::count(holders, own) > 0;
-    for (const auto& [routes, shard] :
-         {std::pair{&pushes_, holders[0]}, {&pulls_, is_at_hand ? own : holders[0]}}) {
-      pieces_->is_dense(piece) ? routes->dense.at(shard).push_back(piece)
-                               : routes->shard_of_bucket.push_back(shard);
-    }
-    owners_.push_back(holders[0]);
-  }
+  std::ranges::transform(service_.body.placement(), std::back_inserter(owners_),
+                         [](const auto& piece) { return piece.holders(0); });
   std::ranges::sort(owners_);
   owners_.erase(std::ranges::unique(owners_).begin(), owners_.end());
 }

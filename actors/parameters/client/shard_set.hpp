@@ -1,6 +1,7 @@
 #pragma once
 
 #include <troupe/actors/devices/client/array_copier.hpp>
+#include <troupe/actors/parameters/placement/routes.hpp>
 #include <troupe/actors/parameters/shard/exchange.hpp>
 #include <troupe/actors/parameters/shard/shard.hpp>
 #include <troupe/runtime/os/segment.hpp>
@@ -105,12 +106,6 @@ public:
 private:
   struct transfer;
 
-  /// Who gets the gradients of each piece, or gives its values.
-  struct routing {
-    std::vector<std::vector<int>> dense;  // By shard.
-    std::vector<int> shard_of_bucket;
-  };
-
   [[nodiscard]] link* link_to(const member& shard) const;
   [[nodiscard]] bool is_out_of_reach(const member& shard) const {
     return is_guest_ && link_to(shard) == nullptr;
@@ -122,9 +117,10 @@ private:
   void adopt(message<proto::Service> described);
   void take_service(message<proto::Service> next);
   [[nodiscard]] array pick_rows(const array& all, std::span<const std::int64_t> rows);
-  void add_push(exchange& part, int shard, transfer& whole);
+  [[nodiscard]] exchange part_for(const route& way, transfer& whole);
+  void add_push(exchange& part, const route& way, transfer& whole);
   void add_overwrites(exchange& part, const exchange& all) const;
-  void add_pull(exchange& part, int shard, transfer& whole);
+  void add_pull(exchange& part, const route& way, transfer& whole);
   void add_tables(exchange& part, int shard, transfer& whole);
   [[nodiscard]] bool concerns(const exchange& part, int shard) const;
   void carry_votes(const proto::Push& push);
@@ -140,8 +136,7 @@ private:
   bool is_guest_;
   message<proto::Service> service_;
   std::shared_ptr<const piece_map> pieces_;
-  routing pushes_;
-  routing pulls_;
+  routes routes_;
   std::vector<int> owners_;
   int votes_under_way_ = 0;
   std::vector<promise<>> awaiting_votes_;

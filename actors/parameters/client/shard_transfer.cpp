@@ -46,6 +46,7 @@ void take_least_versions(proto::Exchanged& joined, const proto::Exchanged& part)
 
 struct shard_set::transfer {
   struct share {
+    int shard;
     std::vector<cut> pulled;
     std::vector<array> row_targets;  // Where the shard writes them in place.
     bool is_awaited = false;
@@ -57,7 +58,7 @@ struct shard_set::transfer {
   std::function<void(reply)> on_end;  // Null once it has been called.
   std::vector<dealt_rows> dealt;      // For each batch of rows, and then for each table of the pull.
   std::vector<array> loans;
-  std::vector<share> shares;  // By shard.
+  std::vector<share> shares;  // By route.
   std::ptrdiff_t missing = 0;
   std::optional<error> loss;
 };
@@ -100,14 +101,34 @@ std::vector<array> shard_set::stage(const member& shard, std::vector<array> part
   return parts;
 }
 
-void shard_set::add_push(exchange& part, int shard, transfer& whole) {
+exchange shard_set::part_for(const route& way, transfer& whole) {
+  exchange part{whole.content.body};
+  whole.shares.push_back({way.shard});
+  part.body.set_shard(way.shard);
+  part.body.set_is_relayed(way.is_relayed);
+  if (way.is_relayed && part.body.push().stage() == proto::Push::SEAL) {
+    part.body.mutable_pull()->set_after(part.body.push().number());
+    part.body.clear_push();
+  }
+  if (part.body.has_push()) {
+    add_push(part, way, whole);
+  }
+  if (part.body.has_pull()) {
+    add_pull(part, way, whole);
+  }
+  whole.shares.back().is_awaited = concerns(part, way.shard);
+  return part;
+}
+
+void shard_set::add_push(exchange& part, const route& way, transfer& whole) {
+  const int shard = way.shard;
   const exchange& all = whole.content;
   const proto::Push& push = all.body.push();
   std::vector<int> pieces;
   if (comes_early(push)) {
-    std::ranges::set_intersection(pushes_.dense[shard], push.pieces(), std::back_inserter(pieces));
+    std::ranges::set_intersection(way.pushed, push.pieces(), std::back_inserter(pieces));
   } else if (push.stage() != proto::Push::SEAL && !contents().wire().shards_weights()) {
-    std::ranges::set_difference(pushes_.dense[shard], push.pieces(), std::back_inserter(pieces));
+    std::ranges::set_difference(way.pushed, push.pieces(), std::back_inserter(pieces));
   }
   part.body.mutable_push()->mutable_pieces()->Assign(pieces.begin(), pieces.end());
   const std::vector<cut> cuts = pieces_->cuts(push.spans(), pieces);
@@ -125,6 +146,13 @@ void shard_set::add_push(exchange& part, int shard, transfer& whole) {
   }
   part.gradients = stage(shards_[shard], std::move(part.gradients), whole);
   add_overwrites(part, all);
+  if (way.is_relayed) {  // The owners get the rest from the trainer itself.
+    part.body.mutable_push()->set_stage(proto::Push::EARLY);
+    part.body.mutable_push()->clear_rows();
+    part.body.mutable_push()->clear_positions();
+    part.body.mutable_push()->clear_shared();
+    return;
+  }
   for (const auto& [keys, values] : all.rows) {
     const dealt_rows& dealt = whole.dealt[part.rows.size()];
     const auto pick = [&](const array& rows) {
@@ -152,15 +180,16 @@ void shard_set::add_overwrites(exchange& part, const exchange& all) const {
   }
 }
 
-void shard_set::add_pull(exchange& part, int shard, transfer& whole) {
+void shard_set::add_pull(exchange& part, const route& way, transfer& whole) {
+  const int shard = way.shard;
   const exchange& all = whole.content;
   proto::Pull& pull = *part.body.mutable_pull();
-  transfer::share& own = whole.shares[shard];
+  transfer::share& own = whole.shares.back();
   if (!pull.spans().empty()) {
     const auto& pushed = part.body.push().pieces();
     const std::span<const int> pieces =
         contents().wire().returns_sums() ? std::span{pushed.data(), static_cast<std::size_t>(pushed.size())}
-                                         : std::span<const int>{pulls_.dense[shard]};
+                                         : std::span<const int>{way.pulled};
     // Those that only touch an end count too, since they have the versions of empty parameters.
     const auto first = std::ranges::upper_bound(
         pieces, pull.spans(0).first(), {}, [this](int piece) { return pieces_->parameters(piece).second; });
@@ -197,7 +226,7 @@ void shard_set::add_tables(exchange& part, int shard, transfer& whole) {
     if (can_lend(shards_[shard], targets)) {
       part.body.mutable_pull()->set_in_place(true);
       std::ranges::transform(targets, std::back_inserter(part.targets), array_sharing::lend);
-      whole.shares[shard].row_targets = std::move(targets);
+      whole.shares.back().row_targets = std::move(targets);
     }
   }
 }
@@ -206,7 +235,8 @@ bool shard_set::concerns(const exchange& part, int shard) const {
   if (comes_early(part.body.push())) {
     return !part.body.push().pieces().empty();
   }
-  if (contents().wire().shards_weights() && trainer_ >= 0 && !part.body.pull().spans().empty()) {
+  if (part.body.is_relayed() ||
+      (contents().wire().shards_weights() && trainer_ >= 0 && !part.body.pull().spans().empty())) {
     return !part.body.pull().pieces().empty();
   }
   if (!part.keys.empty() && service_.body.slices() > 0 &&
@@ -224,25 +254,17 @@ std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<co
   *content.body.mutable_generation() = service_.body.generation();
   content.body.set_trainer(trainer_);
   for (const row_batch& batch : content.rows) {
-    moving->dealt.emplace_back(batch.keys, pushes_.shard_of_bucket, shards);
+    moving->dealt.emplace_back(batch.keys, routes_.pushed_buckets, shards);
   }
   for (const array& keys : content.keys) {
-    moving->dealt.emplace_back(keys, pulls_.shard_of_bucket, shards);
+    moving->dealt.emplace_back(keys, routes_.pulled_buckets, shards);
   }
-  moving->shares.resize(shards);
   std::vector<exchange> parts;  // All before any is sent, since staging may fail.
-  parts.reserve(shards);
-  for (int shard = 0; shard < shards; ++shard) {
-    exchange& part = parts.emplace_back(content.body);
-    part.body.set_shard(shard);
-    if (content.body.has_push()) {
-      add_push(part, shard, *moving);
-    }
-    if (content.body.has_pull()) {
-      add_pull(part, shard, *moving);
-    }
-    moving->shares[shard].is_awaited = concerns(part, shard);
-  }
+  const std::vector<route>& ways = content.body.is_relayed() ? routes_.shared : routes_.direct;
+  parts.reserve(ways.size());
+  moving->shares.reserve(ways.size());
+  std::ranges::transform(ways, std::back_inserter(parts),
+                         [&](const route& way) { return part_for(way, *moving); });
   moving->missing = std::ranges::count(moving->shares, true, &transfer::share::is_awaited);
 
   const auto self = shared_from_this();
@@ -253,20 +275,21 @@ std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<co
     }
   };
   end_if_due();
-  for (int turn = 1; turn <= shards; ++turn) {
-    // So that not all trainers start with the same.
-    const int shard = (std::max(trainer_, 0) + turn) % shards;
-    if (!moving->shares[shard].is_awaited) {
+  const auto relays = static_cast<int>(parts.size()) - shards;
+  for (int turn = 0; turn < std::ssize(parts); ++turn) {
+    // What has the longest way goes first, and not all trainers start with the same shard.
+    const int way = turn < relays ? shards + turn : (std::max(trainer_, 0) + turn - relays + 1) % shards;
+    if (!moving->shares[way].is_awaited) {
       continue;
     }
     // The calls have no limit of their own and cannot be cancelled, so that their end is the end of the
     // loans.
-    const target_positions targets = parts[shard].packed_targets();
-    call_lending_cards(home(), shards_[shard].actor, shards_[shard].node, std::move(parts[shard]).pack(),
-                       targets)
-        .on_ready([self, moving, shard, end_if_due](reply answer) {
+    const target_positions targets = parts[way].packed_targets();
+    const member& shard = shards_[moving->shares[way].shard];
+    call_lending_cards(home(), shard.actor, shard.node, std::move(parts[way]).pack(), targets)
+        .on_ready([self, moving, way, end_if_due](reply answer) {
           --moving->missing;
-          moving->shares[shard].is_awaited = false;
+          moving->shares[way].is_awaited = false;
           if (!answer && answer.failure().code() == errc::lost_peer && self->service_.body.has_controller()) {
             moving->loss = moving->loss.value_or(answer.failure());
           } else if (!answer) {
@@ -276,7 +299,7 @@ std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<co
           } else if (moving->content.body.generation().number() != self->generation()) {
             moving->loss = generation_over();  // Its targets have other uses by now.
           } else {
-            moving->shares[shard].answer = std::move(answer).value();
+            moving->shares[way].answer = std::move(answer).value();
           }
           end_if_due();
         });
@@ -287,9 +310,11 @@ std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<co
   }
   return [self, watched = std::weak_ptr{moving}, is_push = content.body.has_push()] {
     const auto alive = watched.lock();
-    const std::size_t silent =
-        alive ? std::ranges::find(alive->shares, true, &transfer::share::is_awaited) - alive->shares.begin()
-              : 0;
+    std::size_t silent = 0;
+    if (alive) {
+      const auto share = std::ranges::find(alive->shares, true, &transfer::share::is_awaited);
+      silent = share != alive->shares.end() ? share->shard : 0;
+    }
     return fmt::format("{} the shard on {}{}", is_push ? "pushing to" : "pulling from",
                        self->shards_.at(silent % self->shards_.size()).label,
                        is_push ? ", which may be waiting for another trainer" : "");

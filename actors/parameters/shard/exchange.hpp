@@ -40,6 +40,11 @@ struct exchange {
   /// Whether its pull is in place, and its targets are the caller's own memory and no copies of that.
   [[nodiscard]] bool can_take_in_place() const;
 
+  /// An answer with the targets that are not the caller's own memory.
+  [[nodiscard]] message<proto::Exchanged> answer() const {
+    return {{}, body.pull().in_place() ? std::vector<array>{} : targets};
+  }
+
   /// Of the rows that it pulls from each table.
   [[nodiscard]] std::vector<array_spec> specs_of_rows(const catalog& contents) const;
 

@@ -61,8 +61,7 @@ void piece_holder::open_mesh(std::vector<std::uint64_t> nodes) {
 }
 
 array piece_holder::spare_room(array_spec spec) {
-  return links_ && links_->carries(mesh_, card_) ? links_->take_room(card_, std::move(spec))
-                                                 : spare_rooms_.take(std::move(spec));
+  return is_meshed() ? links_->take_room(card_, std::move(spec)) : spare_rooms_.take(std::move(spec));
 }
 
 array piece_holder::copy_of_sum(const range& elements, const array& sum) {
@@ -76,7 +75,7 @@ array piece_holder::copy_of_sum(const range& elements, const array& sum) {
 }
 
 array piece_holder::room_for_sum(const range& elements, element_type type) {
-  if (links_ && links_->carries(mesh_, card_)) {
+  if (is_meshed()) {
     return spare_room({type, {elements.size()}});
   }
   if (sums_.size() == 0) {

@@ -40,6 +40,7 @@ public:
   [[nodiscard]] array_copier::place card() const noexcept { return card_; }
   /// Links that with the cards of these shards. Once that is done, sums stay on the card.
   void open_mesh(std::vector<std::uint64_t> nodes);
+  [[nodiscard]] bool is_meshed() const { return links_ && links_->carries(mesh_, card_); }
   [[nodiscard]] array copy_of_sum(const range& elements, const array& sum);
 
   [[nodiscard]] shard_work start_work() const { return {*layout_, devices_.operators()}; }

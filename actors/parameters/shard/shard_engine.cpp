@@ -116,7 +116,11 @@ void shard_engine::take_fetched(message<proto::Exchange> arrived,
                                 std::function<void(result<message<proto::Exchanged>>)> reply) {
   held_request held{std::make_shared<exchange>(exchange::from(std::move(arrived), holder_.layout())),
                     std::move(reply)};
-  with_protocol([&](auto& protocol) { protocol.take(std::move(held)); });
+  if (held.content->body.is_relayed()) {
+    relay_.value().take(std::move(held));
+  } else {
+    with_protocol([&](auto& protocol) { protocol.take(std::move(held)); });
+  }
 }
 
 void shard_engine::arrive(future<void> fetched, std::function<void(const result<void>&)> take) {
@@ -227,6 +231,7 @@ bool shard_engine::start_next() {
   replicator& followers = followers_.value();
   if (halted_by_) {
     if (followers.is_quiet() && arrivals_.empty() && !is_catching_up_ && !after_halt_.empty()) {
+      relay_.value().dismiss(halted_by_.value());
       with_protocol([this](auto& protocol) { protocol.dismiss(halted_by_.value()); });
       std::ranges::for_each(std::exchange(awaiting_copies_, {}),
                             [this](const deferred<>& call) { call.fail(*halted_by_); });
@@ -240,7 +245,7 @@ bool shard_engine::start_next() {
   // A learner whose copy came after a piece's sum would lack that sum, though the trainers take it to be
   // safe.
   return followers.copy_some([this](int piece) { return !steps_.table().has_sum(piece); }) ||
-         with_protocol([](auto& protocol) { return protocol.advance(); });
+         relay_.value().advance() || with_protocol([](auto& protocol) { return protocol.advance(); });
 }
 
 void shard_engine::advance() {
@@ -351,6 +356,7 @@ void shard_engine::enter(const proto::Resume& order) {
                          [](const auto& one) { return one.shard().node(); });
   holder_.open_mesh(std::move(nodes));
   followers_.emplace(self_, holder_, service_, place_, [this] { advance(); });
+  relay_.emplace(self_, holder_, service_, [this] { advance(); });
   steps_.resume(order, *followers_);
   if (returns_sums) {
     sums_.emplace(holder_, steps_, order, std::span{owned.begin(), first_held});

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/actors/parameters/shard/relay.hpp>
 #include <troupe/actors/parameters/shard/round_protocol.hpp>
 #include <troupe/actors/parameters/shard/step_protocol.hpp>
 #include <troupe/actors/parameters/shard/sum_protocol.hpp>
@@ -9,8 +10,8 @@
 namespace troupe {
 
 /// The part of a shard actor that serves one initialisation, through all its generations. It gives the
-/// holder's time first to what other owners have sent, then to copies for learners, and then to the
-/// generation's protocol.
+/// holder's time first to what other owners have sent, then to copies for learners, then to its relay,
+/// and then to the generation's protocol.
 class shard_engine {
 public:
   /// Fills in the values of the pieces that are listed. It runs on another thread.
@@ -78,6 +79,7 @@ private:
   proto::Service service_;
   int place_ = -1;
   std::optional<replicator> followers_;
+  std::optional<relay> relay_;
   std::optional<round_protocol> rounds_;  // Unless it commits steps.
   std::optional<sum_protocol> sums_;      // If it returns them.
   std::vector<deferred<>> awaiting_copies_;

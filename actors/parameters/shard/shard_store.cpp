@@ -281,7 +281,7 @@ void shard_store::read_tables(const exchange& reader, message<proto::Exchanged>&
 
 message<proto::Exchanged> shard_store::answer(const exchange& reader) const {
   const proto::Pull& pull = reader.body.pull();
-  message<proto::Exchanged> made{{}, pull.in_place() ? std::vector<array>{} : reader.targets};
+  message<proto::Exchanged> made = reader.answer();
   auto& versions = *made.body.mutable_versions();
   auto first_piece = pull.pieces().begin();
   for (const proto::Span& span : pull.spans()) {

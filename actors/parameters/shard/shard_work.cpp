@@ -205,6 +205,11 @@ const cpu::row_update* shard_work::row_update_of(int optimizer, const optimizer_
   return &entry->second;
 }
 
+void shard_work::copy(const array& source, const array& target) {
+  const std::string name = bind(source);
+  cast(name, bind(target), target.type());
+}
+
 void shard_work::read(const range& elements, const array& target) {
   for (const shard_layout::segment& home : layout_.segments_in(elements)) {
     const range part = home.elements.within(elements);

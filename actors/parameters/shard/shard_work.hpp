@@ -44,6 +44,8 @@ public:
   [[nodiscard]] const cpu::row_update* row_update_of(int optimizer, const optimizer_step& step,
                                                      const proto::Record& record);
 
+  void copy(const array& source, const array& target);
+
   /// Fills `target` with the weights of those elements.
   void read(const range& elements, const array& target);
 

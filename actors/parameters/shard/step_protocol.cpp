@@ -27,6 +27,11 @@ void end_loans(piece_update& update) {
 void step_protocol::take(held_request arrived) {
   const proto::Exchange& body = arrived.content->body;
   const proto::Push& push = body.push();
+  if (body.pull().after() > table_.steps()) {
+    table_.check_number(body.pull().after());
+    next_readers_.push_back(std::move(arrived));
+    return;
+  }
   if (!body.has_push() || push.number() <= table_.steps()) {
     readers_.push_back(std::move(arrived));
     return;
@@ -39,7 +44,7 @@ void step_protocol::take(held_request arrived) {
     terms_.push_back(std::move(arrived));
     return;
   }
-  std::ranges::for_each(push.pieces(), [this](int piece) { table_.push(piece); });
+  std::ranges::for_each(push.pieces(), [&](int piece) { table_.push(piece, 1 + push.other_trainers()); });
   if (push.stage() == proto::Push::EARLY) {
     early_.push_back(std::move(arrived));
   } else if (push.stage() == proto::Push::CLOSING) {
@@ -192,7 +197,7 @@ void step_protocol::apply() {
   holder_.records().add(record);
   holder_.store().release(0);
   const std::vector<piece_update> updates = plan(record);
-  std::vector<held_request> sealers;
+  std::vector<held_request> sealers = std::exchange(next_readers_, {});
   std::ranges::for_each(std::exchange(seals_, {}),
                         [&](const auto& entry) { sealers.push_back(entry.second); });
   table_.next();
@@ -204,7 +209,8 @@ void step_protocol::apply() {
 void step_protocol::dismiss(const error& cause) {
   std::ranges::for_each(std::exchange(terms_, {}), [&](const held_request& one) { one.reply(cause); });
   term_sums_.clear();
-  for (const std::vector<held_request>& open : {std::exchange(readers_, {}), std::exchange(early_, {})}) {
+  for (const std::vector<held_request>& open :
+       {std::exchange(readers_, {}), std::exchange(next_readers_, {}), std::exchange(early_, {})}) {
     std::ranges::for_each(open, [&](const held_request& one) { one.reply(cause); });
   }
   for (const std::map<int, held_request>& open : {std::exchange(closings_, {}), std::exchange(seals_, {})}) {

@@ -49,6 +49,7 @@ private:
   std::vector<held_request> early_;       // With the terms that complete their pieces.
   std::map<int, held_request> closings_;  // These two by trainer.
   std::map<int, held_request> seals_;
+  std::vector<held_request> next_readers_;  // They want the weights after it.
   std::optional<proto::Record> record_;
   std::optional<proto::Vote> vote_;
   std::map<int, piece_update> sums_;  // By first piece. A dense piece has one stretch, over all its elements.

@@ -35,9 +35,10 @@ public:
   void check_number(std::int64_t number) const;
 
   /// Each trainer does each of these once in a generation and step, and pushes each piece once.
-  void push(int piece) {
+  /// A relay pushes for several.
+  void push(int piece, int trainers = 1) {
     if (unsummed_.contains(piece)) {
-      --unsummed_[piece];
+      unsummed_[piece] -= trainers;
     }
   }
   /// In place of all pushes of a piece, if it comes in terms.

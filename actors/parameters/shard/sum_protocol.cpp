@@ -5,13 +5,6 @@
 #include <ranges>
 
 namespace troupe {
-namespace {
-
-message<proto::Exchanged> sums_for(const exchange& request) {
-  return {{}, request.body.pull().in_place() ? std::vector<array>{} : request.targets};
-}
-
-}  // namespace
 
 sum_protocol::sum_protocol(piece_holder& holder, step_protocol& tables, const proto::Resume& order,
                            std::span<const int> owned)
@@ -61,7 +54,7 @@ void sum_protocol::take(held_request arrived) {
     request.body.mutable_pull()->set_in_place(false);
     request.targets.assign(request.pulled.size(), {});
   }
-  std::ranges::for_each(push.pieces(), [this](int piece) { table_.push(piece); });
+  std::ranges::for_each(push.pieces(), [&](int piece) { table_.push(piece, 1 + push.other_trainers()); });
   if (push.stage() == proto::Push::EARLY) {
     early_.push_back(std::move(arrived));
   } else if (push.stage() == proto::Push::CLOSING) {
@@ -144,7 +137,7 @@ void sum_protocol::sum(const std::vector<int>& pieces) {
     std::erase_if(early_, [this](const held_request& request) {
       const bool is_summed = table_.has_sums(request.content->body.push().pieces());
       if (is_summed) {
-        request.reply(sums_for(*request.content));
+        request.reply(request.content->answer());
       }
       return is_summed;
     });
@@ -159,7 +152,7 @@ void sum_protocol::answer_closings() {
       request.reply(from_proto(record.failure()));
       continue;
     }
-    message<proto::Exchanged> made = sums_for(*request.content);
+    message<proto::Exchanged> made = request.content->answer();
     tell_record(record, request.content->body, made.body);
     made.body.mutable_non_finite()->Add(non_finite_.begin(), non_finite_.end());
     request.reply(std::move(made));

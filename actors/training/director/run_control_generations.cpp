@@ -162,6 +162,7 @@ void run_control::go_on(const steps_by_node& paused) {
   const node_list trainers = members_.select(&run_members::entry::has_slices);
   control_.service().set_trainers(std::max(static_cast<int>(trainers.size()), 1));
   members_.name_devices(control_.service());
+  members_.name_hosts(control_.service(), trainers);
   control_.resume({}, terms(is_between_steps), [this, paused, at, is_between_steps, trainers] {
     const settlement& found = control_.found();
     if (!at && stops_where_halted()) {
@@ -293,6 +294,7 @@ void run_control::load(const checkpoint_queue::newest& found, const steps_by_nod
   service.set_streams(is_sync() ? 1 : slices_in_step());
   service.set_copies(plan().copies());
   members_.name_devices(service);
+  members_.name_hosts(service, trainers);
 
   std::vector<std::pair<std::uint64_t, future<void>>> seen;
   const bool stand_in = members_.trainers_stand_in();

@@ -2,6 +2,7 @@
 #include <troupe/actors/training/loop/plan.hpp>
 #include <troupe/messages/device_name.hpp>
 #include <troupe/messages/text/fail.hpp>
+#include <troupe/runtime/membership/member.hpp>
 
 #include <algorithm>
 
@@ -130,6 +131,21 @@ void run_members::name_devices(proto::Service& service) const {
     }
   }
   service.set_device(to_string(common));
+}
+
+void run_members::name_hosts(proto::Service& service, std::span<const std::uint64_t> trainers) const {
+  std::map<std::string, proto::Service::Host> hosts;
+  for (const auto& [node, other] : entries_) {
+    proto::Service::Host& host = hosts[place_of(other.enrolment.member())];
+    host.add_nodes(node);
+    host.set_trainers(host.trainers() + static_cast<int>(std::ranges::count(trainers, node)));
+  }
+  service.clear_shared_hosts();
+  for (auto& [name, host] : hosts) {
+    if (hosts.size() > 1 && host.nodes_size() > 1) {
+      *service.add_shared_hosts() = std::move(host);
+    }
+  }
 }
 
 void run_members::move_on(entry& member, std::optional<std::pair<std::int64_t, std::int64_t>> next) {

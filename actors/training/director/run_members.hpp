@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -97,6 +98,8 @@ public:
   /// A trainer's shard takes the device that this trainer has named. A node without a loop takes the first
   /// trainer's, and leaves out its number if the trainers have named different ones.
   void name_devices(proto::Service& service) const;
+  /// Says who shares a host, in a generation with these trainers.
+  void name_hosts(proto::Service& service, std::span<const std::uint64_t> trainers) const;
 
   /// The member has come through the slice that it was at, or the run through all steps before that one.
   void move_on(entry& member, std::optional<std::pair<std::int64_t, std::int64_t>> next);

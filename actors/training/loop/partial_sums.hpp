@@ -51,6 +51,8 @@ public:
   /// Says that the additions so far have ended, so that their terms' buffers can serve again.
   void reuse_terms();
 
+  [[nodiscard]] std::int64_t slices() const noexcept { return slices_; }
+
   /// By first slice.
   [[nodiscard]] const std::map<std::int64_t, partial>& sums() const noexcept { return sums_; }
 

@@ -171,9 +171,11 @@ void push_builder::add_partials(exchange& push,
   if (setup_.layout.parameters() > 0 && !setup_.layout.wire().shards_weights()) {
     body.add_spans()->set_end(setup_.layout.parameters());
   }
+  body.set_slices(sums_.slices());
   for (const auto& [first, sum] : sums) {
     proto::Push::Partial& partial = *body.add_partials();
     partial.set_position(first);
+    partial.set_span(sum.span);
     partial.set_loss(sum.loss);
     partial.set_weight(sum.weight);
     push.gradients.insert(push.gradients.end(), body.spans_size(), array_sharing::lend(sum.gradients));

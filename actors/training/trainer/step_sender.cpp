@@ -68,11 +68,18 @@ void step_sender::push_early(exchange request, const std::function<void()>& on_e
     return;
   }
   pushed_early_.insert(push.pieces().begin(), push.pieces().end());
-  send_for_sums(std::move(request), [on_end](const auto&) { on_end(); },
-                {on_end, [this, on_end](const error& cause) {
-                   early_failure_ = cause;
-                   on_end();
-                 }});
+  request.body.set_is_relayed(true);
+  ++early_under_way_;
+  const auto end = [this, on_end] {
+    on_end();
+    if (--early_under_way_ == 0 && after_early_) {
+      std::exchange(after_early_, nullptr)();
+    }
+  };
+  send_for_sums(std::move(request), [end](const auto&) { end(); }, {end, [this, end](const error& cause) {
+                                                                      early_failure_ = cause;
+                                                                      end();
+                                                                    }});
 }
 
 void step_sender::close(exchange request, const on_answer& done, const otherwise& rest) {
@@ -81,6 +88,7 @@ void step_sender::close(exchange request, const on_answer& done, const otherwise
   push.clear_settings();
   push.mutable_pieces()->Assign(pushed_early_.begin(), pushed_early_.end());
   pushed_early_.clear();
+  request.body.set_is_relayed(push.number() > safe_steps_);
   if (push.number() <= safe_steps_) {
     push.clear_partials();
     push.clear_rows();
@@ -89,12 +97,23 @@ void step_sender::close(exchange request, const on_answer& done, const otherwise
     request.gradients.clear();
     request.rows.clear();
   }
-  // Each shard answers the early pushes first.
+  const auto conclude = [this, done, rest, halts = halts_](const message<proto::Exchanged>& answer) {
+    if (halts != halts_) {
+      rest.on_interrupted();
+      return;
+    }
+    verdict_ = answer.body.vote();
+    early_failure_ ? rest.on_failure(*early_failure_) : done(answer);
+  };
+  // An owner answers the early pushes first, but its answer to a relay has further to go.
   send_for_sums(
       std::move(request),
-      [this, done, rest](const message<proto::Exchanged>& answer) {
-        verdict_ = answer.body.vote();
-        early_failure_ ? rest.on_failure(*early_failure_) : done(answer);
+      [this, conclude](const message<proto::Exchanged>& answer) {
+        if (early_under_way_ == 0) {
+          conclude(answer);
+        } else {
+          after_early_ = [conclude, answer] { conclude(answer); };
+        }
       },
       rest);
 }
@@ -137,6 +156,8 @@ void step_sender::apply(exchange request, const on_answer& done, const otherwise
   }
   const proto::Push& push = request.body.push();
   exchange seal;
+  // Of a step that an earlier generation began, some trainers may have the weights already.
+  seal.body.set_is_relayed(push.number() > safe_steps_);
   proto::Push& record = *seal.body.mutable_push();
   record.set_stage(proto::Push::SEAL);
   record.set_number(push.number());

@@ -67,6 +67,8 @@ private:
   int halts_ = 0;
   int under_way_ = 0;
   int abandoned_ = 0;
+  int early_under_way_ = 0;
+  std::function<void()> after_early_;
   std::int64_t summed_ = 0;
   message<proto::Exchanged> last_sums_;
   std::optional<array> summing_into_;  // These two until the step is sealed.

@@ -35,6 +35,7 @@ struct cluster::state {
                                        .size = options.nodes,
                                        .failure_timeout = options.failure_timeout})} {
     sim->network.shares_memory = options.shared_memory;
+    sim->network.ranks_per_host = options.nodes_per_host;
     sim->name_cache = options.name_cache;
     head_process->disk().cache_names(options.name_cache);
   }
@@ -153,6 +154,9 @@ struct cluster::state {
 cluster::cluster(const cluster_options& options) {
   if (options.nodes < 1) {
     refuse("a cluster needs at least one node, not {}", options.nodes);
+  }
+  if (options.nodes_per_host < 1) {
+    refuse("a cluster's 'nodes_per_host' must be at least 1, not {}", options.nodes_per_host);
   }
   if (options.failure_timeout < std::chrono::milliseconds{1}) {
     refuse("a cluster's failure timeout must be at least 1 ms");

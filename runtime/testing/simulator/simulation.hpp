@@ -75,7 +75,7 @@ public:
 
   [[nodiscard]] time_point now() const override { return home_->world.now(); }
   [[nodiscard]] process_info process() const override {
-    return {.pid = pid_, .host = virtual_network::host_name(rank_), .simulated = true};
+    return {.pid = pid_, .host = home_->network.host_name(rank_), .simulated = true};
   }
   [[nodiscard]] virtual_disk& disk() override { return disk_; }
   [[nodiscard]] std::shared_ptr<environment> make_sibling() override;

@@ -38,8 +38,8 @@ private:
 }  // namespace
 
 struct virtual_network::stream_end : std::enable_shared_from_this<stream_end> {
-  stream_end(place here, int other_host, std::size_t buffer)
-      : where{here}, peer_host{other_host}, room{buffer} {}
+  stream_end(place here, int other_rank, std::size_t buffer)
+      : where{here}, peer_rank{other_rank}, room{buffer} {}
 
   /// Lets the owner know, in a task of its own, that it can read or write.
   void notify() {
@@ -59,7 +59,7 @@ struct virtual_network::stream_end : std::enable_shared_from_this<stream_end> {
   }
 
   place where;
-  int peer_host;
+  int peer_rank;
   std::size_t room;                  // How much more its peer may send before this end reads.
   std::shared_ptr<stream_end> peer;  // Null once this end is closed.
   std::deque<std::function<void(stream_end&)>> on_the_way;
@@ -114,7 +114,7 @@ public:
   }
 
   void on_ready(std::function<void()> callback) override { end_->on_ready = std::move(callback); }
-  [[nodiscard]] std::string local_host() const override { return host_name(end_->where.host); }
+  [[nodiscard]] std::string local_host() const override { return network_.host_name(end_->where.rank); }
   [[nodiscard]] bool stays_on_host() const override { return true; }  // And TLS could not be replayed.
   [[nodiscard]] std::shared_ptr<segment_exchange> segments() override { return end_->segments; }
 
@@ -136,12 +136,12 @@ private:
   std::string address_;
 };
 
-std::string virtual_network::host_name(int host) {
-  return host < 0 ? "head" : fmt::format("node{}", host);
+std::string virtual_network::host_name(int rank) const {
+  return rank < 0 ? "head" : fmt::format("node{}", rank / ranks_per_host);
 }
 
 std::unique_ptr<listener> virtual_network::listen(place where, listener::accept_function accept) {
-  std::string address = fmt::format("{}:{}", host_name(where.host), ++last_port_);
+  std::string address = fmt::format("{}:{}", host_name(where.rank), ++last_port_);
   listeners_.emplace(address, listening{where, std::move(accept)});
   return std::make_unique<listener_handle>(*this, std::move(address));
 }
@@ -152,15 +152,15 @@ std::unique_ptr<stream> virtual_network::connect(place from, const std::string& 
   const place to = refused ? from : found->second.where;
   const std::size_t buffer = std::size_t{4096}
                              << world_.random_below(9);  // Small ones make writes fall short.
-  const auto near = std::make_shared<stream_end>(from, to.host, buffer);
+  const auto near = std::make_shared<stream_end>(from, to.rank, buffer);
   if (refused) {
     near->finish("connection refused");
     return std::make_unique<stream_handle>(*this, near);
   }
-  const auto far = std::make_shared<stream_end>(to, from.host, buffer);
+  const auto far = std::make_shared<stream_end>(to, from.rank, buffer);
   near->peer = far;
   far->peer = near;
-  if (shares_memory) {
+  if (shares_memory && (ranks_per_host == 1 || host_name(from.rank) == host_name(to.rank))) {
     near->segments = std::make_shared<virtual_segments>();
     far->segments = std::make_shared<virtual_segments>();
     near->segments->peer = far->segments;
@@ -180,7 +180,7 @@ std::unique_ptr<stream> virtual_network::connect(place from, const std::string& 
 
 void virtual_network::send(const std::shared_ptr<stream_end>& target,
                            std::function<void(stream_end&)> arrival) {
-  const route& way = route_between(target->where.host, target->peer_host);
+  const route& way = route_between(target->where.rank, target->peer_rank);
   const duration jitter = world_.random_up_to(world_.random_below(rarity) == 0 ? rare_jitter : usual_jitter);
   const duration extra = world_.now() < way.delayed_until ? way.extra : duration{};
   target->on_the_way.push_back(std::move(arrival));
@@ -188,7 +188,7 @@ void virtual_network::send(const std::shared_ptr<stream_end>& target,
 }
 
 void virtual_network::deliver_next(const std::shared_ptr<stream_end>& target) {
-  const time_point stalled_until = route_between(target->where.host, target->peer_host).stalled_until;
+  const time_point stalled_until = route_between(target->where.rank, target->peer_rank).stalled_until;
   if (world_.now() < stalled_until) {
     if (stalled_until != time_point::max()) {
       world_.at(stalled_until + world_.random_up_to(usual_jitter), [this, target] { deliver_next(target); });
@@ -222,7 +222,7 @@ void virtual_network::close_all(const process_state& process) {
 void virtual_network::reset(int first, int second) {
   for (const std::weak_ptr<stream_end>& known : ends_) {
     const auto end = known.lock();
-    if (end && std::minmax(end->where.host, end->peer_host) == std::minmax(first, second)) {
+    if (end && std::minmax(end->where.rank, end->peer_rank) == std::minmax(first, second)) {
       end->on_the_way.clear();
       end->finish("the connection was reset");
     }

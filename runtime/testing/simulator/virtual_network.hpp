@@ -14,33 +14,34 @@ namespace troupe::testing {
 /// Every write takes a random time, so messages on different streams overtake each other.
 class virtual_network {
 public:
-  /// A process, and the host that it runs on. Hosts are numbered by rank.
+  /// A process, and the rank whose routes it uses.
   struct place {
     process_state* process;
-    int host;
+    int rank;
   };
 
   explicit virtual_network(world& home) : world_{home} {}
 
-  [[nodiscard]] static std::string host_name(int host);
+  [[nodiscard]] std::string host_name(int rank) const;
 
   [[nodiscard]] std::unique_ptr<listener> listen(place where, listener::accept_function accept);
   [[nodiscard]] std::unique_ptr<stream> connect(place from, const std::string& address);
 
-  /// Resets the streams between two hosts. What is on its way is lost.
+  /// Resets the streams between two ranks. What is on its way is lost.
   void reset(int first, int second);
 
   /// Closes a process's listeners and streams, as the kernel does when it dies.
   void close_all(const process_state& process);
 
-  /// Nothing passes between two hosts before `until`.
+  /// Nothing passes between two ranks before `until`.
   void stall(int first, int second, time_point until);
 
-  /// Adds to the time that bytes take between two hosts, until `until`.
+  /// Adds to the time that bytes take between two ranks, until `until`.
   void delay(int first, int second, duration extra, time_point until);
 
   /// Whether the ends of new streams can map each other's segments.
   bool shares_memory = false;
+  int ranks_per_host = 1;
 
 private:
   struct stream_end;
