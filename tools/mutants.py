@@ -67,6 +67,11 @@ MUTANTS = {
         "if (early_under_way_ == 0) {",
         "if (early_under_way_ >= 0) {",
     ),
+    "waiting for the relays before a seal is answered": (
+        "actors/parameters/shard/step_protocol.cpp",
+        "if (relayed_pulls_ > 0) {",
+        "if (relayed_pulls_ < 0) {",
+    ),
     "the recall of loans": ("runtime/messaging/router.cpp", "lent.recall();", "std::ignore = lent;"),
 }
 
@@ -88,7 +93,7 @@ def link_mutant(build: Path, folder: Path, name: str, whole: str, broken: str) -
 
 
 def first_failure(program: Path) -> str | None:
-    words = [str(program), "--run_test=chaos_test,head_test,loan_test", "--color_output=no"]
+    words = [str(program), "--run_test=chaos_test,head_test,loan_test,relay_test", "--color_output=no"]
     done = subprocess.run(words, capture_output=True, text=True)
     errors = [line.partition("error: ")[2] for line in done.stdout.splitlines() if "error: " in line]
     return None if done.returncode == 0 else (errors or [f"status {done.returncode}"])[0][:300]

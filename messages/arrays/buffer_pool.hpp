@@ -16,6 +16,7 @@ public:
 
   /// For ordinary memory. Arrays that are small enough for malloc to reuse bypass it.
   buffer_pool();
+  explicit buffer_pool(std::size_t most) : buffer_pool{} { most_ = most; }
 
   /// `allocate` makes a buffer of that many bytes. One that `is_spent` is given up when it has come back.
   explicit buffer_pool(std::function<array(std::int64_t)> allocate,

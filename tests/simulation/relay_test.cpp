@@ -134,6 +134,17 @@ BOOST_AUTO_TEST_CASE(a_lost_relay_or_a_lost_host_costs_no_step) {
   }
 }
 
+BOOST_AUTO_TEST_CASE(loops_that_all_stop_early_all_have_that_step) {
+  explore({.nodes = 6, .faults = {.delays = 20, .until = 20ms, .longest = 5ms}, .nodes_per_host = 2}, 100,
+          [](cluster& job) {
+            job.run([&](node& home) {
+              training run = start_toy(home, {.samples = 60, .batch = 6});
+              take_toy_step(*run.next());
+              BOOST_TEST(run.next()->index() == 1);
+            });
+          });
+}
+
 BOOST_AUTO_TEST_CASE(a_host_needs_a_node) {
   CHECK_THROWS("'nodes_per_host' must be at least 1", cluster({.nodes_per_host = 0}));
 }

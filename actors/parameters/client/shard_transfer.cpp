@@ -109,6 +109,8 @@ exchange shard_set::part_for(const route& way, transfer& whole) {
   if (way.is_relayed && part.body.push().stage() == proto::Push::SEAL) {
     part.body.mutable_pull()->set_after(part.body.push().number());
     part.body.clear_push();
+  } else if (part.body.push().stage() == proto::Push::SEAL) {
+    part.body.mutable_push()->set_relayed_pulls(way.relayed_pulls);
   }
   if (part.body.has_push()) {
     add_push(part, way, whole);
@@ -260,7 +262,7 @@ std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<co
     moving->dealt.emplace_back(keys, routes_.pulled_buckets, shards);
   }
   std::vector<exchange> parts;  // All before any is sent, since staging may fail.
-  const std::vector<route>& ways = content.body.is_relayed() ? routes_.shared : routes_.direct;
+  const std::vector<route>& ways = content.is_common ? routes_.shared : routes_.direct;
   parts.reserve(ways.size());
   moving->shares.reserve(ways.size());
   std::ranges::transform(ways, std::back_inserter(parts),

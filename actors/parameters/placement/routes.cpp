@@ -35,6 +35,7 @@ std::vector<route> through_relays(std::vector<route> made, std::vector<int> near
         const bool crosses = !has(near, direct.shard) && pieces.elements(piece).size() > 0;
         if (crosses) {
           far.push_back(piece);
+          direct.relayed_pulls += list == &route::pulled ? 1 : 0;
         }
         return crosses;
       });

@@ -15,6 +15,7 @@ struct route {
   bool is_relayed = false;  ///< The shard passes it on to the pieces' owners (relay.hpp).
   std::vector<int> pushed;  ///< Dense pieces, rising.
   std::vector<int> pulled;
+  int relayed_pulls = 0;  ///< The shard's pieces that are pulled through relays instead.
 };
 
 struct routes {

@@ -22,6 +22,7 @@ struct exchange {
   std::vector<array> keys;  ///< For each table of the pull.
   std::vector<cut> pushed;  ///< These two are set on a shard.
   std::vector<cut> pulled;
+  bool is_common = false;  ///< On a trainer: all others send their like, so it may go through relays.
 
   /// One with whole spans. Throws if an array is missing.
   [[nodiscard]] static exchange from(message<proto::Exchange> packed);

@@ -8,7 +8,7 @@
 namespace troupe {
 namespace {
 
-using owner_actor = actor<takes<proto::Exchange, proto::Exchanged>>;
+using owner_actor = actor<takes<proto::Exchange, proto::Exchanged>, takes<proto::Relayed>>;
 
 /// The spans of the largest subtrees that the pushes' partials fill, by first slice.
 std::map<std::int64_t, std::int64_t> whole_subtrees(push_list pushes) {
@@ -34,7 +34,8 @@ relay::relay(actor_context& self, piece_holder& holder, const proto::Service& se
     : self_{self},
       holder_{holder},
       service_{service},
-      on_change_{std::make_shared<std::function<void()>>(std::move(on_change))} {
+      on_change_{std::make_shared<std::function<void()>>(std::move(on_change))},
+      buffers_{buffer_pool::max_buffers + holder.layout().dense_pieces()} {
   if (const proto::Service::Host* host = shared_host_of(self.node().id(), service)) {
     trainers_ = host->trainers();
   }
@@ -45,6 +46,14 @@ array_spec relay::spec_of(const proto::Pull& pull, const cut& part) const {
   const int first = pull.spans(part.span).first();
   return {contents.wire().returns_sums() ? contents.gradient_type(first) : contents.spec(first).type,
           {part.elements.size()}};
+}
+
+const proto::ActorAddress& relay::owner_of(int piece) const {
+  return service_.places(service_.placement(piece).holders(0)).shard();
+}
+
+array relay::room(array_spec spec) {
+  return holder_.is_meshed() ? holder_.spare_room(std::move(spec)) : buffers_.take(std::move(spec));
 }
 
 void relay::take(held_request arrived) {
@@ -106,7 +115,7 @@ void relay::combine(const gathering& all) {
   holder_.submit(std::move(work), [this, all, merged = std::move(merged)] { pass_on(all, merged); });
 }
 
-/// All goes into the shard's own memory, since a halt gives the trainers theirs back while the owner may
+/// It copies even what it cannot add, since a halt gives the trainers theirs back while the owner may
 /// still read.
 void relay::add_gradients(const gathering& all, exchange& merged, shard_work& work) {
   std::vector<const exchange*> pushes;
@@ -122,8 +131,7 @@ void relay::add_gradients(const gathering& all, exchange& merged, shard_work& wo
       subtree.gradients.push_back(terms.gradients[next]);
     }
     const array_spec& spec = subtree.gradients.at(0).spec();
-    const array sum =
-        merged.gradients.empty() ? holder_.room_for_sum(terms.elements, spec.type) : holder_.spare_room(spec);
+    const array sum = merged.gradients.empty() ? holder_.room_for_sum(terms.elements, spec.type) : room(spec);
     work.sum(subtree, sum);
     merged.gradients.push_back(array_sharing::lend(sum));
     merged.body.mutable_push()->add_partials()->set_position(first);
@@ -141,7 +149,7 @@ void relay::pass_on(const gathering& all, exchange merged) {
   if (holder_.is_meshed() && !cuts.empty()) {  // So that they come from card to card.
     merged.body.mutable_pull()->set_in_place(true);
     std::ranges::transform(cuts, std::back_inserter(merged.targets), [&](const cut& part) {
-      return array_sharing::lend(holder_.spare_room(spec_of(merged.body.pull(), part)));
+      return array_sharing::lend(room(spec_of(merged.body.pull(), part)));
     });
   }
   const auto take_answer = [this, all, cuts, targets = merged.targets, alive = std::weak_ptr{on_change_}](
@@ -159,7 +167,7 @@ void relay::pass_on(const gathering& all, exchange merged) {
     }
     (*on_change)();
   };
-  const proto::ActorAddress& owner = service_.places(merged.body.shard()).shard();
+  const proto::ActorAddress& owner = owner_of(all.piece);
   const target_positions targets = merged.packed_targets();
   future_from([&] {
     return call_lending_cards(self_.node(), handle_at<owner_actor>(self_, owner), owner.node(),
@@ -184,6 +192,12 @@ void relay::hand_out(const gathering& all, std::span<const cut> cuts, std::vecto
         request->failure ? request->held.reply(*request->failure)
                          : request->held.reply(request->held.content->answer());
       }
+    }
+    if (!kept.empty() && all.requests.front()->held.content->body.pull().after() > 0) {
+      message<proto::Relayed> receipt;
+      *receipt.body.mutable_generation() = service_.generation();
+      receipt.body.set_pulls(trainers_);
+      send(self_, handle_at<owner_actor>(self_, owner_of(all.piece)), std::move(receipt));
     }
   });
 }

@@ -42,6 +42,8 @@ private:
   void add_gradients(const gathering& all, exchange& merged, shard_work& work);
   void pass_on(const gathering& all, exchange merged);
   void hand_out(const gathering& all, std::span<const cut> cuts, std::vector<array> values);
+  [[nodiscard]] const proto::ActorAddress& owner_of(int piece) const;
+  [[nodiscard]] array room(array_spec spec);
   [[nodiscard]] array_spec spec_of(const proto::Pull& pull, const cut& part) const;
 
   actor_context& self_;

@@ -75,6 +75,14 @@ public:
                   generation,
                   [this, in = std::move(in)](const auto& call) mutable { take(std::move(in), call); });
             },
+            [this](const message<proto::Relayed>& in) {
+              return serve<void>([&](const auto& call) {
+                if (phase_ == phase::running && in.body.generation().number() == generation_) {
+                  engine_->take(in.body);
+                }
+                call.reply();
+              });
+            },
             [this](const message<proto::AskVote>& in) {
               return serve_in<proto::Vote>(in.body.generation(),
                                            [this, in](const auto& call) { running().take(in.body, call); });

@@ -33,6 +33,8 @@ using shard_actor = actor<
     // as round_table or step_table says, but a save only when its file is synced. May be repeated in a later
     // generation. Its arrays may be lent.
     takes<proto::Exchange, proto::Exchanged>,
+    // From a relay to the owner of each piece whose weights it has pulled.
+    takes<proto::Relayed>,
     // If the catalog needs votes, one after each whole push, and then the sum of all owners' answers.
     takes<proto::AskVote, proto::Vote>, takes<proto::Verdict>,
     // Fails unless the shard sees that file with those contents.

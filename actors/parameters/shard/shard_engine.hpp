@@ -38,6 +38,7 @@ public:
   void take(message<proto::Sums> sums, const deferred<>& call);
   void take(const message<proto::Copy>& copy, const deferred<>& call);
   void take(const proto::AskVote& asked, const deferred<proto::Vote>& call);
+  void take(const proto::Relayed& receipt) { steps_.take(receipt); }
   void await_copies(const deferred<>& call);
 
   /// For a read-only service. It goes on serving while it loads, and then changes all its pieces at once.

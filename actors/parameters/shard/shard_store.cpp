@@ -21,11 +21,13 @@ struct read_target {
 /// Gives arrays of the shard's own to each reader whose memory it cannot write, and to those that ask for the
 /// same, the same. Returns the dense targets that have to be filled, in rising order for each reader.
 std::vector<std::vector<read_target>> give_targets(std::span<exchange* const> readers,
-                                                   const catalog& contents, buffer_pool& buffers) {
+                                                   const catalog& contents, buffer_pool& common,
+                                                   buffer_pool& for_relays) {
   std::vector<const exchange*> distinct;
   std::vector<std::vector<read_target>> targets;
   for (exchange* reader : readers) {
     proto::Pull& pull = *reader->body.mutable_pull();
+    buffer_pool& buffers = pull.after() > 0 ? for_relays : common;
     pull.set_in_place(reader->can_take_in_place());
     if (!pull.in_place()) {
       reader->targets.clear();
@@ -214,7 +216,8 @@ std::function<void()> shard_store::apply(const proto::Record& record, std::span<
     }
   }
   const double clipping = clipping_divisor(record.outcome(), layout_->contents());
-  std::vector<std::vector<read_target>> targets = give_targets(readers, layout_->contents(), buffers_);
+  std::vector<std::vector<read_target>> targets =
+      give_targets(readers, layout_->contents(), buffers_, relays_buffers_);
   std::vector<read_target> unfilled;
   for (const piece_update& update : changes_values(record) ? updates : updates.first(0)) {
     for (const stretch& part : update.stretches) {
@@ -282,6 +285,9 @@ void shard_store::read_tables(const exchange& reader, message<proto::Exchanged>&
 message<proto::Exchanged> shard_store::answer(const exchange& reader) const {
   const proto::Pull& pull = reader.body.pull();
   message<proto::Exchanged> made = reader.answer();
+  if (pull.after() > 0) {  // A relay needs no versions.
+    return made;
+  }
   auto& versions = *made.body.mutable_versions();
   auto first_piece = pull.pieces().begin();
   for (const proto::Span& span : pull.spans()) {

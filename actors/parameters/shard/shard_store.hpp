@@ -14,7 +14,9 @@ namespace troupe {
 class shard_store {
 public:
   shard_store(std::shared_ptr<const shard_layout> layout, std::vector<row_store> tables)
-      : layout_{std::move(layout)}, tables_{layout_, std::move(tables)} {}
+      : layout_{std::move(layout)},
+        tables_{layout_, std::move(tables)},
+        relays_buffers_{static_cast<std::size_t>(layout_->dense_pieces())} {}
 
   /// Pieces with no values yet that have applied nothing since `service` started, and empty tables.
   [[nodiscard]] static shard_values<row_store> blank(const shard_layout& layout,
@@ -62,6 +64,7 @@ private:
   shard_tables tables_;
   std::map<int, piece_progress> pieces_;
   buffer_pool buffers_;
+  buffer_pool relays_buffers_;  // Relays ask for many pieces at once, each by itself.
   std::vector<int> owned_;
 };
 

@@ -57,8 +57,20 @@ void step_protocol::take(held_request arrived) {
     closings_.emplace(body.trainer(), std::move(arrived));
   } else {
     table_.seal();
+    relayed_pulls_ += push.relayed_pulls();
     seals_.emplace(body.trainer(), std::move(arrived));
   }
+}
+
+void step_protocol::take(const proto::Relayed& receipt) {
+  relayed_pulls_ -= receipt.pulls();
+  if (relayed_pulls_ == 0) {
+    answer_seals();
+  }
+}
+
+void step_protocol::answer_seals() {
+  std::ranges::for_each(std::exchange(seal_answers_, {}), [](const auto& send) { send(); });
 }
 
 void step_protocol::take(std::vector<piece_update> sums) {
@@ -198,8 +210,14 @@ void step_protocol::apply() {
   holder_.store().release(0);
   const std::vector<piece_update> updates = plan(record);
   std::vector<held_request> sealers = std::exchange(next_readers_, {});
-  std::ranges::for_each(std::exchange(seals_, {}),
-                        [&](const auto& entry) { sealers.push_back(entry.second); });
+  for (auto& [trainer, seal] : std::exchange(seals_, {})) {
+    if (relayed_pulls_ > 0) {
+      seal.reply = [this, reply = std::move(seal.reply)](result<message<proto::Exchanged>> answer) {
+        seal_answers_.emplace_back([reply, answer = std::move(answer)] { reply(answer); });
+      };
+    }
+    sealers.push_back(std::move(seal));
+  }
   table_.next();
   vote_.reset();
   sums_.clear();
@@ -207,6 +225,8 @@ void step_protocol::apply() {
 }
 
 void step_protocol::dismiss(const error& cause) {
+  relayed_pulls_ = 0;
+  answer_seals();
   std::ranges::for_each(std::exchange(terms_, {}), [&](const held_request& one) { one.reply(cause); });
   term_sums_.clear();
   for (const std::vector<held_request>& open :

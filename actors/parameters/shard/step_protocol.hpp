@@ -9,7 +9,7 @@
 namespace troupe {
 
 /// A shard of a service that commits steps: it carries out what its step table allows. It outlives
-/// generations, with the sums of the step under way. All but the first two functions need the holder to be
+/// generations, with the sums of the step under way. All but the first three functions need the holder to be
 /// idle.
 class step_protocol {
 public:
@@ -17,6 +17,7 @@ public:
 
   /// Throws to refuse.
   void take(held_request arrived);
+  void take(const proto::Relayed& receipt);
   [[nodiscard]] const step_table& table() const noexcept { return table_; }
 
   /// An owner's sums, which may be lent.
@@ -37,11 +38,17 @@ private:
   void sum(const std::vector<int>& pieces);
   void answer_closings();
   void apply();
+  void answer_seals();
 
   piece_holder& holder_;
   replicator* followers_ = nullptr;
   step_table table_;
   std::vector<held_request> readers_;  // Their pushes, if any, are of steps that are applied.
+
+  // A loop may end the run, and so all relays, as soon as its seals are answered. So those answers wait until
+  // every relay has handed the step's weights out.
+  int relayed_pulls_ = 0;
+  std::vector<std::function<void()>> seal_answers_;
 
   // Of the step under way.
   std::deque<held_request> terms_;

@@ -68,7 +68,7 @@ void step_sender::push_early(exchange request, const std::function<void()>& on_e
     return;
   }
   pushed_early_.insert(push.pieces().begin(), push.pieces().end());
-  request.body.set_is_relayed(true);
+  request.is_common = true;
   ++early_under_way_;
   const auto end = [this, on_end] {
     on_end();
@@ -76,10 +76,11 @@ void step_sender::push_early(exchange request, const std::function<void()>& on_e
       std::exchange(after_early_, nullptr)();
     }
   };
-  send_for_sums(std::move(request), [end](const auto&) { end(); }, {end, [this, end](const error& cause) {
-                                                                      early_failure_ = cause;
-                                                                      end();
-                                                                    }});
+  const auto fail_later = [this, end](const error& cause) {
+    early_failure_ = cause;
+    end();
+  };
+  send_for_sums(std::move(request), [end](const auto&) { end(); }, {end, fail_later});
 }
 
 void step_sender::close(exchange request, const on_answer& done, const otherwise& rest) {
@@ -88,7 +89,7 @@ void step_sender::close(exchange request, const on_answer& done, const otherwise
   push.clear_settings();
   push.mutable_pieces()->Assign(pushed_early_.begin(), pushed_early_.end());
   pushed_early_.clear();
-  request.body.set_is_relayed(push.number() > safe_steps_);
+  request.is_common = push.number() > safe_steps_;
   if (push.number() <= safe_steps_) {
     push.clear_partials();
     push.clear_rows();
@@ -157,7 +158,7 @@ void step_sender::apply(exchange request, const on_answer& done, const otherwise
   const proto::Push& push = request.body.push();
   exchange seal;
   // Of a step that an earlier generation began, some trainers may have the weights already.
-  seal.body.set_is_relayed(push.number() > safe_steps_);
+  seal.is_common = push.number() > safe_steps_;
   proto::Push& record = *seal.body.mutable_push();
   record.set_stage(proto::Push::SEAL);
   record.set_number(push.number());
