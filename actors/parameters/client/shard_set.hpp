@@ -123,6 +123,7 @@ private:
   void add_pull(exchange& part, const route& way, transfer& whole);
   void add_tables(exchange& part, int shard, transfer& whole);
   [[nodiscard]] bool concerns(const exchange& part, int shard) const;
+  void take_answer(transfer& whole, int way, reply answer) const;
   void carry_votes(const proto::Push& push);
   [[nodiscard]] message<proto::Exchanged> join(const transfer& whole) const;
   [[nodiscard]] array join_rows(const transfer& whole, int number) const;

@@ -248,6 +248,22 @@ bool shard_set::concerns(const exchange& part, int shard) const {
   return service_.body.commits_steps() || std::ranges::binary_search(owners_, shard);
 }
 
+void shard_set::take_answer(transfer& whole, int way, reply answer) const {
+  --whole.missing;
+  whole.shares[way].is_awaited = false;
+  if (!answer && answer.failure().code() == errc::lost_peer && service_.body.has_controller()) {
+    whole.loss = whole.loss.value_or(answer.failure());
+  } else if (!answer) {
+    if (whole.on_end) {
+      std::exchange(whole.on_end, nullptr)(answer.failure());
+    }
+  } else if (whole.content.body.generation().number() != generation()) {
+    whole.loss = generation_over();  // Its targets have other uses by now.
+  } else {
+    whole.shares[way].answer = std::move(answer).value();
+  }
+}
+
 std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<const void> kept,
                                               std::function<void(reply)> on_end) {
   const auto shards = static_cast<int>(shards_.size());
@@ -290,19 +306,7 @@ std::function<std::string()> shard_set::start(exchange whole, std::shared_ptr<co
     const member& shard = shards_[moving->shares[way].shard];
     call_lending_cards(home(), shard.actor, shard.node, std::move(parts[way]).pack(), targets)
         .on_ready([self, moving, way, end_if_due](reply answer) {
-          --moving->missing;
-          moving->shares[way].is_awaited = false;
-          if (!answer && answer.failure().code() == errc::lost_peer && self->service_.body.has_controller()) {
-            moving->loss = moving->loss.value_or(answer.failure());
-          } else if (!answer) {
-            if (moving->on_end) {
-              std::exchange(moving->on_end, nullptr)(answer.failure());
-            }
-          } else if (moving->content.body.generation().number() != self->generation()) {
-            moving->loss = generation_over();  // Its targets have other uses by now.
-          } else {
-            moving->shares[way].answer = std::move(answer).value();
-          }
+          self->take_answer(*moving, way, std::move(answer));
           end_if_due();
         });
   }
