@@ -1,4 +1,5 @@
 #include <troupe/actors/checkpoints/format/manifest.hpp>
+#include <troupe/actors/checkpoints/format/table_file.hpp>
 #include <troupe/cli/data/array_file.hpp>
 #include <troupe/messages/device_name.hpp>
 #include <troupe/runtime/lanes/framing.hpp>
@@ -113,11 +114,39 @@ std::string fuzz_frames(std::string_view input) {
   return seen;
 }
 
-std::string fuzz_array_file(std::string_view input) {
-  cli::array_file file{{.file = file_with(input)}};
+std::string summary_of(const cli::array_location& where) {
+  cli::array_file file{where};
   const array values = array::allocate({element_type::float32, file.spec().shape});
   file.read_into(values.writable());
   return summary_of(values);
+}
+
+std::string fuzz_array_file(std::string_view input) {
+  return summary_of(cli::array_location{.file = file_with(input)});
+}
+
+std::string fuzz_npz(std::string_view input) {
+  const std::string archive = file_with(input);
+  std::string seen;
+  for (const std::string& member : cli::list_members(archive)) {
+    seen += fmt::format("{}: {}; ", member, summary_of(cli::array_location{archive, member}));
+  }
+  return seen;
+}
+
+/// Gives each table's row of key 7.
+std::string fuzz_export(std::string_view input) {
+  os_disk files;
+  const stored_model stored{files, file_with(input)};
+  std::string seen = fmt::format("{} weights", stored.weights().size());
+  for (const auto& [name, table] : stored.tables()) {
+    const row_store rows = read_whole_table(stored, name);
+    const array keys = array::copy_of(std::array<std::uint64_t, 1>{7});
+    const array row = array::allocate({element_type::float32, {table.spec.shape.at(1)}});
+    rows.read(key_span::of(keys), row.writable().values<float>());
+    seen += fmt::format(", {} with seed {}: {}", name, table.seed, summary_of(row));
+  }
+  return seen;
 }
 
 std::string fuzz_safetensors(std::string_view input) {
@@ -173,7 +202,8 @@ const std::map<std::string, std::function<std::string(std::string_view)>>& fuzz_
   static const std::map<std::string, std::function<std::string(std::string_view)>> targets{
       {"handshake", fuzz_handshake},   {"frames", fuzz_frames},           {"idx", fuzz_array_file},
       {"npy", fuzz_array_file},        {"safetensors", fuzz_safetensors}, {"manifest", fuzz_manifest},
-      {"array_json", fuzz_array_json}, {"device_name", fuzz_device_name}};
+      {"array_json", fuzz_array_json}, {"device_name", fuzz_device_name}, {"npz", fuzz_npz},
+      {"export", fuzz_export}};
   return targets;
 }
 

@@ -16,6 +16,7 @@ BOOST_AUTO_TEST_CASE(the_fuzzers_kept_inputs_give_their_values_or_are_refused) {
       {"array_json/good-strided", "float32[2, 3] at 0x1000 by [-4 8]"},
       {"device_name/good-full", "/job:troupe/replica:0/task:2/device:GPU:1"},
       {"device_name/good-short", "/device:GPU:1"},
+      {"export/good-table", "1 weights, t with seed 5: float32[2] = 3 4"},
       {"frames/good-call-and-parcel", "'hi' freeing [], float32[2, 3] = 1 2 3 4 5 6"},
       {"frames/good-large-parcel-begun", ""},
       {"frames/good-lent", "'' freeing [2], float32[4] = 0 0 0 0"},
@@ -25,6 +26,8 @@ BOOST_AUTO_TEST_CASE(the_fuzzers_kept_inputs_give_their_values_or_are_refused) {
       {"manifest/good-small", "step 3 of 2 slices, w float32[2, 3] at version 3, 2 files"},
       {"npy/good-bool", "float32[2] = 1 0"},
       {"npy/good-fortran", "float32[3, 2] = 0 3 1 4 2 5"},
+      {"npz/good-deflated", "x.npy: float32[2, 2] = 1 2 3 4; "},
+      {"npz/good-stored", "x.npy: float32[2, 2] = 1 2 3 4; y.npy: float32[2] = 0 1; "},
       {"safetensors/good-two", "b: bfloat16[2] = 803f00c0; w: float32[2, 3] = 1 2 3 4 5 6; "}};
   const std::filesystem::path inputs = std::filesystem::path{__FILE__}.parent_path() / "../fuzz/inputs";
   os_disk files;
