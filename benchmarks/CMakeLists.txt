@@ -4,6 +4,7 @@ troupe_program(bench_simulation simulation.cpp LINK troupe::testing)
 troupe_program(bench_collectives collectives.cpp)
 troupe_vectorise(collectives.cpp)  # Its filling and checking, like the peers'.
 troupe_program(bench_stalls stalls.cpp)
+troupe_program(bench_stripes stripes.cpp)
 troupe_program(bench_meter meter.cpp)
 troupe_program(bench_service service.cpp)
 troupe_program(bench_updates updates.cpp)
@@ -16,7 +17,7 @@ troupe_program(bench_caf peers/caf_calls.cpp LINK CAF::io)
 troupe_program(bench_socket peers/bare_socket.cpp)
 add_custom_target(benchmarks DEPENDS
   bench_caf bench_calls bench_collectives bench_gpu bench_recovery bench_service bench_simulation bench_socket
-  bench_growth bench_meter bench_stalls bench_tensors bench_turnover bench_updates)
+  bench_growth bench_meter bench_stalls bench_stripes bench_tensors bench_turnover bench_updates)
 
 # Only on request: FindMPI fails, even if quiet, where Debian has mpirun without its headers.
 option(TROUPE_BUILD_PEERS "Build the benchmarks of Open MPI and Gloo, for this very CPU" OFF)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from collectives import cached, crowded, moves, numpy, shm, stalls, tcp
-from deployment import shaped, start, tls, watching
+from deployment import shaped, start, stripes, tls, watching
 from endurance import endurance
 from growth import checkpoints, growth
 from harness import BIN, TROUPE, compare, on_loopback_only, output_of, peer, records_of, take_turns
@@ -128,6 +128,7 @@ def main() -> None:
             start,
             shaped,
             tls,
+            stripes,
             watching,
             calls,
             actors,

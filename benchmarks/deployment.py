@@ -1,5 +1,6 @@
 """Starting a job, slow links, TLS, and being watched."""
 
+import os
 import random
 import statistics
 import tempfile
@@ -119,6 +120,25 @@ def tls() -> None:
         }
         add_ratio = table("Allreduce, TCP", contenders, ["8 B", "64 KiB", "1 MiB", "16 MiB"])
     add_ratio("Troupe, TLS / Troupe", ["Troupe, TLS"], "Troupe")
+
+
+def stripes() -> None:
+    """a lane with one thread and with several"""
+    cores = len(os.sched_getaffinity(0))
+    counts = [count for count in (1, 2, 4, 8) if count <= cores]
+
+    def milliseconds(*words: object) -> Callable[[], list[float]]:
+        return lambda: [records_of(*on_loopback_only(BIN / "bench_stripes", *words))[-1]["value"] / 1e3]
+
+    for kind in ("tls", "plain"):
+        ends = {f"`--lane-threads {count}`": milliseconds(kind, count) for count in counts}
+        compare(f"64 MiB sent and received, {kind}, ms", take_turns(ends, 5))
+    with tempfile.TemporaryDirectory() as folder:
+        output_of(TROUPE, "certs", folder)
+        launcher = (TROUPE, "run", "-n", 2, "--lane", "tcp", "--tls", folder, "--lane-threads")
+        program = ("--", BIN / "bench_collectives", "ordinary", "allreduce")
+        jobs = {f"`--lane-threads {count}`": (*launcher, count, *program) for count in counts}
+        table("Allreduce, TLS", jobs, ["8 B", "64 KiB", "1 MiB", "16 MiB"])
 
 
 def watching() -> None:

@@ -70,6 +70,7 @@ struct node_options {
   /// Links between hosts are not encrypted. Both ends must say so.
   bool plain_text = false;
   std::string nccl;  ///< "auto", "on" or "off".
+  std::optional<int> lane_threads;
 
   /// A sender that has this many calls, or bytes, unanswered on one handle is slowed down. Where the receiver
   /// turns out to wait for more, the limits double, up to 32 times these.

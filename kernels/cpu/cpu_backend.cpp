@@ -1,7 +1,7 @@
 #include <troupe/kernels/cpu/cpu_backend.hpp>
 #include <troupe/kernels/cpu/simd.hpp>
-#include <troupe/kernels/cpu/thread_pool.hpp>
 #include <troupe/messages/array.hpp>
+#include <troupe/messages/threads/thread_pool.hpp>
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -31,7 +31,7 @@ protected:
   }
 
 private:
-  cpu::thread_pool pool_;
+  thread_pool pool_;
   std::int64_t memory_bytes_ = std::int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE);
 };
 

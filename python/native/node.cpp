@@ -27,7 +27,8 @@ node_options read_node_options(nb::handle given) {
       .metrics = field<std::string>(given, "metrics"),
       .trace = field<std::string>(given, "trace"),
       .plain_text = field<bool>(given, "plain_text"),
-      .nccl = field<std::optional<std::string>>(given, "nccl").value_or("")};
+      .nccl = field<std::optional<std::string>>(given, "nccl").value_or(""),
+      .lane_threads = field<std::optional<int>>(given, "lane_threads")};
   options.timeout = seconds_field(given, "timeout").value_or(options.timeout);
   if (const auto lane = field<std::optional<std::string>>(given, "lane")) {
     options.lane =

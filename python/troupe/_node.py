@@ -145,6 +145,7 @@ def join(
     nccl: Literal["auto", "on", "off"] | None = None,
     ports: str = "",
     lane: Literal["auto", "shm", "tcp", "caf"] | None = None,
+    lane_threads: int | None = None,
     connect_timeout: float | None = None,
     failure_timeout: float | None = None,
     metrics: str = "",

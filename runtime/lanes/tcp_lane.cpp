@@ -1,3 +1,4 @@
+#include <troupe/runtime/lanes/striped_stream.hpp>
 #include <troupe/runtime/lanes/tcp_lane.hpp>
 
 #include <algorithm>
@@ -8,6 +9,7 @@ namespace {
 
 /// Below this, a copy costs less than a system call.
 constexpr std::size_t small_piece = std::size_t{8} << 10;
+static_assert(small_piece <= striped_stream::block_size, "staged bytes must arrive in order");
 
 }  // namespace
 
@@ -52,8 +54,10 @@ void tcp_lane::drain() {
   std::array<std::byte, small_piece> staged;
   while (connection_) {
     const std::span<std::byte> landing = events_.landing();
-    const std::span<std::byte> target = landing.size() >= staged.size() ? landing : staged;
+    const bool in_place = is_landing_ || landing.size() >= staged.size();
+    const std::span<std::byte> target = in_place ? landing : staged;
     const result<std::size_t> count = connection_->read(target);
+    is_landing_ = in_place && count && count.value() < target.size();
     if (!count) {
       events_.on_end(count.failure());
     }

@@ -30,7 +30,8 @@ private:
   std::shared_ptr<segment_exchange> segments_ = connection_->segments();
   lane_events& events_;
   std::vector<std::byte> gathered_;
-  bool full_ = false;  // The stream has refused bytes, and has not called back since.
+  bool full_ = false;        // The stream has refused bytes, and has not called back since.
+  bool is_landing_ = false;  // A landing is partly filled. A striped stream may have filled more of it.
 };
 
 }  // namespace troupe

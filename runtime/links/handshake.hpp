@@ -52,7 +52,7 @@ class handshake {
 public:
   static constexpr std::uint16_t protocol_version = 3;
 
-  /// A dialler's `ticket` is 0, unless the connection is for the heartbeats of a link.
+  /// A dialler's `ticket` is 0, unless the connection is a further one of a link.
   handshake(environment& home, link_role role, link_security& security, std::uint64_t ticket = 0);
 
   /// Reads and writes what it can, and returns whether both sides have proved the secret. It may wrap the

@@ -1,6 +1,7 @@
 #include <troupe/messages/schemas/failure.hpp>
 #include <troupe/runtime/links/link_setup.hpp>
 
+#include <algorithm>
 #include <cstring>
 
 namespace troupe {
@@ -18,10 +19,10 @@ link_setup::link_setup(const context& node, std::unique_ptr<stream> accepted)
 
 link_setup::link_setup(const context& node, const dial_options& options)
     : node_{node},
+      wanted_{options},
       parts_{.terms = {.role = link_role::dialler, .address = options.address, .guest = options.guest},
              .connection = node.loop.connect(options.address)},
-      state_{authenticating{{node.loop, link_role::dialler, node.security, options.probed_ticket},
-                            options.heartbeats}} {}
+      state_{authenticating{{node.loop, link_role::dialler, node.security, options.probed_ticket}}} {}
 
 link_setup::~link_setup() {
   end();
@@ -67,22 +68,36 @@ bool link_setup::step(authenticating& state) {
     }
   } else if (terms().role == link_role::acceptor) {
     state_.emplace<awaiting_hello>();
-  } else if (state.wants_heartbeats) {
-    parts_.heartbeats = node_.loop.connect(terms().address);
-    parts_.heartbeats->on_ready([this] { advance(); });
-    state_.emplace<dialling_heartbeats>(dialling_heartbeats{
-        {node_.loop, link_role::dialler, node_.security, std::max(node_.loop.random_number(), 1UL)}});
   } else {
-    say_hello(0);
+    dial_further();
   }
   return true;
 }
 
+// All at once, since each round trip may wait for a slow handler of the peer's.
+void link_setup::dial_further() {
+  dialling_further& state = state_.emplace<dialling_further>();
+  const auto dial = [&](std::unique_ptr<stream>& connection) {
+    connection = node_.loop.connect(terms().address);
+    connection->on_ready([this] { advance(); });
+    const std::uint64_t ticket = std::max(node_.loop.random_number(), 1UL);
+    state.connections.emplace_back(handshake{node_.loop, link_role::dialler, node_.security, ticket},
+                                   &connection);
+    return ticket;
+  };
+  parts_.terms.heartbeat_ticket = wanted_.heartbeats ? dial(parts_.heartbeats) : 0;
+  parts_.stripes.resize(wanted_.stripes - 1);
+  std::ranges::transform(parts_.stripes, std::back_inserter(stripe_tickets_), dial);
+}
+
 // The acceptor proves the secret last, so it has parked its end by the time that this one is done.
-bool link_setup::step(dialling_heartbeats& state) {
-  const bool is_done = state.proof.advance(parts_.heartbeats).value();
+bool link_setup::step(dialling_further& state) {
+  bool is_done = true;
+  for (auto& [proof, connection] : state.connections) {
+    is_done = proof.advance(*connection).value() && is_done;
+  }
   if (is_done) {
-    say_hello(state.proof.ticket());
+    say_hello();
   }
   return is_done;
 }
@@ -91,11 +106,12 @@ bool link_setup::may_share_memory() const {
   return node_.job.lane != lane_choice::tcp && node_.loop.descriptors() != nullptr;
 }
 
-void link_setup::say_hello(std::uint64_t heartbeat_ticket) {
+void link_setup::say_hello() {
   proto::Greeting greeting;
   proto::Greeting::Hello& hello = *greeting.mutable_hello();
   hello.set_guest(terms().guest);
-  hello.set_heartbeat_ticket(parts_.terms.heartbeat_ticket = heartbeat_ticket);
+  hello.set_heartbeat_ticket(terms().heartbeat_ticket);
+  hello.mutable_stripe_tickets()->Add(stripe_tickets_.begin(), stripe_tickets_.end());
   hello.set_lane(static_cast<std::uint32_t>(node_.job.lane));
   node_.owner.introduce(hello);
   state_.emplace<awaiting_welcome>(
@@ -154,8 +170,11 @@ proto::Greeting link_setup::answer(const proto::Greeting::Hello& hello) {
     return reply;
   }
   if (hello.heartbeat_ticket() != 0) {
-    parts_.heartbeats = node_.owner.claim_heartbeats(hello.heartbeat_ticket());
+    parts_.heartbeats = node_.owner.claim_parked(hello.heartbeat_ticket());
     parts_.terms.heartbeat_ticket = hello.heartbeat_ticket();
+  }
+  for (const std::uint64_t ticket : hello.stripe_tickets()) {
+    parts_.stripes.push_back(node_.owner.claim_parked(ticket));
   }
   parts_.shared = may_share_memory() ? take_shm_offer(hello) : std::nullopt;
   // A guest that asks for tcp gets it, so that `troupe status` can reach any job from any host.
@@ -194,7 +213,7 @@ std::unique_ptr<stream> link_setup::take_if_parked(std::uint64_t ticket) {
   }
   std::unique_ptr<stream> taken = std::move(parts_.connection);
   taken->on_ready([] {});
-  fail({errc::cancelled, "the connection carries heartbeats"});
+  fail({errc::cancelled, "the connection is a part of another link"});
   return taken;
 }
 

@@ -14,7 +14,8 @@ struct link_parts {
   link_terms terms;
   std::unique_ptr<stream> connection;
   std::optional<shm_channel> shared;
-  std::unique_ptr<stream> heartbeats;  ///< Null if the dialler has asked for none.
+  std::unique_ptr<stream> heartbeats;            ///< Null if the dialler has asked for none.
+  std::vector<std::unique_ptr<stream>> stripes;  ///< Those of a `striped_stream` that follow `connection`.
 };
 
 /// Why a connection has not become a link.
@@ -37,8 +38,8 @@ public:
   [[nodiscard]] virtual proto::Greeting::Welcome admit(const proto::Greeting::Hello& hello) = 0;
   virtual void on_welcome(const link_terms& terms, const proto::Greeting::Welcome& welcome) = 0;
 
-  /// The authenticated connection that was made for heartbeats under that ticket. Throws if there is none.
-  [[nodiscard]] virtual std::unique_ptr<stream> claim_heartbeats(std::uint64_t ticket) = 0;
+  /// The authenticated connection that was made under that ticket. Throws if there is none.
+  [[nodiscard]] virtual std::unique_ptr<stream> claim_parked(std::uint64_t ticket) = 0;
 
   /// A connection has proved the secret under that ticket. Returns whether it was a probe for an open link.
   virtual bool take_probe(std::uint64_t ticket) = 0;
@@ -50,12 +51,12 @@ public:
 
 /// A connection from its first byte until it is a link.
 ///
-///     dialler:   authenticating, [dialling_heartbeats], awaiting_welcome
+///     dialler:   authenticating, dialling_further, awaiting_welcome
 ///     acceptor:  authenticating, awaiting_hello, welcoming or refusing
 ///
-/// The connection for heartbeats has a setup of its own at the acceptor, which stays `parked` until the hello
-/// on the first connection names its ticket. A later connection under that ticket is a *probe*: it only shows
-/// both ends that they can reach each other.
+/// A further connection, for heartbeats or as a stripe, has a setup of its own at the acceptor, which stays
+/// `parked` until the hello on the first connection names its ticket. A later connection under the
+/// heartbeats' ticket is a *probe*: it only shows both ends that they can reach each other.
 class link_setup {
 public:
   /// The time that a connection has for all of that, unless its dialler chooses another.
@@ -72,6 +73,7 @@ public:
     std::string address;
     bool guest = false;
     bool heartbeats = false;  ///< Whether the link is to end when its peer falls silent.
+    int stripes = 1;          ///< How many connections are to share its bytes.
     std::uint64_t probed_ticket = 0;
   };
 
@@ -99,10 +101,9 @@ public:
 private:
   struct authenticating {
     handshake proof;
-    bool wants_heartbeats = false;
   };
-  struct dialling_heartbeats {
-    handshake proof;
+  struct dialling_further {
+    std::vector<std::pair<handshake, std::unique_ptr<stream>*>> connections;
   };
   struct awaiting_welcome {
     std::optional<shm_offer> offer;
@@ -120,7 +121,7 @@ private:
 
   // Each does what it can, and returns whether the state has changed. That destroys the argument.
   bool step(authenticating& state);
-  bool step(dialling_heartbeats& state);
+  bool step(dialling_further& state);
   bool step(awaiting_welcome& state);
   bool step(awaiting_hello& state);
   bool step(welcoming& state);
@@ -128,7 +129,8 @@ private:
   static bool step(parked& /*state*/) { return false; }
   static bool step(ended& /*state*/) { return false; }
 
-  void say_hello(std::uint64_t heartbeat_ticket);
+  void dial_further();
+  void say_hello();
   [[nodiscard]] proto::Greeting answer(const proto::Greeting::Hello& hello);
   [[nodiscard]] bool may_share_memory() const;
   void succeed();
@@ -141,9 +143,11 @@ private:
   [[nodiscard]] std::optional<proto::Greeting> receive();
 
   context node_;
+  dial_options wanted_;
   link_parts parts_;
-  std::variant<ended, authenticating, dialling_heartbeats, awaiting_welcome, parked, awaiting_hello,
-               welcoming, refusing>
+  std::vector<std::uint64_t> stripe_tickets_;
+  std::variant<ended, authenticating, dialling_further, awaiting_welcome, parked, awaiting_hello, welcoming,
+               refusing>
       state_;
   std::optional<event_loop::timer> deadline_;
   std::string unsent_;

@@ -1,3 +1,4 @@
+#include <troupe/runtime/lanes/striped_stream.hpp>
 #include <troupe/runtime/links/link_table.hpp>
 
 #include <algorithm>
@@ -8,6 +9,10 @@ namespace {
 /// Few enough that the failure detector gives up before a stream does.
 constexpr int retries_per_timeout = 10;
 
+/// About how many connections a node has for the sake of threads. Each costs a handshake and buffers, and all
+/// may be strangers at once.
+constexpr int max_further_stripes = link_table::max_strangers;
+
 }  // namespace
 
 link_table::link_table(environment& loop, const proto::Member& self, job_settings& job, handlers events)
@@ -15,6 +20,7 @@ link_table::link_table(environment& loop, const proto::Member& self, job_setting
       self_{self},
       job_{job},
       security_{job},
+      lane_threads_{1, striped_stream::patience},
       context_{loop, segments(), parcels(), *this},
       handlers_{std::move(events)},
       failure_timeout_{job.failure_timeout} {}
@@ -42,6 +48,10 @@ void link_table::dial(const link_setup::dial_options& options, std::optional<dur
   }
   pending_.push_back({std::make_shared<link_setup>(setup_context(), options), {std::move(done)}});
   pending_.back().setup->start(limit);
+}
+
+int link_table::stripes_among(int links) const {
+  return std::min(lane_threads_.threads(), 1 + (max_further_stripes / std::max(links, 1)));
 }
 
 link* link_table::link_at(const std::string& address) const {
@@ -120,13 +130,13 @@ void link_table::on_welcome(const link_terms& terms, const proto::Greeting::Welc
   }
 }
 
-std::unique_ptr<stream> link_table::claim_heartbeats(std::uint64_t ticket) {
+std::unique_ptr<stream> link_table::claim_parked(std::uint64_t ticket) {
   for (const pending& other : pending_) {
     if (std::unique_ptr<stream> claimed = other.setup->take_if_parked(ticket)) {
       return claimed;
     }
   }
-  fail(errc::lost_peer, "the connection for its heartbeats has gone");
+  fail(errc::lost_peer, "one of its connections has gone");
 }
 
 void link_table::probe(std::uint64_t node) {
@@ -171,6 +181,10 @@ void link_table::on_set_up(link_setup& done, link_parts parts) {
   std::shared_ptr<link> opened;
   bool probes = false;
   try {
+    if (!parts.stripes.empty() && !parts.shared) {
+      parts.stripes.insert(parts.stripes.begin(), std::move(parts.connection));
+      parts.connection = std::make_unique<striped_stream>(std::move(parts.stripes), lane_threads_);
+    }
     if (parts.heartbeats) {
       probes = parts.terms.role == link_role::dialler && !parts.heartbeats->stays_on_host();
       parts.heartbeats->retry_every(parts.terms.failure_timeout / retries_per_timeout);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <troupe/messages/threads/thread_pool.hpp>
 #include <troupe/runtime/links/data_plane.hpp>
 #include <troupe/runtime/links/failure_detector.hpp>
 #include <troupe/runtime/links/link_setup.hpp>
@@ -39,6 +40,12 @@ public:
   /// Without a `limit` it waits for as long as its owner does. A guest's call gets the link that this node
   /// has to that peer already, if there is one.
   void dial(const link_setup::dial_options& options, std::optional<duration> limit, dial_callback done);
+
+  /// How many threads move the bytes of a link that has stripes.
+  void set_lane_threads(int threads) noexcept { lane_threads_.set_threads(threads); }
+
+  /// How many stripes a link should have, if this node is to have that many links.
+  [[nodiscard]] int stripes_among(int links) const;
 
   /// Closes the link to a member, and refuses it from now on.
   void ban(std::uint64_t node, const error& reason);
@@ -80,7 +87,7 @@ private:
   void introduce(proto::Greeting::Hello& hello) override;
   [[nodiscard]] proto::Greeting::Welcome admit(const proto::Greeting::Hello& hello) override;
   void on_welcome(const link_terms& terms, const proto::Greeting::Welcome& welcome) override;
-  [[nodiscard]] std::unique_ptr<stream> claim_heartbeats(std::uint64_t ticket) override;
+  [[nodiscard]] std::unique_ptr<stream> claim_parked(std::uint64_t ticket) override;
   bool take_probe(std::uint64_t ticket) override;
   void on_set_up(link_setup& done, link_parts parts) override;
   void on_failed(link_setup& done, const setup_failure& failure) override;
@@ -91,6 +98,7 @@ private:
   const proto::Member& self_;
   job_settings& job_;
   link_security security_;
+  thread_pool lane_threads_;
   link_context context_;
   handlers handlers_;
   duration failure_timeout_;

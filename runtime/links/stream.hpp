@@ -39,6 +39,9 @@ public:
   /// Whether its bytes stay off the network. Ask once it is connected.
   [[nodiscard]] virtual bool stays_on_host() const { return false; }
 
+  /// Whether it has been reset, or has given up on its peer. Bytes may still be there to read.
+  [[nodiscard]] virtual bool is_broken() const { return false; }
+
   /// Asks that lost bytes be sent again at least this often. The stream may end after 15 tries in vain.
   virtual void retry_every(duration /*longest*/) {}
 

@@ -106,6 +106,7 @@ public:
 
   void on_ready(std::function<void()> callback) override { plain_->on_ready(std::move(callback)); }
   [[nodiscard]] std::string local_host() const override { return plain_->local_host(); }
+  [[nodiscard]] bool is_broken() const override { return plain_->is_broken(); }
   void retry_every(duration longest) override { plain_->retry_every(longest); }
 
 private:
@@ -258,7 +259,7 @@ tls_context::tls_context(std::uint64_t records_per_key)
       SSL_CTX_set_ciphersuites(context, "TLS_AES_128_GCM_SHA256:TLS_AES_256_GCM_SHA384") != 1) {
     fail(errc::system, "starting TLS: {}", take_openssl_error());
   }
-  // Each pair of nodes shakes hands up to three times, and the system may prefer a group that takes
+  // Each pair of nodes shakes hands on several connections, and the system may prefer a group that takes
   // milliseconds.
   SSL_CTX_set1_groups_list(context, "X25519:P-256");
   ERR_clear_error();  // An OpenSSL that lacks them keeps its own.

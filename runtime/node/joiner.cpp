@@ -236,7 +236,7 @@ std::string joiner::listen_in_range(const std::string& host) {
   }
 }
 
-void joiner::dial_member(const proto::Member& member, bool as_newcomer) {
+void joiner::dial_member(const proto::Member& member, int stripes, bool as_newcomer) {
   // Within a host no link can fall silent unless a process does, which the head notices.
   const bool heartbeats = host_of(member.address()) != host_of(job_.self_.address());
   const std::string address = is_wildcard(host_of(member.address()))
@@ -245,7 +245,8 @@ void joiner::dial_member(const proto::Member& member, bool as_newcomer) {
   // Something else may answer at that address, and never say a word.
   const duration limit =
       2 * std::clamp(core_.links().failure_timeout(), link_setup::usual_limit / 2, duration::max() / 4);
-  core_.links().dial({.address = address, .heartbeats = heartbeats}, limit,
+  const bool uses_tcp = heartbeats || job_.settings_.lane == lane_choice::tcp;
+  core_.links().dial({.address = address, .heartbeats = heartbeats, .stripes = uses_tcp ? stripes : 1}, limit,
                      [=, this](const link_table::dial_outcome& outcome) {
                        if (const auto* failure = std::get_if<setup_failure>(&outcome)) {
                          on_unreachable(member, failure->reason.during(address), as_newcomer);
@@ -260,6 +261,8 @@ void joiner::link_up(const proto::Roster& roster) {
     all_linked->await(core_.options().timeout,
                       [this] { return fmt::format("waiting for links to {} members", unlinked_.size()); });
     all_linked_ = all_linked;
+    const int share = share_of(core_.loop()->process().processors, job_.self_, roster.members());
+    core_.links().set_lane_threads(job_.settings_.lane_threads_with(share));
     for (const proto::Member& member : roster.members()) {
       if (job_.cut_off_ || member.node() == job_.self_.node() || core_.links().is_known(member.node())) {
         continue;
@@ -277,7 +280,7 @@ void joiner::link_up(const proto::Roster& roster) {
     for (const proto::Member& member : roster.members()) {
       if (unlinked_.contains(member.node()) &&
           (roster.formed_before() || member.rank() < job_.self_.rank())) {
-        dial_member(member, roster.formed_before());
+        dial_member(member, core_.links().stripes_among(roster.members_size() - 1), roster.formed_before());
       }
     }
     for (const proto::Departure& absent : roster.absent()) {

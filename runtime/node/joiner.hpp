@@ -53,7 +53,7 @@ private:
   [[nodiscard]] proto::Roster ask_to_join(bool is_heir);
   [[nodiscard]] std::string await_living_head(std::string address, bool is_heir);
   void follow_redirection(const std::string& address);
-  void dial_member(const proto::Member& member, bool as_newcomer);
+  void dial_member(const proto::Member& member, int stripes, bool as_newcomer);
   void link_up(const proto::Roster& roster);
   void on_unreachable(const proto::Member& member, const error& cause, bool is_newcomer);
 

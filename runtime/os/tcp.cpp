@@ -5,6 +5,7 @@
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -102,6 +103,11 @@ public:
   [[nodiscard]] bool stays_on_host() const override {
     const std::string peer = host_of(address_of_end(socket_, getpeername));
     return is_loopback(peer) || peer.starts_with("[::ffff:127.") || peer == local_host();
+  }
+
+  [[nodiscard]] bool is_broken() const override {
+    pollfd asked{.fd = socket_.get()};  // Errors and hang-ups are reported unasked.
+    return poll(&asked, 1, 0) > 0;
   }
 
   /// Linux has this from 6.15 on. Without it the wait doubles at each try, for up to two minutes.

@@ -2,6 +2,7 @@
 
 #include <troupe/runtime/node.hpp>
 
+#include <algorithm>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -15,6 +16,9 @@ class JobRecord;
 }
 
 inline constexpr int launcher_rank = -1;
+
+/// A collective's chunk has one block for each of this many stripes.
+inline constexpr int max_lane_threads = 8;
 
 /// Both ends are included. Port 0 lets the system pick.
 struct port_range {
@@ -56,10 +60,16 @@ struct job_settings {
   std::filesystem::path tls;
   bool plain_text = false;
   nccl_choice nccl = nccl_choice::automatic;
+  std::optional<int> lane_threads;
   port_range ports;
   std::string metrics;
   std::filesystem::path trace;
   log_level log = log_level::warning;
+
+  /// By default half of the process's share of processors, since gradients leave while the others compute.
+  [[nodiscard]] int lane_threads_with(int processors) const {
+    return lane_threads.value_or(std::clamp(processors / 2, 1, max_lane_threads));
+  }
 
   [[nodiscard]] bool allows_nccl(bool within_host) const {
     return nccl == nccl_choice::automatic ? plain_text || (within_host && tls.empty())

@@ -62,6 +62,14 @@ port_range parse_ports(std::string_view text) {
   return ports;
 }
 
+int parse_lane_threads(const std::string& text) {
+  int threads = 0;
+  if (!parse_number(text, threads) || threads < 1 || threads > max_lane_threads) {
+    refuse("'{}' is not a number of threads from 1 to {}", text, max_lane_threads);
+  }
+  return threads;
+}
+
 constexpr std::array table{
     setting{"--token-file", "FILE", "Holds the job's secret [default: troupe/token in the config folder]",
             [](job_settings& job, const std::string& value) { job.secret_file = value; }},
@@ -78,6 +86,10 @@ constexpr std::array table{
               job.lane =
                   value == "caf" ? lane_choice::caf : parse_choice<lane_choice>("lane", lane_names, value);
             }},
+    setting{
+        "--lane-threads", "N",
+        "Threads that move a process's bytes over TCP [default: half its cores, up to 8]",
+        [](job_settings& job, const std::string& value) { job.lane_threads = parse_lane_threads(value); }},
     setting{"--nccl", "WHEN", "Link GPUs through NCCL: on, off, or auto for where nothing is encrypted",
             [](job_settings& job, const std::string& value) {
               job.nccl = parse_choice<nccl_choice>("value", nccl_values, value);
@@ -193,15 +205,17 @@ job_settings read_settings(const named_values& variables, const node_options& op
     return length ? fmt::format("{}", std::chrono::duration<double>{*length}.count()) : "";
   };
   // A node reads `lane` and `log` from its options itself, since they also hold in a simulation.
-  const named_values given{{"token_file", options.token_file},
-                           {"tls", options.tls},
-                           {"plain_text", options.plain_text ? "1" : ""},
-                           {"nccl", options.nccl},
-                           {"ports", options.ports},
-                           {"connect_timeout", seconds(options.connect_timeout)},
-                           {"failure_timeout", seconds(options.failure_timeout)},
-                           {"metrics", options.metrics},
-                           {"trace", options.trace}};
+  const named_values given{
+      {"token_file", options.token_file},
+      {"tls", options.tls},
+      {"plain_text", options.plain_text ? "1" : ""},
+      {"nccl", options.nccl},
+      {"lane_threads", options.lane_threads ? std::to_string(*options.lane_threads) : ""},
+      {"ports", options.ports},
+      {"connect_timeout", seconds(options.connect_timeout)},
+      {"failure_timeout", seconds(options.failure_timeout)},
+      {"metrics", options.metrics},
+      {"trace", options.trace}};
   job_settings job = read_both(variables, given, &setting::option, options.token);
   place_in_job(job, variables);
   if (job.head) {

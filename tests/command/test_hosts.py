@@ -50,6 +50,28 @@ def test_three_hosts_in_any_order_train_to_the_hash_of_one(start, tmp_path, encr
     assert (begun["slices"], [node["rank"] for node in begun["nodes"]]) == (4, [0, 1, 2, 3])
 
 
+def test_hosts_with_unlike_numbers_of_lane_threads_train_to_the_same_hash(start):
+    with hosts(3) as (first, second, third):
+        address = f"{first.address}:7000"
+        layout = [
+            (first, "-n", 2, "--listen", address, "--lane-threads", 1),
+            (second, "--join", address, "--lane-threads", 4),
+            (third, "--join", address, "--lane-threads", 3),
+        ]
+        train_on(start, layout, "--hosts", 3)
+
+
+def test_a_link_between_hosts_has_a_connection_for_each_lane_thread(start):
+    with hosts(2) as (first, second):
+        address = f"{first.address}:7000"
+        flags = ("--ports", 7001, "--lane-threads", 4, "--", MEMBER, "wait")
+        head = start(*first.enter, TROUPE, "run", "--listen", address, "--hosts", 2, *flags)
+        start(*second.enter, TROUPE, "run", "--join", address, *flags)
+        line_with(head.stdout, "rank")
+        listed = run(*first.enter, "ss", "--no-header", "--tcp", "state", "established", "sport", ":7001")
+    assert len(listed.stdout.splitlines()) == 4 + 1  # One is for heartbeats.
+
+
 def test_a_head_with_no_process_and_a_host_with_only_shards(start):
     with hosts(3) as (first, second, third):
         address = f"{first.address}:7000"

@@ -42,10 +42,11 @@ std::int64_t memory_figure(const std::string& name) {
 BOOST_AUTO_TEST_SUITE(group_test)
 
 BOOST_AUTO_TEST_CASE(every_lane_and_topology_conforms) {
-  for (const char* lane : {"shm", "tcp"}) {
+  for (const auto& [lane, threads] : every_lane) {
     for (const topology shape : {topology::peers, topology::star}) {
-      BOOST_TEST_CONTEXT("lane " << lane << (shape == topology::star ? " in a star" : "")) {
-        check_conformance(real_job{3, parse_lane(lane)},
+      BOOST_TEST_CONTEXT("lane " << lane << ", threads " << threads
+                                 << (shape == topology::star ? " in a star" : "")) {
+        check_conformance(real_job{3, parse_lane(lane), {}, threads},
                           [&](int) { return node_options{.topology = shape}; });
       }
     }

@@ -1,3 +1,7 @@
+#include <troupe/runtime/links/address.hpp>
+
+#include <netinet/in.h>
+#include <sys/socket.h>
 #include <tests/support/checks.hpp>
 #include <tests/support/plain_actors.hpp>
 #include <tests/support/real_job.hpp>
@@ -11,9 +15,9 @@ namespace {
 
 /// Runs `test` on rank 0 with a counter on rank 1, once for each lane.
 void on_each_lane(const std::function<void(node&, const counter_actor&)>& test) {
-  for (const std::string_view lane : {"shm", "tcp"}) {
-    BOOST_TEST_CONTEXT("lane " << lane) {
-      const real_job job{2, parse_lane(lane)};
+  for (const auto& [lane, threads] : every_lane) {
+    BOOST_TEST_CONTEXT("lane " << lane << " with " << threads << " threads") {
+      const real_job job{2, parse_lane(lane), {}, threads};
       std::vector<node> nodes = job.join_all();
       offer<counter>(nodes[1]);
       BOOST_TEST(nodes[0].lane_to(1) == lane);
@@ -24,6 +28,22 @@ void on_each_lane(const std::function<void(node&, const counter_actor&)>& test) 
 
 std::ptrdiff_t open_descriptors() {
   return std::distance(std::filesystem::directory_iterator{"/proc/self/fd"}, {});
+}
+
+/// Those of this process.
+std::vector<int> sockets_connected_to(const node& listener) {
+  const int port = std::stoi(port_of(job_view::of(listener).self().address()));
+  std::vector<int> sockets;
+  for (const auto& entry : std::filesystem::directory_iterator{"/proc/self/fd"}) {
+    const int number = std::stoi(entry.path().filename());
+    sockaddr_in peer{};
+    socklen_t size = sizeof peer;
+    if (getpeername(number, reinterpret_cast<sockaddr*>(&peer), &size) == 0 && peer.sin_family == AF_INET &&
+        ntohs(peer.sin_port) == port) {
+      sockets.push_back(number);
+    }
+  }
+  return sockets;
 }
 
 BOOST_AUTO_TEST_SUITE(lane_test)
@@ -58,6 +78,22 @@ BOOST_AUTO_TEST_CASE(arrays_of_awkward_sizes_cross_in_both_directions_at_once) {
           }));
     }
   });
+}
+
+BOOST_AUTO_TEST_CASE(an_idle_link_ends_when_any_of_its_stripes_is_reset) {
+  constexpr std::size_t stripes = 3;
+  for (std::size_t victim = 0; victim < stripes; ++victim) {
+    const real_job job{2, lane_choice::tcp, {}, stripes};
+    std::vector<node> nodes = job.join_all();
+    offer<counter>(nodes[1]);
+    future<void> end = await_end_async(nodes[0], spawn_on<counter>(nodes[0], 1, number(0)));
+    const std::vector<int> sockets = sockets_connected_to(nodes[0]);
+    BOOST_TEST_REQUIRE(sockets.size() == stripes);
+    const sockaddr nowhere{.sa_family = AF_UNSPEC};
+    BOOST_TEST_REQUIRE(connect(sockets[victim], &nowhere, sizeof nowhere) == 0);
+    const result<void> outcome = std::move(end).within(std::chrono::seconds{30}).get_result();
+    BOOST_TEST((!outcome && outcome.failure().code() == errc::lost_peer));
+  }
 }
 
 BOOST_AUTO_TEST_CASE(a_plain_caf_actor_requests_and_monitors_on_each_lane) {
@@ -137,8 +173,8 @@ BOOST_AUTO_TEST_CASE(training_gives_the_same_bits_on_each_lane) {
       .samples = 50, .batch = 13, .epochs = 3, .slices = 5, .optimizer = {.type = "adam"}};
   node alone = node::join();
   const std::vector<float> expected = train_toy(alone, options);
-  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp}) {
-    const real_job job{3, lane};
+  for (const auto& [lane, threads] : every_lane) {
+    const real_job job{3, parse_lane(lane), {}, threads};
     std::vector<node> nodes = job.join_all();
     for (const auto& weights : job.on_each_rank([&](int rank) { return train_toy(nodes[rank], options); })) {
       BOOST_TEST(same_bits(weights, expected));

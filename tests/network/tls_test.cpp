@@ -4,11 +4,11 @@
 #include <troupe/runtime/links/handshake.hpp>
 
 #include <tests/support/checks.hpp>
+#include <tests/support/narrow_wire.hpp>
 #include <tests/support/real_job.hpp>
 
 #include <algorithm>
 #include <cstdlib>
-#include <deque>
 #include <filesystem>
 
 namespace troupe::test {
@@ -27,45 +27,6 @@ struct certificates {
   certificates& operator=(const certificates&) = delete;
 
   std::filesystem::path folder;
-};
-
-using byte_queue = std::deque<std::byte>;
-
-/// It holds less than a TLS record, so that most writes have to be tried again.
-class narrow_stream final : public stream {
-public:
-  narrow_stream(byte_queue& in, byte_queue& out, bool is_local) : in_{in}, out_{out}, is_local_{is_local} {}
-
-  result<std::size_t> read(std::span<std::byte> target) override {
-    const auto count = std::min(std::ssize(target), std::ssize(in_));
-    std::copy_n(in_.begin(), count, target.begin());
-    in_.erase(in_.begin(), in_.begin() + count);
-    return static_cast<std::size_t>(count);
-  }
-
-  result<std::size_t> write(std::span<const std::byte> source) override {
-    const auto part = source.first(std::min(source.size(), 999 - out_.size()));
-    out_.insert(out_.end(), part.begin(), part.end());
-    return part.size();
-  }
-
-  void on_ready(std::function<void()> /*callback*/) override {}
-  [[nodiscard]] std::string local_host() const override { return {}; }
-  [[nodiscard]] bool stays_on_host() const override { return is_local_; }
-
-private:
-  byte_queue& in_;
-  byte_queue& out_;
-  bool is_local_;
-};
-
-struct narrow_wire {
-  bool near_sees_loopback = false;
-  bool far_sees_loopback = false;
-  byte_queue there;
-  byte_queue back;
-  std::unique_ptr<stream> near = std::make_unique<narrow_stream>(back, there, near_sees_loopback);
-  std::unique_ptr<stream> far = std::make_unique<narrow_stream>(there, back, far_sees_loopback);
 };
 
 void pass_on(stream& from, stream& to, std::size_t most = 256) {
@@ -124,6 +85,15 @@ BOOST_AUTO_TEST_CASE(bytes_cross_whole_and_unreadable_while_keys_change) {
   CHECK_THROWS("TLS: decryption failed", wire.far->read(received).value());
 }
 
+BOOST_AUTO_TEST_CASE(a_session_is_broken_when_its_connection_is) {
+  narrow_wire wire;
+  auto& connection = static_cast<narrow_stream&>(*wire.near);
+  const auto session = tls_context{folder}.wrap(std::move(wire.near), link_role::dialler);
+  BOOST_TEST(!session->is_broken());
+  connection.broken = true;
+  BOOST_TEST(session->is_broken());
+}
+
 BOOST_AUTO_TEST_CASE(a_certificate_alone_does_not_let_anyone_stand_between_two_nodes) {
   const tls_context tls{folder};
   narrow_wire left;
@@ -144,9 +114,9 @@ BOOST_AUTO_TEST_CASE(a_certificate_alone_does_not_let_anyone_stand_between_two_n
 }
 
 BOOST_AUTO_TEST_CASE(every_lane_and_the_star_work_and_go_on_when_a_peer_has_left) {
-  for (const lane_choice lane : {lane_choice::shm, lane_choice::tcp}) {
+  for (const auto& [lane, threads] : every_lane) {
     for (const topology shape : {topology::peers, topology::star}) {
-      const real_job job{3, lane, folder};
+      const real_job job{3, parse_lane(lane), folder, threads};
       const std::vector<bool> right = job.on_each_rank([&](int rank) {
         node home = start_node(make_os_environment(), job.settings_for(rank), {.topology = shape});
         const auto sums_right = [&](const std::vector<int>& ranks) {

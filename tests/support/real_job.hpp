@@ -7,6 +7,7 @@
 #include <troupe/runtime/os/os_environment.hpp>
 #include <troupe/runtime/settings/settings.hpp>
 
+#include <array>
 #include <functional>
 #include <future>
 #include <vector>
@@ -17,16 +18,20 @@ inline lane_choice parse_lane(std::string_view name) {
   return read_settings({}, named_values{{"--lane", std::string{name}}}).lane;
 }
 
+/// With the number of its threads.
+inline constexpr std::array every_lane{std::pair{"shm", 1}, std::pair{"tcp", 1}, std::pair{"tcp", 3}};
+
 class real_job {
 public:
   explicit real_job(int size, lane_choice lane = lane_choice::automatic,
-                    const std::filesystem::path& tls = {})
+                    const std::filesystem::path& tls = {}, std::optional<int> lane_threads = {})
       : head_{start_node(make_os_environment(), {.address = "127.0.0.1:0",
                                                  .secret = "a test's secret",
                                                  .rank = launcher_rank,
                                                  .size = size,
                                                  .lane = lane,
-                                                 .tls = tls})} {}
+                                                 .tls = tls,
+                                                 .lane_threads = lane_threads})} {}
 
   [[nodiscard]] job_settings settings_for(int rank) const {
     job_settings job = node_access(head_)->job().settings();

@@ -42,12 +42,22 @@ BOOST_AUTO_TEST_CASE(a_flag_or_an_option_overrides_its_variable) {
   BOOST_TEST(program.secret == "b");
 }
 
+BOOST_AUTO_TEST_CASE(lanes_get_more_threads_only_where_there_are_processors_for_them) {
+  for (const auto& [processors, threads] : {std::pair{1, 1}, {3, 1}, {4, 2}, {12, 6}, {96, 8}}) {
+    BOOST_TEST(program_under({}).lane_threads_with(processors) == threads);
+  }
+  BOOST_TEST(program_under({{"TROUPE_LANE_THREADS", "4"}}).lane_threads_with(2) == 4);
+}
+
 BOOST_AUTO_TEST_CASE(an_unknown_or_bad_setting_is_named) {
   CHECK_THROWS("TROUPE_TSL is unknown; did you mean 'TROUPE_TLS'?", program_under({{"TROUPE_TSL", "x"}}));
   CHECK_THROWS("TROUPE_PORT is unknown", program_under({{"TROUPE_PORT", "7000"}}));
   CHECK_THROWS("TROUPE_CONNECT_TIMEOUT: '5s' is not a number of seconds",
                program_under({{"TROUPE_CONNECT_TIMEOUT", "5s"}}));
   CHECK_THROWS("ports: '0-4' is not", program_under({}, {.ports = "0-4"}));
+  CHECK_THROWS("lane_threads: '0' is not a number of threads from 1 to 8",
+               program_under({}, {.lane_threads = 0}));
+  CHECK_THROWS("TROUPE_LANE_THREADS: '9' is not", program_under({{"TROUPE_LANE_THREADS", "9"}}));
   CHECK_THROWS("given twice", program_under({{"TROUPE_TOKEN", "a"}, {"TROUPE_TOKEN_FILE", "b"}}));
   CHECK_THROWS("the secret is empty", trim_secret("\xEF\xBB\xBF \r\n"));
 }

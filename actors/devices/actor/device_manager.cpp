@@ -6,10 +6,12 @@
 #include <troupe/messages/text/fail.hpp>
 #include <troupe/runtime/directory.hpp>
 #include <troupe/runtime/loop/environment.hpp>
+#include <troupe/runtime/membership/member.hpp>
 #include <troupe/runtime/node/job_view.hpp>
 #include <troupe/runtime/watch/node_status.hpp>
 
 #include <algorithm>
+#include <ranges>
 
 namespace troupe {
 namespace {
@@ -26,18 +28,10 @@ using manager_actor = actor<
 
 constexpr const char* directory_name = "troupe/devices";
 
-/// The processors that this process may use, divided among the job's processes on its host.
 int share_of_processors(const node& home) {
   const job_view& job = job_view::of(home);
-  int neighbours = 0;
-  int alike = 0;
-  for (const auto& [rank, member] : job.members()) {
-    if (member.host() == job.self().host()) {
-      ++neighbours;
-      alike += member.processors() == job.self().processors() ? 1 : 0;
-    }
-  }
-  return environment_of(home).process().processors.share(alike, neighbours);
+  const std::map<int, proto::Member> members = job.members();
+  return share_of(environment_of(home).process().processors, job.self(), std::views::values(members));
 }
 
 void add_absence(proto::DeviceList& list, const std::string& what, const error& cause) {
