@@ -18,8 +18,8 @@ namespace troupe {
 namespace {
 
 /// Several records for one system call.
-constexpr std::size_t write_batch_size = std::size_t{128} << 10;
-constexpr std::size_t read_buffer_size = std::size_t{64} << 10;
+constexpr std::size_t write_batch_size = std::size_t{256} << 10;
+constexpr std::size_t read_buffer_size = std::size_t{256} << 10;
 
 std::string take_openssl_error() {
   const auto code = ERR_peek_error();
