@@ -20,7 +20,7 @@ struct striped_wire {
     std::vector<std::unique_ptr<stream>> nears;
     std::vector<std::unique_ptr<stream>> fars;
     for (const std::size_t capacity : capacities) {
-      wires.push_back(std::unique_ptr<narrow_wire>{new narrow_wire{.capacity = capacity}});
+      wires.push_back(std::make_unique<narrow_wire>(capacity));
       nears.push_back(std::move(wires.back()->near));
       fars.push_back(std::move(wires.back()->far));
       far_ends.push_back(static_cast<narrow_stream*>(fars.back().get()));
