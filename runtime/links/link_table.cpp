@@ -61,6 +61,10 @@ link* link_table::link_at(const std::string& address) const {
   return found != links_.end() ? found->second.get() : nullptr;
 }
 
+bool link_table::is_connecting() const {
+  return std::ranges::any_of(pending_, [](const pending& other) { return !other.setup->is_stranger(); });
+}
+
 void link_table::introduce(proto::Greeting::Hello& hello) {
   *hello.mutable_member() = self_;
   hello.set_job(job_.id);

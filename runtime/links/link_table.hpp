@@ -63,6 +63,9 @@ public:
     return link_to(node) != nullptr || banned_.contains(node);
   }
 
+  /// Whether a link is being set up. Strangers do not count.
+  [[nodiscard]] bool is_connecting() const;
+
   [[nodiscard]] bool is_silent(std::uint64_t node) { return detector_ && detector_->is_silent(node); }
 
   /// The head's, once there is a link to it.

@@ -20,6 +20,9 @@ constexpr int max_hang_ups = 3;
 /// A node that has tried an address for this long says so.
 constexpr duration quiet_dialling = 3s;
 
+/// How often a node that lacks links asks who has left.
+constexpr duration longest_asking_pause = 1s;
+
 }  // namespace
 
 void joiner::listen_as_head() {
@@ -290,9 +293,36 @@ void joiner::link_up(const proto::Roster& roster) {
     }
     core_.losses().catch_up(roster, true);
     has_joined_ = true;
+    ask_later_who_has_left();
     check_linked();
   }
   future{all_linked}.get();
+}
+
+/// Membership announces losses only. A member that leaves says goodbye itself, on the links that it has.
+void joiner::ask_later_who_has_left() {
+  next_asking_ = core_.loop()->after(std::min(longest_asking_pause, job_.failure_timeout() / 4), [this] {
+    call_membership(core_.handle(), message<proto::ListDepartures>{})
+        .on_ready([this](const result<message<proto::Departures>>& all) {
+          if (all && all_linked_) {
+            ask_later_who_has_left();
+            stop_waiting_for_leavers(all.value().body);
+          }
+        });
+  });
+}
+
+void joiner::stop_waiting_for_leavers(const proto::Departures& all) {
+  if (core_.links().is_connecting()) {  // That link may yet bring a leaver's last messages.
+    return;
+  }
+  for (const proto::Departure& gone : all.departures()) {
+    if (gone.left() && unlinked_.contains(gone.member().node())) {
+      core_.links().ban(gone.member().node(), describe(gone));
+      job_.set_absent(gone.member().rank(), describe(gone));
+    }
+  }
+  check_linked();
 }
 
 void joiner::on_unreachable(const proto::Member& member, const error& cause, bool is_newcomer) {
@@ -325,6 +355,7 @@ void joiner::on_unreachable(const proto::Member& member, const error& cause, boo
 void joiner::check_linked() {
   std::erase_if(unlinked_, [this](std::uint64_t member) { return core_.links().is_known(member); });
   if (all_linked_ && (job_.cut_off_ || unlinked_.empty())) {
+    core_.loop()->loop().cancel(next_asking_);
     std::exchange(all_linked_, nullptr)->complete(job_.cut_off_ ? *job_.cut_off_ : result<void>{});
   }
 }

@@ -55,6 +55,8 @@ private:
   void follow_redirection(const std::string& address);
   void dial_member(const proto::Member& member, int stripes, bool as_newcomer);
   void link_up(const proto::Roster& roster);
+  void ask_later_who_has_left();
+  void stop_waiting_for_leavers(const proto::Departures& all);
   void on_unreachable(const proto::Member& member, const error& cause, bool is_newcomer);
 
   node_core& core_;
@@ -63,6 +65,7 @@ private:
   bool has_joined_ = false;
   std::set<std::uint64_t> unlinked_;  // Members that joining still waits for.
   std::shared_ptr<detail::future_state<void>> all_linked_;
+  event_loop::timer next_asking_;
 };
 
 }  // namespace troupe
