@@ -29,6 +29,8 @@ def start(
     *,
     timeout: float | None = None,
     lane: Literal["auto", "shm", "tcp"] | None = None,
+    lane_threads: int | None = None,
+    nccl: Literal["auto", "on", "off"] | None = None,
     failure_timeout: float | None = None,
     metrics: str = "",
     trace: str | os.PathLike[str] = "",
@@ -36,7 +38,8 @@ def start(
 ) -> Node:
     """Makes this process rank 0 of a job of `size`, and starts the others, which serve actors.
 
-    They end when the node is closed, or when this process ends in any way. The options are those of `join`.
+    They end when the node is closed, or when this process ends in any way. The options mean what they do
+    for `join`, and hold for every rank.
     """
     if not isinstance(size, int) or not 1 <= size <= 1024:
         raise Error(f"troupe.start takes from 1 to 1024 processes, not {size!r}")
@@ -45,8 +48,18 @@ def start(
         if (node.rank, node.size) != (0, size):
             raise Error(f"troupe.start({size}) needs a cluster of {size} nodes, and run(serve=True)")
         return node
-    flags = {"lane": lane, "failure-timeout": failure_timeout, "metrics": metrics, "trace": trace, "log": log}
-    ranks = OtherRanks(size, {f"--{name}": str(value) for name, value in flags.items() if value}, timeout)
+    flags = {
+        "--lane": lane,
+        "--lane-threads": lane_threads,
+        "--nccl": nccl,
+        "--failure-timeout": failure_timeout,
+        "--metrics": metrics,
+        "--trace": trace,
+        "--log": log,
+    }
+    ranks = OtherRanks(
+        size, {flag: str(value) for flag, value in flags.items() if value is not None}, timeout
+    )
     try:
         node = Node(_native.join(options_of(timeout=timeout), ranks.head.variables(0)))
     except BaseException:

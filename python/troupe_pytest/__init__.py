@@ -33,5 +33,6 @@ def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) ->
     item.stash[UNDER_WAY] = None
     if report.failed and call.excinfo is not None:
         messages = "" if "TROUPE_SEED=" in str(call.excinfo.value) else cluster.report().rpartition("\n")[0]
-        replay = f"TROUPE_SEED={cluster.seed} pytest '{item.nodeid}'"
+        flag = "--runxfail " if item.config.getoption("runxfail") else ""
+        replay = f"TROUPE_SEED={cluster.seed} pytest {flag}'{item.nodeid}'"
         report.sections.append((f"seed {cluster.seed} has failed", f"{messages}\n{replay}".strip()))

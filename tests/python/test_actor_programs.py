@@ -108,6 +108,17 @@ def test_start_says_when_a_rank_cannot_start(monkeypatch):
         troupe.start(0)
 
 
+def test_start_gives_its_settings_to_every_rank():
+    class Reader(troupe.Actor):
+        def settings(self):
+            return os.environ["TROUPE_LANE_THREADS"], os.environ["TROUPE_NCCL"]
+
+    with troupe.start(2, lane="tcp", lane_threads=3, nccl="off") as node:
+        assert node.spawn(Reader, rank=1).settings().get() == ("3", "off")
+    with pytest.raises(troupe.Error, match="'0' is not a number of threads"):
+        troupe.start(2, lane_threads=0)
+
+
 SERVED = """
 import troupe
 
@@ -241,7 +252,7 @@ def test_cart_poles_test_finds_the_planted_bug_and_replays_it():
     found = run(*words, cwd=EXAMPLES).stdout
     assert "1 failed, 2 passed" in found
     assert "LookupError: the buffer has only 0 episodes" in found
-    seed = line_with(found.splitlines(), r"^TROUPE_SEED=(\d+) pytest .*HastyRollout")[1]
+    seed = line_with(found.splitlines(), r"^TROUPE_SEED=(\d+) pytest --runxfail .*HastyRollout")[1]
     again = run(*words, "-k", "Hasty", cwd=EXAMPLES, env=variables(TROUPE_SEED=seed)).stdout
     trace = [
         [line.split(" {")[0] for line in output.splitlines() if " -> " in line] for output in (found, again)
