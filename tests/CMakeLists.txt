@@ -11,6 +11,12 @@ target_compile_options(test_support PUBLIC -O0)
 target_precompile_headers(test_support PRIVATE
   ${PROJECT_SOURCE_DIR}/cmake/precompiled.hpp <boost/test/unit_test.hpp> <rapidcheck.h>)
 
+if(TROUPE_SANITIZE)
+  set(suite_seconds 3600)
+else()
+  set(suite_seconds 900)
+endif()
+
 # Each folder is a program and a CTest label, and each NAME_test.cpp in it a suite and a test.
 foreach(folder IN ITEMS reference unit simulation network)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
@@ -21,7 +27,7 @@ foreach(folder IN ITEMS reference unit simulation network)
   foreach(source IN LISTS sources)
     get_filename_component(suite ${source} NAME_WE)
     add_test(NAME ${folder}/${suite} COMMAND ${folder}_tests --run_test=${suite})
-    set_tests_properties(${folder}/${suite} PROPERTIES LABELS ${folder} TIMEOUT 900)
+    set_tests_properties(${folder}/${suite} PROPERTIES LABELS ${folder} TIMEOUT ${suite_seconds})
   endforeach()
 endforeach()
 
