@@ -115,8 +115,10 @@ inline void time_collectives(contender& library, std::span<char*> words) {
   }
   // Processes start on one core, and the kernel takes a moment to spread them.
   const auto settled = std::chrono::steady_clock::now() + std::chrono::milliseconds{200};
-  for (float late = 0; late == 0; library.allreduce({&late, 1})) {
+  float late = 0;
+  while (late == 0) {
     late = std::chrono::steady_clock::now() > settled ? 1 : 0;
+    library.allreduce({&late, 1});
   }
   for (const std::string bytes : words.subspan(1)) {
     const double median = median_microseconds(library, words[0], std::stoul(bytes));

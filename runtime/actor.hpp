@@ -93,13 +93,11 @@ actor_parts make_parts(actor_context& self, Arguments&&... arguments) {
 /// The recipe refers to `arguments`, so use it at once.
 template <class State, class... Arguments>
 actor_recipe recipe_for(Arguments&&... arguments) {
+  constexpr bool own_thread = requires { requires State::own_thread; };
   return {name_of<State>(), interface_parts<typename State::interface>::codecs(),
           [&](actor_context& self) { return make_parts<State>(self, std::forward<Arguments>(arguments)...); },
-          requires {requires State::own_thread;
+          own_thread, std::nullopt};
 }
-, std::nullopt
-};  // namespace detail
-}  // namespace troupe
 
 template <class Reply>
 Reply unpack(caf::message&& content) {

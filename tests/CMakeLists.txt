@@ -30,6 +30,7 @@ foreach(folder IN ITEMS reference unit simulation network)
     set_tests_properties(${folder}/${suite} PROPERTIES LABELS ${folder} TIMEOUT ${suite_seconds})
   endforeach()
 endforeach()
+target_compile_definitions(unit_tests PRIVATE FUZZ_INPUTS="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/inputs")
 
 # To spawn a function with no arguments, CAF binds a reference to the empty tuple at a null pointer.
 if(TROUPE_SANITIZE)

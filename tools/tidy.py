@@ -19,8 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-TIDY = "clang-tidy-19"
-CLANG = "clang++-19"
+TIDY = "clang-tidy-22"
+CLANG = "clang++-22"
 STANDS_ALONE = re.compile(r"^int main\(|hwy/foreach_target", re.M)
 KEPT_FLAGS = re.compile(r"-(D|I|std=|isystem|idirafter)")
 

@@ -61,9 +61,7 @@ int main(int argc, char** argv) {
 
   std::int64_t calls = 0;
   const steady_clock::time_point start = steady_clock::now();
-  caf::scoped_actor {
-    system
-  } -> wait_for(system.spawn([&](caf::event_based_actor* self) {
+  caf::scoped_actor{system}->wait_for(system.spawn([&](caf::event_based_actor* self) {
     for (int chain = 0; chain < std::stoi(words.at(0)); ++chain) {
       keep_calling(self, total, start + std::chrono::seconds{std::stoi(words.at(1))}, calls);
     }

@@ -14,7 +14,7 @@ TROUPE_HOST_DEVICE V gradient_of(const update_constants<V>& c, V gradient_sum, V
 template <update_rule Rule, class V>
 TROUPE_HOST_DEVICE void apply_rule(const update_constants<V>& c, V gradient_sum, V& weight, V& first,
                                    V& second) {
-  const V gradient = gradient_of < Rule == update_rule::adamw > (c, gradient_sum, weight);
+  const V gradient = gradient_of<Rule == update_rule::adamw>(c, gradient_sum, weight);
   if (Rule == update_rule::adamw && c.has_decay) {
     weight = weight * c.decay;
   }

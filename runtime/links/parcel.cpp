@@ -80,9 +80,7 @@ void parcel_router::send_to_self(box_id id, std::span<const std::byte> head,
 
 void parcel_router::deliver(box_id id, parcel received) {
   if (const auto found = boxes_.find(id); found != boxes_.end()) {
-    std::shared_ptr {
-      found->second
-    } -> on_parcel(std::move(received));  // A copy, because the box may close.
+    std::shared_ptr{found->second}->on_parcel(std::move(received));  // A copy, because the box may close.
   }
 }
 

@@ -228,7 +228,7 @@ auto on_success(Function function) {
     if constexpr (std::is_void_v<T>) {
       outcome.value();
       return function();
-    } else if constexpr (std::is_invocable_v<Function&, T> || !requires { std::tuple_size<T>::value; }) {
+    } else if constexpr (std::is_invocable_v<Function&, T> || !requires { std::tuple_size<T>{}; }) {
       return function(std::move(outcome).value());
     } else {
       return std::apply(function, std::move(outcome).value());

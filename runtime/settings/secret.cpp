@@ -17,7 +17,7 @@ constexpr std::size_t max_secret_size = 4096;
 
 std::filesystem::path config_folder() {
   const named_values variables = process_variables();
-  if (const std::string folder = value_of(variables, "XDG_CONFIG_HOME"); folder.starts_with('/')) {
+  if (std::string folder = value_of(variables, "XDG_CONFIG_HOME"); folder.starts_with('/')) {
     return folder;
   }
   const std::filesystem::path home = value_of(variables, "HOME");

@@ -94,8 +94,8 @@ BOOST_AUTO_TEST_CASE(one_wrong_bit_or_a_flushed_subnormal_is_found) {
   const auto flush_when_scaling = [](const gpu::launch& work) {
     run_rightly(work);
     if (const auto* scale = std::get_if<gpu::scale_launch>(&work)) {
-      for (float& value :
-           std::span{reinterpret_cast<float*>(scale->target), std::size_t(scale->elements.count)}) {
+      for (float& value : std::span{reinterpret_cast<float*>(scale->target),
+                                    static_cast<std::size_t>(scale->elements.count)}) {
         value = std::fpclassify(value) == FP_SUBNORMAL ? std::copysign(0.0F, value) : value;
       }
     }

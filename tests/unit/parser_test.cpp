@@ -29,7 +29,7 @@ BOOST_AUTO_TEST_CASE(the_fuzzers_kept_inputs_give_their_values_or_are_refused) {
       {"npz/good-deflated", "x.npy: float32[2, 2] = 1 2 3 4; "},
       {"npz/good-stored", "x.npy: float32[2, 2] = 1 2 3 4; y.npy: float32[2] = 0 1; "},
       {"safetensors/good-two", "b: bfloat16[2] = 803f00c0; w: float32[2, 3] = 1 2 3 4 5 6; "}};
-  const std::filesystem::path inputs = std::filesystem::path{__FILE__}.parent_path() / "../fuzz/inputs";
+  const std::filesystem::path inputs = FUZZ_INPUTS;
   os_disk files;
   for (const auto& [name, target] : fuzz_targets()) {
     BOOST_TEST(!files.list(inputs / name).empty());
