@@ -7,6 +7,8 @@ include(${CMAKE_CURRENT_LIST_DIR}/protos.cmake)
 
 function(troupe_compile_flags target)
   target_link_libraries(${target} PRIVATE fmt::fmt)
+  # File-local names differ only within a folder, so CMAKE_UNITY_BUILD may join no more than that.
+  set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
   # The compiler may not fuse a multiplication with an addition: results would differ between CPUs.
   target_compile_options(${target} PRIVATE
     -ffp-contract=off -fno-math-errno -fPIC -fno-semantic-interposition
@@ -59,6 +61,12 @@ function(troupe_library target folder)
   list(TRANSFORM ARG_PRIVATE PREPEND ${PROJECT_SOURCE_DIR}/${folder}/)
   file(GLOB sources CONFIGURE_DEPENDS ${ARG_PRIVATE})
   target_sources(${target} PRIVATE ${sources})
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH parent)
+    file(RELATIVE_PATH parent ${PROJECT_SOURCE_DIR} ${parent})
+    string(MAKE_C_IDENTIFIER ${parent} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
   if(ARG_PUBLIC)
     list(TRANSFORM ARG_PUBLIC PREPEND ${TROUPE_INCLUDE_DIR}/troupe/${folder}/)
     file(GLOB headers CONFIGURE_DEPENDS ${ARG_PUBLIC})

@@ -63,6 +63,7 @@ def make_wheel(python: str, scratch: Path) -> Path:
     settings = (f"--config-settings=build-dir={BUILD}", "--config-settings=cmake.args=--preset=release")
     call(
         "env",
+        "CXX=c++",  # As CMake calls it, so that ccache finds what the release build has compiled.
         f"PYTHONPATH={sysconfig.get_path('purelib')}",
         python,
         "-m",

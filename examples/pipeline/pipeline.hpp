@@ -39,20 +39,17 @@ struct replica {
   using arguments = Step;
 
   replica(actor_context& context, const message<Step>& /*first*/) : self{context} {
-    self.hold_until(group::form_async(self, siblings(self)).then(self, keep()));
+    self.hold_until(group::form_async(self, siblings(self)).then(self, keep));
     self.hold_until(device_manager{self}.open_async().then(self, [this](const device& opened) {
       card.emplace(opened).write_async("w", noise(1));
       return card->allocate_async("b", bias);
     }));
   }
+  replica(replica&&) = delete;  // `keep` points to this one.
 
   interface::behavior_type make_behavior() {
     return {[this](const message<Step>& next) { return reply_with(self, step(next), other_messages::wait); },
-            [this](message<Shrink>&) { return reply_with(self, team->shrink_async().then(self, keep())); }};
-  }
-
-  std::function<void(group)> keep() {
-    return [this](group formed) { team = std::move(formed); };
+            [this](message<Shrink>&) { return reply_with(self, team->shrink_async().then(self, keep)); }};
   }
 
   future<message<Step>> step(const message<Step>& next) {
@@ -74,6 +71,7 @@ struct replica {
   stage ops{self, "mean_squared_error", {{"X", "z"}, {"Label", "t"}, {"Loss", "y"}}};
   std::optional<device> card;
   std::optional<group> team;
+  std::function<void(group)> keep = [this](group formed) { team = std::move(formed); };
   std::int64_t index = 0;
   array sum;
 };
