@@ -35,7 +35,7 @@ def test_nothing_installed_points_into_the_checkout(prefix):
 
 def test_every_header_compiles_alone(prefix):
     def check(header):
-        compiler = "clang++-22" if header.name == "coroutine.hpp" else "c++"
+        compiler = "clang++-19" if header.name == "coroutine.hpp" else "c++"
         output_of(compiler, "-std=c++20", "-fsyntax-only", f"-I{prefix}/include", "-xc++", header)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:

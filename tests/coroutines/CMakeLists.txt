@@ -8,7 +8,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_L
   if(TROUPE_SANITIZE)  # The two compilers' sanitizers do not mix.
     return()
   endif()
-  find_program(TROUPE_CLANG NAMES clang++-22 clang++ REQUIRED)
+  find_program(TROUPE_CLANG NAMES clang++-19 clang++ REQUIRED)
   set(needs_clang ON)
 endif()
 
